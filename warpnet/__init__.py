@@ -1,0 +1,36 @@
+"""WarpNet runs Hugging Face safetensors models on hand-written CUDA kernels, or on NumPy."""
+
+from warpnet import ops
+from warpnet.convert import from_dlpack, tensor
+from warpnet.core.tensor import Tensor
+from warpnet.errors import (
+    CheckpointError,
+    DeviceError,
+    InputError,
+    InputTypeError,
+    MissingFileError,
+    NumericError,
+    OutOfMemoryError,
+    UnsupportedError,
+    WarpNetError,
+    WarpNetWarning,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "DeviceError",
+    "InputError",
+    "InputTypeError",
+    "MissingFileError",
+    "NumericError",
+    "OutOfMemoryError",
+    "Tensor",
+    "UnsupportedError",
+    "WarpNetError",
+    "WarpNetWarning",
+    "from_dlpack",
+    "ops",
+    "tensor",
+]

@@ -1,0 +1,27 @@
+"""Finds the backend for a device name. Nothing here starts CUDA until a GPU is asked for."""
+
+import re
+import warnings
+
+from warpnet.backends.cpu import CPU
+from warpnet.core.backend import Backend
+from warpnet.errors import DeviceError, InputError, WarpNetWarning
+
+
+def get_backend(device: str) -> Backend:
+    """The backend of `"cpu"`, `"cuda"`, `"cuda:N"` or `"auto"`, which takes a usable GPU or else the CPU."""
+    if device == "cpu":
+        return CPU
+    if not isinstance(device, str) or not re.fullmatch(r"auto|cuda(:\d{1,4})?", device):
+        raise InputError(f"unknown device {device!r}; use 'cpu', 'cuda', 'cuda:N' or 'auto'")
+    from warpnet.backends.cuda import probe
+
+    if device != "auto":
+        return probe.open_device(int(device.partition(":")[2] or 0))
+    if not probe.gpu_present():
+        return CPU
+    try:
+        return probe.open_device(0)
+    except DeviceError as error:
+        warnings.warn(f"running on the CPU although this machine has a GPU: {error}", WarpNetWarning, stacklevel=3)
+        return CPU

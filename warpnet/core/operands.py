@@ -1,0 +1,51 @@
+"""Records that describe how an op should read its tensors."""
+
+from dataclasses import dataclass
+
+from warpnet.core.tensor import Tensor
+
+ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "tanh")
+POOLING_MODES = ("first", "last", "max", "mean", "mean_sqrt_len", "weighted_mean")
+
+# A packed batch's table starts with these three numbers; each sequence's first row follows, then the last one's end.
+LIVE_COUNT, LONGEST, POOL_SKIP, STARTS = range(4)
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """How the rows of a `[T, width]` tensor divide into sequences.
+
+    Without a table there are `count` sequences of equal length. With one, `count` is only a capacity and the lengths
+    are data, so one recording serves every batch that fits. Rows past the last sequence hold arbitrary bits.
+    """
+
+    count: int
+    table: Tensor | None = None  # int32 [STARTS + count + 1]; an input of a recording, never an op's result
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Attention heads: `count` query heads share `kv_count` key and value heads, all `size` wide."""
+
+    count: int
+    kv_count: int
+    size: int
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """The columns that queries, keys and values take."""
+        return self.count * self.size, self.kv_count * self.size, self.kv_count * self.size
+
+
+@dataclass(frozen=True)
+class Norm:
+    """A normalisation over the last axis, then `* weight + bias`.
+
+    `layer` is `(x - mean) / sqrt(variance + eps)`, `rms` is `x / sqrt(mean(x²) + eps)` and `l2` is
+    `x / max(‖x‖, eps)`.
+    """
+
+    kind: str
+    eps: float
+    weight: Tensor | None = None
+    bias: Tensor | None = None
