@@ -6,17 +6,50 @@ import numpy as np
 
 from warpnet.core.dtypes import Array
 
+_BLOCK = 1 << 16  # elements that stay in the L2 cache, with two temporaries, over an activation's many passes
+
+# Both GELUs are x * (1 + tanh(x * p(x²))) / 2; these are each p's coefficients, highest power first. NumPy has no
+# erf, so the first is a minimax fit that keeps (1 + erf(x / √2)) / 2 within 3e-8, half a float32 step, for every x.
+_GELU_POLYNOMIALS = {
+    "gelu": (1.75617125e-9, -1.32263357e-7, 3.96474462e-6, -5.53061947e-5, -3.25949734e-5, 0.0363330846, 0.797884941),
+    "gelu_tanh": (0.044715 * math.sqrt(2 / math.pi), math.sqrt(2 / math.pi)),
+}
+
 
 def activate(x: Array, name: str | None) -> Array:
     """Overwrite `x` with `name(x)`."""
-    if name == "gelu":
-        x *= 0.5 + 0.5 * np.vectorize(math.erf, otypes=[np.float32])(x * math.sqrt(0.5))
-    elif name == "gelu_tanh":
-        x *= 0.5 + 0.5 * np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
-    elif name == "relu":
+    if name == "relu":
         np.maximum(x, 0, out=x)
-    elif name == "silu":
-        x /= 1 + np.exp(-x)
     elif name == "tanh":
         np.tanh(x, out=x)
+    elif name is not None:
+        lines = x.reshape(-1) if x.flags.c_contiguous else x
+        step = max(1, _BLOCK // math.prod(lines.shape[1:]))
+        for start in range(0, len(lines), step):
+            block = lines[start : start + step]
+            if name == "silu":
+                _silu(block)
+            else:
+                _gelu(block, _GELU_POLYNOMIALS[name])
     return x
+
+
+def _silu(x: Array) -> None:
+    divisor = np.negative(x)
+    np.exp(divisor, out=divisor)
+    divisor += 1
+    x /= divisor
+
+
+def _gelu(x: Array, polynomial: tuple[float, ...]) -> None:
+    square = np.square(x)
+    gate = square * polynomial[0]
+    for coefficient in polynomial[1:-1]:
+        gate += coefficient
+        gate *= square
+    gate += polynomial[-1]
+    gate *= x
+    np.tanh(gate, out=gate)
+    gate += 1
+    x *= 0.5
+    x *= gate
