@@ -1,6 +1,7 @@
 """WarpNet runs Hugging Face safetensors models on hand-written CUDA kernels, or on NumPy."""
 
 from warpnet import ops
+from warpnet.checkpoint import load_safetensors, save_safetensors
 from warpnet.convert import from_dlpack, tensor
 from warpnet.core.tensor import Tensor
 from warpnet.errors import (
@@ -31,6 +32,8 @@ __all__ = [
     "WarpNetError",
     "WarpNetWarning",
     "from_dlpack",
+    "load_safetensors",
     "ops",
+    "save_safetensors",
     "tensor",
 ]

@@ -1,0 +1,74 @@
+"""A model's folder."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from warpnet.checkpoint import files, hub
+from warpnet.checkpoint.config import Config
+from warpnet.checkpoint.weights import Weights, no_weights
+from warpnet.errors import InputError, InputTypeError, MissingFileError
+
+
+class Checkpoint:
+    """The files of one model. Names of files are relative to `folder`, and may not leave it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @classmethod
+    def open(cls, name_or_folder: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+        """A local folder, or else a hub repository, which is downloaded unless it is in the cache."""
+        if not isinstance(name_or_folder, str | os.PathLike) or name_or_folder == "":
+            raise InputTypeError(f"a model is named by a hub name or a folder's path, got {name_or_folder!r:.60}")
+        path = Path(os.path.expanduser(name_or_folder))
+        if os.path.isdir(path):
+            if revision is not None:
+                raise InputError(f"{path} is a local folder, so it has no revision {revision!r}; leave revision out")
+            return cls(path.absolute())
+        if os.path.exists(path):
+            raise InputError(f"{path} is a file; give the folder that holds config.json and the weights")
+        if not isinstance(name_or_folder, str) or not hub.is_repository_name(name_or_folder):
+            raise MissingFileError(f"{name_or_folder} is neither a folder nor a hub name such as 'owner/model'")
+        return cls(hub.snapshot(name_or_folder, revision))
+
+    @cached_property
+    def config(self) -> Config:
+        """The settings in config.json."""
+        if config := self.read_config("config.json"):
+            return config
+        if self.has("adapter_config.json"):
+            raise no_weights(self.folder, ["adapter_config.json"])
+        raise MissingFileError(f"{self.folder} has no config.json; give a folder that `save_pretrained` wrote")
+
+    def path(self, name: str) -> Path:
+        """Where the file `name` would be."""
+        return self.folder / files.relative_name(name, f"a file in {self.folder}")
+
+    def has(self, name: str) -> bool:
+        """Whether the file is there. A broken link counts, so that reading it fails instead of skipping it."""
+        return os.path.lexists(self.path(name))
+
+    def read_text(self, name: str) -> str | None:
+        """The text of a file, or None if there is no such file."""
+        return files.read_text(self.path(name)) if self.has(name) else None
+
+    def read_json(self, name: str) -> Any:
+        """The value in a JSON file, or None if there is no such file."""
+        return files.read_json(self.path(name)) if self.has(name) else None
+
+    def read_config(self, name: str) -> Config | None:
+        """The settings in a JSON file, or None if there is no such file."""
+        return Config.read(self.path(name)) if self.has(name) else None
+
+    def subfolder(self, name: str) -> Checkpoint:
+        """The files of a module such as `2_Dense`; an empty name is this folder."""
+        path = self.path(name)
+        return self if path == self.folder else Checkpoint(path)
+
+    def weights(self, prefixes: tuple[str, ...] = ()) -> Weights:
+        """The folder's tensors, named without any of `prefixes`."""
+        return Weights(self.folder, prefixes)

@@ -1,0 +1,114 @@
+"""Safetensors files as read-only views of mapped memory.
+
+A file is an 8-byte length, a JSON header of that length, then the tensors' bytes with no gap or overlap. The
+`safetensors` package copies each tensor that it reads, and cannot say why a file is damaged.
+"""
+
+import math
+import mmap
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from warpnet.checkpoint.files import MAX_JSON_BYTES, opened, parse_json
+from warpnet.core.dtypes import Array
+from warpnet.errors import CheckpointError, UnsupportedError
+
+STORED_DTYPES: dict[str, np.dtype[Any]] = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "BOOL": np.dtype(np.bool_),
+    **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
+    **{f"{kind}{bits}": np.dtype(f"<{kind.lower()}{bits // 8}") for kind in "IU" for bits in (8, 16, 32, 64)},
+}
+_MAX_AXES = 32
+_PICKLE_SIGNS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # PyTorch's zip format and its older one
+
+
+class _Entry(NamedTuple):
+    start: int
+    stop: int
+    name: str
+    dtype: np.dtype[Any]
+    shape: list[int]
+
+
+def map_file(path: Path) -> dict[str, Array]:
+    """Every tensor in the file. A view may be misaligned, which `dtypes.convert` cures."""
+    with opened(path) as (file, size):
+        header = _read_header(file, size, path)
+        base = file.tell()
+        entries = [_entry(name, fields, path) for name, fields in header.items() if name != "__metadata__"]
+        _check_coverage(entries, base, size, path)
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return {
+        entry.name: np.frombuffer(memory, entry.dtype, math.prod(entry.shape), base + entry.start).reshape(entry.shape)
+        for entry in entries
+    }
+
+
+def _damaged(path: Path, cause: str) -> CheckpointError:
+    return CheckpointError(f"{path} {cause}; download or save it again")
+
+
+def _read_header(file: BinaryIO, size: int, path: Path) -> dict[str, Any]:
+    if size <= 8:
+        raise _damaged(path, f"is cut short at {size} bytes" if size else "is empty")
+    start = file.read(9)
+    length = int.from_bytes(start[:8], "little")
+    if length > MAX_JSON_BYTES and start.startswith(_PICKLE_SIGNS):
+        raise UnsupportedError(f"{path} is a PyTorch pickle, which can run code when read; convert it to safetensors")
+    if start[8:] != b"{":
+        raise _damaged(path, f"is not a safetensors file: it starts with {start!r}")
+    if length > MAX_JSON_BYTES:
+        raise _damaged(path, f"claims a header of {length:,} bytes, over the limit of {MAX_JSON_BYTES:,}")
+    if 8 + length > size:
+        raise _damaged(path, f"is cut short at {size:,} bytes, inside its header")
+    file.seek(8)
+    try:
+        text = file.read(length).decode()
+    except UnicodeDecodeError:
+        raise _damaged(path, "has a header that is not UTF-8") from None
+    header: dict[str, Any] = parse_json(text, f"the header of {path}")
+    return header
+
+
+def _are_sizes(value: object) -> bool:
+    return isinstance(value, list) and all(type(item) is int and item >= 0 for item in value)
+
+
+def _entry(name: str, fields: Any, path: Path) -> _Entry:
+    if not isinstance(fields, dict):
+        fields = {}
+    dtype, shape, offsets = (fields.get(key) for key in ("dtype", "shape", "data_offsets"))
+    if not (
+        isinstance(dtype, str)
+        and _are_sizes(shape)
+        and _are_sizes(offsets)
+        and len(offsets) == 2
+        and len(shape) <= _MAX_AXES
+        and math.prod(size or 1 for size in shape) < 2**56
+    ):
+        raise _damaged(path, f"has no valid dtype, shape and offsets for tensor {name!r:.200}")
+    if dtype not in STORED_DTYPES:
+        raise UnsupportedError(
+            f"{path}: tensor {name!r:.200} has dtype {dtype:.40}, which WarpNet cannot read; "
+            "use a checkpoint in float32, float16 or bfloat16"
+        )
+    start, stop = offsets
+    if stop - start != math.prod(shape) * STORED_DTYPES[dtype].itemsize:
+        raise _damaged(path, f"gives {stop - start} bytes to tensor {name!r:.200}, which is {dtype} {tuple(shape)}")
+    return _Entry(start, stop, name, STORED_DTYPES[dtype], shape)
+
+
+def _check_coverage(entries: list[_Entry], base: int, size: int, path: Path) -> None:
+    end = 0
+    for entry in sorted(entries):
+        if entry.start != end:
+            raise _damaged(path, f"has a gap or an overlap before tensor {entry.name!r:.200}")
+        end = entry.stop
+    if base + end > size:
+        raise _damaged(path, f"is cut short: it has {size:,} of {base + end:,} bytes")
+    if base + end < size:
+        raise _damaged(path, f"has {size - base - end:,} bytes after its last tensor")

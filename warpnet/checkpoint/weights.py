@@ -1,0 +1,138 @@
+"""A folder's tensors, which a model pulls by name and shape."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+
+from warpnet.checkpoint.config import Config
+from warpnet.checkpoint.files import relative_name
+from warpnet.checkpoint.mapped import map_file
+from warpnet.core import dtypes
+from warpnet.core.dtypes import Array
+from warpnet.errors import CheckpointError, MissingFileError, UnsupportedError, WarpNetError
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+_BUFFERS = ("position_ids", "token_type_ids", "inv_freq")  # stored by some versions, and implied by the config
+
+
+def shard_names(index: Path) -> dict[str, str]:
+    """The file that holds each tensor, according to a shard index."""
+    config = Config.read(index)
+    files = config.section("weight_map")
+    if not files.values:
+        raise config.invalid("weight_map", "an object that maps tensors to files")
+    checked = {file: relative_name(file, index) for file in set(map(files.text, files.values))}
+    return {name: checked[file] for name, file in files.values.items()}
+
+
+def no_weights(place: object, files: Collection[str]) -> WarpNetError:
+    """The error for a folder or repository that holds `files` but no weights that WarpNet reads."""
+    if "adapter_config.json" in files or "adapter_model.safetensors" in files:
+        return UnsupportedError(
+            f"{place} holds only an adapter (adapter_config.json); merge it into its base model and save that"
+        )
+    for file in sorted(files):
+        if file.startswith("pytorch_model") or file.endswith((".pt", ".pth", ".ckpt")):
+            return UnsupportedError(
+                f"{place} has {file} but no {SINGLE_FILE}. WarpNet reads no pickles, since they can run code; "
+                "load the model in transformers or sentence-transformers and save it again, which writes safetensors"
+            )
+    if others := sorted(file for file in files if file.endswith(".safetensors")):
+        return MissingFileError(
+            f"{place} has {others[0]} but neither {SINGLE_FILE} nor {INDEX_FILE}; rename the file, or add the index"
+        )
+    return MissingFileError(f"{place} has no {SINGLE_FILE} or {INDEX_FILE}; WarpNet needs weights in safetensors")
+
+
+def map_weights(path: Path) -> tuple[Path, dict[str, Array]]:
+    """The tensors of a safetensors file, a shard index or a folder that holds either, and the file that lists them."""
+    if os.path.isdir(path):
+        name = next((name for name in (SINGLE_FILE, INDEX_FILE) if os.path.lexists(path / name)), None)
+        if name is None:
+            raise no_weights(path, [file.name for file in path.glob("*")])
+        path /= name
+    if not path.name.endswith(".index.json"):
+        return path, map_file(path)
+    files = shard_names(path)
+    shards = {}
+    for file in dict.fromkeys(files.values()):
+        if not os.path.exists(path.parent / file):
+            raise MissingFileError(f"{path} names the shard {file}, which is missing; download the model again")
+        shards[file] = map_file(path.parent / file)
+    for name, file in files.items():
+        if name not in shards[file]:
+            raise CheckpointError(f"{path} puts tensor {name!r} in {file}, which lacks it; download the model again")
+    return path, {name: shards[file][name] for name, file in files.items()}
+
+
+class Weights:
+    """Hands out tensors, and remembers which so that `finish` can refuse a checkpoint with any left over.
+
+    Names lose any of `prefixes`, and `LayerNorm.gamma` and `.beta` read as `.weight` and `.bias`.
+    """
+
+    def __init__(self, path: Path, prefixes: tuple[str, ...] = ()) -> None:
+        self.source, stored = map_weights(path)
+        self._arrays: dict[str, Array] = {}
+        for stored_name, array in stored.items():
+            name = stored_name.removeprefix(next(filter(stored_name.startswith, prefixes), ""))
+            for old, new in _OLD_NAMES.items():
+                name = name.removesuffix(old) + new if name.endswith(old) else name
+            if name in self._arrays:
+                raise CheckpointError(f"{self.source} holds tensor {name!r} under two names; save the model again")
+            self._arrays[name] = array
+        self._unread = {name for name in self._arrays if name.rpartition(".")[2] not in _BUFFERS}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._arrays
+
+    def take(self, name: str, shape: tuple[int, ...], dtype: str = "float32") -> Array:
+        """The tensor as an aligned array of `dtype`: a read-only view of the file, unless it has to be converted."""
+        array = self._arrays.get(name)
+        if array is None:
+            raise CheckpointError(
+                f"{self.source} has no tensor {name!r}, which config.json calls for; "
+                "check that both files belong to the same model"
+            )
+        if array.shape != shape:
+            raise CheckpointError(
+                f"{self.source}: tensor {name!r} has shape {array.shape}, but config.json implies {shape}; "
+                "check that both files belong to the same model"
+            )
+        if array.dtype.kind in "iub":
+            raise UnsupportedError(f"{self.source}: tensor {name!r} is {array.dtype}; use an unquantised checkpoint")
+        self._unread.discard(name)
+        return self.convert(name, array, dtype)
+
+    def convert(self, name: str, array: Array, dtype: str) -> Array:
+        """`array`, which was made from the tensor `name`, in `dtype`, whose range must hold it."""
+        if dtype == "float16" and array.dtype == dtypes.NUMPY["bfloat16"]:
+            array = array.astype(np.float32)  # only NumPy's own casts report overflow
+        try:
+            with np.errstate(all="ignore", over="raise"):
+                return np.require(array, dtypes.NUMPY[dtype], ["C", "A"])
+        except FloatingPointError:
+            raise UnsupportedError(
+                f"{self.source}: tensor {name!r} has values too large for {dtype}; use a dtype with a wider range"
+            ) from None
+
+    def ignore(self, *prefixes: str) -> None:
+        """Excuse the tensors whose names start with any of `prefixes`."""
+        self._unread = {name for name in self._unread if not name.startswith(prefixes)}
+
+    def finish(self) -> None:
+        """Refuse tensors that were neither taken nor ignored, since the model may have needed them."""
+        if self._unread:
+            first, *others = sorted(self._unread)
+            more = f" and {len(others)} more" if others else ""
+            raise CheckpointError(
+                f"{self.source} holds tensor {first!r:.200}{more}, which the model in config.json does not use; "
+                "the files belong to different models, or to a custom architecture"
+            )

@@ -1,0 +1,7 @@
+"""Model families. They share one encoder, so a family is its settings and the names of its weights."""
+
+from warpnet.models.families import load_network
+from warpnet.models.layers import Head
+from warpnet.models.networks import ImageNetwork, TextNetwork
+
+__all__ = ["Head", "ImageNetwork", "TextNetwork", "load_network"]
