@@ -1,0 +1,43 @@
+"""`torch.compile` in two steps, so that many peers can compile at once and still tune themselves on a quiet GPU."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+class _CompiledError(Exception):
+    """Leaves the first call once its code exists."""
+
+
+def compile_for(function: Callable[..., torch.Tensor], *example: torch.Tensor) -> Callable[..., torch.Tensor]:
+    """`function` compiled by Inductor for these exact shapes, but not yet run.
+
+    Inductor picks its kernels' block sizes by timing them in the first real call. A graph break or Dynamo's limit on
+    recompiling is an error, so the result never runs eagerly.
+    """
+    from torch._dynamo import config as dynamo_config
+    from torch._inductor import config as inductor_config
+    from torch._inductor.compile_fx import compile_fx
+
+    dynamo_config.recompile_limit = 64
+    inductor_config.compile_threads = 1  # the other cores are compiling the other peers
+    held = True
+
+    def inductor(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., Any]:
+        kernels = compile_fx(graph, inputs)
+
+        def run(*arguments: torch.Tensor) -> Any:
+            if held:
+                raise _CompiledError
+            return kernels(*arguments)
+
+        return run
+
+    compiled = torch.compile(function, backend=inductor, fullgraph=True, dynamic=False)
+    with contextlib.suppress(_CompiledError):
+        compiled(*example)
+        raise RuntimeError("torch.compile ran the function without compiling it; is Dynamo disabled?")
+    held = False
+    return compiled

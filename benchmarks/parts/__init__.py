@@ -1,0 +1,4 @@
+"""Each module here is one part, and lists its rows in `cases(setup)`."""
+
+GPU_PARTS = ("gemm", "gemm_gelu", "attention", "rows", "portable", "encoders", "texts", "vit")
+PARTS = (*GPU_PARTS, "cpu")

@@ -1,0 +1,23 @@
+"""The kernels that cards older than Hopper run."""
+
+from collections.abc import Callable
+from functools import partial
+
+import warpnet as wn
+from benchmarks import operands, shapes
+from benchmarks.cases import Case, Figures, Setup
+from benchmarks.parts import attention, gemm
+
+
+def cases(setup: Setup) -> list[Case]:
+    """The WMMA GEMM at 4096 cubed, and attention at the main shapes."""
+    cube = shapes.Gemm(4096, 4096, 4096)
+    rows = [("Portable GEMM", str(cube), partial(gemm.measure, cube))]
+    for shape in shapes.ATTENTION:
+        rows.append(("Portable attention", str(shape), partial(attention.measure, shape, (attention.FLASH,))))
+    return [Case(group, name, partial(_portably, measure), operands.start) for group, name, measure in rows]
+
+
+def _portably(measure: Callable[[], Figures]) -> Figures:
+    with wn.use_kernels("portable"):
+        return measure()

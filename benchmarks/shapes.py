@@ -1,0 +1,129 @@
+"""The shapes that are timed. The `OTHER_` lists come from other models, and show how dispatch holds in between."""
+
+from typing import NamedTuple
+
+
+class Gemm(NamedTuple):
+    """`[m, k]` rows times a `[n, k]` weight."""
+
+    m: int
+    n: int
+    k: int
+
+    @property
+    def flops(self) -> int:
+        """Multiplications and additions."""
+        return 2 * self.m * self.n * self.k
+
+    def __str__(self) -> str:
+        return f"{self.m} x {self.n} x {self.k}"
+
+
+class Attention(NamedTuple):
+    """Self-attention over `batch` sequences of one length."""
+
+    batch: int
+    length: int
+    heads: int
+    kv_heads: int
+    size: int
+    causal: bool = False
+
+    @property
+    def flops(self) -> int:
+        """Those of the two matrix products, halved by a causal mask."""
+        return (2 if self.causal else 4) * self.batch * self.heads * self.length**2 * self.size
+
+    def __str__(self) -> str:
+        heads = self.heads if self.kv_heads == self.heads else f"{self.heads}/{self.kv_heads}"
+        return f"{self.batch} x {self.length} x {heads} x {self.size}{' causal' if self.causal else ''}"
+
+
+class Rows(NamedTuple):
+    """`count` rows of `width` numbers, or sequences of `width` tokens."""
+
+    count: int  # type: ignore[assignment]
+    width: int
+
+    def __str__(self) -> str:
+        return f"{self.count} x {self.width}"
+
+
+GEMM = (
+    Gemm(4096, 4096, 4096),
+    Gemm(8192, 8192, 8192),
+    Gemm(2048, 2048, 2048),
+    Gemm(1024, 1024, 1024),
+    Gemm(8192, 2304, 768),
+    Gemm(8192, 768, 3072),
+    Gemm(8192, 1152, 384),
+    Gemm(2048, 14336, 4096),
+    Gemm(2048, 4096, 14336),
+    Gemm(128, 2304, 768),
+    Gemm(128, 768, 3072),
+    Gemm(32, 4096, 4096),
+    Gemm(1, 4096, 4096),
+    Gemm(1, 28672, 4096),
+    Gemm(1000, 1000, 1000),
+)
+
+OTHER_GEMM = (
+    # Qwen2.5-0.5B
+    Gemm(2, 1152, 896),
+    Gemm(13, 9728, 896),
+    Gemm(77, 896, 4864),
+    Gemm(700, 896, 896),
+    Gemm(3001, 9728, 896),
+    # BERT-large
+    Gemm(5, 4096, 1024),
+    Gemm(50, 3072, 1024),
+    Gemm(197, 1024, 4096),
+    Gemm(450, 4096, 1024),
+    Gemm(1537, 1024, 1024),
+    Gemm(5000, 3072, 1024),
+    # Qwen2.5-7B
+    Gemm(8, 3584, 18944),
+    Gemm(24, 4608, 3584),
+    Gemm(100, 18944, 3584),
+    Gemm(300, 3584, 3584),
+    Gemm(1100, 3584, 18944),
+    Gemm(2500, 4608, 3584),
+    # Rows that are not a multiple of 16 bytes: an odd depth, and GPT-2's vocabulary
+    Gemm(2000, 1024, 333),
+    Gemm(1, 50257, 768),
+    Gemm(512, 50257, 768),
+)
+
+GEMM_GELU = (Gemm(8192, 3072, 768), Gemm(8192, 1536, 384), Gemm(128, 3072, 768))
+OTHER_GEMM_GELU = (Gemm(16, 1536, 384), Gemm(197, 4096, 1024), Gemm(1500, 4864, 896), Gemm(5000, 4096, 1024))
+
+ATTENTION = (
+    Attention(4, 4096, 16, 16, 128),
+    Attention(4, 4096, 16, 16, 128, causal=True),
+    Attention(1, 8192, 32, 8, 128, causal=True),
+    Attention(4, 4096, 32, 32, 64),
+    Attention(8, 1024, 12, 12, 64, causal=True),
+    Attention(32, 512, 12, 12, 64),
+    Attention(64, 128, 12, 12, 64),
+    Attention(64, 197, 12, 12, 64),
+    Attention(128, 128, 12, 12, 32),
+)
+
+OTHER_ATTENTION = (
+    Attention(2, 2048, 32, 32, 96, causal=True),
+    Attention(16, 600, 16, 16, 96),
+    Attention(2, 3001, 28, 4, 128, causal=True),
+    Attention(4, 1500, 14, 2, 64, causal=True),
+    Attention(16, 577, 16, 16, 64),
+    Attention(100, 77, 12, 12, 64),
+    Attention(48, 333, 12, 12, 32),
+)
+
+SOFTMAX = (Rows(131072, 384), Rows(65536, 768), Rows(16384, 4096), Rows(1024, 50257), Rows(512, 128256))
+LAYER_NORM = SOFTMAX[:3]
+
+# About 130 MB each, so that a kernel's start and end are a small part of its time.
+BANDWIDTH = tuple(Rows(2**26 // width, width) for width in (384, 896, 1024, 3584, 8192))
+
+ENCODER_BATCHES = (Rows(1, 16), Rows(1, 128), Rows(64, 128), Rows(32, 512))
+VIT_BATCHES = (1, 64)
