@@ -1,0 +1,100 @@
+# Every target sets up what it needs in .venv. Pass PYTHON=python3 to use an environment as it is instead.
+
+BASE_PYTHON ?= python3
+PARTS ?= tests memcheck racecheck benchmarks
+
+ALL_PARTS := tests memcheck racecheck benchmarks
+OUTCOMES := build/gpu-check
+TOKENIZER_TESTS := tests/tasks tests/cli
+OLD_TOKENIZERS := build/tokenizers-0
+HAS_NVCC := $(shell command -v nvcc)
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU ')
+CUDA_EXTRA := $(if $(HAS_GPU),cuda)
+
+ifeq ($(origin PYTHON),command line)
+BENCH_PYTHON := $(PYTHON)
+else
+PYTHON := .venv/bin/python
+# The benchmarks' peers pin an older tokenizers, so they get an environment of their own.
+BENCH_PYTHON := .venv-bench/bin/python
+BASE_SETUP := .venv/has-base$(CUDA_EXTRA:%=-%)
+DEV_SETUP := .venv/has-dev
+BENCH_SETUP := .venv-bench/has-bench
+KERNELS := kernels
+endif
+
+.NOTPARALLEL:
+.PHONY: help demo test lint kernels gpu-check $(ALL_PARTS:%=gpu-check-%) clean
+
+help:
+	@echo 'make demo       run a semantic search, on the GPU if there is one (QUERY="..." asks your own question)'
+	@echo 'make test       compile the kernels if nvcc is there, then run ruff, mypy and pytest'
+	@echo 'make lint       run ruff and mypy'
+	@echo 'make kernels    compile what has changed in csrc/'
+	@echo 'make gpu-check  on a GPU, run PARTS="$(ALL_PARTS)"; outcomes go to $(OUTCOMES)/'
+	@echo 'make clean      remove the environments and all that was built'
+
+demo: $(BASE_SETUP) $(if $(HAS_GPU),$(KERNELS))
+	PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) examples/semantic_search.py $(if $(value QUERY),-- "$$QUERY")
+
+ifneq ($(HAS_NVCC),)
+test: export WARPNET_STRICT_BUILD ?= 1
+endif
+test: lint $(KERNELS) $(OLD_TOKENIZERS)/installed
+	$(PYTHON) -m pytest
+	PYTHONPATH="$(CURDIR)/$(OLD_TOKENIZERS)" $(PYTHON) -m pytest $(TOKENIZER_TESTS)
+
+lint: $(DEV_SETUP)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy warpnet
+
+# Always run: setup.py knows which objects are stale, and takes a moment when none is.
+kernels: $(BASE_SETUP)
+	$(PYTHON) setup.py --quiet build_ext --inplace
+
+# A part that fails does not stop the next, so that the benchmarks can report each outcome.
+gpu-check: $(DEV_SETUP) $(KERNELS)
+	$(if $(filter-out $(ALL_PARTS),$(or $(PARTS),nothing)),$(error PARTS must name some of: $(ALL_PARTS)))
+	@mkdir -p $(OUTCOMES)
+	@$(MAKE) --no-print-directory --keep-going $(addprefix gpu-check-,$(filter $(PARTS),$(ALL_PARTS)))
+
+gpu-check-tests:
+	@rm -f $(OUTCOMES)/tests.xml
+	$(PYTHON) -m pytest -m gpu --require-gpu --junitxml=$(OUTCOMES)/tests.xml
+
+gpu-check-memcheck gpu-check-racecheck: gpu-check-%:
+	@rm -f $(OUTCOMES)/$*.log
+	compute-sanitizer --tool $* --error-exitcode 1 --log-file $(OUTCOMES)/$*.log $(PYTHON) -m tests.cuda.small_shapes \
+		|| { echo "$* FAILED with status $$?" >> $(OUTCOMES)/$*.log; tail -n 40 $(OUTCOMES)/$*.log; exit 1; }
+	@tail -n 1 $(OUTCOMES)/$*.log
+
+gpu-check-benchmarks: $(BENCH_SETUP)
+	$(BENCH_PYTHON) -m benchmarks
+
+# Installing compiles nothing; the `kernels` target does, and shows its progress.
+INSTALL = WARPNET_CUDA_ARCHS=none WARPNET_STRICT_BUILD= $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
+
+.venv/created .venv-bench/created:
+	$(BASE_PYTHON) -m venv $(@D)
+	@touch $@
+
+.venv/has-base .venv/has-base-cuda: .venv/created pyproject.toml
+	$(INSTALL) "setuptools>=77" "pybind11>=2.12" --editable ".$(CUDA_EXTRA:%=[%])"
+	@touch $@
+
+.venv/has-dev: $(BASE_SETUP)
+	$(INSTALL) "tokenizers>=1" --editable ".[dev,ray]"
+	@touch $@
+
+.venv-bench/has-bench: .venv-bench/created pyproject.toml
+	$(INSTALL) --editable ".[bench,cuda]"
+	@touch $@
+
+# transformers holds tokenizers at 0.2x, whose API differs from 1.x's. First on PYTHONPATH, this copy wins.
+$(OLD_TOKENIZERS)/installed: | $(DEV_SETUP)
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target $(@D) "tokenizers>=0.21,<1"
+	@touch $@
+
+clean:
+	rm -rf .venv .venv-bench build dist warpnet.egg-info warpnet/_kernels*.so .mypy_cache .pytest_cache .ruff_cache
