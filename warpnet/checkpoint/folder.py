@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,17 @@ class Checkpoint:
         self.folder = folder
 
     @classmethod
-    def open(cls, name_or_folder: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
-        """A local folder, or else a hub repository, which is downloaded unless it is in the cache."""
+    def open(
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        revision: str | None = None,
+        *,
+        vet: Callable[[Config], object] | None = None,
+    ) -> Checkpoint:
+        """A local folder, or else a hub repository, which is downloaded unless it is in the cache.
+
+        `vet` may refuse a repository by its config, which saves downloading weights that could not be used.
+        """
         if not isinstance(name_or_folder, str | os.PathLike) or name_or_folder == "":
             raise InputTypeError(f"a model is named by a hub name or a folder's path, got {name_or_folder!r:.60}")
         path = Path(os.path.expanduser(name_or_folder))
@@ -33,7 +43,7 @@ class Checkpoint:
             raise InputError(f"{path} is a file; give the folder that holds config.json and the weights")
         if not isinstance(name_or_folder, str) or not hub.is_repository_name(name_or_folder):
             raise MissingFileError(f"{name_or_folder} is neither a folder nor a hub name such as 'owner/model'")
-        return cls(hub.snapshot(name_or_folder, revision))
+        return cls(hub.snapshot(name_or_folder, revision, vet))
 
     @cached_property
     def config(self) -> Config:

@@ -36,8 +36,8 @@ _COMMON_HEADS = ("pooler.", "qa_outputs.")
 def load_network(checkpoint: Checkpoint, backend: Backend, dtype: str) -> TextNetwork | ImageNetwork:
     """The checkpoint's network, with its weights on `backend` in `dtype`."""
     config = checkpoint.config
-    family = _FAMILIES[config.choice("model_type", _FAMILIES)]
-    _refuse_variants(config)
+    check_supported(config)
+    family = _FAMILIES[config.text("model_type")]
     weights = checkpoint.weights((family.prefix, "model."))
     network = family.build(Builder(config, weights, backend, dtypes.resolve(dtype, dtypes.FLOATS)))
     weights.ignore(*_COMMON_HEADS, *family.other_heads)
@@ -47,8 +47,9 @@ def load_network(checkpoint: Checkpoint, backend: Backend, dtype: str) -> TextNe
     return network
 
 
-def _refuse_variants(config: Config) -> None:
-    """Settings that change what a network computes, some of them without changing its tensors."""
+def check_supported(config: Config) -> None:
+    """Refuse other families, and settings that change what a network computes, some without changing its tensors."""
+    model_type = config.choice("model_type", _FAMILIES)
     if "quantization_config" in config:
         raise config.unsupported("quantization_config", "use the unquantised checkpoint")
     for key in ("is_decoder", "is_causal", "add_cross_attention"):
@@ -56,5 +57,5 @@ def _refuse_variants(config: Config) -> None:
             raise config.unsupported(key, "this family runs only as a bidirectional encoder")
     if config.values.get("pruned_heads"):
         raise config.unsupported("pruned_heads", "use the unpruned checkpoint")
-    if config.text("model_type") != "modernbert":  # which ignores the key, though its checkpoints carry one
+    if model_type != "modernbert":  # which ignores the key, though its checkpoints carry one
         config.choice("position_embedding_type", ("absolute",), "absolute")

@@ -1,0 +1,80 @@
+"""Which of a repository's files a model needs. Many also hold pickled, ONNX and other copies, several times the size."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from warpnet.checkpoint.config import Config
+from warpnet.checkpoint.files import read_json, relative_name
+from warpnet.checkpoint.weights import INDEX_FILE, SINGLE_FILE, shard_names
+
+# A model loads without any of these files, but may then give other results.
+DECISIVE_FILES = (
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    "tokenizer_config.json",
+    "preprocessor_config.json",
+)
+_SETTINGS_FILES = [
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+]
+_VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Asks `fetch` to put each file that loading may read in `folder`; it answers whether the file is there.
+
+    `vet` sees the model's config before any weights are asked for.
+    """
+
+    folder: Path
+    fetch: Callable[[str], bool]
+    vet: Callable[[Config], object] | None = None
+
+    def gather(self) -> str | None:
+        """Fetch the files, stopping at the first that is indispensable and not to be had. Returns its name."""
+        modules = self._modules() if self.fetch("modules.json") else []
+        self.fetch("config_sentence_transformers.json")
+        for kind, prefix in modules or [("Transformer", "")]:
+            if not self.fetch(f"{prefix}config.json") and kind in ("Transformer", "Pooling", "Dense"):
+                return f"{prefix}config.json"
+            if kind == "Transformer":
+                config = Config.read(self.folder / prefix / "config.json")
+                if self.vet:
+                    self.vet(config)
+                self._preprocessing(prefix, images="patch_size" in config)
+                if modules:
+                    self._first(prefix, *_SETTINGS_FILES)
+            if kind in ("Transformer", "Dense") and (lacking := self._weights(prefix)):
+                return lacking
+        return None
+
+    def _first(self, prefix: str, *names: str) -> str | None:
+        return next((name for name in names if self.fetch(prefix + name)), None)
+
+    def _modules(self) -> list[tuple[str, str]]:
+        """The class name and folder prefix of each module. Whoever runs the modules reports a malformed list."""
+        path = self.folder / "modules.json"
+        listed, modules = read_json(path), []
+        for module in listed if isinstance(listed, list) else []:
+            if isinstance(module, dict):
+                folder = relative_name(module.get("path") or "", path)
+                modules.append((str(module.get("type")).rpartition(".")[2], folder and f"{folder}/"))
+        return modules
+
+    def _preprocessing(self, prefix: str, *, images: bool) -> None:
+        names = ["preprocessor_config.json", "processor_config.json"] if images else ["tokenizer_config.json"]
+        if not images and not self.fetch(f"{prefix}tokenizer.json"):
+            names += _VOCABULARY_FILES
+        for name in names:
+            self.fetch(prefix + name)
+
+    def _weights(self, prefix: str) -> str | None:
+        found = self._first(prefix, SINGLE_FILE, INDEX_FILE)
+        if found != INDEX_FILE:
+            return None if found else prefix + SINGLE_FILE
+        shards = sorted(set(shard_names(self.folder / prefix / INDEX_FILE).values()))
+        return next((prefix + shard for shard in shards if not self.fetch(prefix + shard)), None)
