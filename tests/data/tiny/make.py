@@ -1,0 +1,147 @@
+"""Makes the tiny random checkpoints in this folder, and stores what transformers computes from each.
+
+Run it with torch and transformers installed: `python tests/data/tiny/make.py`. Weights are rounded to values
+that float16 and bfloat16 both hold exactly, so every dtype runs the same model.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from safetensors.numpy import save_file
+
+VOCAB_SIZE = 48
+KEPT_ROWS = 24  # of the hidden states, evenly spread, which keeps the stored answers small
+LABELS = {"id2label": {0: "red", 1: "green", 2: "blue"}}
+BODY = {"hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 64, "num_hidden_layers": 2}
+TEXT = {**BODY, "vocab_size": VOCAB_SIZE, "max_position_embeddings": 40}
+ROBERTA = {**TEXT, "type_vocab_size": 1, "layer_norm_eps": 1e-5, "pad_token_id": 1}
+MODERNBERT = {
+    **TEXT,
+    "max_position_embeddings": 320,
+    **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 1),
+}
+AWKWARD = {"hidden_size": 26, "num_attention_heads": 1, "intermediate_size": 33}
+SHORT, LONG = (1, 7, 38, 16), (1, 7, 200, 65, 130)
+
+# folder: class, config, sequence lengths or number of images
+MODELS = {
+    "bert": ("BertForSequenceClassification", {**TEXT, **LABELS}, SHORT),
+    "bert-awkward": (
+        "BertForPreTraining",
+        {
+            **TEXT,
+            **AWKWARD,
+            "hidden_size": 39,
+            "num_attention_heads": 3,
+            "hidden_act": "gelu_new",
+            "layer_norm_eps": 0.01,
+        },
+        SHORT,
+    ),
+    "roberta": ("RobertaForSequenceClassification", {**ROBERTA, "num_hidden_layers": 1, "num_labels": 1}, SHORT),
+    "xlm-roberta": ("XLMRobertaForMaskedLM", {**ROBERTA, **AWKWARD, "hidden_act": "silu", "pad_token_id": 0}, SHORT),
+    "camembert": ("CamembertForTokenClassification", {**ROBERTA, **AWKWARD, "hidden_act": "relu"}, SHORT),
+    "distilbert": (
+        "DistilBertForSequenceClassification",
+        {
+            "dim": 64,
+            "n_heads": 1,
+            "hidden_dim": 128,
+            "n_layers": 1,
+            "vocab_size": VOCAB_SIZE,
+            "max_position_embeddings": 40,
+        },
+        SHORT,
+    ),
+    "mpnet": ("MPNetForSequenceClassification", {**TEXT, **LABELS, "max_position_embeddings": 202}, LONG),
+    "modernbert": (
+        "ModernBertForSequenceClassification",
+        {**MODERNBERT, **LABELS, "num_hidden_layers": 2, "local_attention": 128, "classifier_pooling": "mean"},
+        LONG,
+    ),
+    "modernbert-biased": (
+        "ModernBertForSequenceClassification",
+        {
+            **MODERNBERT,
+            **AWKWARD,
+            **dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True),
+            "num_hidden_layers": 4,
+            "local_attention": 6,
+            "global_rope_theta": 500.0,
+            "local_rope_theta": 20.0,
+            "classifier_activation": "silu",
+        },
+        SHORT,
+    ),
+    "vit": ("ViTForImageClassification", {**BODY, **LABELS, "image_size": 32, "patch_size": 8}, 3),
+    "vit-awkward": (
+        "ViTModel",
+        {**BODY, **AWKWARD, "image_size": [10, 17], "patch_size": 5, "num_channels": 1, "qkv_bias": False},
+        2,
+    ),
+}
+
+
+def randomise(model):
+    """Weights that keep activations near 1, so that every layer, norm and bias matters to the result."""
+    for name, parameter in model.named_parameters():
+        values = torch.randn_like(parameter)
+        if parameter.ndim == 1:
+            values = 0.3 * values + ("norm" in name.lower() and name.endswith("weight"))
+        elif "embeddings" not in name or "projection" in name:
+            values *= 1 if "relative_attention_bias" in name else 1.2 / parameter[0].numel() ** 0.5
+        parameter.copy_(values.bfloat16().half())
+
+
+def text_inputs(config, lengths, random):
+    """One dictionary for each sequence. Some ids are the padding token's, which RoBERTa's positions must notice."""
+    for length in lengths:
+        ids = random.integers(VOCAB_SIZE, size=(1, length))
+        ids[0, 2::11] = config.pad_token_id
+        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+        if config.model_type == "bert":
+            inputs["token_type_ids"] = (np.arange(length)[None] > length // 2).astype(np.int64)
+        yield inputs
+
+
+def make(folder, class_name, settings, sizes):
+    """Save one checkpoint, with its inputs and outputs in expected.safetensors."""
+    torch.manual_seed(0)
+    random = np.random.default_rng(0)
+    model_class = getattr(transformers, class_name)
+    config = model_class.config_class(**settings, attn_implementation="eager")
+    model = model_class(config).eval()
+    randomise(model)
+    if config.model_type == "vit":
+        height, width = np.broadcast_to(config.image_size, 2)
+        pixels = random.integers(256, size=(sizes, height, width, config.num_channels), dtype=np.uint8)
+        scale = random.uniform(0.005, 0.015, config.num_channels).astype(np.float32)
+        offset = random.uniform(-1.5, -0.5, config.num_channels).astype(np.float32)
+        stored = {"pixels": pixels, "scale": scale, "offset": offset}
+        calls = [{"pixel_values": (pixels * scale + offset).transpose(0, 3, 1, 2)}]
+    else:
+        calls = list(text_inputs(config, sizes, random))
+        stored = {"lengths": np.array(sizes, np.int32)}
+        for name, key in (("ids", "input_ids"), ("types", "token_type_ids")):
+            if key in calls[0]:
+                stored[name] = np.concatenate([call[key][0] for call in calls]).astype(np.int32)
+
+    calls = [{key: torch.from_numpy(value) for key, value in call.items()} for call in calls]
+    hidden = torch.cat([model.base_model(**call).last_hidden_state.flatten(0, 1) for call in calls]).numpy()
+    stored["rows"] = np.unique(np.linspace(0, len(hidden) - 1, KEPT_ROWS).astype(np.int32))
+    stored["hidden"] = hidden[stored["rows"]]
+    if class_name.endswith(("ForSequenceClassification", "ForImageClassification")):
+        stored["logits"] = torch.cat([model(**call).logits for call in calls]).numpy()
+
+    shutil.rmtree(folder, ignore_errors=True)
+    model.to(torch.bfloat16 if config.model_type == "modernbert" else torch.float16).save_pretrained(folder)
+    save_file(stored, folder / "expected.safetensors")
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        for name, recipe in MODELS.items():
+            make(Path(__file__).parent / name, *recipe)
