@@ -16,6 +16,7 @@ from warpnet.errors import (
     WarpNetError,
     WarpNetWarning,
 )
+from warpnet.tasks import Model, TruncationWarning, load
 
 __version__ = "0.1.0"
 
@@ -25,13 +26,16 @@ __all__ = [
     "InputError",
     "InputTypeError",
     "MissingFileError",
+    "Model",
     "NumericError",
     "OutOfMemoryError",
     "Tensor",
+    "TruncationWarning",
     "UnsupportedError",
     "WarpNetError",
     "WarpNetWarning",
     "from_dlpack",
+    "load",
     "load_safetensors",
     "ops",
     "save_safetensors",

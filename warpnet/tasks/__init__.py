@@ -1,0 +1,6 @@
+"""Whole jobs on a checkpoint: texts, token ids or images in; vectors, scores or labels out."""
+
+from warpnet.tasks.faults import TruncationWarning
+from warpnet.tasks.model import Model, load
+
+__all__ = ["Model", "TruncationWarning", "load"]

@@ -1,0 +1,282 @@
+"""`load` and the `Model` that it returns."""
+
+from __future__ import annotations
+
+import numbers
+import os
+import warnings
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warpnet.backends import get_backend
+from warpnet.checkpoint import Checkpoint, Config
+from warpnet.core import dtypes
+from warpnet.core.backend import Backend
+from warpnet.core.dtypes import Array
+from warpnet.core.tensor import Tensor
+from warpnet.errors import InputError, InputTypeError, UnsupportedError
+from warpnet.models import ImageNetwork, load_network
+from warpnet.tasks import scores
+from warpnet.tasks.engine import Request, Result, collection
+from warpnet.tasks.faults import TruncationWarning, blame
+from warpnet.tasks.images import ImageEngine
+from warpnet.tasks.layout import Layout, Prompts
+from warpnet.tasks.pooling import load_pooler
+from warpnet.tasks.text import TextEngine
+
+
+class _Recipe(NamedTuple):
+    """The arguments of `load` that give the same model in another process."""
+
+    name_or_folder: str
+    device: str
+    dtype: str | None
+    quantize: None
+    revision: str | None
+
+
+def load(
+    name_or_folder: str | os.PathLike[str],
+    device: str = "auto",
+    dtype: object = None,
+    quantize: str | None = None,
+    revision: str | None = None,
+) -> Model:
+    """The model in a folder, or of that name on the Hugging Face hub.
+
+    `device` is "auto", "cpu", "cuda" or "cuda:N". Without a `dtype`, the CPU computes in float32, and a GPU in
+    bfloat16 if the checkpoint is stored so and otherwise in float16. `revision` is a hub branch, tag or commit.
+    """
+    if quantize is not None:
+        raise UnsupportedError(f"quantize={quantize!r} is not supported for encoders; leave quantize out")
+    asked = None if dtype is None else dtypes.resolve(dtype, dtypes.FLOATS)
+    backend = get_backend(device)
+    checkpoint = Checkpoint.open(name_or_folder, revision)
+    if os.path.isdir(os.path.expanduser(name_or_folder)):
+        recipe = _Recipe(str(checkpoint.folder), device, asked, None, None)
+    else:  # a cached folder is named by its commit, and a branch may move on
+        recipe = _Recipe(str(name_or_folder), device, asked, None, checkpoint.folder.name)
+    return Model(recipe, Layout.read(checkpoint), backend)
+
+
+class Model:
+    """A loaded checkpoint; make one with `warpnet.load`.
+
+    Any number of threads may call one model. It pickles as the arguments that load it, not as its weights.
+    An error about one input has its `index`, and a text that is too long is cut with a `TruncationWarning`.
+    """
+
+    def __init__(self, recipe: _Recipe, layout: Layout, backend: Backend) -> None:
+        config = layout.transformer.config
+        self._recipe, self._layout, self._device = recipe, layout, backend.name
+        self._dtype = recipe.dtype or _default_dtype(config, backend)
+        self._prompts = Prompts(layout.saved)
+        network = load_network(layout.transformer, backend, self._dtype)
+        self._pooler = pooler = load_pooler(layout, backend, network.hidden_size)
+        self._dimension = min(layout.saved.integer("truncate_dim", pooler.width), pooler.width)
+        outputs: dict[str, Any] = {
+            "hidden": lambda hidden, _: hidden,
+            "vectors": pooler,
+            "unit vectors": partial(pooler, normalize=True),
+        }
+        self._labels: tuple[str, ...] = ()
+        if pooler.gives_scores:
+            outputs["logits"], self._labels = pooler, tuple(f"LABEL_{index}" for index in range(pooler.width))
+        elif network.head is not None:
+            outputs["logits"], self._labels = network.head, scores.distinct(network.head.labels)
+        self._engine = (
+            ImageEngine(layout, network, outputs, backend, self._dtype)
+            if isinstance(network, ImageNetwork)
+            else TextEngine(layout, network, outputs, backend, self._dtype)
+        )
+        self._plain_embedding = self._embedding_request(pooler.normalizes, None, None, None, None)
+
+    @property
+    def name(self) -> str:
+        """The hub name, or the folder's absolute path."""
+        return self._recipe.name_or_folder
+
+    @property
+    def device(self) -> str:
+        """`"cpu"` or `"cuda:N"`."""
+        return self._device
+
+    @property
+    def dtype(self) -> str:
+        """The dtype of the encoder's weights and hidden states."""
+        return self._dtype
+
+    @property
+    def dimension(self) -> int:
+        """The length of the vectors that `embed` gives by default."""
+        return self._dimension
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens that a text keeps by default, special ones included; or the tokens of an image."""
+        return self._engine.max_length
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The classes, in the order of `logits`; empty without a classification head."""
+        return self._labels
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        """The prompts that `prompt_name` chooses among."""
+        return dict(self._prompts.by_name)
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether inputs are images rather than texts."""
+        return isinstance(self._engine, ImageEngine)
+
+    def forward(self, token_ids: Any) -> Tensor:
+        """The last hidden states `[length, hidden]` of one sequence of token ids, or of one text.
+
+        An image model takes normalised float pixels `[channels, height, width]` or an image, or a batch of either.
+        """
+        hidden, cut = self._engine.forward(token_ids, self.max_length)
+        if cut:
+            warnings.warn(TruncationWarning(cut, self.max_length), stacklevel=2)
+        return hidden
+
+    def embed(
+        self,
+        inputs: Any,
+        *,
+        normalize: bool | None = None,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        progress: bool | None = None,
+        max_length: int | None = None,
+    ) -> Array:
+        """Float32 vectors: `[d]` for one text, sequence of token ids or image, and `[n, d]` for a collection.
+
+        `None` means what the checkpoint says. `dimensions` keeps the first components, after the checkpoint's own
+        normalisation and before that of `normalize=True`. `progress=None` shows a bar for a long job on a terminal.
+        """
+        width = self._dimension if dimensions is None else _count("dimensions", dimensions, self._pooler.width)
+        if normalize is prompt is prompt_name is progress is max_length is None:
+            request = self._plain_embedding
+        else:
+            unit = self._pooler.normalizes if normalize is None else _flag("normalize", normalize)
+            request = self._embedding_request(unit, prompt, prompt_name, progress, max_length)
+        rows, single, _ = self._run(inputs, request)
+        if width < request.width:
+            rows = rows[:, :width].copy()
+            if normalize:
+                rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+        vectors: Array = rows[0] if single else rows
+        return vectors
+
+    def rerank(
+        self,
+        query: str,
+        documents: Any,
+        *,
+        raw: bool = False,
+        progress: bool | None = None,
+        max_length: int | None = None,
+    ) -> Array:
+        """Float32 scores `[n]` of how well each document answers `query`, or `[n, labels]` from a head of several.
+
+        Scores pass through the checkpoint's own activation, unless `raw` asks for logits.
+        """
+        if self.takes_images:
+            raise UnsupportedError(f"{self.name} takes images, so it cannot rerank; load a cross-encoder")
+        request = self._logits_request("rerank", progress, max_length)
+        activation = None if _flag("raw", raw) else scores.rerank_activation(self._layout, request.width)
+        logits = self._run(_pairs(query, documents), request).rows
+        result = logits if activation is None else activation(logits)
+        return result[:, 0] if request.width == 1 else result
+
+    def classify(
+        self, inputs: Any, *, top_k: int | None = None, progress: bool | None = None, max_length: int | None = None
+    ) -> Any:
+        """A dict of label to probability, best first, for one input; a list of them for a collection.
+
+        An input is a text, a pair of texts, token ids or an image. One pair alone is a tuple, not a list.
+        """
+        request = self._logits_request("classify", progress, max_length)
+        top_k = None if top_k is None else _count("top_k", top_k)
+        activation = scores.classify_activation(self._layout.transformer.config, request.width)
+        logits, single, _ = self._run(inputs, request)
+        results = scores.ranked(activation(logits), logits, self._labels, top_k)
+        return results[0] if single else results
+
+    def logits(self, inputs: Any, *, progress: bool | None = None, max_length: int | None = None) -> Array:
+        """The float32 logits behind `classify`, in the order of `labels`: `[labels]` or `[n, labels]`."""
+        rows, single, _ = self._run(inputs, self._logits_request("give logits", progress, max_length))
+        logits: Array = rows[0] if single else rows
+        return logits
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load, tuple(self._recipe)
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r}, device={self.device!r}, dtype={self.dtype!r})"
+
+    def _run(self, inputs: Any, request: Request) -> Result:
+        result = self._engine.run(inputs, request)
+        if result.cut:
+            warnings.warn(TruncationWarning(result.cut, request.max_length), stacklevel=3)
+        return result
+
+    def _embedding_request(
+        self, unit: bool, prompt: str | None, prompt_name: str | None, progress: bool | None, max_length: int | None
+    ) -> Request:
+        default = prompt is None and prompt_name is None
+        text = self._prompts.default if default else self._prompts.choose(prompt, prompt_name)
+        output, pooler = "unit vectors" if unit else "vectors", self._pooler
+        return Request(output, pooler.width, progress, self._limit(max_length), text, default, pooler.include_prompt)
+
+    def _logits_request(self, verb: str, progress: bool | None, max_length: int | None) -> Request:
+        if not self._labels:
+            raise UnsupportedError(
+                f"{self.name} has no classification head, so it cannot {verb}; "
+                "use embed, or load a classifier or a cross-encoder"
+            )
+        pool_prompt = self._pooler.include_prompt or not self._pooler.gives_scores
+        prompt, limit = self._prompts.default, self._limit(max_length)
+        return Request("logits", len(self._labels), progress, limit, prompt, pool_prompt=pool_prompt, pairs=True)
+
+    def _limit(self, max_length: int | None) -> int:
+        if max_length is None:
+            return self._engine.max_length
+        if self.takes_images:
+            raise InputError("max_length applies to texts, and this model takes images")
+        return _count("max_length", max_length, self._engine.positions)
+
+
+def _default_dtype(config: Config, backend: Backend) -> str:
+    if backend.name == "cpu":
+        return "float32"
+    return "bfloat16" if config.text("dtype", config.text("torch_dtype", "")) == "bfloat16" else "float16"
+
+
+def _count(name: str, value: object, most: int | None = None) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise InputTypeError(f"{name} must be an integer, got {value!r:.60}")
+    if int(value) < 1 or (most is not None and int(value) > most):
+        raise InputError(f"{name} must be {'at least 1' if most is None else f'from 1 to {most}'}, got {value}")
+    return int(value)
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InputTypeError(f"{name} must be True or False, got {value!r:.60}")
+    return bool(value)
+
+
+def _pairs(query: object, documents: Any) -> list[tuple[str, str]]:
+    if not isinstance(query, str):
+        raise InputTypeError(f"query must be a str, got {type(query).__name__}")
+    texts = [documents] if isinstance(documents, str) else collection(documents, "a list of texts")
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise blame(InputTypeError, index, f"is {text!r:.60}, not a text; convert it or leave it out")
+    return [(query, text) for text in texts]

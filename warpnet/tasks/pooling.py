@@ -1,0 +1,138 @@
+"""Hidden states to one vector an input, by sentence-transformers' modules. Everything here is float32."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from warpnet.checkpoint import Checkpoint, Config
+from warpnet.core import ops
+from warpnet.core.backend import Backend
+from warpnet.core.operands import Norm, Sequences
+from warpnet.core.tensor import Tensor
+from warpnet.models.builder import Builder
+from warpnet.models.layers import Projection
+from warpnet.tasks.layout import Layout, optional_config
+
+Step = Callable[[Tensor], Tensor]
+
+# Each mode's name in `ops.Pool` and its old flag, in the order in which flagged modes are joined.
+_MODES = {
+    "cls": ("first", "cls_token"),
+    "max": ("max", "max_tokens"),
+    "mean": ("mean", "mean_tokens"),
+    "mean_sqrt_len_tokens": ("mean_sqrt_len", "mean_sqrt_len_tokens"),
+    "weightedmean": ("weighted_mean", "weightedmean_tokens"),
+    "lasttoken": ("last", "lasttoken"),
+}
+_ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu", "SiLU": "silu"}
+_TOKENS, _SENTENCE, _SCORES = "token_embeddings", "sentence_embedding", "scores"
+_UNIT_LENGTH = Norm("l2", 1e-12)
+
+
+@dataclass(frozen=True)
+class Pooler:
+    """Steps on each token, pooling, then steps on each vector."""
+
+    token_steps: tuple[Step, ...]
+    modes: tuple[str, ...]
+    steps: tuple[Step, ...]
+    width: int
+    include_prompt: bool
+    normalizes: bool
+    """Whether the checkpoint ends in a Normalize module, which is left out of `steps`."""
+    gives_scores: bool
+    """Whether the vectors are a cross-encoder's logits."""
+
+    def __call__(self, hidden: Tensor, sequences: Sequences, *, normalize: bool = False) -> Tensor:
+        for step in self.token_steps:
+            hidden = step(hidden.to(dtype="float32"))
+        x = ops.Pool(hidden, sequences, self.modes).run()
+        for step in self.steps:
+            x = step(x)
+        return _unit_length(x) if normalize else x
+
+
+def load_pooler(layout: Layout, backend: Backend, width: int) -> Pooler:
+    """The modules that follow a transformer whose hidden states are `width` wide. Without any, the mean."""
+    token_steps: list[Step] = []
+    vector_steps: list[Step] = []
+    modes: tuple[str, ...] = ("mean",)
+    steps, feature, include_prompt = token_steps, _TOKENS, True
+    for kind, folder in layout.modules:
+        if kind == "Dropout":
+            continue
+        config = optional_config(folder, "config.json") if kind == "Normalize" else folder.config
+        if kind == "Pooling":
+            key = "embedding_dimension" if "embedding_dimension" in config else "word_embedding_dimension"
+            _require_width(config, key, width)
+            modes, include_prompt = _pooling_modes(config), config.flag("include_prompt", True)
+            steps, feature, width = vector_steps, _SENTENCE, width * len(modes)
+            continue
+        reads = config.choice("module_input_name", (_TOKENS, _SENTENCE, _SCORES), _SENTENCE)
+        writes = config.choice("module_output_name", (reads, _SCORES) if reads == _SENTENCE else (reads,), reads)
+        if reads != feature:
+            if reads == _TOKENS or kind == "Normalize":
+                continue  # it changes something that no vector is made from
+            raise config.invalid("module_input_name", f"{feature!r}, which the module before it gives")
+        step: Step = _unit_length
+        if kind == "Dense":
+            step, width = _dense(folder, backend, width)
+        elif kind == "LayerNorm":
+            step = _layer_norm(folder, backend, width)
+        steps.append(step)
+        feature = writes
+    normalizes = feature == _SENTENCE and vector_steps[-1:] == [_unit_length]
+    final_steps = tuple(vector_steps[:-1] if normalizes else vector_steps)
+    return Pooler(tuple(token_steps), modes, final_steps, width, include_prompt, normalizes, feature == _SCORES)
+
+
+def torch_class(config: Config, key: str, supported: list[str], default: str) -> str:
+    """The name of the `torch.nn` class that a setting gives the path of."""
+    path = config.text(key, f"torch.nn.{default}")
+    name = path.rpartition(".")[2]
+    if not path.startswith("torch.") or name not in supported:
+        raise config.unsupported(key, f"it supports torch.nn's {', '.join(supported)}")
+    return name
+
+
+def _pooling_modes(config: Config) -> tuple[str, ...]:
+    if "pooling_mode" not in config:
+        flagged = [mode for mode, flag in _MODES.values() if config.flag(f"pooling_mode_{flag}", False)]
+        return tuple(flagged or ["mean"])
+    several = isinstance(config.values["pooling_mode"], list)
+    names = config.texts("pooling_mode") if several else [config.text("pooling_mode")]
+    if not names or not set(names) <= set(_MODES):
+        raise config.unsupported("pooling_mode", f"it supports {', '.join(_MODES)}")
+    return tuple(_MODES[name][0] for name in names)
+
+
+def _require_width(config: Config, key: str, width: int) -> None:
+    if config.integer(key, width) != width:
+        raise config.invalid(key, f"{width}, the width of the module before it")
+
+
+def _dense(folder: Checkpoint, backend: Backend, width: int) -> tuple[Step, int]:
+    config = folder.config
+    _require_width(config, "in_features", width)
+    rows, residual = config.integer("out_features"), config.flag("use_residual", False)
+    activation = _ACTIVATIONS[torch_class(config, "activation_function", list(_ACTIVATIONS), "Tanh")]
+    build = Builder(config, folder.weights(), backend, "float32")
+    linear = build.linear("linear", rows, width, activation, bias=config.flag("bias", True))
+    shortcut = build.linear("residual", rows, width, None, bias=False) if residual and rows != width else None
+    build.weights.finish()
+    return partial(_with_residual, linear, shortcut) if residual else linear, rows
+
+
+def _with_residual(linear: Projection, shortcut: Projection | None, x: Tensor) -> Tensor:
+    return linear(x, x if shortcut is None else shortcut(x))
+
+
+def _layer_norm(folder: Checkpoint, backend: Backend, width: int) -> Step:
+    build = Builder(folder.config, folder.weights(), backend, "float32")
+    norm = build.norm("norm", width, 1e-5)
+    build.weights.finish()
+    return lambda x: ops.Normalize(x, norm).run()
+
+
+def _unit_length(x: Tensor) -> Tensor:
+    return ops.Normalize(x, _UNIT_LENGTH).run()

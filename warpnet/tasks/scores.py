@@ -1,0 +1,75 @@
+"""Logits to relevance scores and to probabilities, in float32 on the host."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from warpnet.checkpoint import Config
+from warpnet.core.dtypes import Array
+from warpnet.tasks.layout import Layout
+from warpnet.tasks.pooling import torch_class
+
+Activation = Callable[[Array], Array]
+
+
+def _identity(logits: Array) -> Array:
+    return logits
+
+
+def _sigmoid(logits: Array) -> Array:
+    result: Array = np.exp(-np.logaddexp(0, -logits))
+    return result
+
+
+def _softmax(logits: Array) -> Array:
+    weights: Array = np.exp(logits - logits.max(1, keepdims=True))
+    weights /= weights.sum(1, keepdims=True)
+    return weights
+
+
+_ACTIVATIONS: dict[str, Activation] = {"Identity": _identity, "Sigmoid": _sigmoid, "Softmax": _softmax, "Tanh": np.tanh}
+
+
+def rerank_activation(layout: Layout, labels: int) -> Activation:
+    """The activation that a cross-encoder was saved with, wherever its version of sentence-transformers put it."""
+    config = layout.transformer.config
+    for source, key in (
+        (layout.saved, "activation_fn"),
+        (config.section("sentence_transformers"), "activation_fn"),
+        (config, "sbert_ce_default_activation_function"),
+    ):
+        if key in source:
+            return _ACTIVATIONS[torch_class(source, key, list(_ACTIVATIONS), "Identity")]
+    return _sigmoid if labels == 1 else _identity
+
+
+def classify_activation(config: Config, labels: int) -> Activation:
+    """The activation that transformers' classification pipelines choose."""
+    problem = config.text("problem_type", "")
+    if problem == "regression":
+        return _identity
+    return _sigmoid if problem == "multi_label_classification" or labels == 1 else _softmax
+
+
+def distinct(labels: Sequence[str]) -> tuple[str, ...]:
+    """`labels`, where a name that has come before gains its class's index, so that a dict keeps both."""
+    names: dict[str, None] = {}
+    for index, label in enumerate(labels):
+        while label in names:
+            label = f"{label} ({index})"
+        names[label] = None
+    return tuple(names)
+
+
+def ranked(scores: Array, logits: Array, labels: Sequence[str], top_k: int | None) -> list[dict[str, float]]:
+    """Each row's best `top_k` labels and their scores. Logits set the order, since scores can round to a tie."""
+    rows = np.arange(len(scores))[:, None]
+    if top_k is not None and top_k < len(labels):
+        best = np.sort(np.argpartition(-logits, top_k)[:, :top_k])
+        order = best[rows, np.argsort(-logits[rows, best], kind="stable")]
+    else:
+        order = np.argsort(-logits)
+    return [
+        dict(zip(map(labels.__getitem__, places), values, strict=True))
+        for places, values in zip(order.tolist(), scores[rows, order].tolist(), strict=True)
+    ]

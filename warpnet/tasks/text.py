@@ -1,0 +1,208 @@
+"""Runs a text network on texts, pairs of texts or token ids."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from warpnet.core.backend import Backend
+from warpnet.core.batch import Capacity, pack, unpack
+from warpnet.core.dtypes import Array
+from warpnet.core.tensor import Tensor
+from warpnet.errors import InputError, InputTypeError
+from warpnet.models import TextNetwork
+from warpnet.tasks import batching, pipeline
+from warpnet.tasks.engine import Outputs, Request, Result, collection
+from warpnet.tasks.faults import blame, require_finite
+from warpnet.tasks.layout import Layout, optional_config
+from warpnet.tasks.sequences import find_stray, in_range, read_ids
+from warpnet.tasks.tokenizer import Encoded, Encoding, Text, Tokenizer, join
+from warpnet.tasks.vocabulary import load_tokenizer, no_tokenizer
+
+_CHUNK_CHARACTERS = 400_000  # tokenised and sorted together: about five of a GPU's batches
+_INPUT_CHARACTERS = 16  # what an input costs beyond its text, which bounds a chunk of empty texts
+_TOKENISING_THREADS = 2  # each call fans out over the cores; a second covers the first one's serial start and end
+_EXPECTED = "a text, or a list of texts or of token-id sequences"
+_INTEGERS = (int, np.integer)
+
+
+def _forward(network: TextNetwork, outputs: Outputs, settings: tuple[Capacity, str], packed: Tensor) -> Tensor:
+    capacity, output = settings
+    batch = unpack(capacity, packed)
+    return outputs[output](network.encode(batch), batch.sequences)
+
+
+class TextEngine:
+    """A text network with its tokenizer."""
+
+    def __init__(self, layout: Layout, network: TextNetwork, outputs: Outputs, backend: Backend, dtype: str) -> None:
+        self._checkpoint = layout.transformer
+        settings = optional_config(self._checkpoint, "tokenizer_config.json")
+        lowercase = layout.settings.flag("do_lower_case", False)
+        self._tokenizer = load_tokenizer(self._checkpoint, settings, lowercase=lowercase)
+        self.max_length = layout.max_length(settings, network.max_tokens)
+        self.positions = network.max_tokens
+        fields = settings.texts("model_input_names")
+        self._reads_types = network.type_vocab_size > 1 and (not fields or "token_type_ids" in fields)
+        self._network, self._vocab_size, self._backend, self._dtype = network, network.vocab_size, backend, dtype
+        self._budget = pipeline.token_budget(backend)
+        self._runner = backend.runner(partial(_forward, network, outputs))
+
+    def run(self, inputs: Any, request: Request) -> Result:
+        """The requested output of one input or of a collection."""
+        if isinstance(inputs, str):
+            return self._run_texts([inputs], request, single=True)
+        if request.pairs and _is_pair(inputs) and not isinstance(inputs, list):
+            return self._run_texts([_as_text(0, inputs, request)], request, single=True)
+        items = inputs if type(inputs) is list or _is_integers(inputs) else collection(inputs, _EXPECTED)
+        if not len(items):
+            return Result(np.empty((0, request.width), np.float32), single=False)
+        first = items[0]
+        if isinstance(items, list) and (isinstance(first, str) or _is_pair(first)):
+            if set(map(type, items)) != {str}:
+                items = [_as_text(index, item, request) for index, item in enumerate(items)]
+            return self._run_texts(items, request, single=False)
+        if request.prompt and not request.prompt_is_default:
+            raise InputError("a prompt applies to texts; put its tokens among the token ids instead")
+        single = isinstance(first, _INTEGERS)
+        return Result(self._run_ids([items] if single else items, request), single)
+
+    def forward(self, inputs: Any, max_length: int) -> tuple[Tensor, int]:
+        """One sequence's hidden states, and whether it was cut."""
+        cut = 0
+        if isinstance(inputs, str):
+            rows, _, cut = self._require_tokenizer(max_length).encode([inputs], max_length)
+            inputs = rows[0].ids
+        items = collection(inputs, "one sequence of token ids")
+        if len(items) and not np.isscalar(items[0]):
+            raise InputError("forward takes one sequence of token ids, not a batch; embed and classify take many")
+        ids, lengths = read_ids([items], self._vocab_size, self.positions)
+        hidden = self._runner.submit(*self._pack(ids, lengths, None, "hidden", 0), rows=len(ids)).result()
+        require_finite(hidden[None], self._dtype)
+        return self._backend.upload(hidden), cut
+
+    def _run_ids(self, sequences: Sequence[Any] | Array, request: Request) -> Array:
+        ids, lengths = read_ids(sequences, self._vocab_size, self.positions)
+        if self._is_one_batch(lengths, request):
+            return self._run_batch(ids, lengths, None, request.output, 0)
+        rows = np.split(ids, np.cumsum(lengths[:-1], dtype=np.intp))
+        jobs = (
+            pipeline.Job(group.indices, *self._pack(np.concatenate(group.rows), group.lengths, None, request.output, 0))
+            for group in batching.groups([(rows, lengths)], self._budget)
+        )
+        return pipeline.gather(self._runner, jobs, (len(rows), request.width), self._dtype, request.progress)
+
+    def _run_texts(self, texts: list[Text], request: Request, *, single: bool) -> Result:
+        tokenizer, prompt, limit = self._require_tokenizer(request.max_length), request.prompt, request.max_length
+        with_types = request.pairs and self._reads_types
+        skip = 0 if request.pool_prompt or not prompt else tokenizer.prompt_length(prompt, limit)
+        encode = partial(_encode_span, tokenizer, texts, prompt, limit)
+        spans = [(0, 1)] if len(texts) == 1 else _chunk_spans(texts, len(prompt))
+        if len(spans) > 1:
+            chunks = pipeline.ahead(encode, spans, _TOKENISING_THREADS, depth=_TOKENISING_THREADS + 1)
+        else:
+            encoded = encode(spans[0])
+            if self._is_one_batch(encoded.lengths, request):
+                ids, types = self._join(encoded.rows, encoded.lengths, with_types, range(len(texts)))
+                return Result(self._run_batch(ids, encoded.lengths, types, request.output, skip), single, encoded.cut)
+            chunks = (chunk for chunk in [encoded])
+        cuts: list[int] = []
+        jobs = self._jobs(chunks, cuts.append, with_types, request.output, skip)
+        rows = pipeline.gather(self._runner, jobs, (len(texts), request.width), self._dtype, request.progress)
+        return Result(rows, single, sum(cuts))
+
+    def _jobs(
+        self,
+        chunks: Generator[Encoded, None, None],
+        note_cut: Callable[[int], None],
+        with_types: bool,
+        output: str,
+        skip: int,
+    ) -> Generator[pipeline.Job, None, None]:
+        """Ids leave the library batch by batch, in this thread, so that the work hides behind the GPU's.
+
+        A thread of their own would hold the GIL for milliseconds each time that this one wanted it for a launch.
+        """
+
+        def counted() -> Iterator[tuple[list[Encoding], list[int]]]:
+            for chunk in chunks:
+                note_cut(chunk.cut)
+                yield chunk.rows, chunk.lengths
+
+        with closing(chunks):
+            for group in batching.groups(counted(), self._budget):
+                ids, types = self._join(group.rows, group.lengths, with_types, group.indices)
+                yield pipeline.Job(group.indices, *self._pack(ids, group.lengths, types, output, skip))
+
+    def _join(
+        self, rows: list[Encoding], lengths: list[int], with_types: bool, indices: range | Array
+    ) -> tuple[Array, Array | None]:
+        ids, types = join(rows, with_types)
+        if not in_range(ids, self._vocab_size):
+            row, reason = find_stray(ids, lengths, self._vocab_size)
+            raise blame(InputError, int(indices[row]), f"{reason}; the tokenizer has tokens that the weights lack")
+        if types is not None and not in_range(types, self._network.type_vocab_size):
+            row, _ = find_stray(types, lengths, self._network.type_vocab_size)
+            raise blame(InputError, int(indices[row]), "has a token type that the weights lack; repair tokenizer.json")
+        return ids, types
+
+    def _is_one_batch(self, lengths: list[int], request: Request) -> bool:
+        """Whether inputs can go as they are, without sorting or a pipeline."""
+        return not request.progress and (
+            len(lengths) == 1
+            or (sum(lengths) <= self._budget and len(lengths) <= batching.most_sequences(max(lengths), self._budget))
+        )
+
+    def _run_batch(self, ids: Array, lengths: list[int], types: Array | None, output: str, skip: int) -> Array:
+        rows = self._runner.submit(*self._pack(ids, lengths, types, output, skip), rows=len(lengths)).result()
+        require_finite(rows, self._dtype)
+        return rows
+
+    def _pack(
+        self, ids: Array, lengths: list[int], types: Array | None, output: str, skip: int
+    ) -> tuple[tuple[Capacity, str], Array]:
+        positions, padded = self._network.positions(ids, lengths), self._backend.replays_graphs
+        capacity, packed = pack(ids, lengths, padded=padded, positions=positions, types=types, pool_skip=skip)
+        return (capacity, output), packed
+
+    def _require_tokenizer(self, max_length: int) -> Tokenizer:
+        if self._tokenizer is None:
+            raise no_tokenizer(self._checkpoint)
+        if max_length <= (specials := self._tokenizer.most_special_tokens):
+            raise InputError(f"max_length {max_length} leaves no room beside {specials} special tokens; raise it")
+        return self._tokenizer
+
+
+def _is_integers(inputs: Any) -> bool:
+    return type(inputs) is np.ndarray and inputs.ndim > 0 and inputs.dtype.kind in "iu"
+
+
+def _is_pair(item: Any) -> bool:
+    if isinstance(item, dict):
+        return item.keys() == {"text", "text_pair"}
+    return isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)
+
+
+def _as_text(index: int, item: Any, request: Request) -> Text:
+    if isinstance(item, str):
+        return item
+    if request.pairs and _is_pair(item):
+        first, second = (item["text"], item["text_pair"]) if isinstance(item, dict) else item
+        if isinstance(first, str) and isinstance(second, str):
+            return first, second
+    expected = "a text or a pair of texts" if request.pairs else "a text"
+    raise blame(InputTypeError, index, f"is {item!r:.60}, not {expected}; convert it or leave it out")
+
+
+def _chunk_spans(texts: list[Text], prompt_size: int) -> list[tuple[int, int]]:
+    sizes = [len(text) if isinstance(text, str) else len(text[0]) + len(text[1]) for text in texts]
+    return batching.chunk_spans(np.array(sizes) + (prompt_size + _INPUT_CHARACTERS), _CHUNK_CHARACTERS)
+
+
+def _encode_span(tokenizer: Tokenizer, texts: list[Text], prompt: str, limit: int, span: tuple[int, int]) -> Encoded:
+    chunk = texts[span[0] : span[1]]
+    if prompt:
+        chunk = [prompt + text if isinstance(text, str) else (prompt + text[0], text[1]) for text in chunk]
+    return tokenizer.encode(chunk, limit, span[0])
