@@ -3,6 +3,7 @@
 Separate processes also keep CUPTI, which slows every launch once it has started, away from the host timings.
 """
 
+import contextlib
 import multiprocessing
 import sys
 import time
@@ -49,6 +50,8 @@ class Worker:
     def stop(self) -> None:
         """End the process, which frees its GPU memory."""
         self._running = False
+        self._pipe.close()
+        self._process.join(0.1)  # long enough to release its locks; unloading PyTorch would take seconds
         self._process.kill()
         self._process.join()
 
@@ -76,9 +79,10 @@ class Worker:
 
 def _serve(pipe: Connection) -> None:
     warnings.filterwarnings("ignore", message=".*Profiler clears events")
-    while True:
-        for function in pipe.recv():
-            pipe.send(_attempt(function))
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            for function in pipe.recv():
+                pipe.send(_attempt(function))
 
 
 def _attempt(function: Callable[[], object]) -> tuple[Figures | None, str, bool]:

@@ -1,0 +1,88 @@
+"""One library's life on the CPU, from a fresh process: the first vector, then many sentences.
+
+    python -m benchmarks.cpu_trial LIBRARY MODEL TEXTS.json VECTORS.npy
+
+Imports count towards the time, so each library imports only what it needs, when it needs it.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+Embed = Callable[[list[str]], Any]
+
+_BATCH_SIZE = 32  # sentence-transformers' default
+_ONNX_BATCH_SIZE = 8
+_MAX_TOKENS = 256
+
+
+def _warpnet(model: str) -> Embed:
+    import warpnet as wn
+
+    return wn.load(model, device="cpu").embed
+
+
+def _sentence_transformers(model: str) -> Embed:
+    from sentence_transformers import SentenceTransformer
+
+    peer = SentenceTransformer(model, device="cpu")
+    return lambda texts: peer.encode(texts, batch_size=_BATCH_SIZE, show_progress_bar=False)
+
+
+def _onnx_runtime(folder: str) -> Embed:
+    import numpy as np
+    import onnxruntime
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(_MAX_TOKENS)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    session = onnxruntime.InferenceSession(f"{folder}/onnx/model.onnx", options, providers=["CPUExecutionProvider"])
+
+    def embed(texts: list[str]) -> Any:
+        rows = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
+        lengths = np.array([len(row) for row in rows])
+        order = np.argsort(-lengths)
+        sums = []
+        for start in range(0, len(rows), _ONNX_BATCH_SIZE):
+            chosen = order[start : start + _ONNX_BATCH_SIZE]
+            mask = np.arange(lengths[chosen[0]]) < lengths[chosen, None]
+            ids = np.zeros(mask.shape, np.int64)
+            ids[mask] = [token for index in chosen for token in rows[index]]
+            feed = {"input_ids": ids, "attention_mask": mask.astype(np.int64), "token_type_ids": np.zeros_like(ids)}
+            sums.append((mask[:, None].astype(np.float32) @ session.run(None, feed)[0])[:, 0])
+        vectors = np.concatenate(sums)[np.argsort(order)]
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+    return embed
+
+
+LIBRARIES = {"WarpNet": _warpnet, "sentence-transformers": _sentence_transformers, "ONNX Runtime": _onnx_runtime}
+
+
+def main(library: str, model: str, texts_path: str, vectors_path: str) -> None:
+    """Save the vectors, and print the figures as JSON. The monotonic clock is the same in every process."""
+    embed = LIBRARIES[library](model)
+    embed(["How long does the first vector take?"])
+    first_vector_at = time.monotonic()
+    with open(texts_path) as file:
+        texts = json.load(file)
+    embed(texts[:_BATCH_SIZE])
+    before = time.perf_counter()
+    vectors = embed(texts)
+    seconds = time.perf_counter() - before
+    with open("/proc/self/status") as file:  # getrusage's peak starts from the parent's
+        peak = next(int(line.split()[1]) * 1024 for line in file if line.startswith("VmHWM:"))
+    import numpy as np
+
+    np.save(vectors_path, vectors)
+    print(json.dumps({"first_vector_at": first_vector_at, "seconds": seconds, "peak_mb": peak / 1e6}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,87 @@
+"""Rewrite the tables of docs/performance.md and the plots in docs/plots/ from the benchmark results."""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks import results, tables
+from benchmarks.plots import ratio_chart
+from benchmarks.results import Result, Row
+
+
+def write_report(measured: Sequence[Result], page: Path) -> None:
+    """Fill the `summary`, `tables` and `machines` blocks of `page`, and draw its plots beside it."""
+    rows = [row for result in measured for row in result.rows]
+    plots: dict[str, str] = {}
+    summary, sections, bars = [tables.summary_table(rows)], [], []
+    for group, members in tables.by_group(rows).items():
+        summaries = tables.summarise(group, members)
+        bars.append((group, summaries[0].mean if summaries else None))
+        sections.append(f"### {group}")
+        if summaries and len(members) > 1:
+            sections.append(_group_plot(group, summaries[0].peer, members, plots))
+        sections.append(tables.group_table(members))
+    summary.append(_plot("summary", "Geometric mean against the first peer of each benchmark", bars, plots))
+    blocks = {"summary": summary, "tables": sections, "machines": _machines(measured)}
+    text = page.read_text(encoding="utf-8")
+    for name, paragraphs in blocks.items():
+        text = replace_block(text, name, "\n\n".join(paragraphs))
+    for name, svg in plots.items():
+        (page.parent / "plots").mkdir(exist_ok=True)
+        (page.parent / "plots" / name).write_text(svg, encoding="utf-8")
+    page.write_text(text, encoding="utf-8")
+
+
+def replace_block(text: str, name: str, content: str) -> str:
+    """`text` with `content` between the comments `<!-- name -->` and `<!-- /name -->`."""
+    opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
+    before, _, rest = text.partition(opening)
+    _, found, after = rest.partition(closing)
+    if not found:
+        raise ValueError(f"the page needs the comments {opening} and {closing}, in that order")
+    return f"{before}{opening}\n\n{content}\n\n{closing}{after}"
+
+
+def _group_plot(group: str, peer: str, rows: Sequence[Row], plots: dict[str, str]) -> str:
+    return _plot(group, f"{group}, against {peer}", [(row.name, row.figures.ratios.get(peer)) for row in rows], plots)
+
+
+def _plot(name: str, title: str, bars: Sequence[tuple[str, float | None]], plots: dict[str, str]) -> str:
+    """Add a chart to `plots`, and give the Markdown that shows it."""
+    file = "-".join(re.findall(r"\w+", name.lower())) + ".svg"
+    plots[file] = ratio_chart(title, bars)
+    return f"![{title}](plots/{file})"
+
+
+def _machines(measured: Sequence[Result]) -> list[str]:
+    """A paragraph for each set of parts that ran under the same conditions."""
+    runs: dict[str, list[str]] = {}
+    for result in measured:
+        context = result.context
+        card = f"{context['card']} with driver {context['driver']}, and " if "card" in context else ""
+        versions = ", ".join(f"{library} {version}" for library, version in context["versions"].items())
+        checks = "".join(f" {name}: {outcome}." for name, outcome in context.get("checks", {}).items())
+        words = f"{context['date']}, on {card}{context['host']}. Versions: {versions}.{checks}"
+        runs.setdefault(words, []).append(f"`{result.part}`")
+    return [f"{', '.join(parts)}: {words}" for words, parts in runs.items()]
+
+
+def main() -> None:
+    """Run from the command line."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("--results", type=Path, default=results.FOLDER, metavar="DIR", help="where the JSON files are")
+    parser.add_argument("--page", type=Path, default=results.ROOT / "docs" / "performance.md", metavar="FILE")
+    options = parser.parse_args()
+    measured = results.load(options.results)
+    if not measured:
+        sys.exit(f"{options.results} holds no results; run python -m benchmarks first")
+    try:
+        write_report(measured, options.page)
+    except (OSError, ValueError) as error:
+        sys.exit(f"{options.page}: {error}")
+
+
+if __name__ == "__main__":
+    main()

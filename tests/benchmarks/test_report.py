@@ -1,0 +1,68 @@
+import re
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import results, tables
+from benchmarks.cases import WARPNET, Figures, compare
+from benchmarks.plots import ratio_chart
+from benchmarks.report import replace_block, write_report
+from benchmarks.results import Result, Row
+
+ROWS = [
+    Row("GEMM", "won", compare("µs", {WARPNET: 1.0, "cuBLAS": 8.0})),
+    Row("GEMM", "lost", compare("µs", {WARPNET: 4.0, "cuBLAS": 2.0})),
+    Row("GEMM", "broken", Figures(error="it ran out of time")),
+    Row("Other", "broken", Figures(error="no GPU")),
+]
+
+
+def test_the_summary_gives_the_geometric_mean_and_the_worst_and_counts_failures():
+    assert tables.summary_table(ROWS).splitlines()[2:] == [
+        "| GEMM | cuBLAS | 2.00x | 0.50x | lost | 2 of 3 |",
+        "| Other | failed |  |  |  | 0 of 1 |",
+    ]
+
+
+def test_a_loss_never_rounds_up_to_a_draw():
+    assert [tables.ratio_text(ratio) for ratio in (0.999, 1.0, 12.34)] == ["0.99x", "1.00x", "12.3x"]
+
+
+def test_a_loss_is_drawn_as_long_as_the_same_win():
+    svg = ratio_chart("a < b", [("win", 2.0), ("loss", 0.5)])
+    win, loss = (int(end) - int(start) for start, end in re.findall(r"M(\d+) \d+H(\d+)v", svg))
+    assert win == -loss > 0
+    assert "a < b" in ElementTree.fromstring(svg).itertext()
+
+
+def test_saved_results_fill_the_page_and_leave_its_prose(tmp_path):
+    page = shutil.copyfile(results.ROOT / "docs" / "performance.md", tmp_path / "performance.md")
+    method = page.read_text(encoding="utf-8").partition("## Method")[2]
+    results.save(Result("gemm", results.describe_run(gpu=False), ROWS), tmp_path)
+    write_report(results.load(tmp_path), page)
+    text = page.read_text(encoding="utf-8")
+    assert "| lost | 4.00 | 2.00 | 0.50x |" in text
+    assert "failed: it ran out of time" in text
+    assert method and text.endswith(method)
+    assert sorted(re.findall(r"\(plots/(.+)\)", text)) == sorted(path.name for path in (tmp_path / "plots").iterdir())
+    write_report(results.load(tmp_path), page)
+    assert page.read_text(encoding="utf-8") == text
+
+
+def test_a_page_without_its_markers_is_refused():
+    with pytest.raises(ValueError, match="<!-- /summary -->"):
+        replace_block("<!-- summary --> prose", "summary", "table")
+
+
+def test_outcomes_of_tests_and_sanitizers_are_read(tmp_path):
+    assert results.check_outcomes(tmp_path) == {}
+    suite = '<testsuite tests="10" failures="1" errors="2" skipped="3"/>'
+    (tmp_path / "tests.xml").write_text(f"<testsuites>{suite}</testsuites>")
+    (tmp_path / "memcheck.log").write_text("========= ERROR SUMMARY: 0 errors\n========= ERROR SUMMARY: 2 errors\n")
+    (tmp_path / "racecheck.log").write_text("========= COMPUTE-SANITIZER\n")
+    assert results.check_outcomes(tmp_path) == {
+        "GPU tests": "4 passed, 3 failed, 3 skipped",
+        "memcheck": "0 errors; 2 errors",
+        "racecheck": "did not finish",
+    }
