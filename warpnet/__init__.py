@@ -1,6 +1,6 @@
 """WarpNet runs Hugging Face safetensors models on hand-written CUDA kernels, or on NumPy."""
 
-from warpnet import ops
+from warpnet import nn, ops
 from warpnet.checkpoint import load_safetensors, save_safetensors
 from warpnet.convert import from_dlpack, tensor
 from warpnet.core.tensor import Tensor
@@ -16,6 +16,7 @@ from warpnet.errors import (
     WarpNetError,
     WarpNetWarning,
 )
+from warpnet.graph import graph
 from warpnet.tasks import Model, TruncationWarning, load
 
 __version__ = "0.1.0"
@@ -35,8 +36,10 @@ __all__ = [
     "WarpNetError",
     "WarpNetWarning",
     "from_dlpack",
+    "graph",
     "load",
     "load_safetensors",
+    "nn",
     "ops",
     "save_safetensors",
     "tensor",

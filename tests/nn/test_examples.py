@@ -1,0 +1,37 @@
+"""The examples built from layers run as a user would run them."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(script, *arguments):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, ROOT / "examples" / script, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": path})
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def accuracy(output):
+    return float(re.search(r"accuracy ([\d.]+)%", output)[1])
+
+
+def test_the_mlp_classifies_new_points(device):
+    output = run("mlp.py", "--device", device)
+    assert accuracy(output) > 99 and f"on {device}" in output
+
+
+def test_the_training_script_makes_weights_as_good(tmp_path):
+    run("mlp_train.py", tmp_path / "new.safetensors")
+    assert accuracy(run("mlp.py", "--weights", tmp_path / "new.safetensors")) > 99
+
+
+def test_the_transformer_block(device):
+    errors = re.findall(r"on the CPU (\S+)", run("transformer_block.py", "--device", device))
+    # The values reach 4, where a float16 step is 0.004, and they are rounded three times.
+    assert len(errors) == 2 and all(float(error) <= (0 if device == "cpu" else 0.01) for error in errors)
