@@ -37,7 +37,7 @@ class Config:
         value = self._get(key, default)
         if isinstance(value, float) and value.is_integer():
             value = int(value)
-        if type(value) is not int or value < minimum or (maximum is not None and value > maximum):
+        if type(value) is not int or not minimum <= value <= (sys.float_info.max if maximum is None else maximum):
             bounds = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
             raise self.invalid(key, f"an integer {bounds}")
         return value

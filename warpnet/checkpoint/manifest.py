@@ -1,4 +1,4 @@
-"""Which of a repository's files a model needs. Many also hold pickled, ONNX and other copies, several times the size."""
+"""Which of a repository's files a model needs. Many also hold pickled and ONNX copies, several times the size."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -64,6 +64,7 @@ def _pair(config: Config, key: str, default: int) -> tuple[int, int]:
     value = config.values.get(key)
     if not isinstance(value, list):
         value = [config.integer(key, default)] * 2
-    if len(value) != 2 or not all(type(size) is int and size > 0 for size in value):
+    if len(value) != 2:
         raise config.invalid(key, "a positive integer or a pair of them")
-    return value[0], value[1]
+    height, width = (Config({key: size}, config.source).integer(key) for size in value)
+    return height, width
