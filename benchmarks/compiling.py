@@ -35,7 +35,7 @@ def compile_for(function: Callable[..., torch.Tensor], *example: torch.Tensor) -
 
         return run
 
-    compiled = torch.compile(function, backend=inductor, fullgraph=True, dynamic=False)
+    compiled: Callable[..., torch.Tensor] = torch.compile(function, backend=inductor, fullgraph=True, dynamic=False)
     with contextlib.suppress(_CompiledError):
         compiled(*example)
         raise RuntimeError("torch.compile ran the function without compiling it; is Dynamo disabled?")

@@ -1,6 +1,6 @@
 """One library's life on the CPU, from a fresh process: the first vector, then many sentences.
 
-    python -m benchmarks.cpu_trial LIBRARY MODEL TEXTS.json VECTORS.npy
+    python -m benchmarks.cpu_trial LIBRARY MODEL BATCH_SIZE TEXTS.json VECTORS.npy
 
 Imports count towards the time, so each library imports only what it needs, when it needs it.
 """
@@ -14,25 +14,24 @@ from typing import Any
 
 Embed = Callable[[list[str]], Any]
 
-_BATCH_SIZE = 32  # sentence-transformers' default
-_ONNX_BATCH_SIZE = 8
+_WARM_UP_TEXTS = 32
 _MAX_TOKENS = 256
 
 
-def _warpnet(model: str) -> Embed:
+def _warpnet(model: str, batch_size: int) -> Embed:
     import warpnet as wn
 
-    return wn.load(model, device="cpu").embed
+    return wn.load(model, device="cpu").embed  # it forms its own batches
 
 
-def _sentence_transformers(model: str) -> Embed:
+def _sentence_transformers(model: str, batch_size: int) -> Embed:
     from sentence_transformers import SentenceTransformer
 
     peer = SentenceTransformer(model, device="cpu")
-    return lambda texts: peer.encode(texts, batch_size=_BATCH_SIZE, show_progress_bar=False)
+    return lambda texts: peer.encode(texts, batch_size=batch_size, show_progress_bar=False)
 
 
-def _onnx_runtime(folder: str) -> Embed:
+def _onnx_runtime(folder: str, batch_size: int) -> Embed:
     import numpy as np
     import onnxruntime
     from tokenizers import Tokenizer
@@ -49,8 +48,8 @@ def _onnx_runtime(folder: str) -> Embed:
         lengths = np.array([len(row) for row in rows])
         order = np.argsort(-lengths)
         sums = []
-        for start in range(0, len(rows), _ONNX_BATCH_SIZE):
-            chosen = order[start : start + _ONNX_BATCH_SIZE]
+        for start in range(0, len(rows), batch_size):
+            chosen = order[start : start + batch_size]
             mask = np.arange(lengths[chosen[0]]) < lengths[chosen, None]
             ids = np.zeros(mask.shape, np.int64)
             ids[mask] = [token for index in chosen for token in rows[index]]
@@ -65,14 +64,14 @@ def _onnx_runtime(folder: str) -> Embed:
 LIBRARIES = {"WarpNet": _warpnet, "sentence-transformers": _sentence_transformers, "ONNX Runtime": _onnx_runtime}
 
 
-def main(library: str, model: str, texts_path: str, vectors_path: str) -> None:
+def main(library: str, model: str, batch_size: str, texts_path: str, vectors_path: str) -> None:
     """Save the vectors, and print the figures as JSON. The monotonic clock is the same in every process."""
-    embed = LIBRARIES[library](model)
+    embed = LIBRARIES[library](model, int(batch_size))
     embed(["How long does the first vector take?"])
     first_vector_at = time.monotonic()
     with open(texts_path) as file:
         texts = json.load(file)
-    embed(texts[:_BATCH_SIZE])
+    embed(texts[:_WARM_UP_TEXTS])
     before = time.perf_counter()
     vectors = embed(texts)
     seconds = time.perf_counter() - before

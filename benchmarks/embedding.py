@@ -15,7 +15,7 @@ from benchmarks.clock import host_times
 from warpnet.core.dtypes import Array
 
 MANY, ONE = "many", "one"
-TURNS = {MANY: partial(host_times, rounds=3, turn_s=0.3), ONE: host_times}
+TURNS = {MANY: partial(host_times, rounds=3, turn_s=0.3), ONE: partial(host_times, rounds=6, turn_s=0.1)}
 
 
 def checked_calls(texts: list[str], expected: Array) -> dict[str, Callable[[], object]]:

@@ -6,28 +6,30 @@ from html import escape
 
 from benchmarks.tables import ratio_text
 
-_WIDTH, _PLOT_WIDTH, _MARGIN, _TOP, _PITCH = 800, 400, 52, 52, 20
+_PLOT_WIDTH, _MARGIN, _TOP, _PITCH = 400, 52, 52, 20
+_LETTER_WIDTH = 7  # generous, since the reader's font is unknown
 _WIN, _LOSS, _INK, _GRID = "#1f6fb2", "#d1490e", "#222", "#ddd"
 
 
 def ratio_chart(title: str, bars: Sequence[tuple[str, float | None]]) -> str:
     """One labelled bar for each ratio; `None` marks a row that failed."""
     reach = max([math.log(1.25), *(abs(math.log(ratio)) for _, ratio in bars if ratio)])
-    middle = _WIDTH - _MARGIN - _PLOT_WIDTH // 2
+    width = max(200, *(_LETTER_WIDTH * len(label) for label, _ in bars)) + _PLOT_WIDTH + 2 * _MARGIN
+    middle = width - _MARGIN - _PLOT_WIDTH // 2
     bottom = _TOP + _PITCH * len(bars)
 
     def place(ratio: float) -> int:
         return round(middle + math.log(ratio) / reach * _PLOT_WIDTH / 2)
 
     marks = [
-        f'<rect width="{_WIDTH}" height="{bottom + 28}" fill="#fff"/>',
+        f'<rect width="{width}" height="{bottom + 28}" fill="#fff"/>',
         _text(12, 22, title, extra=' font-size="14" font-weight="bold"'),
         _text(middle - 8, _TOP - 8, "WarpNet loses", "end", f' fill="{_LOSS}"'),
         _text(middle + 8, _TOP - 8, "WarpNet wins", extra=f' fill="{_WIN}"'),
     ]
     for tick in _ticks(reach):
         marks.append(f'<path d="M{place(tick)} {_TOP}V{bottom + 4}" stroke="{_GRID}"/>')
-        marks.append(_text(place(tick), bottom + 18, f"{tick:.3g}x", "middle"))
+        marks.append(_text(place(tick), bottom + 18, f"{round(tick, 2):g}x", "middle"))
     for index, (label, ratio) in enumerate(bars):
         top = _TOP + _PITCH * index + 3
         marks.append(_text(middle - _PLOT_WIDTH // 2 - _MARGIN, top + 11, label, "end"))
@@ -39,7 +41,7 @@ def ratio_chart(title: str, bars: Sequence[tuple[str, float | None]]) -> str:
         marks.append(f'<path d="M{middle} {top}H{end}v14H{middle}" fill="{colour}"/>')
         marks.append(_text(end + offset, top + 11, ratio_text(ratio), anchor))
     marks.append(f'<path d="M{middle} {_TOP}V{bottom + 4}" stroke="{_INK}"/>')
-    size = f'width="{_WIDTH}" height="{bottom + 28}" viewBox="0 0 {_WIDTH} {bottom + 28}"'
+    size = f'width="{width}" height="{bottom + 28}" viewBox="0 0 {width} {bottom + 28}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" fill="{_INK}">'
     return "\n".join([opening, *marks, "</svg>\n"])
 

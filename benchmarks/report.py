@@ -15,15 +15,16 @@ def write_report(measured: Sequence[Result], page: Path) -> None:
     """Fill the `summary`, `tables` and `machines` blocks of `page`, and draw its plots beside it."""
     rows = [row for result in measured for row in result.rows]
     plots: dict[str, str] = {}
-    summary, sections, bars = [tables.summary_table(rows)], [], []
+    bars: list[tuple[str, float | None]] = []
+    summary, sections = [tables.summary_table(rows)], []
     for group, members in tables.by_group(rows).items():
         summaries = tables.summarise(group, members)
-        bars.append((group, summaries[0].mean if summaries else None))
+        bars += [(f"{group} / {found.peer}", found.mean) for found in summaries] or [(group, None)]
         sections.append(f"### {group}")
         if summaries and len(members) > 1:
             sections.append(_group_plot(group, summaries[0].peer, members, plots))
         sections.append(tables.group_table(members))
-    summary.append(_plot("summary", "Geometric mean against the first peer of each benchmark", bars, plots))
+    summary.append(_plot("summary", "Geometric mean of each benchmark against each peer", bars, plots))
     blocks = {"summary": summary, "tables": sections, "machines": _machines(measured)}
     text = page.read_text(encoding="utf-8")
     for name, paragraphs in blocks.items():

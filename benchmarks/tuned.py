@@ -123,6 +123,6 @@ class Tuned:
                 source.copy_(torch.from_numpy(array))
             graph.replay()
             stream.synchronize()
-            return result.copy()
+            return np.array(result)
 
         return run

@@ -17,6 +17,7 @@ _COUNT = 512
 _TRIALS = 5
 _ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
 _REFERENCE, _ONNX = "sentence-transformers", "ONNX Runtime"
+_BATCH_SIZES = {WARPNET: (0,), _REFERENCE: (8, 32), _ONNX: (1, 4, 8, 32)}
 
 
 def cases(setup: Setup) -> list[Case]:
@@ -44,8 +45,9 @@ def _prepare(setup: Setup) -> dict[str, str]:
     return {**dict.fromkeys(LIBRARIES, corpus.MODEL), _ONNX: str(onnx_folder)}
 
 
-def _trial(setup: Setup, library: str) -> dict[str, float]:
-    arguments = library, _prepare(setup)[library], setup.scratch / "sentences.json", setup.scratch / f"{library}.npy"
+def _trial(setup: Setup, library: str, batch_size: int) -> dict[str, float]:
+    files = setup.scratch / "sentences.json", setup.scratch / f"{library}.npy"
+    arguments = library, _prepare(setup)[library], batch_size, *files
     began = time.monotonic()
     # Offline, so that no library's start includes asking the hub for news.
     found = run_module("benchmarks.cpu_trial", *arguments, variables={"HF_HUB_OFFLINE": "1"}, limit_s=300)
@@ -54,13 +56,15 @@ def _trial(setup: Setup, library: str) -> dict[str, float]:
 
 @cache
 def _trials(setup: Setup) -> list[dict[str, dict[str, float]]]:
-    """An untimed round checks the answers and fills the file cache; then the libraries take turns."""
-    for library in LIBRARIES:
-        _trial(setup, library)
+    """A first round finds each peer's best batch size and checks the answers; then the libraries take turns."""
+    best = {
+        library: min((_trial(setup, library, size)["seconds"], size) for size in sizes)[1]
+        for library, sizes in _BATCH_SIZES.items()
+    }
     vectors = {library: np.load(setup.scratch / f"{library}.npy") for library in LIBRARIES}
     for library in (WARPNET, _ONNX):
         accuracy.check(library, vectors[library], vectors[_REFERENCE], accuracy.FLOAT32_MODEL)
-    return [{library: _trial(setup, library) for library in LIBRARIES} for _ in range(_TRIALS)]
+    return [{library: _trial(setup, library, best[library]) for library in LIBRARIES} for _ in range(_TRIALS)]
 
 
 def _figures(setup: Setup, key: str, unit: str) -> Figures:

@@ -51,7 +51,7 @@ def _prepare(setup: Setup, name: str, batch: shapes.Rows) -> tuple[Contest, Any,
 def _eager(stock: Any, ids: Array) -> Array:
     with torch.inference_mode():
         hidden = stock(input_ids=torch.from_numpy(ids).to("cuda")).last_hidden_state
-        return hidden.mean(1, dtype=torch.float32).cpu().numpy()
+        return np.asarray(hidden.mean(1, dtype=torch.float32).cpu().numpy())
 
 
 def _measure(setup: Setup, name: str, batch: shapes.Rows) -> Figures:
