@@ -1,0 +1,162 @@
+"""Files as people save them give the same inputs as clean ones, or a refusal that names the line."""
+
+import codecs
+import csv
+import io
+import warnings
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import warpnet as wn
+from warpnet.cli.inputs import InputFile
+from warpnet.cli.tables import Dialect
+
+pytestmark = pytest.mark.filterwarnings("ignore::warpnet.WarpNetWarning")
+
+TEXTS = ["Café, “crème”; 5 €", "two\nlines", 'say "hi"']
+TABLE = 'id,text\n1,"Café, “crème”; 5 €"\n2,"two\nlines"\n3,"say ""hi"""\n'
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, **settings):
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return list(InputFile(str(path), **settings))
+
+    return read
+
+
+def located(records):
+    return [(record.line, record.text) for record in records]
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [
+        (b"", "utf-8"),
+        (codecs.BOM_UTF8, "utf-8"),
+        (codecs.BOM_UTF16_LE, "utf-16-le"),
+        (codecs.BOM_UTF16_BE, "utf-16-be"),
+        (codecs.BOM_UTF32_LE, "utf-32-le"),
+        (b"", "utf-16-le"),
+        (b"", "utf-16-be"),
+        (b"", "cp1252"),
+    ],
+)
+def test_encodings_and_line_ends(read, mark, encoding, line_end):
+    content = mark + TABLE.replace("\n", line_end).encode(encoding)
+    assert located(read("a.csv", content)) == list(zip([2, 3, 5], TEXTS, strict=True))
+
+
+def test_windows_1252_is_noticed_however_late(read):
+    with pytest.warns(wn.WarpNetWarning, match="line 50001.*Windows-1252"):
+        assert read("a.txt", b"plain\n" * 50_000 + b"caf\xe9\n")[-1].text == "café"
+
+
+def test_a_named_encoding_is_used(read):
+    assert located(read("a.txt", "привет".encode("cp1251"), encoding="cp1251")) == [(1, "привет")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.TXT", " a, b \n\n \t\nc\u2028d\n\ufeffe\n\x1a", [(1, "a, b"), (4, "c\u2028d"), (5, "e")]),
+        ("a.CSV", "ID; TEXT \n1;a, b\n2;c, d\n", [(2, "a, b"), (3, "c, d")]),
+        ("a.csv", "id\ttext\n1\ta, b\n", [(2, "a, b")]),
+        ("a.csv", "sep=;\nid;text\n1;a\n", [(3, "a")]),
+        ("a.csv", "sep=,\ntext\na\n", [(3, "a")]),
+        ("a.csv", "Reviews\nid,text\n1,a\n\n,\n2,b\n", [(3, "a"), (6, "b")]),
+        ("a.csv", "Reviews;;\n;;\nid;text;stars\n1;a;5\n", [(4, "a")]),
+        ("a.csv", "Reviews, May, 2024\n\nid,text\n1,a\n", [(4, "a")]),
+        ("a.csv", "Text\nid,text\n1,a\n", [(3, "a")]),
+        ("a.csv", "text\na, b\nc, text\nd; e\n", [(2, "a, b"), (3, "c, text"), (4, "d; e")]),
+        ("a.csv", ",text\n0,a\n", [(2, "a")]),
+        ("a.csv", 'id, text\n1, "a, b"\n', [(2, "a, b")]),
+        ("a.csv", "text,note\na\nb,c,,\n", [(2, "a"), (3, "b")]),
+        ("a.csv", "id,text\n1,\n2,b\n", [(2, ""), (3, "b")]),
+        ("a.csv", "id,text\n", []),
+        ("a.csv", "", []),
+        ("a.csv", f"id,text\n1,{'x' * 200_000}\n", [(2, "x" * 200_000)]),
+        ("a.tsv", 'sentence\tlabel\n"No," she said\t1\n"a\tb"\t0\n', [(2, '"No," she said'), (3, "a\tb")]),
+        ("a.jsonl", '{"Text": " a"}\n\n"b"\n{"text": null}\n', [(1, " a"), (3, "b"), (4, "")]),
+    ],
+    ids=lambda value: value[:24] if isinstance(value, str) else "",
+)
+def test_layouts(read, name, content, expected):
+    assert located(read(name, content)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "settings", "expected"),
+    [
+        ("a.csv", "text,Body\na,b\n", {"column": "body"}, [(2, "b")]),
+        ("a.csv", "Text,text\na,b\n", {"column": "Text"}, [(2, "a")]),
+        ("a.txt", "id\tbody\n1\tb\n", {"column": "body"}, [(2, "b")]),
+        ("a.dat", "text\na\n", {"format": "csv"}, [(2, "a")]),
+        ("a.csv", "a\nb, c\n", {"dialect": Dialect(header=False, delimiter=";")}, [(1, "a"), (2, "b, c")]),
+        ("a.tsv", '7\t"a\n8\tb"\n', {"column": "2", "dialect": Dialect(None, False, False)}, [(1, '"a'), (2, 'b"')]),
+        ("a.csv", "from,May\nid,text\n1,a\n", {"dialect": Dialect(skip=1)}, [(3, "a")]),
+    ],
+)
+def test_settings(read, name, content, settings, expected):
+    assert located(read(name, content, **settings)) == expected
+
+
+def test_ids_and_pairs_come_along(read):
+    (row,) = read("a.csv", "Key,q,a\n007,x,y\n", column="q", pair_column="a", id_column="key")
+    assert row.fields() == {"index": 0, "line": 2, "id": "007", "input": "x", "pair": "y"}
+    assert read("a.jsonl", '{"text": "x", "key": 0}', id_column="key")[0].fields()["id"] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "café\n".encode() + b"caf\xe9\n", r"a\.txt, line 2: not UTF-8, although line 1 is"),
+        ("a.txt", b"caf\xe9\n" + "café\n".encode(), "line 1: not UTF-8, although line 2 is"),
+        ("a.txt", b"ok\n" + "привет".encode("cp1251"), "line 2: neither UTF-8 nor Windows-1252.*--encoding"),
+        ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: not valid utf-16-le"),
+        ("a.txt", b"a line of ordinary text\nand one with \0\n", "line 2: holds NUL"),
+        ("a.csv", b"PK\x03\x04...", "Excel workbook"),
+        ("a.json", "[]", "--format"),
+        ("a.csv", "id,name\n1,a\n", "line 1: no column is called 'text'; choose from 'id', 'name'"),
+        ("a.csv", "hello\nworld\n", "line 1: .*--no-header"),
+        ("a.csv", "id,kind\n1,text\n2,b\n", "line 1: no column.*--skip 1 if line 2 is the header"),
+        ("a.csv", "text,text\na,b\n", "line 1: the columns 'text', 'text' all fit"),
+        ("a.csv", "id,text\n1,a\n2,b, c\n", "line 3: 3 cell"),
+        ("a.csv", "id,text\n1,a\nb\n", "line 3: 1 cell"),
+        ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: a quoted cell"),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\tb "c" d\n', "line 2: a quoted cell.*--no-quotes"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b\n', "line 2: not JSON"),
+        ("a.jsonl", "[" * 200_000, "line 1: not JSON"),
+        ("a.jsonl", "[1, 2]", "line 1: expected a JSON object or string"),
+        ("a.jsonl", '{"text": 5}', "line 1: 'text' must be a string, got 5"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "line 2: no key is called 'text'; choose from 'body'"),
+    ],
+    ids=lambda value: value[:24] if isinstance(value, str) else "",
+)
+def test_refusals(read, name, content, message):
+    with pytest.raises(wn.InputError, match=message):
+        read(name, content)
+
+
+def test_what_is_left_out_or_empty_is_announced(read):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        read("a.csv", "Title\nid,text\n1,a\n2,\n3,\n")
+    title, empty = (str(warning.message) for warning in caught)
+    assert "the header is on line 2" in title
+    assert "2 row(s) have no text, the first on line 4" in empty
+
+
+@given(st.lists(st.text('ab ,;|\t"\né#', max_size=12), max_size=8), st.sampled_from(",;\t|"), st.booleans())
+def test_any_table_that_the_csv_module_writes_reads_back(tmp_path_factory, texts, delimiter, text_first):
+    content = io.StringIO()
+    rows = [("id", "text"), *enumerate(texts)]
+    csv.writer(content, delimiter=delimiter).writerows(row[::-1] if text_first else row for row in rows)
+    path = tmp_path_factory.mktemp("table") / "a.csv"
+    path.write_bytes(content.getvalue().encode())
+    assert [record.text for record in InputFile(str(path))] == [text.strip() for text in texts]

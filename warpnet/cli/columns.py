@@ -1,0 +1,30 @@
+"""Finds columns, and keys of JSON objects, by the names that a user types."""
+
+import unicodedata
+from collections.abc import Sequence
+
+USUAL_NAMES = ("text", "sentence", "document", "passage", "content", "image")
+
+
+def matches(names: Sequence[str], wanted: str | None) -> list[int]:
+    """Where `wanted` is among `names`, in any letter case unless one is exact. None wants a usual name."""
+    if wanted is None:
+        return matches(names, USUAL_NAMES[0]) or [i for i, name in enumerate(names) if _fold(name) in USUAL_NAMES]
+    exact = [i for i, name in enumerate(names) if name == wanted]
+    return exact or [i for i, name in enumerate(names) if _fold(name) == _fold(wanted)]
+
+
+def mismatch(names: Sequence[str], wanted: str | None, noun: str) -> str:
+    """Why `wanted` does not pick exactly one of `names`. `noun` is "column" or "key"."""
+    found = matches(names, wanted)
+    if found:
+        return f"the {noun}s {_listed([names[i] for i in found])} all fit; give one a name of its own to --column"
+    return f"no {noun} is called {wanted or USUAL_NAMES[0]!r}; choose from {_listed(names)} with --column"
+
+
+def _fold(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:20]) + (", ..." if len(names) > 20 else "")

@@ -1,0 +1,128 @@
+"""`warpnet embed`, `rerank` and `classify`."""
+
+import argparse
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import warpnet as wn
+from warpnet.cli.inputs import Record
+from warpnet.cli.job import CPU_CHUNK, GPU_CHUNK, Job
+from warpnet.cli.outputs import NpyWriter, json_line, open_output, vector_line
+
+TEXT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+IMAGE_CLASSIFIER = "google/vit-base-patch16-224"
+_IMAGE_SUFFIXES = (".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+
+
+def embed(options: argparse.Namespace) -> None:
+    """Writes one vector for each input, in input order."""
+    _check_outputs(options, output=(".npy", ".jsonl"), rows=(".jsonl",))
+    settings = _settings(options, "normalize", "prompt", "prompt_name", "dimensions")
+    job = Job(options)
+    with ExitStack() as files:
+        rows = files.enter_context(open_output(options.rows)) if options.rows else None
+        output = files.enter_context(open_output(options.output))
+        model, size = _load(options.model, options)
+        width = model.embed([], **settings).shape[1]
+        matrix = NpyWriter(output, width) if _suffix(options.output) == ".npy" else None
+        for chunk, vectors in job.run(size, lambda c: model.embed([r.text for r in c], **settings)):
+            if matrix:
+                matrix.append(vectors)
+            else:
+                output.writelines(map(vector_line, (record.fields() for record in chunk), vectors))
+            if rows:
+                rows.writelines(json_line(record.fields()) for record in chunk)
+            output.flush()
+
+
+def rerank(options: argparse.Namespace) -> None:
+    """Writes each document's score, best first or in input order."""
+    _check_outputs(options, output=(".jsonl",))
+    job = Job(options)
+    with open_output(options.output) as output:
+        model, size = _load(options.model, options)
+        if len(model.labels) > 1:
+            raise wn.UnsupportedError(
+                f"{model.name} gives {len(model.labels)} scores for a pair, and ranking needs one; "
+                "choose a reranker, or use 'warpnet classify --pair-column'"
+            )
+        settings = _settings(options, "raw")
+        chunks = job.run(size, lambda c: model.rerank(options.query, [r.text for r in c], **settings))
+        lines = (
+            (float(score), json_line({"score": _short(score), **record.fields()}))
+            for chunk, scores in chunks
+            for record, score in zip(chunk, scores, strict=True)
+        )
+        output.writelines((line for _, line in lines) if options.keep_order else _best_first(lines, options.top_k))
+
+
+def classify(options: argparse.Namespace) -> None:
+    """Writes each input's likeliest labels, in input order."""
+    _check_outputs(options, output=(".jsonl",))
+    job = Job(options)
+    is_image = job.first is not None and _suffix(job.first.text) in _IMAGE_SUFFIXES
+    with open_output(options.output) as output:
+        model, size = _load(options.model or (IMAGE_CLASSIFIER if is_image else TEXT_CLASSIFIER), options)
+
+        def label(chunk: list[Record]) -> Any:
+            inputs = [record.text if record.pair is None else (record.text, record.pair) for record in chunk]
+            return model.classify(inputs, **_settings(options, "top_k"))
+
+        for chunk, results in job.run(size, label):
+            for record, result in zip(chunk, results, strict=True):
+                scores = {name: _short(score) for name, score in result.items()}
+                output.write(json_line({**record.fields(), "label": next(iter(scores)), "scores": scores}))
+            output.flush()
+
+
+def _load(name: str, options: argparse.Namespace) -> tuple[wn.Model, int]:
+    """The model, and how many inputs to give it at a time."""
+    model = wn.load(name, device=options.device, dtype=options.dtype, revision=options.revision)
+    return model, CPU_CHUNK if model.device == "cpu" else GPU_CHUNK
+
+
+def _settings(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """The named options as keyword arguments of a model's method. The job has a progress bar of its own."""
+    return {"progress": False, **{name: getattr(options, name) for name in ("max_length", *names)}}
+
+
+def _best_first(lines: Iterable[tuple[float, bytes]], limit: int | None) -> Iterator[bytes]:
+    """Sorts by falling score, ties in input order. SQLite's unnamed database does it on disk in bounded memory."""
+    import sqlite3
+
+    try:
+        with closing(sqlite3.connect("")) as store:
+            store.execute("CREATE TABLE scored (score REAL, line BLOB)")
+            store.executemany("INSERT INTO scored VALUES (?, ?)", lines)
+            for (line,) in store.execute("SELECT line FROM scored ORDER BY score DESC, rowid LIMIT ?", [limit or -1]):
+                yield line
+    except sqlite3.OperationalError as error:
+        message = f"cannot sort in the temporary folder ({error}); set TMPDIR to one with room, or pass --keep-order"
+        raise wn.WarpNetError(message) from None
+
+
+def _short(number: float) -> float:
+    """The shortest decimal that is the same float32."""
+    return float(str(np.float32(number)))
+
+
+def _suffix(name: str | None) -> str:
+    return Path(name or "").suffix.lower()
+
+
+def _check_outputs(options: argparse.Namespace, **suffixes: tuple[str, ...]) -> None:
+    """Refuses an output option that has the wrong extension, or names the input or the other output."""
+    taken = {os.path.realpath(options.input): "input"} if options.input else {}
+    for option, allowed in suffixes.items():
+        name = getattr(options, option)
+        if name is None or (option, name) == ("output", "-"):
+            continue
+        if _suffix(name) not in allowed:
+            options.parser.error(f"--{option} must end in {' or '.join(allowed)}, got {name!r}")
+        if (other := taken.setdefault(os.path.realpath(name), option)) != option:
+            options.parser.error(f"--{option} would overwrite --{other}, {name}; choose another name")

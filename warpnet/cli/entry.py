@@ -1,0 +1,64 @@
+"""Runs a command, and turns every way that it can end into an exit status and at most one message."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+
+from warpnet.cli.console import collect_warnings, say
+from warpnet.cli.parser import parse
+from warpnet.errors import WarpNetError
+
+_SIGNALLED = 128
+_CLOSED_PIPE = _SIGNALLED + 13
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs `warpnet` with `arguments`, by default the process's own, and returns its exit status."""
+    try:
+        options = parse(arguments)
+        with _signals_unwind(), collect_warnings():
+            options.run(options)
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _finish(_SIGNALLED + signal.SIGINT)
+    except BrokenPipeError:
+        return _finish(_CLOSED_PIPE)
+    except WarpNetError as error:
+        return _finish(1, str(error))
+    except OSError as error:
+        return _finish(1, f"{error.filename or 'input or output failed'}: {error.strerror or error}")
+    except MemoryError:
+        return _finish(1, "out of memory; close other programs or choose a smaller model")
+    return 0
+
+
+def _finish(status: int, message: str | None = None) -> int:
+    if message:
+        say("error", message)
+    try:
+        sys.stdout.flush()
+    except OSError:
+        # Python flushes again as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return status
+
+
+@contextmanager
+def _signals_unwind() -> Iterator[None]:
+    """Makes `kill` and a closed terminal run clean-up code as Ctrl-C does, unless they are ignored, as under nohup."""
+
+    def leave(number: int, frame: FrameType | None) -> None:
+        raise SystemExit(_SIGNALLED + number)
+
+    known = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    taken = [number for number in known if signal.getsignal(number) == signal.SIG_DFL]
+    for number in taken:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)

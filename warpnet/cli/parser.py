@@ -1,0 +1,117 @@
+"""The commands and their options."""
+
+import argparse
+import io
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from warpnet import __version__
+from warpnet.cli import commands, info
+from warpnet.cli.inputs import FORMATS
+
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"warpnet: error: {message}; see '{self.prog} --help'\n")
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    """The options, with `run` set to the command's function. Exits after a usage error or `--help`."""
+    parser = _build()
+    options, rest = parser.parse_known_args(arguments)
+    # argparse fills a list of positional arguments only from those before the next option, and leaves the rest here.
+    end = rest.index("--") if "--" in rest else len(rest)
+    unknown = [word for word in rest[:end] if word.startswith("-") and " " not in word] if "texts" in options else rest
+    if unknown:
+        options.parser.error(f"unrecognised arguments: {' '.join(unknown)}")
+    if rest:
+        options.texts = [*options.texts, *rest[:end], *rest[end + 1 :]]
+    return options
+
+
+def _build() -> argparse.ArgumentParser:
+    parser = _Parser(prog="warpnet", description="Run Hugging Face models on WarpNet's CUDA kernels, or on NumPy.")
+    parser.add_argument("--version", action="version", version=f"warpnet {__version__}")
+    choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, run: Callable[[argparse.Namespace], None], summary: str) -> argparse.ArgumentParser:
+        sub = choices.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        sub.set_defaults(run=run, parser=sub)
+        sub.add_argument("--device", default="auto", help="auto (default: a GPU if there is one), cpu, cuda or cuda:N")
+        sub.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), help="default: what suits the device")
+        return sub
+
+    embed = command("embed", commands.embed, "turn texts into vectors")
+    _add_job_options(embed, "TEXT", EMBEDDER, "FILE.npy or FILE.jsonl")
+    embed.add_argument("--rows", metavar="FILE", help="also write FILE.jsonl, which gives each vector's line and text")
+    embed.add_argument("--normalize", action=argparse.BooleanOptionalAction, help="scale vectors to unit length")
+    embed.add_argument("--dimensions", type=_at_least(1), metavar="N", help="keep each vector's first N numbers")
+    prompts = embed.add_mutually_exclusive_group()
+    prompts.add_argument("--prompt", metavar="TEXT", help="put this before every input, such as 'query: '")
+    prompts.add_argument("--prompt-name", metavar="NAME", help="use one of the model's saved prompts")
+
+    rerank = command("rerank", commands.rerank, "rank documents by how well they answer a query")
+    rerank.add_argument("query", metavar="QUERY")
+    _add_job_options(rerank, "DOCUMENT", RERANKER, "FILE.jsonl")
+    rerank.add_argument("--raw", action="store_true", help="give logits, without the model's activation")
+    order = rerank.add_mutually_exclusive_group()
+    order.add_argument("--top-k", type=_at_least(1), metavar="K", help="give only the K best documents")
+    order.add_argument("--keep-order", action="store_true", help="give documents in input order, not best first")
+
+    classify = command("classify", commands.classify, "label texts, pairs of texts or images")
+    default = f"{commands.TEXT_CLASSIFIER}, or {commands.IMAGE_CLASSIFIER} if the first input names an image"
+    _add_job_options(classify, "TEXT_OR_IMAGE", default, "FILE.jsonl")
+    classify.set_defaults(model=None)
+    classify.add_argument("--top-k", type=_at_least(1), default=5, metavar="K", help="labels to give (default: 5)")
+    classify.add_argument("--pair-column", metavar="NAME", help="the column with each pair's second text")
+
+    command("info", info.report, "show the build, the driver, the GPUs and the kernels in use")
+    return parser
+
+
+def _add_job_options(sub: argparse.ArgumentParser, inputs: str, model: str, output: str) -> None:
+    sub.set_defaults(pair_column=None)
+    sub.add_argument("texts", nargs="*", default=[], metavar=inputs)
+    sub.add_argument("-m", "--model", default=model, help=f"a hub name or a folder (default: {model})")
+    sub.add_argument("--revision", help="the model's branch, tag or commit")
+    sub.add_argument("--max-length", type=_at_least(1), metavar="N", help="tokens to keep (default: the model's limit)")
+    sub.add_argument("-o", "--output", metavar="FILE", help=f"{output} (default: JSON lines on standard output)")
+    sub.add_argument("--progress", action=argparse.BooleanOptionalAction, help="show a bar (default: on a terminal)")
+
+    files = sub.add_argument_group("input files")
+    files.add_argument("-i", "--input", metavar="FILE", help=".txt, .csv, .tsv or .jsonl; - is standard input")
+    files.add_argument("-c", "--column", metavar="NAME", help="the column or JSON key to read (default: text)")
+    files.add_argument("--id-column", metavar="NAME", help="a column or JSON key to copy to the output as 'id'")
+    files.add_argument("--format", type=str.lower, choices=FORMATS, help="default: from the extension, else txt")
+    files.add_argument("--encoding", type=_encoding, help="default: found among UTF-8, UTF-16, UTF-32 and Windows-1252")
+    files.add_argument("--delimiter", type=_delimiter, metavar="CHAR", help="default: found among , ; tab and |")
+    files.add_argument("--skip", type=_at_least(0), default=0, metavar="N", help="leave out the first N lines")
+    files.add_argument("--no-header", action="store_true", help="the table has no header; its columns are 1, 2, ...")
+    files.add_argument("--no-quotes", action="store_true", help="quotation marks in the table are ordinary text")
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) < 10**18:
+            raise argparse.ArgumentTypeError(f"expected a whole number from {least} up, got {text!r}")
+        return int(text)
+
+    return number
+
+
+def _encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name!r} is not an encoding such as utf-8, cp1251 or shift_jis") from None
+    return name
+
+
+def _delimiter(text: str) -> str:
+    delimiter = "\t" if text.lower() in ("tab", "\\t") else text
+    if len(delimiter) != 1 or delimiter in '" \r\n':
+        raise argparse.ArgumentTypeError(f"expected 'tab' or one character other than a quote or space, got {text!r}")
+    return delimiter
