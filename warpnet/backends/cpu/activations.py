@@ -25,25 +25,35 @@ def activate(x: Array, name: str | None) -> Array:
     elif name is not None:
         lines = x.reshape(-1) if x.flags.c_contiguous else x
         step = max(1, _BLOCK // math.prod(lines.shape[1:]))
+        scratch = _aligned(2, *lines[:step].shape)
         for start in range(0, len(lines), step):
             block = lines[start : start + step]
+            first, second = scratch[:, : len(block)]
             if name == "silu":
-                _silu(block)
+                _silu(block, first)
             else:
-                _gelu(block, _GELU_POLYNOMIALS[name])
+                _gelu(block, first, second, _GELU_POLYNOMIALS[name])
     return x
 
 
-def _silu(x: Array) -> None:
-    divisor = np.negative(x)
+def _aligned(*shape: int) -> Array:
+    """Empty, and starting on a cache line: NumPy's own arrays need not, which slows each vector store."""
+    size = math.prod(shape)
+    flat = np.empty(size + 16, np.float32)
+    start = -flat.ctypes.data % 64 // 4
+    return flat[start : start + size].reshape(shape)
+
+
+def _silu(x: Array, divisor: Array) -> None:
+    np.negative(x, out=divisor)
     np.exp(divisor, out=divisor)
     divisor += 1
     x /= divisor
 
 
-def _gelu(x: Array, polynomial: tuple[float, ...]) -> None:
-    square = np.square(x)
-    gate = square * polynomial[0]
+def _gelu(x: Array, square: Array, gate: Array, polynomial: tuple[float, ...]) -> None:
+    np.square(x, out=square)
+    np.multiply(square, polynomial[0], out=gate)
     for coefficient in polynomial[1:-1]:
         gate += coefficient
         gate *= square

@@ -34,6 +34,14 @@ class CpuBackend:
         return self.upload(compute(op, _view))
 
     def replayer(self, program: Program) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+        kept = {output._memory for output in program.outputs if isinstance(output._memory, Symbol)}
+        last_reader = {
+            tensor._memory: op
+            for op, _ in program.steps
+            for tensor in op.inputs()
+            if isinstance(tensor._memory, Symbol)
+        }
+
         def replay(inputs: Sequence[Tensor]) -> list[Tensor]:
             values: dict[Symbol, Array] = {
                 stand_in._memory: _view(tensor).reshape(-1)
@@ -45,6 +53,8 @@ class CpuBackend:
 
             for op, result in program.steps:
                 values[result._memory] = compute(op, read).reshape(-1)
+                for done in [symbol for symbol in values if last_reader.get(symbol) is op and symbol not in kept]:
+                    del values[done]
             return [self.upload(read(output).copy()) for output in program.outputs]
 
         return replay

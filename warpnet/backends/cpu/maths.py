@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Callable
-from functools import singledispatch
-from itertools import pairwise
+from functools import partial, singledispatch
+from itertools import groupby, pairwise
 
 import numpy as np
 
 from warpnet.backends.cpu.activations import activate
+from warpnet.backends.cpu.attention import attend, row_sums, softmax
 from warpnet.core import dtypes, ops
 from warpnet.core.dtypes import Array
-from warpnet.core.operands import LIVE_COUNT, POOL_SKIP, STARTS, Norm, Sequences
+from warpnet.core.operands import LIVE_COUNT, POOL_SKIP, STARTS, Heads, Norm, Sequences
 from warpnet.core.tensor import Tensor
 
 Read = Callable[[Tensor], Array]
-
-_QUERY_BLOCK = 256  # scores are held for this many queries at a time, so memory is linear in length
 
 
 def compute(op: ops.Op, read: Read) -> Array:
@@ -43,24 +42,16 @@ def _spans(sequences: Sequences, rows: int, read: Read) -> list[slice]:
     return [slice(*pair) for pair in pairwise(table[STARTS : STARTS + table[LIVE_COUNT] + 1].tolist())]
 
 
-def _softmax(x: Array) -> Array:
-    peak = x.max(-1, keepdims=True, initial=np.finfo(np.float32).min)
-    weights: Array = np.exp(x - peak)
-    weights /= np.maximum(weights.sum(-1, keepdims=True), 1)  # the peak alone adds 1, unless all are -inf
-    return weights
-
-
 def _normalize(x: Array, norm: Norm, read: Read) -> Array:
-    if norm.kind == "layer":
-        x = x - x.mean(-1, keepdims=True)
-    squares = np.vecdot(x, x)[:, None]
-    divisor = np.maximum(np.sqrt(squares), norm.eps) if norm.kind == "l2" else np.sqrt(squares / x.shape[1] + norm.eps)
-    x = x / divisor
+    width = x.shape[1]
+    y = x - row_sums(x) / width if norm.kind == "layer" else x.copy()
+    squares = np.vecdot(y, y)[:, None]
+    y /= np.maximum(np.sqrt(squares), norm.eps) if norm.kind == "l2" else np.sqrt(squares / width + norm.eps)
     if norm.weight is not None:
-        x *= _wide(read(norm.weight))
+        y *= _wide(read(norm.weight))
     if norm.bias is not None:
-        x += _wide(read(norm.bias))
-    return x
+        y += _wide(read(norm.bias))
+    return y
 
 
 @singledispatch
@@ -99,7 +90,7 @@ def _map(op: ops.Map, read: Read) -> Array:
 
 @_compute.register
 def _row_softmax(op: ops.Softmax, read: Read) -> Array:
-    return _softmax(_rows(read(op.x)))
+    return softmax(_rows(read(op.x)))
 
 
 @_compute.register
@@ -119,30 +110,34 @@ def _embed(op: ops.Embed, read: Read) -> Array:
 @_compute.register
 def _attention(op: ops.Attention, read: Read) -> Array:
     heads = op.heads
-    # [kv head, query heads that share it (1 for keys and values), token, size]
     q, k, v = (
         _wide(read(tensor)[:, column : column + width])
-        .reshape(tensor.shape[0], heads.kv_count, width // heads.widths[1], heads.size)
-        .transpose(1, 2, 0, 3)
         for (tensor, column), width in zip(op.operands(), heads.widths, strict=True)
     )
-    out = np.zeros((q.shape[2], *q.shape[:2], heads.size), np.float32)
-    spans = zip(_spans(op.sequences, q.shape[2], read), _spans(op.sequences, k.shape[2], read), strict=True)
-    for queries, keys in spans:
-        for start in range(queries.start, queries.stop, _QUERY_BLOCK):
-            block = slice(start, min(start + _QUERY_BLOCK, queries.stop))
-            scores = q[:, :, block] @ k[:, :, keys].swapaxes(2, 3)
-            scores *= op.score_scale
-            if op.causal or op.window or op.relative_bias is not None:
-                # Both count back from the sequence's end, which lines the last query up with the last key.
-                ahead = np.arange(keys.start - keys.stop, 0) - (np.arange(start, block.stop) - queries.stop)[:, None]
-                if op.relative_bias is not None:
-                    reach = op.relative_bias.shape[1] // 2
-                    scores += read(op.relative_bias)[:, reach + ahead.clip(-reach, reach)].reshape(scores.shape)
-                hidden = (op.causal & (ahead > 0)) | (abs(ahead) >= (op.window or math.inf))
-                np.copyto(scores, -np.inf, where=hidden)
-            out[block] = (_softmax(scores) @ v[:, :, keys]).transpose(2, 0, 1, 3)
+    out = np.zeros(q.shape, np.float32)
+    adjust = partial(_bias_and_mask, op, read) if op.causal or op.window or op.relative_bias is not None else None
+    spans = zip(_spans(op.sequences, len(q), read), _spans(op.sequences, len(k), read), strict=True)
+    # Neighbours of equal length are attended in one call; batches are sorted by length, so most have some.
+    for lengths, equal in groupby(spans, key=lambda pair: [span.stop - span.start for span in pair]):
+        if all(lengths):
+            run = list(equal)
+            queries, keys = (slice(first.start, last.stop) for first, last in zip(run[0], run[-1], strict=True))
+            split = partial(_split_heads, heads, len(run))
+            attend(split(q[queries]), split(k[keys]), split(v[keys]), split(out[queries]), op.score_scale, adjust)
     return out
+
+
+def _split_heads(heads: Heads, sequences: int, x: Array) -> Array:
+    """A view of `x` as `[sequence, kv head, query heads that share it (1 for keys and values), token, size]`."""
+    return x.reshape(sequences, len(x) // sequences, heads.kv_count, -1, heads.size).transpose(0, 2, 3, 1, 4)
+
+
+def _bias_and_mask(op: ops.Attention, read: Read, scores: Array, ahead: Array) -> None:
+    if op.relative_bias is not None:
+        reach = op.relative_bias.shape[1] // 2
+        scores += read(op.relative_bias).take(reach + ahead.clip(-reach, reach), axis=1).reshape(scores.shape[1:])
+    if op.causal or op.window:
+        np.copyto(scores, -np.inf, where=(op.causal & (ahead > 0)) | (abs(ahead) >= (op.window or math.inf)))
 
 
 @_compute.register
