@@ -34,8 +34,9 @@ help:
 	@echo 'make gpu-check  on a GPU, run PARTS="$(ALL_PARTS)"; outcomes go to $(OUTCOMES)/'
 	@echo 'make clean      remove the environments and all that was built'
 
+demo: override export QUERY := $(value QUERY)
 demo: $(BASE_SETUP) $(if $(HAS_GPU),$(KERNELS))
-	PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) examples/semantic_search.py $(if $(value QUERY),-- "$$QUERY")
+	PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) examples/semantic_search.py $(if $(QUERY),-- "$$QUERY")
 
 ifneq ($(HAS_NVCC),)
 test: export WARPNET_STRICT_BUILD ?= 1
@@ -84,7 +85,7 @@ INSTALL = WARPNET_CUDA_ARCHS=none $(@D)/bin/python -m pip install --quiet --disa
 	@touch $@
 
 .venv/has-dev: $(BASE_SETUP)
-	$(INSTALL) "tokenizers>=1" --editable ".[dev,ray]"
+	$(INSTALL) "tokenizers>=1; python_version >= '3.11'" --editable ".[dev,ray]"
 	@touch $@
 
 .venv-bench/has-bench: .venv-bench/created pyproject.toml

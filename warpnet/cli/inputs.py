@@ -1,7 +1,6 @@
 """A command's inputs, from its arguments or streamed from a file, each knowing where it came from."""
 
 import json
-import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from warpnet.cli.tables import Dialect, Table
 from warpnet.errors import InputError, WarpNetWarning
 
 FORMATS = ("txt", "csv", "tsv", "jsonl")
+_STANDARD_INPUT = 0
 _SUFFIXES = {f".{name}": name for name in FORMATS} | {".ndjson": "jsonl", ".tab": "tsv"}
 
 
@@ -83,7 +83,7 @@ class InputFile:
         columns = {"text": self.column}
         columns |= {field: name for field, name in (("pair", self.pair_column), ("id", self.id_column)) if name}
         empty, first_empty, position = 0, 0, -1
-        with open(sys.stdin.fileno() if self.path == "-" else self.path, "rb", closefd=self.path != "-") as stream:
+        with open(_STANDARD_INPUT if self.path == "-" else self.path, "rb", closefd=self.path != "-") as stream:
             rows = self._rows(read_lines(stream, self.name, self.encoding), columns)
             for position, (line, values) in enumerate(rows):
                 if not values[0]:
