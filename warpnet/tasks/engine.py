@@ -20,7 +20,7 @@ class Request(NamedTuple):
     output: str
     width: int
     progress: bool | None
-    max_length: int
+    max_length: int | None
     prompt: str = ""
     prompt_is_default: bool = True
     """A checkpoint's default prompt is left off inputs that are not text, where a caller's own is refused."""

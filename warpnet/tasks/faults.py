@@ -31,18 +31,16 @@ def blame(kind: type[E], index: int, reason: str) -> E:
     return error
 
 
-def require_finite(rows: Array, dtype: str, indices: Array | None = None) -> None:
-    """Refuse results that hold an infinity or a NaN. Row `i` belongs to input `indices[i]`, by default `i`."""
+def require_finite(rows: Array, dtype: str, indices: range | Array) -> None:
+    """Refuse results that hold an infinity or a NaN. The inputs `indices` have equal shares of `rows`."""
     if rows.size <= 4096 and rows.dtype == np.float32 and math.isfinite(np.vdot(rows, rows)):
         return  # half the time of the exact test, which shows when there is one input
     finite = np.isfinite(rows)
     if not finite.all():
-        bad = np.flatnonzero(~finite.reshape(len(rows), -1).all(1))
+        bad = np.flatnonzero(~finite.reshape(len(indices), -1).all(1))
         cure = (
             "the model's values overflow float16, so load it with dtype='bfloat16' or dtype='float32'"
             if dtype == "float16"
             else f"{dtype} has float32's range, so the checkpoint's weights are probably damaged"
         )
-        raise blame(
-            NumericError, int((bad if indices is None else indices[bad]).min()), f"has no finite result: {cure}"
-        )
+        raise blame(NumericError, int(np.asarray(indices)[bad].min()), f"has no finite result: {cure}")

@@ -14,11 +14,11 @@ from warpnet.core.dtypes import Array
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, InputTypeError
 from warpnet.models import ImageNetwork
-from warpnet.tasks import pipeline
+from warpnet.tasks import threads
 from warpnet.tasks.engine import Outputs, Request, Result, collection
-from warpnet.tasks.faults import require_finite
 from warpnet.tasks.layout import Layout
 from warpnet.tasks.pictures import Processor, is_one_image
+from warpnet.tasks.pipeline import Job, Pipeline
 
 _EXPECTED = "an image (a path, bytes, a Pillow image or an array) or a list of them"
 
@@ -35,34 +35,29 @@ class ImageEngine:
     def __init__(self, layout: Layout, network: ImageNetwork, outputs: Outputs, backend: Backend, dtype: str) -> None:
         self._processor = processor = Processor.read(layout.transformer, network.image_size, network.channels)
         self.max_length = self.positions = network.tokens_per_image
-        self._backend, self._dtype = backend, dtype
-        most = max(1, pipeline.token_budget(backend) // network.tokens_per_image)
-        self._batch_size = 1 << (most.bit_length() - 1)
+        self._backend = backend
         upload, ones = partial(backend.upload, lasting=True), np.ones_like(processor.scale)
         # Float pixels come only from `forward`, and are normalised already.
         affine = {
             "uint8": (upload(processor.scale), upload(processor.offset)),
             "float32": (upload(ones), upload(0 * ones)),
         }
-        self._runner = backend.runner(partial(_forward, network, outputs, affine))
+        self._pipeline = Pipeline(backend, partial(_forward, network, outputs, affine), dtype)
+        most = max(1, self._pipeline.budget // network.tokens_per_image)
+        self._batch_size = 1 << (most.bit_length() - 1)
 
     def run(self, inputs: Any, request: Request) -> Result:
         """The requested output of one image or of a collection."""
         if request.prompt and not request.prompt_is_default:
             raise InputError("a prompt applies to texts, and this model takes images")
         images, single = _listed(inputs)
-        count = len(images)
+        count, jobs = len(images), self._jobs(images, request.output)
         if 0 < count <= self._batch_size and not request.progress:
-            (job,) = self._jobs(images, request.output)
-            rows = self._runner.submit(job.settings, job.array, rows=count).result()
-            require_finite(rows, self._dtype)
-            return Result(rows, single)
-        jobs = self._jobs(images, request.output)
-        return Result(
-            pipeline.gather(self._runner, jobs, (count, request.width), self._dtype, request.progress), single
-        )
+            (job,) = jobs
+            return Result(self._pipeline.run(job.settings, job.array, count), single)
+        return Result(self._pipeline.gather(jobs, count, request.width, request.progress), single)
 
-    def forward(self, inputs: Any, max_length: int) -> tuple[Tensor, int]:
+    def forward(self, inputs: Any) -> tuple[Tensor, int]:
         """The hidden states of normalised float pixels, channels first, or of images. No input is ever cut."""
         images, single = _listed(inputs)
         if not len(images):
@@ -77,15 +72,11 @@ class ImageEngine:
             pixels = images.transpose(0, 2, 3, 1).astype(np.float32, copy=False)
         else:
             pixels = np.stack([self._processor.prepare(index, image) for index, image in enumerate(images)])
-        parts = []
-        for start in range(0, len(pixels), self._batch_size):
-            batch = pixels[start : start + self._batch_size]
-            parts.append(self._runner.submit("hidden", self._padded(batch), rows=len(batch) * self.positions).result())
-        hidden = np.concatenate(parts).reshape(len(pixels), self.positions, -1)
-        require_finite(hidden, self._dtype)
+        hidden = self._pipeline.run("hidden", self._padded(pixels), len(pixels), rows_each=self.positions)
+        hidden = hidden.reshape(len(pixels), self.positions, -1)
         return self._backend.upload(hidden[0] if single else hidden), 0
 
-    def _jobs(self, images: Sequence[Any] | Array, output: str) -> Generator[pipeline.Job, None, None]:
+    def _jobs(self, images: Sequence[Any] | Array, output: str) -> Generator[Job, None, None]:
         processor, size = self._processor, self._batch_size
         starts = range(0, len(images), size)
         if processor.is_ready(images, leading_axes=1) or all(map(processor.is_ready, images)):
@@ -94,14 +85,14 @@ class ImageEngine:
         elif len(images) == 1:
             yield self._job(0, processor.prepare(0, images[0])[None], output)
         else:
-            threads = pipeline.cores()
-            prepared = pipeline.ahead(lambda item: processor.prepare(*item), enumerate(images), threads, size + threads)
+            cores = threads.cores()
+            prepared = threads.ahead(lambda item: processor.prepare(*item), enumerate(images), cores, size + cores)
             with closing(prepared):
                 for start in starts:
                     yield self._job(start, list(islice(prepared, size)), output)
 
-    def _job(self, start: int, images: Sequence[Array] | Array, output: str) -> pipeline.Job:
-        return pipeline.Job(np.arange(start, start + len(images)), output, self._padded(images))
+    def _job(self, start: int, images: Sequence[Array] | Array, output: str) -> Job:
+        return Job(np.arange(start, start + len(images)), output, self._padded(images))
 
     def _padded(self, images: Sequence[Array] | Array) -> Array:
         """One contiguous batch, of a size that a GPU has few of. An array that is one already is not copied."""

@@ -17,7 +17,7 @@ from warpnet.core.backend import Backend
 from warpnet.core.dtypes import Array
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, InputTypeError, UnsupportedError
-from warpnet.models import ImageNetwork, load_network
+from warpnet.models import ImageNetwork, check_supported, load_network
 from warpnet.tasks import scores
 from warpnet.tasks.engine import Request, Result, collection
 from warpnet.tasks.faults import TruncationWarning, blame
@@ -53,7 +53,7 @@ def load(
         raise UnsupportedError(f"quantize={quantize!r} is not supported for encoders; leave quantize out")
     asked = None if dtype is None else dtypes.resolve(dtype, dtypes.FLOATS)
     backend = get_backend(device)
-    checkpoint = Checkpoint.open(name_or_folder, revision)
+    checkpoint = Checkpoint.open(name_or_folder, revision, vet=check_supported)
     if os.path.isdir(os.path.expanduser(name_or_folder)):
         recipe = _Recipe(str(checkpoint.folder), device, asked, None, None)
     else:  # a cached folder is named by its commit, and a branch may move on
@@ -138,7 +138,7 @@ class Model:
 
         An image model takes normalised float pixels `[channels, height, width]` or an image, or a batch of either.
         """
-        hidden, cut = self._engine.forward(token_ids, self.max_length)
+        hidden, cut = self._engine.forward(token_ids)
         if cut:
             warnings.warn(TruncationWarning(cut, self.max_length), stacklevel=2)
         return hidden
@@ -159,8 +159,10 @@ class Model:
         `None` means what the checkpoint says. `dimensions` keeps the first components, after the checkpoint's own
         normalisation and before that of `normalize=True`. `progress=None` shows a bar for a long job on a terminal.
         """
+        if self._pooler.gives_scores:
+            raise UnsupportedError(f"{self.name} is a cross-encoder whose modules end in scores; use rerank")
         width = self._dimension if dimensions is None else _count("dimensions", dimensions, self._pooler.width)
-        if normalize is prompt is prompt_name is progress is max_length is None:
+        if normalize is None and prompt is None and prompt_name is None and progress is None and max_length is None:
             request = self._plain_embedding
         else:
             unit = self._pooler.normalizes if normalize is None else _flag("normalize", normalize)
@@ -223,7 +225,7 @@ class Model:
     def _run(self, inputs: Any, request: Request) -> Result:
         result = self._engine.run(inputs, request)
         if result.cut:
-            warnings.warn(TruncationWarning(result.cut, request.max_length), stacklevel=3)
+            warnings.warn(TruncationWarning(result.cut, request.max_length or self.max_length), stacklevel=3)
         return result
 
     def _embedding_request(
@@ -244,9 +246,9 @@ class Model:
         prompt, limit = self._prompts.default, self._limit(max_length)
         return Request("logits", len(self._labels), progress, limit, prompt, pool_prompt=pool_prompt, pairs=True)
 
-    def _limit(self, max_length: int | None) -> int:
+    def _limit(self, max_length: int | None) -> int | None:
         if max_length is None:
-            return self._engine.max_length
+            return None
         if self.takes_images:
             raise InputError("max_length applies to texts, and this model takes images")
         return _count("max_length", max_length, self._engine.positions)

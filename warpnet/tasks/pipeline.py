@@ -1,25 +1,24 @@
-"""Keeps a device fed: inputs are prepared ahead of it, and the next batch starts before the last one is read."""
+"""Keeps a device fed: the next batch starts before the last one is read."""
 
-import os
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Hashable, Iterator
 from contextlib import closing, contextmanager
-from typing import NamedTuple, TypeVar
+from itertools import chain, islice
+from typing import NamedTuple
 
 import numpy as np
 
-from warpnet.core.backend import Backend, Pending, Runner
+from warpnet.core.backend import Backend, Pending
 from warpnet.core.dtypes import Array
+from warpnet.core.tensor import Tensor
+from warpnet.tasks import threads
 from warpnet.tasks.faults import require_finite
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 _GPU_TOKENS = 16384
-_CPU_TOKENS = 1024
+_CPU_TOKENS = 512  # MiniLM is as fast at 256 as at 2048; small batches share out evenly and need little memory
+_CPU_WORKERS = 8  # each holds a batch's activations, and they all share the GIL
 _QUIET_SECONDS = 1.0  # a job that ends sooner shows no progress bar unless one is asked for
 
 
@@ -31,54 +30,58 @@ class Job(NamedTuple):
     array: Array
 
 
-def token_budget(backend: Backend) -> int:
-    """The most tokens in a batch of several inputs: enough to fill a GPU, or few enough for a CPU's cache."""
-    return _GPU_TOKENS if backend.replays_graphs else _CPU_TOKENS
+class Pipeline:
+    """Runs batches through one function on one device. `dtype` is the one that the function computes in."""
 
+    def __init__(self, backend: Backend, function: Callable[..., Tensor], dtype: str) -> None:
+        self._runner, self._dtype, self._on_gpu = backend.runner(function), dtype, backend.replays_graphs
+        self.budget = _GPU_TOKENS if self._on_gpu else _CPU_TOKENS
+        """The most tokens in a batch of several inputs."""
 
-def cores() -> int:
-    """The number of CPU cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    def run(self, settings: Hashable, array: Array, count: int, rows_each: int = 1) -> Array:
+        """The output of one batch of `count` inputs."""
+        rows = self._runner.submit(settings, array, rows=count * rows_each).result()
+        require_finite(rows, self._dtype, range(count))
+        return rows
 
+    def gather(self, jobs: Generator[Job, None, None], count: int, width: int, progress: bool | None) -> Array:
+        """One row for each of the `count` inputs in `jobs`, in input order."""
+        out = np.empty((count, width), np.float32)
+        results = self._overlapped(jobs) if self._on_gpu else self._side_by_side(jobs)
+        with closing(jobs), closing(results), _progress_bar(count, progress) as advance:
+            for indices, rows in results:
+                require_finite(rows, self._dtype, indices)
+                out[indices] = rows
+                advance(len(indices))
+        return out
 
-def ahead(function: Callable[[T], R], items: Iterable[T], threads: int, depth: int) -> Generator[R, None, None]:
-    """`map(function, items)` in background threads, which get at most `depth` results ahead of the reader."""
-    pool = ThreadPoolExecutor(threads, "warpnet")
-    started: deque[Future[R]] = deque()
-    try:
-        for item in items:
-            started.append(pool.submit(function, item))
-            if len(started) > depth:
-                yield started.popleft().result()
-        while started:
-            yield started.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    def _submit(self, job: Job) -> tuple[Array, Pending]:
+        return job.indices, self._runner.submit(job.settings, job.array, rows=len(job.indices))
 
+    def _overlapped(self, jobs: Iterator[Job]) -> Generator[tuple[Array, Array], None, None]:
+        """Both of a GPU's lanes stay busy while this thread stores one result and packs the next batch."""
+        running: deque[tuple[Array, Pending]] = deque()
+        for job in jobs:
+            finished = _finish(*running.popleft()) if len(running) == 2 else None
+            running.append(self._submit(job))
+            if finished:
+                yield finished
+        while running:
+            yield _finish(*running.popleft())
 
-def gather(
-    runner: Runner, jobs: Generator[Job, None, None], shape: Sequence[int], dtype: str, progress: bool | None
-) -> Array:
-    """Run `jobs`, and put their rows in input order. `dtype` is the one that the model computes in."""
-    out = np.empty(shape, np.float32)
-    with closing(jobs), _progress_bar(shape[0], progress) as advance:
-        for indices, rows in _overlapped(runner, jobs):
-            require_finite(rows, dtype, indices)
-            out[indices] = rows
-            advance(len(indices))
-    return out
+    def _side_by_side(self, jobs: Iterator[Job]) -> Generator[tuple[Array, Array], None, None]:
+        """A batch for each core. BLAS's own threads would leave all but one idle outside the matrix products."""
 
+        def compute(job: Job) -> tuple[Array, Array]:
+            return _finish(*self._submit(job))
 
-def _overlapped(runner: Runner, jobs: Iterable[Job]) -> Iterator[tuple[Array, Array]]:
-    running: deque[tuple[Array, Pending]] = deque()
-    for job in jobs:
-        # Both of a GPU's lanes stay busy while this thread stores one result and packs the next batch.
-        finished = _finish(*running.popleft()) if len(running) == 2 else None
-        running.append((job.indices, runner.submit(job.settings, job.array, rows=len(job.indices))))
-        if finished:
-            yield finished
-    while running:
-        yield _finish(*running.popleft())
+        workers = min(threads.BLAS.threads(), _CPU_WORKERS)
+        first = list(islice(jobs, workers))
+        if len(first) <= max(1, workers // 4):
+            yield from map(compute, chain(first, jobs))
+        else:
+            with threads.BLAS.single_threaded():
+                yield from threads.ahead(compute, chain(first, jobs), workers, depth=2 * workers)
 
 
 def _finish(indices: Array, pending: Pending) -> tuple[Array, Array]:

@@ -22,7 +22,7 @@ def read_ids(sequences: Sequence[Any] | Array, vocab_size: int, max_length: int)
     if 0 in lengths:
         raise blame(InputError, lengths.index(0), "has no token ids; leave out empty sequences")
     if (longest := max(lengths)) > max_length:
-        reason = f"has {longest} token ids but the model has {max_length} positions; shorten it"
+        reason = f"has {longest} token ids but the limit is {max_length}; shorten it, since only texts are cut"
         raise blame(InputError, lengths.index(longest), reason)
     if not in_range(ids, vocab_size):
         sequence, reason = find_stray(ids, lengths, vocab_size)

@@ -13,10 +13,11 @@ from warpnet.core.dtypes import Array
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, InputTypeError
 from warpnet.models import TextNetwork
-from warpnet.tasks import batching, pipeline
+from warpnet.tasks import batching, threads
 from warpnet.tasks.engine import Outputs, Request, Result, collection
-from warpnet.tasks.faults import blame, require_finite
+from warpnet.tasks.faults import blame
 from warpnet.tasks.layout import Layout, optional_config
+from warpnet.tasks.pipeline import Job, Pipeline
 from warpnet.tasks.sequences import find_stray, in_range, read_ids
 from warpnet.tasks.tokenizer import Encoded, Encoding, Text, Tokenizer, join
 from warpnet.tasks.vocabulary import load_tokenizer, no_tokenizer
@@ -46,9 +47,9 @@ class TextEngine:
         self.positions = network.max_tokens
         fields = settings.texts("model_input_names")
         self._reads_types = network.type_vocab_size > 1 and (not fields or "token_type_ids" in fields)
-        self._network, self._vocab_size, self._backend, self._dtype = network, network.vocab_size, backend, dtype
-        self._budget = pipeline.token_budget(backend)
-        self._runner = backend.runner(partial(_forward, network, outputs))
+        self._network, self._vocab_size, self._backend = network, network.vocab_size, backend
+        self._pipeline = Pipeline(backend, partial(_forward, network, outputs), dtype)
+        self._budget = self._pipeline.budget
 
     def run(self, inputs: Any, request: Request) -> Result:
         """The requested output of one input or of a collection."""
@@ -69,48 +70,49 @@ class TextEngine:
         single = isinstance(first, _INTEGERS)
         return Result(self._run_ids([items] if single else items, request), single)
 
-    def forward(self, inputs: Any, max_length: int) -> tuple[Tensor, int]:
+    def forward(self, inputs: Any) -> tuple[Tensor, int]:
         """One sequence's hidden states, and whether it was cut."""
         cut = 0
         if isinstance(inputs, str):
-            rows, _, cut = self._require_tokenizer(max_length).encode([inputs], max_length)
+            rows, _, cut = self._require_tokenizer(self.max_length).encode([inputs], self.max_length)
             inputs = rows[0].ids
         items = collection(inputs, "one sequence of token ids")
         if len(items) and not np.isscalar(items[0]):
             raise InputError("forward takes one sequence of token ids, not a batch; embed and classify take many")
         ids, lengths = read_ids([items], self._vocab_size, self.positions)
-        hidden = self._runner.submit(*self._pack(ids, lengths, None, "hidden", 0), rows=len(ids)).result()
-        require_finite(hidden[None], self._dtype)
+        hidden = self._pipeline.run(*self._pack(ids, lengths, None, "hidden", 0), 1, rows_each=len(ids))
         return self._backend.upload(hidden), cut
 
     def _run_ids(self, sequences: Sequence[Any] | Array, request: Request) -> Array:
-        ids, lengths = read_ids(sequences, self._vocab_size, self.positions)
+        ids, lengths = read_ids(sequences, self._vocab_size, request.max_length or self.positions)
         if self._is_one_batch(lengths, request):
-            return self._run_batch(ids, lengths, None, request.output, 0)
+            return self._pipeline.run(*self._pack(ids, lengths, None, request.output, 0), len(lengths))
         rows = np.split(ids, np.cumsum(lengths[:-1], dtype=np.intp))
         jobs = (
-            pipeline.Job(group.indices, *self._pack(np.concatenate(group.rows), group.lengths, None, request.output, 0))
+            Job(group.indices, *self._pack(np.concatenate(group.rows), group.lengths, None, request.output, 0))
             for group in batching.groups([(rows, lengths)], self._budget)
         )
-        return pipeline.gather(self._runner, jobs, (len(rows), request.width), self._dtype, request.progress)
+        return self._pipeline.gather(jobs, len(rows), request.width, request.progress)
 
     def _run_texts(self, texts: list[Text], request: Request, *, single: bool) -> Result:
-        tokenizer, prompt, limit = self._require_tokenizer(request.max_length), request.prompt, request.max_length
+        prompt, limit = request.prompt, request.max_length or self.max_length
+        tokenizer = self._require_tokenizer(limit)
         with_types = request.pairs and self._reads_types
         skip = 0 if request.pool_prompt or not prompt else tokenizer.prompt_length(prompt, limit)
         encode = partial(_encode_span, tokenizer, texts, prompt, limit)
         spans = [(0, 1)] if len(texts) == 1 else _chunk_spans(texts, len(prompt))
         if len(spans) > 1:
-            chunks = pipeline.ahead(encode, spans, _TOKENISING_THREADS, depth=_TOKENISING_THREADS + 1)
+            chunks = threads.ahead(encode, spans, _TOKENISING_THREADS, depth=_TOKENISING_THREADS + 1)
         else:
             encoded = encode(spans[0])
             if self._is_one_batch(encoded.lengths, request):
                 ids, types = self._join(encoded.rows, encoded.lengths, with_types, range(len(texts)))
-                return Result(self._run_batch(ids, encoded.lengths, types, request.output, skip), single, encoded.cut)
+                rows = self._pipeline.run(*self._pack(ids, encoded.lengths, types, request.output, skip), len(texts))
+                return Result(rows, single, encoded.cut)
             chunks = (chunk for chunk in [encoded])
         cuts: list[int] = []
         jobs = self._jobs(chunks, cuts.append, with_types, request.output, skip)
-        rows = pipeline.gather(self._runner, jobs, (len(texts), request.width), self._dtype, request.progress)
+        rows = self._pipeline.gather(jobs, len(texts), request.width, request.progress)
         return Result(rows, single, sum(cuts))
 
     def _jobs(
@@ -120,7 +122,7 @@ class TextEngine:
         with_types: bool,
         output: str,
         skip: int,
-    ) -> Generator[pipeline.Job, None, None]:
+    ) -> Generator[Job, None, None]:
         """Ids leave the library batch by batch, in this thread, so that the work hides behind the GPU's.
 
         A thread of their own would hold the GIL for milliseconds each time that this one wanted it for a launch.
@@ -134,7 +136,7 @@ class TextEngine:
         with closing(chunks):
             for group in batching.groups(counted(), self._budget):
                 ids, types = self._join(group.rows, group.lengths, with_types, group.indices)
-                yield pipeline.Job(group.indices, *self._pack(ids, group.lengths, types, output, skip))
+                yield Job(group.indices, *self._pack(ids, group.lengths, types, output, skip))
 
     def _join(
         self, rows: list[Encoding], lengths: list[int], with_types: bool, indices: range | Array
@@ -154,11 +156,6 @@ class TextEngine:
             len(lengths) == 1
             or (sum(lengths) <= self._budget and len(lengths) <= batching.most_sequences(max(lengths), self._budget))
         )
-
-    def _run_batch(self, ids: Array, lengths: list[int], types: Array | None, output: str, skip: int) -> Array:
-        rows = self._runner.submit(*self._pack(ids, lengths, types, output, skip), rows=len(lengths)).result()
-        require_finite(rows, self._dtype)
-        return rows
 
     def _pack(
         self, ids: Array, lengths: list[int], types: Array | None, output: str, skip: int

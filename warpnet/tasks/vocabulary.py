@@ -146,7 +146,7 @@ def _added_tokens(
         token = described(source.values.get(f"{role}_token") or default, source)
         if (text := token.text("content")) in ids:
             specials[role] = text, ids[text]
-            add(token, ids[text], special=True, lstrip=text == "<mask>")
+            add(token, ids[text], special=True)
         elif role in ("cls", "sep", "unk"):
             raise CheckpointError(
                 f"the vocabulary in {checkpoint.folder} lacks the {role} token {text!r}; download the model again"

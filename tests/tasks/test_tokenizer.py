@@ -1,0 +1,155 @@
+"""Holds on whichever of tokenizers 0.2x and 1.x is installed."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+import warpnet as wn
+from tests.tasks import folders
+from tests.tasks.folders import BERT_VOCAB, LONG, PAIRS, TEXTS, TOKENIZER, make_folder
+from warpnet.checkpoint import Checkpoint
+from warpnet.tasks.layout import optional_config
+from warpnet.tasks.tokenizer import Tokenizer
+from warpnet.tasks.vocabulary import load_tokenizer
+
+CLS, SEP, A, B, CAT = (BERT_VOCAB.index(token) for token in ("[CLS]", "[SEP]", "a", "b", "cat"))
+SPECIALS = {"cls": ["[CLS]", CLS], "sep": ["[SEP]", SEP]}
+POST_PROCESSORS = {
+    "bert": {"type": "BertProcessing", **SPECIALS},
+    "roberta": {"type": "RobertaProcessing", **SPECIALS, "trim_offsets": True, "add_prefix_space": False},
+    "none": None,
+}
+NORMALIZER = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True, "strip_accents": None}
+TRUNCATION = {"direction": "Right", "max_length": 8, "strategy": "LongestFirst", "stride": 0}
+
+
+def description(style="bert", **others):
+    """The contents of a tokenizer.json."""
+    vocab = {token: index for index, token in enumerate(BERT_VOCAB)}
+    return {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Whitespace"},
+        "post_processor": POST_PROCESSORS[style],
+        "model": {"type": "WordLevel", "vocab": vocab, "unk_token": "[UNK]"},
+        **others,
+    }
+
+
+def library(*args, **others):
+    return tokenizers.Tokenizer.from_str(json.dumps(description(*args, **others)))
+
+
+def tokens(folder, texts):
+    checkpoint = Checkpoint(folder)
+    tokenizer = load_tokenizer(checkpoint, optional_config(checkpoint, TOKENIZER), lowercase=False)
+    return [row.ids for row in tokenizer.encode(texts, 1000).rows]
+
+
+@pytest.mark.parametrize("name", folders.TOKENIZERS)
+def test_vocabulary_files_give_autotokenizers_ids(tmp_path, answers, name):
+    rows = tokens(make_folder(tmp_path, **folders.TOKENIZERS[name]), TEXTS + PAIRS[:2])
+    assert np.concatenate(rows).tolist() == answers[f"tokenize/{name}"].tolist()
+
+
+def test_stored_padding_and_truncation_are_ignored(tmp_path):
+    padding = {"strategy": {"Fixed": 8}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"}
+    make_folder(tmp_path, files={"tokenizer.json": description(padding=padding, truncation=TRUNCATION)})
+    assert tokens(tmp_path, ["a", "b " * 20]) == [[CLS, A, SEP], [CLS, *[B] * 20, SEP]]
+
+
+def test_the_post_processor_alone_adds_special_tokens(tmp_path):
+    flags = {"add_bos_token": True, "add_eos_token": True, "bos_token": "[CLS]", "eos_token": "[SEP]"}
+    make_folder(tmp_path, files={"tokenizer.json": description("none"), TOKENIZER: flags})
+    assert tokens(tmp_path, ["a"]) == [[A]]
+    with pytest.raises(wn.InputError, match="input 1 has no tokens"):
+        wn.load(tmp_path, "cpu").embed(["a", ""])
+
+
+def test_berts_settings_overrule_its_normalizer(tmp_path):
+    cased = description(normalizer={**NORMALIZER, "lowercase": False})
+    assert tokens(make_folder(tmp_path, files={"tokenizer.json": cased}), ["Cat"]) == [[CLS, CAT + 1, SEP]]
+    assert tokens(make_folder(tmp_path, files={TOKENIZER: {"do_lower_case": True}}), ["Cat"]) == [[CLS, CAT, SEP]]
+
+
+def test_pair_types():
+    (row,) = Tokenizer(library()).encode([("a", "b")], 8).rows
+    assert (row.ids, row.type_ids) == ([CLS, A, SEP, B, SEP], [0, 0, 0, 1, 1])
+
+
+words = st.lists(st.sampled_from("abcdefgh"), min_size=1, max_size=14).map(" ".join)
+
+
+@settings(max_examples=300)
+@given(words | st.tuples(words, words), st.integers(6, 20), st.sampled_from(list(POST_PROCESSORS)), st.booleans())
+def test_cuts_as_the_library_does(text, limit, style, left):
+    reference = library(style, truncation={**TRUNCATION, "max_length": limit, "direction": "Left" if left else "Right"})
+    (expected,) = (reference.compile() if hasattr(reference, "compile") else reference).encode_batch([text])
+    tokenizer = Tokenizer(library(style), cut_left=left)
+    (row,), lengths, cut = tokenizer.encode([text], limit)
+    assert (row.ids, row.type_ids, lengths) == (expected.ids, expected.type_ids, [len(expected)])
+    assert cut == (tokenizer.encode([text], 100).lengths[0] > limit)
+
+
+def test_one_warning_counts_the_inputs_cut(bert):
+    exactly_full = "a " * (bert.max_length - 2)
+    with pytest.warns(wn.TruncationWarning, match="2 inputs were cut to the model's limit of 40") as caught:
+        bert.embed([LONG, "cat", exactly_full, exactly_full + "a"])
+    (warning,) = caught
+    assert warning.message.count == 2 and warning.filename == __file__
+    assert isinstance(warning.message, wn.WarpNetWarning)
+
+
+@pytest.mark.filterwarnings("ignore::warpnet.TruncationWarning")
+def test_eight_threads_each_get_their_own_limit(bert):
+    limits = list(range(5, 13)) * 5
+    with ThreadPoolExecutor(8) as pool:
+        vectors = list(pool.map(lambda limit: bert.embed("a " * 30, max_length=limit), limits))
+    assert_allclose(vectors, bert.embed([[CLS, *[A] * (limit - 2), SEP] for limit in limits]), atol=1e-5)
+
+
+def test_a_lone_surrogate_is_reported_with_its_index(bert):
+    for call in (bert.embed, bert.classify, lambda texts: bert.rerank("a", texts)):
+        with pytest.raises(wn.InputError, match=r"input 2 holds the lone surrogate '\\ud800'") as caught:
+            call(["a", "b", "c\ud800"])
+        assert caught.value.index == 2
+    with pytest.raises(wn.InputError, match="input 0"):
+        bert.embed("\ud800")
+
+
+def test_a_token_beyond_the_weights_is_refused(load):
+    model = load(files={"added_tokens.json": {"xx": 46, "yy": 47, "zz": 48}})
+    assert model.embed("xx").shape == (64,)
+    with pytest.raises(wn.InputError, match=r"input 1 has token id 48.*tokenizer"):
+        model.embed(["a", "zz"])
+
+
+@pytest.mark.parametrize(("file", "message"), [(None, "only token ids"), ("tokenizer.model", "has tokenizer.model")])
+def test_without_a_tokenizer_ids_work_and_text_names_the_cure(tmp_path, file, message):
+    (make_folder(tmp_path) / "vocab.txt").unlink()
+    if file:
+        (tmp_path / file).write_bytes(b"pieces")
+    model = wn.load(tmp_path, "cpu")
+    assert model.embed([CLS, A, SEP]).shape == (64,)
+    with pytest.raises(wn.WarpNetError, match=f"{message}.*save_pretrained"):
+        model.embed("a")
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("tokenizer.json", "{", "tokenizer.json"),
+        ("tokenizer.json", '{"model": {"type": "Other"}}', "tokenizer.json"),
+        ("vocab.txt", "a\nb\n", r"lacks the cls token '\[CLS\]'"),
+    ],
+)
+def test_a_damaged_tokenizer_is_named(tmp_path, file, text, message):
+    (make_folder(tmp_path) / file).write_text(text)
+    with pytest.raises(wn.CheckpointError, match=message):
+        wn.load(tmp_path, "cpu")
