@@ -44,7 +44,7 @@ def _spans(sequences: Sequences, rows: int, read: Read) -> list[slice]:
 
 def _normalize(x: Array, norm: Norm, read: Read) -> Array:
     width = x.shape[1]
-    y = x - row_sums(x) / width if norm.kind == "layer" else x.copy()
+    y: Array = x - row_sums(x) / width if norm.kind == "layer" else x.copy()
     squares = np.vecdot(y, y)[:, None]
     y /= np.maximum(np.sqrt(squares), norm.eps) if norm.kind == "l2" else np.sqrt(squares / width + norm.eps)
     if norm.weight is not None:
