@@ -161,7 +161,6 @@ def _pool(op: ops.Pool, read: Read) -> Array:
 
 
 def _pool_tokens(tokens: Array, mode: str, skip: int) -> Array:
-    pooled: Array
     if mode in ("first", "last"):
         pooled = tokens[0 if mode == "first" else -1]
     elif mode == "max":
@@ -171,7 +170,7 @@ def _pool_tokens(tokens: Array, mode: str, skip: int) -> Array:
         pooled = weights @ tokens / weights.sum()
     else:
         pooled = tokens.sum(0) / (len(tokens) if mode == "mean" else math.sqrt(len(tokens)))
-    return pooled
+    return np.asarray(pooled)
 
 
 @_compute.register
