@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
 
 import warpnet as wn
-from tests.tasks.folders import TEXTS, TINY, make_folder, pixels
+from tests.tasks.folders import TEXTS, TINY, make_folder, pixels, pooling
 
 IDS = [[2, 5, 6, 3], [2, 8, 9, 3]]
 SHORT = TEXTS[:-1]
@@ -155,6 +155,18 @@ def test_overflow_names_the_input_and_a_dtype(tmp_path, device):
     with pytest.raises(wn.NumericError, match="input 0"):
         model.embed([[47, 2], [2]])
     assert np.isfinite(wn.load(tmp_path, device, "float32").embed([47])).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_neither_relu_nor_max_pooling_hides_a_nan(tmp_path, device, dtype):
+    file = make_folder(tmp_path, "distilbert", [pooling("max")]) / "model.safetensors"
+    tensors = load_file(file)
+    tensors["distilbert.embeddings.word_embeddings.weight"][47, 0] = np.nan
+    save_file(tensors, file)
+    model = wn.load(tmp_path, device, dtype)
+    for call in (model.embed, model.classify):
+        with pytest.raises(wn.NumericError, match="input 1 "):
+            call([[2, 3], [2, 47], [2, 4]])
 
 
 def test_a_result_outlives_later_calls(bert):

@@ -60,7 +60,10 @@ class Tokenizer:
             source.no_padding()
             source.no_truncation()
         self._source = source
-        self._encode_many = getattr(source, "encode_batch_fast", source.encode_batch)  # 0.2x: without offsets
+        # 0.2x is faster without offsets, but then loses token types unless the post-processor sets them.
+        fast, pair = getattr(source, "encode_batch_fast", source.encode_batch), [(_PROBE, _PROBE)]
+        keeps_types = fast(pair)[0].type_ids == source.encode_batch(pair)[0].type_ids
+        self._encode_many = fast if keeps_types else source.encode_batch
         self._cut_left = cut_left
         self._single = self._special_runs("", [_PROBE])
         self._pair = self._special_runs(("", ""), [(_PROBE, ""), ("", _PROBE)])
