@@ -1,0 +1,22 @@
+"""These tests run the CUDA backend's Python with no GPU: `"cuda"` names an emulated one while they last."""
+
+import pytest
+
+from tests.emulated.device import EmulatedDevice
+from warpnet.backends.cuda import probe
+from warpnet.backends.cuda.backend import CudaBackend
+
+
+@pytest.fixture
+def backend(monkeypatch):
+    """An emulated H100."""
+    backend = CudaBackend(EmulatedDevice(), 132, hopper=True)
+    monkeypatch.setitem(probe._opened, 0, backend)
+    return backend
+
+
+@pytest.fixture(params=["hopper", "portable"])
+def either_backend(request, backend):
+    """An emulated card with each set of kernels in turn."""
+    backend._hopper = request.param == "hopper"
+    return backend

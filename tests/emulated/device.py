@@ -1,0 +1,171 @@
+"""A stand-in for `warpnet.backends.cuda.device.Device` over host memory, as unforgiving as CUDA is allowed to be.
+
+Fresh memory holds NaN bits, an access outside a live allocation fails, and a stream does nothing until it is waited
+for. A missing wait, a stale address or a read of something never written therefore spoils a result every time.
+"""
+
+import ctypes
+import itertools
+import threading
+import weakref
+from collections import deque
+from contextlib import contextmanager, suppress
+from functools import partial
+from importlib.util import find_spec
+
+import numpy as np
+
+from tests.emulated import kernels
+from warpnet.backends.cuda import probe
+from warpnet.backends.cuda.launch import Buffer
+from warpnet.errors import OutOfMemoryError
+
+_SPAN = 1 << 48  # each device allocation has this many addresses to itself, all above the host's
+_check_names = probe.extension().check if find_spec("warpnet._kernels") else lambda launches: None
+
+
+class Stream:
+    _lock = threading.RLock()
+
+    def __init__(self):
+        self.ptr = id(self)
+        self.work = deque()
+
+    def synchronize(self, event=None):
+        with self._lock:
+            while self.work and not (event and event.is_set()):
+                self.work.popleft()()
+
+    def record(self):
+        event = threading.Event()
+        self.work.append(event.set)
+        return self, event
+
+    def wait_event(self, recorded):
+        self.work.append(partial(Stream.synchronize, *recorded))
+
+
+class _Owner:
+    """An allocation is freed when this is collected."""
+
+
+class EmulatedDevice:
+    """`capacity` limits the device's bytes. `graphs` has the launches of each graph that was built."""
+
+    index = 0
+
+    def __init__(self):
+        self.capacity = 1 << 32
+        self.graphs = []
+        self.streams = {}
+        self.current = self.new_stream()
+        self._serials = itertools.count(1)
+        self._blocks, self._pinned, self._sizes = {}, {}, {}
+        self._pool = []
+        self._thread = threading.local()
+
+    @property
+    def used(self):
+        """The device's bytes that have an owner."""
+        return sum(self._sizes.copy().values())
+
+    @contextmanager
+    def active(self):
+        probe.require_same_process()
+        before, self._thread.active = getattr(self._thread, "active", False), True
+        try:
+            yield
+        except MemoryError as error:
+            raise self.explain(error) from error
+        finally:
+            self._thread.active = before
+
+    def _require_active(self):
+        assert getattr(self._thread, "active", False), "another GPU may be current"
+
+    def explain(self, error):
+        return OutOfMemoryError(f"cuda:0 is out of memory ({error})")
+
+    def allocate(self, nbytes, *, lasting=False):
+        self._require_active()
+        if self.used + nbytes > self.capacity:
+            raise MemoryError(f"{nbytes} bytes")
+        with suppress(IndexError):
+            while True:
+                stream, freed = self._pool.pop()
+                stream.work.append(partial(self._blocks.pop, freed))
+        address, owner = next(self._serials) * _SPAN, _Owner()
+        self._blocks[address], self._sizes[address] = np.full(nbytes, 0xFF, np.uint8), nbytes
+        weakref.finalize(owner, self._free, self._blocks, address, None if lasting else self.current)
+        return Buffer(address, owner)
+
+    def allocate_pinned(self, nbytes):
+        self._require_active()
+        room = np.full(nbytes + 256, 0xFF, np.uint8)
+        block = room[-room.ctypes.data % 256 :][:nbytes]
+        self._pinned[block.ctypes.data] = block
+        owner = (ctypes.c_uint8 * nbytes).from_buffer(block)
+        weakref.finalize(owner, self._free, self._pinned, block.ctypes.data, None)
+        return np.frombuffer(owner, np.uint8)
+
+    def _free(self, blocks, address, stream):
+        """The driver waits for every stream. A pool hands the memory to the next allocation on `stream`."""
+        self._sizes.pop(address, None)
+        if stream:
+            self._pool.append((stream, address))
+            return
+        for other in list(self.streams.values()):
+            self.current.wait_event(other.record())
+        self.current.work.append(partial(blocks.pop, address))
+
+    def find(self, address, nbytes):
+        """The bytes at `address`, or None if it is neither the device's nor pinned."""
+        if address >= _SPAN:
+            start = address - address % _SPAN
+            assert start in self._blocks, "the memory has been freed"
+            block = self._blocks[start]
+        else:
+            pinned = self._pinned.copy().items()
+            start, block = next(((at, block) for at, block in pinned if 0 <= address - at <= len(block)), (0, None))
+            if block is None:
+                return None
+        assert address - start + nbytes <= len(block), "the access passes the end of its allocation"
+        return block[address - start :][:nbytes]
+
+    def current_stream(self):
+        self._require_active()
+        return self.current
+
+    def new_stream(self):
+        stream = Stream()
+        self.streams[stream.ptr] = stream
+        return stream
+
+    def wait(self, stream):
+        stream.synchronize()
+
+    def copy(self, to, source, nbytes, stream):
+        self._require_active()
+        if not nbytes:
+            return
+        data = ctypes.string_at(source, nbytes) if self.find(source, nbytes) is None else None
+        if self.find(to, nbytes) is None:
+            stream.synchronize()
+            ctypes.memmove(to, self.find(source, nbytes).ctypes.data, nbytes)
+        else:
+            stream.work.append(partial(self._copy, to, source, nbytes, data))
+
+    def _copy(self, to, source, nbytes, data):
+        self.find(to, nbytes)[:] = self.find(source, nbytes) if data is None else np.frombuffer(data, np.uint8)
+
+    def launch(self, launches, stream):
+        _check_names(launches)
+        stream.work.append(partial(kernels.run, self.find, launches, dependent=False))
+
+    def graph(self, launches, dependent):
+        _check_names(launches)
+        self.graphs.append(launches)
+        return partial(self.start_graph, partial(kernels.run, self.find, launches, dependent=dependent))
+
+    def start_graph(self, work, handle):
+        self.streams[handle].work.append(work)

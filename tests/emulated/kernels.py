@@ -1,0 +1,205 @@
+"""What each kernel does, in NumPy and from its params alone: csrc/api.h and csrc/hopper/epilogue.cuh as code."""
+
+import math
+import re
+
+import numpy as np
+
+from tests.ops import formulas
+from warpnet.backends.cpu.activations import activate
+from warpnet.backends.cuda.launch import ACTIVATIONS, COMBINES, DTYPES, NORMS, POOLINGS
+from warpnet.core.dtypes import NUMPY
+from warpnet.core.operands import STARTS
+
+
+class Call:
+    """One launch. Its params are attributes, and an absent one is zero."""
+
+    def __init__(self, find, kernel, params):
+        self.name, _, self.dtype = kernel.partition(".")
+        self.reads, self.early_reads, self.writes = [], [], []
+        self._find = find
+        vars(self).update(params)
+
+    def __getattr__(self, name):
+        return 0
+
+    def view(self, address, shape, dtype=None, strides=None, log=None):
+        dtype = NUMPY[dtype or self.dtype]
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        strides = [dtype.itemsize * s for s in strides or (math.prod(shape[i + 1 :]) for i in range(len(shape)))]
+        reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+        before = -sum(reach for reach in reaches if reach < 0)
+        memory = self._find(address - before, sum(map(abs, reaches)) + dtype.itemsize)
+        assert memory is not None, f"{self.name} touches memory that the device cannot reach"
+        assert address % dtype.itemsize == 0
+        (self.reads if log is None else log).append(memory)
+        return np.ndarray(shape, dtype, memory, before, strides)
+
+    def read(self, address, *shape, absent=None, **options):
+        return self.view(address, shape, **options).astype(np.float64) if address else absent
+
+    def write(self, address, values, dtype=None, strides=None):
+        self.view(address, values.shape, dtype, strides, self.writes)[...] = values
+
+    def gather(self, table, ids, rows, width, dtype=None):
+        indices = self.view(ids, (rows,), "int32")
+        assert indices.min() >= 0
+        return self.view(table, (int(indices.max()) + 1, width), dtype)[indices].astype(np.float64)
+
+    def spans(self):
+        """Each live sequence's first row and length, and the tokens that pooling skips."""
+        if not self.table:
+            return [(index * self.length, self.length) for index in range(self.count)], 0
+        table = self.view(self.table, (STARTS + self.count + 1,), "int32", log=self.early_reads).tolist()
+        live, longest, skip = table[:STARTS]
+        spans = [(table[at], table[at + 1] - table[at]) for at in range(STARTS, STARTS + live)]
+        assert spans and all(0 <= length <= longest for _, length in spans)
+        return spans, skip
+
+
+def _activate(call, x):
+    return activate(np.array(x, np.float32, order="C", ndmin=1), ACTIVATIONS[call.activation]).reshape(x.shape)
+
+
+def _softmax(x):
+    peak = x.max(-1, keepdims=True, initial=-np.inf)
+    weights = np.exp(x - np.where(peak == -np.inf, 0, peak))
+    return weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+
+
+def _gemm(p):
+    hopper = re.fullmatch(r"gemm_(cooperative|pingpong|split)(_gated)?_\d+x(\d+)", p.name)
+    assert min(p.m, p.n, p.k, p.batch) > 0
+    assert p.dtype == "float32" or p.x % 16 == p.weight % 16 == p.k % 8 == 0
+    assert p.batch == 1 or not (hopper or "gemv" in p.name)
+    assert p.m <= 8 or "gemv" not in p.name
+    if hopper:
+        assert bool(hopper[2]) == p.gated and p.blocks > 0 and p.blocks % p.cluster == 0
+    else:
+        assert not (p.stats_in or p.stats_out)
+    rows = p.n * (2 if p.gated else 1)
+    weight = p.read(p.weight, p.batch, rows, p.k, log=p.early_reads if p.weight_is_constant else None)
+    y = p.read(p.x, p.batch, p.m, p.k) @ weight.swapaxes(1, 2)
+    residual = p.read(p.residual, p.batch, p.m, p.n, absent=0)
+    if p.stats_in:
+        parts = p.read(p.stats_in, p.stats_in_parts, p.m, 2, dtype="float32")
+        means, variances = parts[..., :1], parts[..., 1:]
+        scale = (means.var(0) + variances.mean(0) + p.eps) ** -0.5
+        y, residual = (y, residual * scale) if p.stats_scale_residual else (y * scale, residual)
+        y -= means.mean(0) * scale * p.read(p.shift, rows, absent=0)
+    y += p.read(p.bias, rows, absent=0)
+    y = _activate(p, y[..., : p.n]) * (y[..., p.n :] if p.gated else 1) + residual
+    if p.stats_out:
+        tile = int(hopper[3]) // (2 if p.gated else 1)
+        chunks = y.reshape(p.m, -1, tile if tile < 64 else 32 if tile % 64 else 64).swapaxes(0, 1).astype(np.float64)
+        means = chunks.mean(-1, keepdims=True) * (NORMS[p.norm] == "layer")
+        p.write(p.stats_out, np.concatenate([means, ((chunks - means) ** 2).mean(-1, keepdims=True)], -1), "float32")
+        y = y * p.read(p.gain, p.n, absent=1)
+    p.write(p.out, y)
+
+
+def _attention(p):
+    family, largest = re.match(r"attention_([a-z]+)(\d+)", p.name).groups()
+    assert p.head_size <= int(largest) and p.blocks > 0
+    if family not in ("unaligned", "simt"):
+        assert p.q % 16 == p.k % 16 == p.v % 16 == p.q_pitch % 8 == p.kv_pitch % 8 == p.head_size % 8 == 0
+    assert "mma" not in family or (p.scale > 0 and not p.relative_bias)
+
+    def heads(address, first, rows, pitch, count):
+        address += first * pitch * NUMPY[p.dtype].itemsize
+        values = p.read(address, count, rows, p.head_size, strides=(p.head_size, pitch, 1))
+        return values.repeat(p.heads // count, 0)
+
+    for index, (start, length) in enumerate(p.spans()[0]):
+        first, keys = (start, length) if p.table else (index * p.key_length, p.key_length)
+        k, v = (heads(address, first, keys, p.kv_pitch, p.kv_heads) for address in (p.k, p.v))
+        scores = heads(p.q, start, length, p.q_pitch, p.heads) @ k.swapaxes(1, 2) * p.scale
+        ahead = np.arange(keys) - np.arange(keys - length, keys)[:, None]
+        if p.relative_bias:
+            bias = p.read(p.relative_bias, p.heads, 2 * p.bias_reach + 1, dtype="float32")
+            scores += bias[:, p.bias_reach + ahead.clip(-p.bias_reach, p.bias_reach)]
+        scores[:, ((ahead > 0) & p.causal) | (abs(ahead) >= (p.window or np.inf))] = -np.inf
+        out = p.out + start * p.heads * p.head_size * NUMPY[p.dtype].itemsize
+        p.write(out, (_softmax(scores) @ v).swapaxes(0, 1))
+
+
+def _rows(p):
+    held, threads, itemsize = p.name.partition("_")[2], p.row_threads, NUMPY[p.dtype].itemsize
+    assert threads in (1, 2, 4, 8, 16, *range(32, 513, 32)) and (p.cluster == 1 or threads > 32)
+    lead = max((p.out + row * p.width * itemsize) % 16 for row in range(min(p.rows, 16)))
+    assert held == "streaming" or lead + p.width * itemsize <= 16 * int(held) * threads * p.cluster
+    if p.ids:
+        x = sum(p.gather(table, ids, p.rows, p.width) for table, ids in zip(p.sources, p.ids, strict=True))
+    else:
+        x = sum(p.read(source, p.rows, p.width) for source in p.sources)
+    if p.name.startswith("softmax"):
+        x = _softmax(x)
+    elif p.norm:
+        x = formulas.norm(x, NORMS[p.norm], p.eps, p.read(p.weight, p.width), p.read(p.bias, p.width)).values
+    p.write(p.out, x)
+
+
+def _pool(p):
+    out, (spans, skip) = np.zeros((p.count, p.width)), p.spans()
+    for index, (start, length) in enumerate(spans):
+        tokens = p.read(p.x + start * p.width * NUMPY[p.dtype].itemsize, length, p.width)
+        out[index] = formulas.pool(tokens, POOLINGS[p.mode], skip).values
+    p.write(p.out, out, "float32", (p.out_pitch, 1))
+
+
+def _map(p):
+    shape, source = (p.shape, DTYPES[p.in_dtype]) if p.name == "map_strided" else ((p.count,), p.dtype)
+    assert math.prod(shape) == p.count > 0 and (p.name == "map" or p.rank == len(shape))
+    wide = np.int32 if source == "int32" else np.float32
+    x = p.view(p.a, shape, source, p.a_strides).astype(wide)
+    if p.combine:
+        other = p.view(p.b, shape, source, p.b_strides).astype(wide) if p.b else wide(p.scalar)
+        x = getattr(np, COMBINES[p.combine])(x, other)
+    p.write(p.out, _activate(p, x) if p.activation else x, p.dtype or DTYPES[p.out_dtype])
+
+
+def _copy(p):
+    assert p.a % 16 == p.out % 16 == 0 < p.count
+    p.write(p.out, p.view(p.a, (16 * p.count,), "uint8"), "uint8")
+
+
+def _repack(p):
+    strides = (p.rows * p.columns, *((1, p.rows) if p.transposed else (p.columns, 1)))
+    matrices = p.read(getattr(p, "in"), p.batch, p.rows, p.columns, strides=strides)
+    p.write(p.out, np.pad(matrices, ((0, 0), (0, 0), (0, p.pitch - p.columns))))
+
+
+def _rotary(p):
+    x = p.read(p.qkv, p.rows, p.heads, p.head_size)
+    cos, sin = np.split(p.gather(p.table, p.positions, p.rows, p.head_size, "float32"), 2, -1)
+    x[:, : p.rotated_heads] = formulas.rotary(x[:, : p.rotated_heads], cos, sin).values
+    p.write(p.out, x)
+
+
+def _patches(p):
+    pixels = p.read(p.pixels, p.images, p.height, p.width, p.channels, dtype=DTYPES[p.pixel_dtype])
+    scale, offset = (p.read(address, p.channels, dtype="float32") for address in (p.scale, p.offset))
+    p.write(p.out, formulas.patches(pixels, p.size, scale, offset).values)
+
+
+_KERNELS = {"gemv": _gemm, "norm": _rows, "softmax": _rows} | {
+    function.__name__[1:]: function for function in (_gemm, _attention, _pool, _map, _copy, _repack, _rotary, _patches)
+}
+
+
+def _overlap(some, others):
+    return any(np.may_share_memory(a, b) for a in some for b in others)
+
+
+def run(find, launches, *, dependent):
+    """Execute bound launches. `find` gives the bytes at an address."""
+    just_written = []
+    for kernel, params in launches:
+        call = Call(find, kernel, params)
+        with np.errstate(all="ignore"):
+            _KERNELS[call.name.partition("_")[0]](call)
+        assert not _overlap(call.writes, call.reads + call.early_reads), f"{kernel} overwrites its own input"
+        assert not _overlap(just_written, call.early_reads), f"{kernel} reads too early what the last kernel writes"
+        just_written = call.writes if dependent else []
