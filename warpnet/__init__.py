@@ -1,6 +1,7 @@
 """WarpNet runs Hugging Face safetensors models on hand-written CUDA kernels, or on NumPy."""
 
 from warpnet import nn, ops
+from warpnet.backends.cuda.settings import use_kernels
 from warpnet.checkpoint import load_safetensors, save_safetensors
 from warpnet.convert import from_dlpack, tensor
 from warpnet.core.tensor import Tensor
@@ -43,4 +44,5 @@ __all__ = [
     "ops",
     "save_safetensors",
     "tensor",
+    "use_kernels",
 ]

@@ -1,0 +1,171 @@
+// Portable flash attention on mma.sync.
+//
+// A block of four warps takes one tile of queries of one head and walks its keys in blocks; a warp owns 16 or 32
+// queries. V is fetched by cp.async while Q K^T runs, and the next K while P V does. Scores never leave registers, so
+// memory is linear in length. Heads are padded with zeros to kSize in shared memory, and so are rows past a sequence's
+// end, which may hold NaN. The rate of mma.sync and the exponentials, which it does not overlap, bound it.
+#include "attention/softmax.cuh"
+
+namespace warpnet {
+namespace {
+
+constexpr int kThreads = 128;
+
+template <int kSize_, int kQueries_, int kKeys_, int kBlocksPerSm_>
+struct Tile {
+  static constexpr int kSize = kSize_, kQueries = kQueries_, kKeys = kKeys_, kBlocksPerSm = kBlocksPerSm_;
+  static constexpr int kSlices = kQueries / 64;    // of 16 queries, for each warp
+  static constexpr int kRowBytes = 2 * kSize + 16;  // the padding keeps ldmatrix free of bank conflicts
+  static constexpr int kSharedBytes = (kQueries + 2 * kKeys) * kRowBytes;
+};
+
+// Starts copying the first `rows` of kRows rows of one head.
+template <class T, class C, int kRows, bool kAligned>
+DEVICE void fetch(char* tile, const T* from, int64_t pitch, int rows, int head_size) {
+  constexpr int kAcross = C::kSize % 64 ? 4 : 8, kDown = kThreads / kAcross;
+  const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * 8;
+  tile += row * C::kRowBytes + 2 * column;
+  from += row * pitch + column;
+#pragma unroll
+  for (int r = 0; r < kRows; r += kDown, from += kDown * pitch) {
+#pragma unroll
+    for (int c = 0; c < C::kSize; c += 8 * kAcross) {
+      T* to = reinterpret_cast<T*>(tile + r * C::kRowBytes) + c;
+      if constexpr (kAligned) {
+        copy_async(shared_address(to), from + c, r < rows - row && c < head_size - column);
+      } else {
+#pragma unroll 1
+        for (int i = 0; i < 8; ++i) to[i] = r < rows - row && c + i < head_size - column ? from[c + i] : T(0.f);
+      }
+    }
+  }
+  copy_async_commit();
+}
+
+template <int kCount>
+DEVICE void scale_and_bias(float (&scores)[kCount], const AttentionParams& p, const QueryTile& tile, int row, int key) {
+  const float* bias = p.relative_bias + tile.head * (2 * p.bias_reach + 1) + p.bias_reach;
+  const int ahead = key + lane_index() % 4 * 2 - tile.position(row + lane_index() / 4);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const int distance = min(max(ahead + column_of(i) - 8 * half_of(i), -p.bias_reach), p.bias_reach);
+    scores[i] = scores[i] * p.scale + (p.relative_bias ? bias[distance] : 0);
+  }
+}
+
+// kAligned: every head starts on 16 bytes. kBiased: there is a relative bias, or a scale that is not positive.
+template <class T, class C, bool kAligned, bool kBiased>
+DEVICE void attend(const AttentionParams& p, const QueryTile& tile, char* shared) {
+  char *q_tile = shared, *k_tile = q_tile + C::kQueries * C::kRowBytes, *v_tile = k_tile + C::kKeys * C::kRowBytes;
+  const int lane = lane_index(), row = warp_index() * 16 * C::kSlices;
+  const int rows = min(tile.queries.length - tile.first, C::kQueries);
+  const int64_t kv_offset = tile.keys.start * p.kv_pitch + tile.head / (p.heads / p.kv_heads) * p.head_size;
+  const auto fetch_keys = [&](char* to, const void* from, int key) {
+    fetch<T, C, C::kKeys, kAligned>(to, static_cast<const T*>(from) + kv_offset + key * p.kv_pitch, p.kv_pitch,
+                                    tile.keys.length - key, p.head_size);
+  };
+  const T* q = static_cast<const T*>(p.q) + (tile.queries.start + tile.first) * p.q_pitch + tile.head * p.head_size;
+  const int begin = tile.begin(p, 0), end = tile.end(p, rows - 1);
+  fetch<T, C, C::kQueries, kAligned>(q_tile, q, p.q_pitch, rows, p.head_size);
+  fetch_keys(k_tile, p.k, begin);
+
+  const uint32_t q_lane = shared_address(q_tile) + (row + lane % 16) * C::kRowBytes + lane / 16 * 16;
+  const uint32_t k_lane = shared_address(k_tile) + (lane % 8 + lane / 16 * 8) * C::kRowBytes + lane / 8 % 2 * 16;
+  const uint32_t v_lane = shared_address(v_tile) + lane % 16 * C::kRowBytes + lane / 16 * 16;
+  OnlineSoftmax softmax[C::kSlices];
+  float out[C::kSlices][C::kSize / 2] = {};
+
+  for (int key = begin; key < end; key += C::kKeys) {
+    const bool busy = row < rows && key < tile.end(p, row + 16 * C::kSlices - 1);
+    copy_async_wait<0>();
+    __syncthreads();  // K has landed, and every warp is done with the last V
+    fetch_keys(v_tile, p.v, key);
+
+    float scores[C::kSlices][C::kKeys / 2] = {};
+    if (busy) {
+#pragma unroll
+      for (int d = 0; d < C::kSize; d += 16) {
+        uint32_t a[C::kSlices][4], b[4];
+#pragma unroll
+        for (int s = 0; s < C::kSlices; ++s) load_matrices(a[s], q_lane + 16 * s * C::kRowBytes + 2 * d);
+#pragma unroll
+        for (int n = 0; n < C::kKeys; n += 16) {
+          load_matrices(b, k_lane + n * C::kRowBytes + 2 * d);
+#pragma unroll
+          for (int s = 0; s < C::kSlices; ++s) {
+            mma<T>(&scores[s][n / 2], a[s], b[0], b[1]);
+            mma<T>(&scores[s][n / 2 + 4], a[s], b[2], b[3]);
+          }
+        }
+      }
+    }
+    copy_async_wait<0>();
+    __syncthreads();  // V has landed, and every warp is done with K
+    if (key + C::kKeys < end) fetch_keys(k_tile, p.k, key + C::kKeys);
+    if (!busy) continue;
+
+    uint32_t weights[C::kSlices][C::kKeys / 4];
+#pragma unroll
+    for (int s = 0; s < C::kSlices; ++s) {
+      if constexpr (kBiased) scale_and_bias(scores[s], p, tile, row + 16 * s, key);
+      mask_scores(scores[s], p, tile, row + 16 * s, key);
+      softmax[s].weigh(scores[s], kBiased ? kLog2E : p.scale * kLog2E);
+      softmax[s].correct(out[s]);
+      pack_weights<T>(weights[s], scores[s]);
+    }
+#pragma unroll
+    for (int n = 0; n < C::kKeys; n += 16) {
+#pragma unroll
+      for (int d = 0; d < C::kSize; d += 16) {
+        uint32_t b[4];
+        load_matrices_transposed(b, v_lane + n * C::kRowBytes + 2 * d);
+#pragma unroll
+        for (int s = 0; s < C::kSlices; ++s) {
+          mma<T>(&out[s][d / 2], &weights[s][n / 4], b[0], b[1]);
+          mma<T>(&out[s][d / 2 + 4], &weights[s][n / 4], b[2], b[3]);
+        }
+      }
+    }
+  }
+  copy_async_wait<0>();  // a tile that sees no key has not waited for its fetches
+#pragma unroll
+  for (int s = 0; s < C::kSlices; ++s) softmax[s].template store<T, kAligned>(out[s], p, tile, row + 16 * s);
+}
+
+template <class T, class C, bool kAligned, bool kBiased>
+__global__ void __launch_bounds__(kThreads, C::kBlocksPerSm) attention_mma(const AttentionParams p) {
+  extern __shared__ __align__(128) char shared[];
+  const QueryTiles<C::kQueries> tiles(p);
+  wait_for_previous_kernel();
+  for (int64_t index = blockIdx.x; index < int64_t(tiles.head_count) * tiles.per_head; index += gridDim.x) {
+    // Later queries go first, since a causal mask gives them the most keys.
+    const QueryTile tile = tiles(index / tiles.per_head, tiles.per_head - 1 - index % tiles.per_head);
+    if (tile.exists()) attend<T, C, kAligned, kBiased>(p, tile, shared);
+    __syncthreads();  // the next tile reuses shared memory
+  }
+}
+
+template <class T, class C, bool kAligned = true, bool kBiased = false>
+void add(const std::string& name = "attention_mma") {
+  const std::string sized = tile_name(name + std::to_string(C::kSize), C::kQueries, C::kKeys);
+  add_launcher<T>(sized, +[](const AttentionParams& p, Queue& queue) {
+    queue.launch(attention_mma<T, C, kAligned, kBiased>, {p.blocks, kThreads, C::kSharedBytes}, p);
+  });
+}
+
+const bool registered = for_each_type<half, bfloat16>([](auto value) {
+  using T = decltype(value);
+  add<T, Tile<32, 64, 64, 4>>();
+  add<T, Tile<32, 128, 64, 2>>();
+  add<T, Tile<64, 64, 64, 3>>();
+  add<T, Tile<64, 128, 64, 2>>();
+  add<T, Tile<96, 64, 64, 2>>();
+  add<T, Tile<128, 64, 64, 2>>();
+  add<T, Tile<128, 128, 32, 2>>();
+  add<T, Tile<64, 64, 64, 3>, true, true>("attention_biased");
+  add<T, Tile<32, 64, 64, 3>, false, true>("attention_unaligned");
+  add<T, Tile<128, 64, 32, 2>, false, true>("attention_unaligned");
+});
+
+}  // namespace
+}  // namespace warpnet

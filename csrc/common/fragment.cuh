@@ -1,0 +1,75 @@
+// The accumulator layout that mma.sync and wgmma share.
+//
+// A warp holds 16 rows. In lane l, value i is row l / 4 + 8 * half_of(i) and column 2 * (l % 4) + column_of(i), so
+// a row lives in the four lanes of a quad. Packed, register i / 2 holds values i and i + 1.
+#pragma once
+
+#include "common/types.cuh"
+
+namespace warpnet {
+
+DEVICE constexpr int half_of(int i) { return i / 2 % 2; }
+DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+
+DEVICE float quad_sum(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+DEVICE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+
+// Elements `column` and `column + 1` of a 16-bit row of any alignment, with zeros from `width` on.
+DEVICE uint32_t load_pair(const void* row, int column, int width) {
+  const uint16_t* at = static_cast<const uint16_t*>(row) + column;
+  if (column + 1 < width && is_aligned(at, 4)) return *reinterpret_cast<const uint32_t*>(at);
+  return (column < width ? at[0] : 0) | (column + 1 < width ? at[1] << 16 : 0);
+}
+
+// Reads the first `rows` x `columns` of a packed 16 x kWidth fragment whose corner is `in`; the rest is left as it is.
+// kAligned promises that `in`, the pitch and `columns` are multiples of two elements.
+template <int kWidth, bool kAligned>
+DEVICE void load_fragment(uint32_t* packed, const void* in, int64_t pitch, int rows, int columns) {
+  const int first = lane_index() % 4 * 2;
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    const int row = lane_index() / 4 + 8 * h, room = row < rows ? columns - first : 0;
+    const uint16_t* from = static_cast<const uint16_t*>(in) + row * pitch + first;
+#pragma unroll
+    for (int c = 0; c < kWidth; c += 8) {
+      if (c < room) packed[c / 4 + h] = kAligned ? *reinterpret_cast<const uint32_t*>(from + c) : load_pair(from, c, room);
+    }
+  }
+}
+
+// Writes the first `rows` x `columns` of a packed 16 x kWidth fragment whose corner is `out`. Neighbouring lanes swap
+// halves first, so that a quad fills a whole 32-byte sector with each store. kAligned promises that `out`, the pitch
+// and `columns` are multiples of four elements.
+template <int kWidth, bool kAligned>
+DEVICE void store_fragment(const uint32_t* packed, void* out, int64_t pitch, int rows, int columns) {
+  const int lane = lane_index(), first = lane % 2 * 8 + lane % 4 / 2 * 4;
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    const int row = lane / 4 + 8 * h;
+    uint16_t* to = static_cast<uint16_t*>(out) + row * pitch + first;
+    const int room = row < rows ? columns - first : 0;
+#pragma unroll
+    for (int c = 0; c < kWidth; c += 16) {
+      const uint32_t left = packed[c / 4 + h], right = packed[c / 4 + 2 + h];
+      const uint32_t received = __shfl_xor_sync(kAllLanes, lane % 2 ? left : right, 1);
+      const uint2 four = lane % 2 ? uint2{received, right} : uint2{left, received};
+      if constexpr (kAligned) {
+        if (c < room) *reinterpret_cast<uint2*>(to + c) = four;
+      } else {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (c + i < room) to[c + i] = (i < 2 ? four.x : four.y) >> (i % 2 * 16);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace warpnet

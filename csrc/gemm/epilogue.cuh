@@ -1,0 +1,54 @@
+// What the portable GEMM kernels share: where a tile's columns come from, and what happens to a finished sum.
+#pragma once
+
+#include "common/activation.cuh"
+
+namespace warpnet {
+
+// The output columns of a tile that is kTileN weight rows wide. A gated tile is half gate rows, half up rows.
+template <int kTileN>
+__host__ DEVICE int output_width(const GemmParams& p) {
+  return p.gated ? kTileN / 2 : kTileN;
+}
+
+// The weight row behind column `index` of the tile that starts at output column `first`.
+// Columns past the edge, which are never stored, repeat the last row.
+template <int kTileN>
+DEVICE int weight_row(const GemmParams& p, int first, int index) {
+  const bool up = p.gated && index >= kTileN / 2;
+  return min(first + index - (up ? kTileN / 2 : 0), p.n - 1) + (up ? p.n : 0);
+}
+
+// Finishes and stores one element. `row` counts through the whole batch; `up` matters only to a gated weight.
+template <class T>
+DEVICE void finish_element(const GemmParams& p, int64_t row, int column, float sum, float up) {
+  const T* bias = static_cast<const T*>(p.bias);
+  float value[] = {sum + (bias ? float(bias[column]) : 0)};
+  activate<T>(p.activation, value);
+  if (p.gated) value[0] *= up + (bias ? float(bias[p.n + column]) : 0);
+  if (p.residual) value[0] += float(static_cast<const T*>(p.residual)[row * p.n + column]);
+  static_cast<T*>(p.out)[row * p.n + column] = T(value[0]);
+}
+
+// One block for each tile of each product. Blocks walk bands of tile rows, so that those running together share
+// operands in L2.
+template <int kTileM, int kTileN>
+struct TileGrid {
+  static constexpr int kBand = 16;
+  int product, row, column;
+
+  static int64_t blocks(const GemmParams& p) {
+    return int64_t(p.batch) * ceil_div(p.m, kTileM) * ceil_div(p.n, output_width<kTileN>(p));
+  }
+
+  DEVICE explicit TileGrid(const GemmParams& p) {
+    const int down = ceil_div(p.m, kTileM), across = ceil_div(p.n, output_width<kTileN>(p));
+    product = blockIdx.x / (down * across);
+    const int tile = blockIdx.x % (down * across), top = tile / (kBand * across) * kBand;
+    const int height = min(kBand, down - top), within = tile - top * across;
+    row = (top + within % height) * kTileM;
+    column = within / height * output_width<kTileN>(p);
+  }
+};
+
+}  // namespace warpnet

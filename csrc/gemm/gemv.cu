@@ -1,0 +1,79 @@
+// Matrix-vector products for 1 to 8 rows of x, bound by reading the weight once.
+//
+// A block takes 16 weight rows and its warps take turns along k. The weight is the 16-row operand of mma.sync and x
+// the 8-column one, so eight rows cost what one does. A dot product does not care about the order of k, so each lane
+// uses the 16 contiguous bytes it loaded as its own fragment, and nothing passes through shared memory until the
+// warps' sums are added, in a fixed order.
+#include "gemm/epilogue.cuh"
+
+namespace warpnet {
+namespace {
+
+constexpr int kRows = 16;
+constexpr int kLoads = 4;            // of each weight row, in flight for each lane
+constexpr int kTurn = 32 * kLoads;  // elements of k that a warp takes at a time
+
+template <class T, int kWarps>
+__global__ void __launch_bounds__(32 * kWarps, 24 / kWarps) gemv(const GemmParams p) {
+  __shared__ float partial[kWarps][kRows][8];
+  const int warp = warp_index(), group = lane_index() / 4, first = blockIdx.x * output_width<kRows>(p);
+  const int start = warp * kTurn + lane_index() % 4 * 8;
+  const T* top = static_cast<const T*>(p.weight) + int64_t(weight_row<kRows>(p, first, group)) * p.k;
+  const T* bottom = static_cast<const T*>(p.weight) + int64_t(weight_row<kRows>(p, first, group + 8)) * p.k;
+  const T* x = static_cast<const T*>(p.x) + int64_t(group) * p.k;
+
+  if (const int k = warp * kTurn + lane_index() % 4 * 32; p.weight_is_constant && k < p.k) {
+    prefetch_to_l2(top + k);
+    prefetch_to_l2(bottom + k);
+  }
+  wait_for_previous_kernel();
+
+  float sums[4] = {};
+  for (int turn = 0; turn + warp * kTurn < p.k; turn += kWarps * kTurn) {
+    uint4 a[kLoads] = {}, b[kLoads] = {}, v[kLoads] = {};
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      if (const int k = turn + start + 32 * i; k < p.k) {
+        a[i] = load_streaming(top + k);
+        b[i] = load_streaming(bottom + k);
+        if (group < p.m) v[i] = *reinterpret_cast<const uint4*>(x + k);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const uint32_t low[] = {a[i].x, b[i].x, a[i].y, b[i].y}, high[] = {a[i].z, b[i].z, a[i].w, b[i].w};
+      mma<T>(sums, low, v[i].x, v[i].y);
+      mma<T>(sums, high, v[i].z, v[i].w);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) partial[warp][group + i / 2 * 8][lane_index() % 4 * 2 + i % 2] = sums[i];
+  __syncthreads();
+
+  const int column = threadIdx.x % kRows, row = threadIdx.x / kRows;
+  if (row >= p.m || column >= output_width<kRows>(p) || first + column >= p.n) return;
+  float sum = 0, up = 0;
+#pragma unroll
+  for (int w = 0; w < kWarps; ++w) {
+    sum += partial[w][column][row];
+    up += partial[w][column % 8 + 8][row];
+  }
+  finish_element<T>(p, row, first + column, sum, up);
+}
+
+template <class T, int kWarps>
+void add() {
+  static_assert(32 * kWarps >= 8 * kRows, "one thread finishes each output");
+  add_launcher<T>("gemv_" + std::to_string(kWarps), +[](const GemmParams& p, Queue& queue) {
+    queue.launch(gemv<T, kWarps>, {ceil_div(p.n, output_width<kRows>(p)), 32 * kWarps}, p);
+  });
+}
+
+const bool registered = for_each_type<half, bfloat16>([](auto value) {
+  add<decltype(value), 4>();
+  add<decltype(value), 8>();
+  add<decltype(value), 16>();
+});
+
+}  // namespace
+}  // namespace warpnet

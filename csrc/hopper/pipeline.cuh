@@ -1,0 +1,144 @@
+// Named wrappers of the PTX instructions for mbarriers, the tensor copy engine (TMA) and warp specialisation.
+#pragma once
+
+#include <cuda.h>
+
+#include "common/cluster.cuh"
+
+namespace warpnet {
+
+constexpr int kMaxSharedBytes = 227 * 1024;
+
+// An mbarrier, by its shared address.
+struct Barrier {
+  static constexpr int kBytes = 8;
+  uint32_t address;
+
+  DEVICE Barrier operator[](int index) const { return {address + kBytes * index}; }
+
+  DEVICE void init(int arrivals) const { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)); }
+
+  DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+
+  DEVICE void arrive_at_peer(int rank) const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(address, rank)) : "memory");
+  }
+
+  // Arrives, and holds the phase open until this many bytes have landed.
+  DEVICE void expect(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+
+  // Returns once the phase of this parity has completed.
+  DEVICE void wait(uint32_t parity) const {
+    asm volatile(
+        "{\n.reg .pred done;\nretry:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra retry;\n}" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// A place in a ring of stages. Consumers wait for `full` at this parity and the producer for `empty` at the other,
+// so its first lap passes freely.
+struct Cursor {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  DEVICE void advance(int stages) {
+    if (++stage == stages) stage = 0, parity ^= 1;
+  }
+
+  DEVICE void skip(int count, int stages) {
+    parity ^= (stage + count) / stages % 2;
+    stage = (stage + count) % stages;
+  }
+};
+
+// Makes initialised barriers visible to the copy engine and, after a cluster barrier, to other blocks.
+DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Orders this thread's ordinary accesses to shared memory before those of the copy engine.
+DEVICE void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void named_barrier_wait(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+DEVICE void named_barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// True in one lane of a converged warp. The compiler knows that, and issues copies without looping over lanes.
+DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}" : "=r"(elected));
+  return elected;
+}
+
+template <int kRegisters>
+DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+DEVICE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+DEVICE void tma_load(uint32_t to, const CUtensorMap& map, Barrier full, int column, int row) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::"r"(to),
+               "l"(&map), "r"(full.address), "r"(column), "r"(row)
+               : "memory");
+}
+
+// Writes the box, and signals `full`, at the same addresses in both blocks of a pair.
+DEVICE void tma_load_to_pair(uint32_t to, const CUtensorMap& map, Barrier full, int column, int row) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1, {%3, %4}], [%2], %5;" ::"r"(to),
+      "l"(&map), "r"(full.address), "r"(column), "r"(row), "h"(uint16_t(3))
+      : "memory");
+}
+
+DEVICE void tma_load(uint32_t to, const CUtensorMap& map, Barrier full, int c0, int c1, int c2, int c3, int c4) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to),
+      "l"(&map), "r"(full.address), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4)
+      : "memory");
+}
+
+DEVICE void tma_prefetch_to_l2(const CUtensorMap& map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row) : "memory");
+}
+
+// Starts a store as a group of its own.
+DEVICE void tma_store(const CUtensorMap& map, uint32_t from, int column, int row) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];" ::"l"(&map), "r"(from), "r"(column),
+               "r"(row)
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;");
+}
+
+// Returns once all but this thread's latest kPending stores have read their source.
+template <int kPending>
+DEVICE void tma_store_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// Writes 16 bytes to another block and counts them on its barrier; both addresses come from peer_address.
+DEVICE void send_to_peer(uint32_t to, const float* values, uint32_t barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+               "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
+               : "memory");
+}
+
+DEVICE void store_matrices(uint32_t address, const uint32_t* r) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(r[0]), "r"(r[1]),
+               "r"(r[2]), "r"(r[3])
+               : "memory");
+}
+
+}  // namespace warpnet

@@ -1,0 +1,44 @@
+// Where a launcher sends its kernel: onto a stream, or into a graph.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+namespace warpnet {
+
+// Throws std::bad_alloc when the device is out of memory and std::runtime_error on any other failure.
+void check(cudaError_t status);
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+  int cluster = 1;
+};
+
+class Queue {
+ public:
+  explicit Queue(cudaStream_t stream) : stream_(stream) {}
+
+  // Nodes are added one by one rather than captured, since any thread's device-wide wait would break a capture.
+  // With `dependent`, a kernel may start before the last has ended and must call wait_for_previous_kernel.
+  Queue(cudaGraph_t graph, bool dependent) : graph_(graph), dependent_(dependent) {}
+
+  template <class... Args>
+  void launch(void (*kernel)(Args...), const Grid& grid, const Args&... args) {
+    void* pointers[] = {const_cast<Args*>(&args)...};
+    submit(reinterpret_cast<void*>(kernel), grid, pointers);
+  }
+
+ private:
+  void submit(void* kernel, const Grid& grid, void** args);
+  void add_node(void* kernel, const cudaLaunchConfig_t& config, void** args);
+
+  cudaStream_t stream_ = nullptr;
+  cudaGraph_t graph_ = nullptr;
+  cudaGraphNode_t last_ = nullptr;
+  bool dependent_ = false;
+};
+
+}  // namespace warpnet

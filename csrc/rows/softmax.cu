@@ -1,0 +1,139 @@
+// Softmax over rows, bound by memory bandwidth.
+//
+// A row is read once and held in registers as it was stored, kVectors vectors a thread; taking each exponential twice
+// is cheaper than doubling the registers. On sm_90 a cluster of up to eight blocks shares a vocabulary-wide row and
+// exchanges its totals through shared memory. Rows wider still take softmax_streaming, which reads them twice.
+#include "common/cluster.cuh"
+#include "rows/row.cuh"
+
+namespace warpnet {
+namespace {
+
+constexpr int kMaxCluster = 8;
+
+template <class T>
+DEVICE float exponential(float x) {
+  return sizeof(T) == 4 ? expf(x) : fast_exp2(x * kLog2E);
+}
+
+// The largest of some values, and the sum of their exponentials relative to it.
+template <class T>
+struct Total {
+  float peak = -3.4028234e38f, sum = 0;  // a finite floor, so that a row of -inf never meets inf - inf
+
+  DEVICE void raise(float higher) {
+    sum *= exponential<T>(peak - higher);
+    peak = higher;
+  }
+
+  template <int kVectors>
+  DEVICE void add(const Vector<T> (&vectors)[kVectors]) {
+    constexpr int kSize = Vector<T>::kSize;
+    float highest = peak;
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) highest = fmaxf(highest, vectors[v].max());
+    raise(highest);
+#pragma unroll
+    for (int i = 0; i < kVectors * kSize; ++i) sum += exponential<T>(vectors[i / kSize][i % kSize] - peak);
+  }
+
+  DEVICE void merge_lanes(int lanes) {
+    raise(lanes_reduce(peak, lanes, [](float a, float b) { return fmaxf(a, b); }));
+    sum = lanes_sum(sum, lanes);
+  }
+
+  // Gives every thread of the row the whole row's total.
+  DEVICE void merge_row(const RowParams& p) {
+    __shared__ float2 partial[kMaxCluster * kMaxRowThreads / 32];
+    merge_lanes(p.row_threads);
+    if (p.row_threads <= 32) return;
+    const int warps = p.row_threads / 32, slot = blockIdx.x % p.cluster * warps + threadIdx.x / 32;
+    if (p.cluster == 1) {
+      if (lane_index() == 0) partial[slot] = {peak, sum};
+      __syncthreads();
+    } else {
+#if __CUDA_ARCH__ >= 900
+      cluster_wait();  // every block has started, so its shared memory exists
+      if (lane_index() < p.cluster) store_to_peer(peer_address(shared_address(&partial[slot]), lane_index()), {peak, sum});
+      cluster_arrive();
+      cluster_wait();
+#endif
+    }
+    *this = {};
+    for (int i = lane_index(); i < warps * p.cluster; i += 32) {
+      raise(fmaxf(peak, partial[i].x));
+      sum += partial[i].y * exponential<T>(partial[i].x - peak);
+    }
+    merge_lanes(32);
+  }
+};
+
+template <class T, int kVectors>
+DEVICE void load(Vector<T> (&vectors)[kVectors], const RowParams& p, const RowShare<T>& share, int first) {
+  const T* row = static_cast<const T*>(p.sources[0]) + share.row * p.width;
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) {
+    const int column = first + v * share.step;
+    vectors[v] = column < share.width ? Vector<T>::load(row, column, share.width, -INFINITY) : Vector<T>::filled(-INFINITY);
+  }
+}
+
+template <class T, int kVectors>
+DEVICE void store(Vector<T> (&vectors)[kVectors], const Total<T>& total, const RowShare<T>& share, int first) {
+  const float inverse = total.sum == 0 ? 0 : 1 / total.sum;
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) {
+    if (first + v * share.step >= share.width) break;
+    vectors[v].forget_unpacked();
+    float values[Vector<T>::kSize];
+#pragma unroll
+    for (int i = 0; i < Vector<T>::kSize; ++i) values[i] = exponential<T>(vectors[v][i] - total.peak) * inverse;
+    Vector<T>::from(values).store(share.out, first + v * share.step, share.width);
+  }
+}
+
+template <class T, int kVectors>
+__global__ void __launch_bounds__(kMaxRowThreads, 2) softmax(const RowParams p) {
+#if __CUDA_ARCH__ >= 900
+  if (p.cluster > 1) cluster_arrive_relaxed();
+#endif
+  const RowShare<T> share(p);
+  wait_for_previous_kernel();
+  Vector<T> vectors[kVectors];
+  Total<T> total;
+  load(vectors, p, share, share.first);
+  total.add(vectors);
+  total.merge_row(p);
+  store(vectors, total, share, share.first);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kMaxRowThreads, 2) softmax_streaming(const RowParams p) {
+  const RowShare<T> share(p);
+  wait_for_previous_kernel();
+  Vector<T> vectors[4];
+  Total<T> total;
+  for (int first = share.first; first < share.width; first += 4 * share.step) {
+    load(vectors, p, share, first);
+    total.add(vectors);
+  }
+  total.merge_row(p);
+  for (int first = share.first; first < share.width; first += 4 * share.step) {
+    load(vectors, p, share, first);
+    store(vectors, total, share, first);
+  }
+}
+
+template <class T, int... kVectors>
+void add() {
+  (add_launcher<T>("softmax_" + std::to_string(kVectors),
+                   +[](const RowParams& p, Queue& queue) { queue.launch(softmax<T, kVectors>, row_grid(p), p); }),
+   ...);
+  add_launcher<T>("softmax_streaming",
+                  +[](const RowParams& p, Queue& queue) { queue.launch(softmax_streaming<T>, row_grid(p), p); });
+}
+
+const bool registered = for_each_type<float, half, bfloat16>([](auto value) { add<decltype(value), 1, 2, 3, 4, 8>(); });
+
+}  // namespace
+}  // namespace warpnet

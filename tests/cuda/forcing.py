@@ -1,0 +1,68 @@
+"""Every kernel that has rivals, and a way to make the backend take one of them."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+from warpnet.backends.cuda import choose_attention, choose_gemm, choose_rows, lower
+from warpnet.backends.cuda.settings import Target
+from warpnet.core.dtypes import FLOATS
+
+H100 = Target(multiprocessors=132, hopper=True, dependent_launch=True)
+_PLANS = {
+    "choose_gemm": choose_gemm.gemm_plans,
+    "choose_attention": choose_attention.attention_tiles,
+    "choose_rows": choose_rows.row_plans,
+}
+
+
+def _named(plans, problems):
+    return sorted(
+        {(plan.kernel, dtype) for dtype in FLOATS for problem in problems(dtype) for plan in plans(problem, H100)}
+    )
+
+
+# Pairs of kernel and dtype.
+GEMM_KERNELS = _named(
+    choose_gemm.gemm_plans, lambda t: [choose_gemm.Gemm(8, 512, 512, t, gated=g) for g in (False, True)]
+)
+ATTENTION_KERNELS = _named(choose_attention.attention_tiles, lambda t: [choose_attention.Attend(1, 8, 8, 1, 8, t)])
+ROW_KERNELS = _named(
+    choose_rows.row_plans, lambda t: [choose_rows.Rows(family, 1, 1) for family in ("norm", "softmax")]
+)
+
+
+def needs_hopper(kernel):
+    return any(word in kernel for word in ("cooperative", "pingpong", "split", "wgmma"))
+
+
+def tile_of(kernel):
+    return next(tile for tile in choose_attention.TILES if tile.kernel == kernel)
+
+
+@contextmanager
+def forced(kernel, variant=0, blocks=None):
+    """Use `kernel` for every problem that it can run, and yield the list of plans with which it was used.
+
+    `variant` picks among its schedules, such as cluster sizes. `blocks` caps the grid of a kernel whose blocks walk
+    from tile to tile, so that a small problem makes them do so.
+    """
+    used = []
+
+    def chooser(plans, usual):
+        def choose(problem, target):
+            matching = [plan for plan in plans(problem, target) if plan.kernel == kernel]
+            if not matching:
+                return usual(problem, target)
+            plan = matching[variant % len(matching)]
+            if blocks and getattr(plan, "band", 0):
+                plan = plan._replace(blocks=min(plan.blocks, blocks * plan.cluster), band=2)
+            used.append(plan)
+            return plan
+
+        return choose
+
+    choosers = {name: chooser(plans, getattr(lower, name)) for name, plans in _PLANS.items()}
+    if blocks:
+        choosers["attention_blocks"] = lambda *_: blocks
+    with mock.patch.multiple(lower, **choosers):
+        yield used

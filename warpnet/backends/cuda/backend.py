@@ -1,0 +1,117 @@
+"""The `Backend` of one GPU. Eager ops run on CuPy's current stream, with memory from CuPy's pool."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from warpnet.backends.cuda.compiled import Replayer
+from warpnet.backends.cuda.launch import Buffer, Launch, address
+from warpnet.backends.cuda.lower import Lowering
+from warpnet.backends.cuda.runner import CudaRunner
+from warpnet.backends.cuda.settings import Target, allowed
+from warpnet.backends.cuda.strides import is_contiguous
+from warpnet.core import dtypes
+from warpnet.core.dtypes import Array
+from warpnet.core.ops import Op
+from warpnet.core.program import Program
+from warpnet.core.tensor import Shape, Symbol, Tensor
+
+if TYPE_CHECKING:
+    from warpnet.backends.cuda.device import Device
+
+_DLPACK_CUDA = 2
+
+
+class CudaBackend:
+    """A tensor's memory is a `Buffer`."""
+
+    replays_graphs = True
+
+    def __init__(self, gpu: "Device", multiprocessors: int, *, hopper: bool) -> None:
+        self.gpu = gpu
+        self.name = f"cuda:{gpu.index}"
+        self._multiprocessors = multiprocessors
+        self._hopper = hopper
+
+    @property
+    def target(self) -> Target:
+        """What the card offers and `use_kernels` allows."""
+        hopper, dependent_launch = allowed.get()
+        return Target(self._multiprocessors, self._hopper and hopper, self._hopper and dependent_launch)
+
+    @property
+    def kernel_set(self) -> str:
+        """`"hopper"` or `"portable"`."""
+        return "hopper" if self.target.hopper else "portable"
+
+    def empty(self, shape: Shape, dtype: str, *, lasting: bool = False) -> Tensor:
+        """A tensor of arbitrary bits. Call it while the device is active."""
+        nbytes = math.prod(shape) * dtypes.NUMPY[dtype].itemsize
+        return Tensor(shape, dtype, self, self.gpu.allocate(nbytes, lasting=lasting))
+
+    def upload(self, array: Array, *, lasting: bool = False) -> Tensor:
+        with self.gpu.active():
+            tensor, stream = (
+                self.empty(array.shape, dtypes.NAMES[array.dtype], lasting=lasting),
+                self.gpu.current_stream(),
+            )
+            source = np.ascontiguousarray(array)
+            self.gpu.copy(address(tensor), source.ctypes.data, array.nbytes, stream)
+            self.gpu.wait(stream)  # the array may be pinned and change, and the tensor may be used on any stream
+            return tensor
+
+    def download(self, tensor: Tensor) -> Array:
+        array = np.empty(tensor.shape, dtypes.NUMPY[tensor.dtype])
+        with self.gpu.active():
+            stream = self.gpu.current_stream()
+            tensor._memory.use_on(stream)
+            self.gpu.copy(array.ctypes.data, address(tensor), array.nbytes, stream)
+            self.gpu.wait(stream)
+        return array
+
+    def execute(self, op: Op) -> Tensor:
+        lowering = Lowering(self.target, in_graph=False)
+        with self.gpu.active():
+            out = self.empty(*op.check())
+            lowering.add(op, out)
+            self._launch(lowering.launches)
+        return out
+
+    def _launch(self, launches: Sequence[Launch]) -> None:
+        stream = self.gpu.current_stream()
+        scratch: dict[Symbol, Buffer] = {}
+        for memory in {tensor._memory for launch in launches for tensor in launch.tensors()}:
+            if isinstance(memory, Symbol):
+                scratch[memory] = self.gpu.allocate(memory.nbytes)
+            else:
+                memory.use_on(stream)
+        placed = {symbol: buffer.address for symbol, buffer in scratch.items()}
+        self.gpu.launch([launch.bind(placed) for launch in launches], stream)
+
+    def replayer(self, program: Program) -> Replayer:
+        return Replayer(self, program)
+
+    def runner(self, function: Callable[..., Tensor]) -> CudaRunner:
+        return CudaRunner(self, function)
+
+    def dlpack_device(self) -> tuple[int, int]:
+        return _DLPACK_CUDA, self.gpu.index
+
+    def to_dlpack(self, tensor: Tensor, **options: Any) -> Any:
+        with self.gpu.active():
+            tensor._memory.use_on(self.gpu.current_stream())
+            return self.gpu.lend(tensor._memory, address(tensor), tensor.shape, tensor.dtype, options)
+
+    def from_dlpack(self, source: Any) -> Tensor:
+        with self.gpu.active():
+            memory, shape, strides, dtype = self.gpu.borrow(source)
+            memory.use_on(self.gpu.current_stream())
+            tensor = Tensor(shape, dtypes.resolve(dtype), self, memory)
+            if is_contiguous(shape, strides):
+                return tensor
+            out, lowering = self.empty(shape, tensor.dtype), Lowering(self.target, in_graph=False)
+            lowering.add_strided(out, tensor, strides)
+            self._launch(lowering.launches)
+            return out

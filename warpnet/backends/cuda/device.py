@@ -1,0 +1,125 @@
+"""One GPU's memory, streams and launches. This is the only module that imports CuPy, which does no arithmetic."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from types import ModuleType
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from warpnet.backends.cuda.launch import Bound, Buffer
+from warpnet.backends.cuda.probe import require_same_process
+from warpnet.core import dtypes
+from warpnet.core.dtypes import Array
+from warpnet.core.tensor import Shape
+from warpnet.errors import DeviceError, OutOfMemoryError, WarpNetError
+
+_MEMORY_ALLOCATION = 2  # cudaErrorMemoryAllocation
+
+
+class Device:
+    """Streams are CuPy's objects. Use every method inside `active`, but for `wait` and a graph's launch."""
+
+    def __init__(self, index: int, kernels: ModuleType) -> None:
+        self.index = index
+        self._kernels = kernels
+        self._on_loan: deque[tuple[Any, Any]] = deque()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Make this GPU current, and turn CUDA's failures into ours."""
+        require_same_process()
+        try:
+            with cupy.cuda.Device(self.index):
+                yield
+        except WarpNetError:
+            raise
+        except (RuntimeError, MemoryError) as error:
+            raise self.explain(error) from error
+
+    def explain(self, error: Exception) -> DeviceError:
+        """Our error for one of CUDA's."""
+        if isinstance(error, MemoryError) or getattr(error, "status", None) == _MEMORY_ALLOCATION:
+            return OutOfMemoryError(f"cuda:{self.index} is out of memory ({error}); free some, or use smaller inputs")
+        return DeviceError(f"cuda:{self.index} failed: {error}")
+
+    def allocate(self, nbytes: int, *, lasting: bool = False) -> Buffer:
+        """Memory from CuPy's pool, ordered by the current stream; or, if `lasting`, from the driver itself."""
+        self._return_loans()
+        nbytes = max(nbytes, 16)  # a null pointer means an absent operand
+        if not lasting:
+            memory = cupy.cuda.alloc(nbytes)
+            return Buffer(memory.ptr, memory)
+        try:
+            memory = cupy.cuda.Memory(nbytes)
+        except runtime.CUDARuntimeError:
+            cupy.get_default_memory_pool().free_all_blocks()
+            memory = cupy.cuda.Memory(nbytes)
+        return Buffer(memory.ptr, memory)
+
+    def allocate_pinned(self, nbytes: int) -> Array:
+        """Bytes on the host that kernels can reach at the same address."""
+        memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes, runtime.hostAllocPortable), 0)
+        return np.frombuffer(memory, np.uint8, nbytes)
+
+    def current_stream(self) -> Any:
+        return cupy.cuda.get_current_stream()
+
+    def new_stream(self) -> Any:
+        return cupy.cuda.Stream(non_blocking=True)
+
+    def wait(self, stream: Any) -> None:
+        """Block until `stream` has finished its work."""
+        try:
+            stream.synchronize()
+        except RuntimeError as error:
+            raise self.explain(error) from error
+
+    def copy(self, to: int, source: int, nbytes: int, stream: Any) -> None:
+        """Copy between any two addresses. Pageable host memory has been read, or written, when this returns."""
+        if nbytes:
+            runtime.memcpyAsync(to, source, nbytes, runtime.memcpyDefault, stream.ptr)
+
+    def launch(self, launches: Sequence[Bound], stream: Any) -> None:
+        self._kernels.launch(self.index, launches, stream.ptr)
+
+    def graph(self, launches: Sequence[Bound], dependent: bool) -> Callable[[int], None]:
+        """A function that runs `launches` as one CUDA graph on the stream with the given handle."""
+        launch: Callable[[int], None] = self._kernels.Graph(self.index, launches, dependent).launch
+        return launch
+
+    def lend(self, buffer: Buffer, address: int, shape: Shape, dtype: str, options: dict[str, Any]) -> Any:
+        """A DLPack capsule of part of `buffer`; the consumer's stream waits for the current one."""
+        numpy_dtype = dtypes.NUMPY[dtype]
+        memory = cupy.cuda.UnownedMemory(address, int(np.prod(shape)) * numpy_dtype.itemsize, buffer, self.index)
+        return cupy.ndarray(shape, numpy_dtype, cupy.cuda.MemoryPointer(memory, 0)).__dlpack__(**options)
+
+    def borrow(self, source: Any) -> tuple[Buffer, Shape, Shape, np.dtype[Any]]:
+        """The memory, shape, strides in elements and dtype of a DLPack array; the current stream waits for it."""
+        array = source if isinstance(source, cupy.ndarray) else cupy.from_dlpack(source)
+        strides = tuple(stride // array.dtype.itemsize for stride in array.strides)
+        return _Loan(array, self), array.shape, strides, array.dtype
+
+    def _return_loans(self) -> None:
+        with suppress(IndexError):
+            while True:
+                loan = self._on_loan.popleft()
+                if not loan[0].done:
+                    return self._on_loan.appendleft(loan)
+
+
+class _Loan(Buffer):
+    """Another library's memory. It may reuse it at once on another stream, so hold it until our kernels are done."""
+
+    def __init__(self, array: Any, device: Device) -> None:
+        super().__init__(array.data.ptr, array)
+        self.device = device
+
+    def __del__(self) -> None:
+        if self.last_stream is not None:
+            with suppress(Exception), self.device.active():  # CUDA may be gone, at exit or after a fork
+                self.device._on_loan.append((self.last_stream.record(), self.owner))
+                self.device._return_loans()

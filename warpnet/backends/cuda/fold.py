@@ -1,0 +1,111 @@
+"""Removes a norm that stands between linear layers by handing its work to them.
+
+csrc/hopper/epilogue.cuh has the algebra. The vectors that it needs are computed once from the weights, so this is
+only for programs whose weights never change.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from warpnet.backends.cuda.launch import is_constant
+from warpnet.core import dtypes
+from warpnet.core.operands import Norm
+from warpnet.core.ops import Linear, Map, Normalize, Op
+from warpnet.core.program import Program
+from warpnet.core.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class FoldedLinear(Linear):
+    """A `Linear` that does part of a norm's work."""
+
+    feeds: Norm | None = None  # store the result times this norm's weight, with its rows' statistics
+    takes: Norm | None = None  # x, or the residual, was stored that way
+    takes_residual: bool = False
+    shift: Tensor | None = None
+
+
+def _is(view: Tensor | None, result: Tensor) -> bool:
+    return (
+        view is not None
+        and view._memory is result._memory
+        and view.size == result.size
+        and view.shape[-1:] == result.shape[-1:]
+    )
+
+
+def _folded(op: Linear) -> FoldedLinear:
+    return op if isinstance(op, FoldedLinear) else FoldedLinear(**vars(op))
+
+
+class NormFolder:
+    """Folds the programs of one model, which share the derived vectors."""
+
+    def __init__(self) -> None:
+        self._vectors: dict[tuple[object, ...], tuple[Tensor, Tensor | None]] = {}
+
+    def fold(self, program: Program) -> Program:
+        """`program` without the norms that can be folded."""
+        ops: dict[int, Op] = {index: op for index, (op, _) in enumerate(program.steps)}
+        results = [result for _, result in program.steps]
+        makers = {result._memory: index for index, result in enumerate(results)}
+        readers = defaultdict(list)
+        for index, op in ops.items():
+            for tensor in op.inputs():
+                readers[tensor._memory].append(index)
+        kept = {output._memory for output in program.outputs}
+
+        for index, (op, result) in enumerate(program.steps):
+            if not (isinstance(op, Normalize) and self._suits(op)) or result._memory in kept:
+                continue
+            source = makers.get(op.x._memory, -1)
+            maker = ops.get(source)
+            if not (isinstance(maker, Linear) and _is(op.x, results[source])) or maker.gated or _folded(maker).feeds:
+                continue
+            # The norm's weight is multiplied into what is stored, so nothing else may read that.
+            if op.norm.weight is not None and (readers[op.x._memory] != [index] or op.x._memory in kept):
+                continue
+            takers = {reader: self._taker(ops[reader], op, result) for reader in readers[result._memory]}
+            if all(takers.values()):
+                ops.update({reader: taker for reader, taker in takers.items() if taker})
+                ops[source] = replace(_folded(maker), feeds=op.norm)
+                del ops[index]
+        return replace(program, steps=tuple((op, results[index]) for index, op in ops.items()))
+
+    @staticmethod
+    def _suits(op: Normalize) -> bool:
+        constant = all(map(is_constant, op.inputs()[1:]))
+        plain = op.norm.kind != "l2" and op.residual is None
+        return constant and plain and op.x.dtype != "float32" and op.x.size > 0 and op.x.shape[-1] % 64 == 0
+
+    def _taker(self, reader: Op, op: Normalize, result: Tensor) -> FoldedLinear | None:
+        """`reader` as it would take the norm's stored input in place of its result, if it can."""
+        if not isinstance(reader, Linear) or _folded(reader).takes:
+            return None
+        as_x, as_residual = _is(reader.x, result), _is(reader.residual, result)
+        reads_once = sum(tensor._memory is result._memory for tensor in reader.inputs()) == 1
+        constant = is_constant(reader.weight) and (reader.bias is None or is_constant(reader.bias))
+        if not (reads_once and constant and (as_x or (as_residual and not reader.activation and not reader.gated))):
+            return None
+        key = (reader.weight, reader.bias, op.norm, as_x)
+        if key not in self._vectors:
+            self._vectors[key] = self._derive(reader, op, as_x)
+        shift, bias = self._vectors[key]
+        taker = replace(_folded(reader), takes=op.norm, takes_residual=not as_x, shift=shift, bias=bias)
+        return replace(taker, x=op.x.reshape(reader.x.shape)) if as_x else replace(taker, residual=op.x)
+
+    @staticmethod
+    def _derive(reader: Linear, op: Normalize, as_x: bool) -> tuple[Tensor, Tensor | None]:
+        """The `shift` and `bias` with which `reader` takes the norm."""
+        gain, offset, bias = op.norm.weight, op.norm.bias, reader.bias
+        if gain is None:
+            gain = op.x._backend.upload(np.ones(op.x.shape[-1], dtypes.NUMPY[op.x.dtype]))
+        if as_x:
+            return Linear(gain, reader.weight).run(), bias if offset is None else Linear(
+                offset, reader.weight, bias
+            ).run()
+        if offset is None or bias is None:
+            return gain, bias or offset
+        return gain, Map(bias, "add", offset).run()
