@@ -53,6 +53,8 @@ def _gemm_plans(problem: Gemm, slack: float) -> list[Any]:
     hopper = _plausible(
         [plan for plan in plans if plan.blocks], lambda plan: choose_gemm._cost(plan, problem, target), slack
     )
+    hopper = sorted(hopper, key=lambda plan: choose_gemm._cost(plan, problem, target))[:40]
+    hopper += [plan._replace(rehearse=False) for plan in hopper[:6]]
     return hopper + [plan for plan in plans if "gemv" in plan.family]
 
 
@@ -127,7 +129,7 @@ def attention(draw: random.Random, count: int) -> Iterator[Timings]:
         )
         call = data.warpnet(lambda q, k, v, causal=shape.causal: wn.ops.attention(q, k, v, causal=causal))
         tiles = choose_attention.attention_tiles(problem, get_backend("cuda").target)
-        tiles = [tile for tile in tiles if "mma" in tile.family and tile.size in (shape.size, 128 * (shape.size == 96))]
+        tiles = [tile for tile in tiles if "mma" in tile.family and tile.size in (shape.size,)]
         yield (
             problem,
             timing.device_times({tile: _with("choose_attention", tile, call) for tile in tiles}, rounds=2, repeats=2),
@@ -146,7 +148,7 @@ def rows(draw: random.Random, count: int) -> Iterator[Timings]:
             yield problem, timing.device_times(calls, rounds=2, repeats=2)
 
 
-KINDS = {"gemm": (gemm, 200), "chain": (chain, 80), "attention": (attention, 80), "rows": (rows, 3)}
+KINDS = {"gemm": (gemm, 150), "chain": (chain, 60), "attention": (attention, 80), "rows": (rows, 3)}
 
 
 def main() -> None:

@@ -31,11 +31,14 @@ struct GemmParams {
   int batch;                // independent products, laid end to end (gemm_wmma, gemm_simt)
 
   // The Hopper kernels' schedule.
-  int blocks, cluster;
-  int band;    // gemm_persistent: cluster rows of tiles that are walked together, for reuse in L2
-  int stages;  // gemm_split: depth of the ring
+  int cluster;
+  int blocks, band;       // gemm_persistent: `band` rows of clusters are walked together, for reuse in L2
+  bool side_by_side;      // gemm_persistent: a pair of blocks shares x rather than the weight
+  int tile_rows, stages;  // gemm_split
+  bool rehearse;          // run the epilogue once on nothing while waiting, to have its code at hand
+  int vector_pitch;       // from a gate's bias or shift to the up projection's; vectors are whole, aligned pairs
 
-  // Norms folded into the Hopper kernels; hopper/epilogue.cuh has the algebra.
+  // Norms folded into the Hopper kernels; hopper/folded_norm.cuh has the algebra.
   const void *stats_in, *shift;
   int stats_in_parts;
   bool stats_scale_residual;  // they describe the residual, not x

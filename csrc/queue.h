@@ -15,6 +15,7 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   int cluster = 1;
+  int blocks_y = 1, blocks_z = 1;
 };
 
 class Queue {

@@ -111,7 +111,7 @@ DEVICE void attend(const AttentionParams& p, const QueryTile& tile, char* shared
       mask_scores(scores[s], p, tile, row + 16 * s, key);
       softmax[s].weigh(scores[s], kBiased ? kLog2E : p.scale * kLog2E);
       softmax[s].correct(out[s]);
-      pack_weights<T>(weights[s], scores[s]);
+      pack_all<T>(weights[s], scores[s]);  // as they lie, they are the left operand of P V
     }
 #pragma unroll
     for (int n = 0; n < C::kKeys; n += 16) {
@@ -156,12 +156,10 @@ void add(const std::string& name = "attention_mma") {
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
   using T = decltype(value);
   add<T, Tile<32, 64, 64, 4>>();
-  add<T, Tile<32, 128, 64, 2>>();
   add<T, Tile<64, 64, 64, 3>>();
   add<T, Tile<64, 128, 64, 2>>();
   add<T, Tile<96, 64, 64, 2>>();
   add<T, Tile<128, 64, 64, 2>>();
-  add<T, Tile<128, 128, 32, 2>>();
   add<T, Tile<64, 64, 64, 3>, true, true>("attention_biased");
   add<T, Tile<32, 64, 64, 3>, false, true>("attention_unaligned");
   add<T, Tile<128, 64, 32, 2>, false, true>("attention_unaligned");

@@ -81,11 +81,4 @@ struct OnlineSoftmax {
   }
 };
 
-// Weights as the left operand of the product with V: each four registers are 16 keys.
-template <class T, int kCount>
-DEVICE void pack_weights(uint32_t (&packed)[kCount / 2], const float (&weights)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; i += 2) packed[i / 2] = pack<T>(weights[i], weights[i + 1]);
-}
-
 }  // namespace warpnet

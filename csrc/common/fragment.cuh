@@ -21,27 +21,10 @@ DEVICE float quad_max(float x) {
   return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
 }
 
-// Elements `column` and `column + 1` of a 16-bit row of any alignment, with zeros from `width` on.
-DEVICE uint32_t load_pair(const void* row, int column, int width) {
-  const uint16_t* at = static_cast<const uint16_t*>(row) + column;
-  if (column + 1 < width && is_aligned(at, 4)) return *reinterpret_cast<const uint32_t*>(at);
-  return (column < width ? at[0] : 0) | (column + 1 < width ? at[1] << 16 : 0);
-}
-
-// Reads the first `rows` x `columns` of a packed 16 x kWidth fragment whose corner is `in`; the rest is left as it is.
-// kAligned promises that `in`, the pitch and `columns` are multiples of two elements.
-template <int kWidth, bool kAligned>
-DEVICE void load_fragment(uint32_t* packed, const void* in, int64_t pitch, int rows, int columns) {
-  const int first = lane_index() % 4 * 2;
+template <class T, int kCount>
+DEVICE void pack_all(uint32_t (&packed)[kCount / 2], const float (&values)[kCount]) {
 #pragma unroll
-  for (int h = 0; h < 2; ++h) {
-    const int row = lane_index() / 4 + 8 * h, room = row < rows ? columns - first : 0;
-    const uint16_t* from = static_cast<const uint16_t*>(in) + row * pitch + first;
-#pragma unroll
-    for (int c = 0; c < kWidth; c += 8) {
-      if (c < room) packed[c / 4 + h] = kAligned ? *reinterpret_cast<const uint32_t*>(from + c) : load_pair(from, c, room);
-    }
-  }
+  for (int i = 0; i < kCount; i += 2) packed[i / 2] = pack<T>(values[i], values[i + 1]);
 }
 
 // Writes the first `rows` x `columns` of a packed 16 x kWidth fragment whose corner is `out`. Neighbouring lanes swap

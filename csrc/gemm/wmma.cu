@@ -81,26 +81,27 @@ __global__ void __launch_bounds__(C::kThreads, 2) gemm_wmma(const GemmParams p) 
   const TileGrid<C::kSide, C::kSide> tile(p);
 
   // Each thread copies the same 16-byte column of every kRowStep-th row.
-  constexpr int kAcross = C::kDepth / 8, kRowStep = C::kThreads / kAcross, kCopies = C::kSide / kRowStep;
+  constexpr int kAcross = C::kDepth / 8, kRowStep = C::kThreads / kAcross;
   const int copy_row = threadIdx.x / kAcross, copy_column = threadIdx.x % kAcross * 8;
   const T* x = static_cast<const T*>(p.x) + int64_t(tile.product) * p.m * p.k;
   const T* weight = static_cast<const T*>(p.weight) + int64_t(tile.product) * p.n * p.k;
-  int x_rows[kCopies], weight_rows[kCopies];
-#pragma unroll
-  for (int i = 0; i < kCopies; ++i) {
-    x_rows[i] = min(tile.row + copy_row + i * kRowStep, p.m - 1);
-    weight_rows[i] = weight_row<C::kSide>(p, tile.column, copy_row + i * kRowStep);
-  }
-  const int slices = ceil_div(p.k, C::kDepth);
+  // Rows past the edge are filled with zeros. A gated tile's second half comes from n rows further on.
+  const int64_t row_step = int64_t(kRowStep) * p.k, half_step = int64_t(p.gated ? p.n : C::kSide / 2) * p.k;
+  const int x_rows = p.m - tile.row - copy_row, weight_rows = p.n - tile.column - copy_row;
+  x += int64_t(tile.row + copy_row) * p.k + copy_column;
+  weight += int64_t(tile.column + copy_row) * p.k + copy_column;
   const auto fetch = [&](int slice, int stage) {
-    const int k = slice * C::kDepth + copy_column;
+    const bool inside = slice * C::kDepth < p.k - copy_column;
     const uint32_t to = shared_address(ring + stage * C::kStageElements + copy_row * C::kPitch + copy_column);
+    const T *x_from = x, *weight_from = weight;
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      copy_async(to + i * kRowStep * C::kPitch * 2, x + k + int64_t(x_rows[i]) * p.k, k < p.k);
-      copy_async(to + (C::kSide + i * kRowStep) * C::kPitch * 2, weight + k + int64_t(weight_rows[i]) * p.k, k < p.k);
+    for (int r = 0; r < C::kSide; r += kRowStep, x_from += row_step, weight_from += row_step) {
+      if (r == C::kSide / 2) weight_from = weight + half_step;
+      copy_async(to + r * C::kPitch * 2, x_from, inside && r < x_rows);
+      copy_async(to + (C::kSide + r) * C::kPitch * 2, weight_from, inside && r - (r >= C::kSide / 2 && p.gated ? C::kSide / 2 : 0) < weight_rows);
     }
     copy_async_commit();
+    x += C::kDepth, weight += C::kDepth;
   };
 
   const int warp_row = warp_index() / 2 * (C::kSide / 2), warp_column = warp_index() % 2 * (C::kSide / 2);
@@ -127,7 +128,7 @@ __global__ void __launch_bounds__(C::kThreads, 2) gemm_wmma(const GemmParams p) 
 
   // Fragments are loaded one step ahead, so a stage is free to refill before its last products are done.
   constexpr int kSteps = C::kDepth / 16;
-  for (int slice = 0, stage = 0; slice < slices; ++slice) {
+  for (int slice = 0, stage = 0; slice * C::kDepth < p.k; ++slice) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if (step == kSteps - 1) {
@@ -161,16 +162,15 @@ __global__ void __launch_bounds__(C::kThreads, 2) gemm_wmma(const GemmParams p) 
 }
 
 template <class T, class C>
-void add(const std::string& name = "gemm_wmma") {
-  add_launcher<T>(tile_name(name, C::kSide, C::kSide), +[](const GemmParams& p, Queue& queue) {
+void add() {
+  add_launcher<T>(tile_name("gemm_wmma", C::kSide, C::kSide), +[](const GemmParams& p, Queue& queue) {
     queue.launch(gemm_wmma<T, C>, {TileGrid<C::kSide, C::kSide>::blocks(p), C::kThreads, C::kSharedBytes}, p);
   });
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
   using T = decltype(value);
-  add<T, Tile<128, 32, 4>>();
-  add<T, Tile<128, 64, 2>>("gemm_wmmadeep");
+  add<T, Tile<128, 64, 2>>();
   add<T, Tile<64, 64, 4>>();
 });
 

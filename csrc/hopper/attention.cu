@@ -147,7 +147,7 @@ class Consumer {
     if (!blocks) return;
     start_scores();
     weigh<0>(0, softmax_);
-    pack_weights<T>(weights_, scores_);
+    pack_all<T>(weights_, scores_);
 
     while (true) {
       for (int block = 1; block < blocks; ++block) {
@@ -198,9 +198,9 @@ class Consumer {
     weigh<1>(block, softmax);
     // This wait ends at once, and a sum is never negative. A loop that needs the sums is a wall that stops ptxas from
     // lifting the wait for P V above the softmax, which would undo the overlap.
-    shared_.v.full[values_.stage].wait(values_.parity ^ (softmax.sum[0] + softmax.sum[1] < 0));
+    shared_.v.full[values_.stage].wait(values_.parity ^ __any_sync(kAllLanes, softmax.sum[0] + softmax.sum[1] < 0));
     finish_output();
-    pack_weights<T>(weights_, scores_);
+    pack_all<T>(weights_, scores_);
   }
 
   DEVICE void start_scores() {
@@ -267,11 +267,11 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
   extern __shared__ __align__(1024) char memory[];
   const Shared<C> shared(memory);
   const int warp = warp_index();
-  if (threadIdx.x < Shared<C>::kAllStages) {
-    shared.q.full[threadIdx.x].init(1);
-    shared.q.empty[threadIdx.x].init(4 * C::kGroups);
+  if (warp == 0 && elect_one()) {
+    shared.q.full.template init_run<Shared<C>::kAllStages>(1);
+    shared.q.empty.template init_run<Shared<C>::kAllStages>(4 * C::kGroups);
     publish_barriers();
-  } else if (threadIdx.x == 128 * C::kGroups) {
+  } else if (warp == 4 * C::kGroups && elect_one()) {
     prefetch_map(maps.q.map);
     prefetch_map(maps.k.map);
     prefetch_map(maps.v.map);
@@ -302,9 +302,9 @@ void add() {
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
-  add<decltype(value), Tile<32, 64, 64, 4, 3>, Tile<32, 64, 128, 3, 2>, Tile<32, 128, 128, 4>, Tile<32, 192, 128, 4>,
-      Tile<64, 64, 64, 3, 3>, Tile<64, 64, 128, 2, 2>, Tile<64, 128, 128, 4>, Tile<64, 192, 128, 4>, Tile<64, 128, 192, 3>,
-      Tile<96, 128, 128, 3>, Tile<128, 64, 64, 2, 2>, Tile<128, 128, 128, 2>, Tile<128, 128, 160, 2>>();
+  add<decltype(value), Tile<32, 64, 64, 4, 3>, Tile<32, 64, 128, 3, 2>, Tile<32, 192, 128, 4>,
+      Tile<64, 64, 64, 3, 3>, Tile<64, 64, 128, 2, 2>, Tile<64, 128, 128, 4>, Tile<64, 192, 128, 4>, Tile<64, 128, 208, 3>,
+      Tile<96, 128, 128, 3>, Tile<128, 64, 64, 2, 2>, Tile<128, 128, 128, 2>>();
 });
 
 }  // namespace

@@ -1,167 +1,175 @@
-// What the Hopper GEMM kernels do to a warp's finished sums, a chunk of 16 x kWidth at a time.
+// What the Hopper GEMM kernels do to a warp's finished sums: bias, activation, gate, residual and folded norms.
 //
-// Besides bias, activation, gate and residual, it can stand in for a norm between two products. Write the norm of a
-// row y as r * (y - mean) * g + b, where r is the inverse deviation.
-//
-//   The product that makes y stores z = y * g (`gain`) and each chunk's mean and variance (`stats_out`).
-//   A product that takes the norm as x computes r * (z W^T) - r * mean * (g W^T) + (b W^T + bias).
-//   One that takes it as residual adds r * z - r * mean * g + (b + bias).
-//
-// In both cases the vector that multiplies the mean arrives as `shift`, and the constant terms as `bias`.
+// The sums leave in pieces of 16 rows by kChunk columns, through a loop that is deliberately not unrolled. Code that
+// runs once is fetched far more slowly than it executes, so its length, not its arithmetic, would set the time.
 #pragma once
 
 #include "common/activation.cuh"
-#include "common/fragment.cuh"
+#include "hopper/folded_norm.cuh"
+#include "hopper/output_stage.cuh"
+#include "hopper/wgmma.cuh"
 
 namespace warpnet {
 
-// The widest chunk that divides a tile; at most 64, since each lane carries two columns of every vector.
-constexpr int chunk_width(int columns) { return columns < 64 ? columns : columns % 64 ? 32 : 64; }
+// The columns that a kN-wide tile gives, and the widest chunk that divides them.
+template <int kN, bool kGated>
+struct OutputShape {
+  static constexpr int kOutN = kGated ? kN / 2 : kN;
+  static constexpr int kChunk = kOutN % 32 ? 16 : kOutN % 64 || kGated ? 32 : 64, kChunks = kOutN / kChunk;
+};
 
-// The folded norm of a lane's two rows.
-struct RowNorm {
-  float scale[2] = {1, 1}, shift[2] = {};
+// Calls `function` with `index`, which lies in [kFirst, kEnd), as a constant: registers cannot be indexed at run time.
+template <int kFirst, int kEnd, class Function>
+DEVICE void with_constant(int index, Function function) {
+  constexpr int kMiddle = (kFirst + kEnd) / 2;
+  if constexpr (kEnd - kFirst == 1) {
+    function(std::integral_constant<int, kFirst>{});
+  } else if (index < kMiddle) {
+    with_constant<kFirst, kMiddle>(index, function);
+  } else {
+    with_constant<kMiddle, kEnd>(index, function);
+  }
+}
 
-  // A quad's lanes share out the chunks' statistics. Means are taken relative to the first chunk's, so that their
-  // variance is not a difference of large squares.
-  DEVICE RowNorm(const GemmParams& p, int warp_row) {
-    if (!p.stats_in) return;
-    const float2* stats[2];
-    float origin[2], sum[2] = {}, squares[2] = {};
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      stats[h] = static_cast<const float2*>(p.stats_in) + min(warp_row + lane_index() / 4 + 8 * h, p.m - 1);
-      origin[h] = stats[h]->x;
-    }
-    constexpr int kInFlight = 6;
+// A warp has 16 rows in each of kSlabs slabs, which lie 64 rows apart.
+template <class T, int kN, bool kGated, int kSlabs, int kSlots>
+class Epilogue {
+  using Shape = OutputShape<kN, kGated>;
+  static constexpr int kChunk = Shape::kChunk, kChunks = Shape::kChunks, kCount = kChunk / 2, kPieces = kSlabs * kChunks;
+  static_assert(kSlabs <= 2 && kSlots <= kPieces && (kSlots >= 2 || kPieces == 1));
+
+ public:
+  DEVICE Epilogue(const GemmParams& p, const OutputMaps& maps, char* slots, Barrier landed)
+      : p_(p), output_(p, maps, slots, landed) {}
+
+  // Starts fetching all that `finish` will read, so that it arrives during the main loop. A rehearsal takes one piece
+  // that lies outside the output; it touches no memory, and leaves the code in the instruction cache.
+  DEVICE void prepare(int row, int column, bool rehearsal) {
+    row_ = rehearsal ? p_.m : row;
+    column_ = rehearsal ? p_.n + 7 & ~7 : column;
+    pieces_ = rehearsal ? 1 : kPieces;
+    if (p_.residual) {
 #pragma unroll 1
-    for (int first = lane_index() % 4; first < p.stats_in_parts; first += 4 * kInFlight) {
-      float2 parts[2 * kInFlight];
-#pragma unroll
-      for (int i = 0; i < 2 * kInFlight; ++i) {
-        if (first + i / 2 * 4 < p.stats_in_parts) parts[i] = stats[i % 2][int64_t(first + i / 2 * 4) * p.m];
-      }
-#pragma unroll
-      for (int i = 0; i < 2 * kInFlight; ++i) {
-        if (first + i / 2 * 4 >= p.stats_in_parts) continue;
-        const float distance = parts[i].x - origin[i % 2];
-        sum[i % 2] += distance;
-        squares[i % 2] += distance * distance + parts[i].y;
-      }
+      for (int piece = 0; piece < min(kSlots, pieces_); ++piece) output_.prefetch(piece, row_of(piece), column_of(piece));
     }
-    const float share = fast_reciprocal(p.stats_in_parts);
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const float distance = quad_sum(sum[h]) * share, mean = origin[h] + distance;
-      scale[h] = rsqrtf(max_or_nan(quad_sum(squares[h]) * share - distance * distance, 0) + p.eps);
-      shift[h] = -mean * scale[h];
-    }
+    load_vector(bias_, p_.bias);
+    load_vector(shift_, p_.shift);
+    if constexpr (!kGated) load_vector(gain_, p_.gain);
+    if (p_.stats_in) norm_ = read_statistics<2 / kSlabs>(p_, row_ + lane_index() % 16 + lane_index() / 16 % kSlabs * 64);
   }
 
-  RowNorm() = default;
-};
-
-// A chunk of each per-column vector. Lane l holds columns 2l and 2l + 1 and hands them round by shuffles, so they
-// can be fetched before the main loop at the price of one register each.
-struct Columns {
-  uint32_t bias = 0, shift = 0, gain = 0;
-
-  // `offset` is n for the up half of a gated weight.
-  DEVICE Columns(const GemmParams& p, int column, int offset = 0) {
-    column += 2 * lane_index();
-    if (p.bias) bias = load_pair(static_cast<const uint16_t*>(p.bias) + offset, column, p.n);
-    if (p.shift) shift = load_pair(static_cast<const uint16_t*>(p.shift) + offset, column, p.n);
-    if (p.gain) gain = load_pair(p.gain, column, p.n);
-  }
-
-  Columns() = default;
-
-  // The two columns of `vector` behind values i and i + 1.
-  template <class T>
-  static DEVICE float2 at(uint32_t vector, int i) {
-    return unpack<T>(__shfl_sync(kAllLanes, vector, i / 4 * 4 + lane_index() % 4));
-  }
-};
-
-template <class T, int kWidth>
-struct Chunk {
-  static constexpr int kCount = kWidth / 2;
-  float values[kCount];
-
-  // The sums with their bias, and the folded norm's terms.
-  DEVICE Chunk(const GemmParams& p, const float* sums, const RowNorm& norm, const Columns& columns) {
+  DEVICE void finish(const float (&sums)[kSlabs][kN / 2]) {
+#pragma unroll 1
+    for (int piece = 0; piece < pieces_; ++piece) {
+      float values[kHalves][kCount];
+      uint32_t bias[kHalves], shift[kHalves], gain;
+      with_constant<0, kPieces>(piece, [&](auto constant) {
+        constexpr int kSlab = constant / kChunks, kIndex = constant % kChunks;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = sums[i];
-    if (p.stats_in) {
-      const float scale[] = {p.stats_scale_residual ? 1 : norm.scale[0], p.stats_scale_residual ? 1 : norm.scale[1]};
+        for (int h = 0; h < kHalves; ++h) {
 #pragma unroll
-      for (int i = 0; i < kCount; i += 4) {
-        const float2 bias = Columns::at<T>(columns.bias, i), shift = Columns::at<T>(columns.shift, i);
-#pragma unroll
-        for (int h = 0; h < 2; ++h) {
-          values[i + 2 * h] = values[i + 2 * h] * scale[h] + (norm.shift[h] * shift.x + bias.x);
-          values[i + 2 * h + 1] = values[i + 2 * h + 1] * scale[h] + (norm.shift[h] * shift.y + bias.y);
+          for (int i = 0; i < kCount; ++i) values[h][i] = sums[kSlab][(h * kChunks + kIndex) * kCount + i];
+          pin(values[h]);  // keeps this a branch rather than a select for every value
+          bias[h] = bias_[h][kIndex], shift[h] = shift_[h][kIndex];
         }
-      }
-    } else if (p.bias) {
-      with_columns(columns.bias, [](float& value, float bias) { value += bias; });
+        gain = gain_[0][kIndex];
+      });
+      finish_piece(piece, values, bias, shift, gain);
     }
   }
 
-  DEVICE void gate(const Chunk& up) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] *= up.values[i];
-  }
-
-  DEVICE void add_residual(const GemmParams& p, const uint32_t* packed, const RowNorm& norm) {
-#pragma unroll
-    for (int i = 0; i < kCount; i += 2) {
-      const float scale = p.stats_scale_residual ? norm.scale[half_of(i)] : 1;
-      const float2 residual = unpack<T>(packed[i / 2]);
-      values[i] += residual.x * scale;
-      values[i + 1] += residual.y * scale;
-    }
-  }
-
-  // Records the statistics for a folded norm, applies its gain and rounds.
-  DEVICE void finish(const GemmParams& p, const Columns& columns, int warp_row, int column, uint32_t* packed) {
-    if (p.stats_out) {
-      record_statistics(p, warp_row, column);
-      if (p.gain) with_columns(columns.gain, [](float& value, float gain) { value *= gain; });
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; i += 2) packed[i / 2] = pack<T>(values[i], values[i + 1]);
-  }
+  DEVICE void drain() const { output_.drain(); }
 
  private:
-  template <class Function>
-  DEVICE void with_columns(uint32_t vector, Function function) {
+  static constexpr int kHalves = kGated ? 2 : 1;  // the gate, then the up projection
+  // A per-column vector. Lane l holds columns 2l and 2l + 1 of each chunk and hands them round by shuffles.
+  using Columns = uint32_t[kHalves][kChunks];
+
+  DEVICE int row_of(int piece) const { return row_ + (piece >= kChunks && kSlabs > 1 ? 64 : 0); }
+  DEVICE int column_of(int piece) const { return column_ + (piece >= kChunks && kSlabs > 1 ? piece - kChunks : piece) * kChunk; }
+
+  DEVICE void load_vector(Columns& columns, const void* vector) const {
+    if (!vector) return;
+    const int first = column_ + 2 * lane_index();
 #pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      const float2 pair = Columns::at<T>(vector, i);
+    for (int h = 0; h < kHalves; ++h) {
+      const uint16_t* from = static_cast<const uint16_t*>(vector) + h * p_.vector_pitch + first;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) function(values[i + j], j % 2 ? pair.y : pair.x);
+      for (int c = 0; c < kChunks; ++c) {
+        if (c * kChunk < p_.n - first) columns[h][c] = *reinterpret_cast<const uint32_t*>(from + c * kChunk);
+      }
     }
   }
 
-  // stats_out is [n / kWidth, m] pairs of mean and variance. An RMS norm takes its squares about zero.
-  DEVICE void record_statistics(const GemmParams& p, int warp_row, int column) const {
-    float mean[2], partial[4] = {}, squares[4] = {};
+  // Calls `function` with each value's index and its column's element of `vector`.
+  template <class Function>
+  static DEVICE void with_columns(uint32_t vector, Function function) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) partial[i % 4] += values[i];
+    for (int i = 0; i < kCount; i += 4) {
+      const float2 pair = unpack<T>(__shfl_sync(kAllLanes, vector, i + lane_index() % 4));
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      mean[h] = quad_sum(partial[2 * h] + partial[2 * h + 1]) * (p.norm == NormKind::kLayer ? 1.f / kWidth : 0);
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) squares[i % 4] += (values[i] - mean[half_of(i)]) * (values[i] - mean[half_of(i)]);
-    const float2 top{mean[0], quad_sum(squares[0] + squares[1]) * (1.f / kWidth)};
-    const float2 bottom{mean[1], quad_sum(squares[2] + squares[3]) * (1.f / kWidth)};
-    const int row = warp_row + lane_index() / 4 + lane_index() % 2 * 8;
-    if (lane_index() % 4 < 2 && row < p.m && column < p.n) {
-      static_cast<float2*>(p.stats_out)[int64_t(column / kWidth) * p.m + row] = lane_index() % 2 ? bottom : top;
+      for (int j = 0; j < 4; ++j) function(i + j, j % 2 ? pair.y : pair.x);
     }
   }
+
+  DEVICE void finish_piece(int piece, float (&halves)[kHalves][kCount], const uint32_t* bias, const uint32_t* shift, uint32_t gain) {
+    const int row = row_of(piece), column = column_of(piece);
+    float residual_scale[2] = {1, 1};
+    if (p_.stats_in) {
+      float scale[2], mean_scale[2];
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        const int holder = (row - row_) / 4 + 8 * h + lane_index() / 4;
+        const float r = __shfl_sync(kAllLanes, norm_.x, holder);
+        mean_scale[h] = __shfl_sync(kAllLanes, norm_.y, holder);
+        scale[h] = p_.stats_scale_residual ? 1 : r;
+        residual_scale[h] = p_.stats_scale_residual ? r : 1;
+      }
+#pragma unroll
+      for (int h = 0; h < kHalves; ++h) {
+        with_columns(bias[h], [&](int i, float term) { halves[h][i] = halves[h][i] * scale[half_of(i)] + term; });
+        with_columns(shift[h], [&](int i, float term) { halves[h][i] += mean_scale[half_of(i)] * term; });
+      }
+    } else if (p_.bias) {
+#pragma unroll
+      for (int h = 0; h < kHalves; ++h) with_columns(bias[h], [&](int i, float term) { halves[h][i] += term; });
+    }
+
+    float(&values)[kCount] = halves[0];
+    activate<T>(p_.activation, values);
+    if constexpr (kGated) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] *= halves[1][i];
+    }
+    uint32_t packed[kCount / 2];
+    if (p_.residual) {
+      output_.read_residual(row, column, packed);
+#pragma unroll
+      for (int i = 0; i < kCount; i += 2) {
+        const float2 residual = unpack<T>(packed[i / 2]);
+        values[i] += residual.x * residual_scale[half_of(i)];
+        values[i + 1] += residual.y * residual_scale[half_of(i)];
+      }
+      // The last piece's slot has had time to empty.
+      if (const int later = piece + kSlots - 1; kSlots < kPieces && piece > 0 && later < kPieces) {
+        output_.prefetch(kSlots - 1, row_of(later), column_of(later));
+      }
+    }
+    float2 statistics;
+    if (!kGated && p_.stats_out) {
+      statistics = take_statistics(p_, values);
+      if (p_.gain) with_columns(gain, [&](int i, float factor) { values[i] *= factor; });
+    }
+    pack_all<T>(packed, values);
+    output_.write(row, column, packed);
+    if (!kGated && p_.stats_out) write_statistics<kChunk>(p_, statistics, row, column);  // after the fence, which would wait for it
+  }
+
+  const GemmParams& p_;
+  OutputStage<kChunk, kSlots> output_;
+  int row_, column_, pieces_;
+  Columns bias_ = {}, shift_ = {}, gain_ = {};
+  float2 norm_ = {};
 };
 
 }  // namespace warpnet

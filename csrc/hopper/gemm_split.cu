@@ -1,85 +1,94 @@
-// The GEMM for problems too small to fill the card with large tiles: one 64-row tile for each block, or for each
-// cluster of blocks that split k between them.
+// The GEMM for problems too small to give every SM a large tile: one tile for each block, or for each cluster of
+// blocks that split k between them.
 //
-// Such a product takes a few microseconds, most of it latency, so the kernel is built to start early: its blocks are
-// small enough to sit beside the previous kernel's, and they fetch the weight into the ring, and what does not fit into
-// L2, before waiting for it. One warp produces and one warpgroup consumes. Each consumer warp's 16 rows belong to one
-// block of the cluster; the others send it their sums through shared memory, and it adds them in a fixed order.
-// With few rows and a large weight, memory bandwidth is the bound; otherwise the rate at which one SM can read L2.
+// One warp produces, and one to three warpgroups consume 64 rows each. Each consumer warp's 16 rows belong to one block
+// of the cluster; the others send it their sums through shared memory, and it adds them in a fixed order.
+//
+// The smallest products take a few microseconds, most of it latency, so the kernel is built to start early: a block can
+// be small enough to sit beside the previous kernel's, and it fetches the weight into the ring, and what does not fit
+// into L2, before waiting. With few rows and a large weight, memory bandwidth is the bound; otherwise the rate at which
+// one SM can read L2.
 #include <algorithm>
 
 #include "hopper/epilogue.cuh"
-#include "hopper/tensor_map.cuh"
-#include "hopper/wgmma.cuh"
 
 namespace warpnet {
 namespace {
 
-constexpr int kThreads = 160, kM = 64, kDepth = 64, kRowBytes = 2 * kDepth;
-constexpr int kMaxStages = 32, kBarrierBytes = 1024;
+constexpr int kMaxStages = 24, kMaxWarps = 12, kBarrierBytes = 1024;
 constexpr int kPrefetchBytes = 96 * 1024;  // into L2, for each block: about what memory delivers in a kernel's time
+
+template <int kN_, bool kGated_>
+struct Tile : OutputShape<kN_, kGated_> {
+  static constexpr int kN = kN_, kMaxGroups = kN > 96 ? 2 : 3;
+  static constexpr bool kGated = kGated_;
+  static constexpr int kWarpOutputBytes = OutputStage<Tile::kChunk, Tile::kChunks>::kBytes, kWarpSumBytes = 16 * kN * 4;
+  static_assert((2 * kMaxStages + kMaxWarps * (1 + Tile::kChunks)) * Barrier::kBytes <= kBarrierBytes);
+};
 
 struct Maps {
   CUtensorMap x, weight;
+  OutputMaps output;
 };
 
-// Shared memory holds the barriers, the ring and the inboxes for other blocks' sums. A stage has only the rows of x
-// that exist; wgmma reads on into what follows, which spoils only rows that are never stored.
-template <int kN>
+// Shared memory holds the barriers, the output slots, the ring and the inboxes for other blocks' sums. A stage has only
+// the rows of x that exist; wgmma reads on into what follows, which spoils only rows that are never stored.
 struct Layout {
-  static constexpr int kWarpSumBytes = 16 * kN * 4;
-  int x_rows, stage_bytes, inboxes;
+  int x_rows, stage_bytes, ring, inboxes, bytes;
+  int slices, slices_each;
+  int reciprocal;  // of the cluster's size, times 256 and rounded up: exact for dividing a warp's index
 
-  __host__ DEVICE explicit Layout(const GemmParams& p)
-      : x_rows(std::min(ceil_div(p.m, 8) * 8, +kM)), stage_bytes((x_rows + kN) * kRowBytes), inboxes(kBarrierBytes + p.stages * stage_bytes) {}
-
-  int bytes(const GemmParams& p) const {
-    const int inbox_bytes = ceil_div(ceil_div(x_rows, 16), p.cluster) * (p.cluster - 1) * kWarpSumBytes;
-    return inboxes + std::max(inbox_bytes, kM * kRowBytes - stage_bytes);
+  template <class C>
+  Layout(const GemmParams& p, C) : slices(ceil_div(p.k, kSlice)), slices_each(ceil_div(slices, p.cluster)), reciprocal(ceil_div(256, p.cluster)) {
+    x_rows = std::min(ceil_div(p.m, 8) * 8, p.tile_rows);
+    const int owned = ceil_div(ceil_div(x_rows, 16), p.cluster);  // warps that finish rows, in one block
+    stage_bytes = (x_rows + C::kN) * kSliceBytes;
+    ring = kBarrierBytes + ceil_div(owned * C::kWarpOutputBytes, 1024) * 1024;
+    inboxes = ring + p.stages * stage_bytes;
+    bytes = inboxes + std::max(owned * (p.cluster - 1) * C::kWarpSumBytes, p.tile_rows * kSliceBytes - stage_bytes);
   }
 };
 
-// One block's place in the problem and in shared memory.
-template <int kN, bool kGated>
-struct Block : Layout<kN> {
-  static constexpr int kOutN = kGated ? kN / 2 : kN;
+// One block's place in the problem and in shared memory. The grid is (rank in the cluster, tile row, tile column).
+struct Block {
+  const Layout& layout;
   uint32_t base;
-  int rank, row, column, first_slice, slices;
+  int row, column, first_slice, slices;
 
-  DEVICE Block(const GemmParams& p, uint32_t base) : Layout<kN>(p), base(base), rank(blockIdx.x % p.cluster) {
-    const unsigned tile = blockIdx.x / p.cluster, down = ceil_div(p.m, kM), all = ceil_div(p.k, kDepth);
-    row = tile % down * kM;
-    column = tile / down * kOutN;
-    first_slice = all * rank / p.cluster;
-    slices = all * (rank + 1) / p.cluster - first_slice;
-  }
+  DEVICE Block(const GemmParams& p, const Layout& layout, uint32_t base, int out_n)
+      : layout(layout), base(base), row(blockIdx.y * p.tile_rows), column(blockIdx.z * out_n),
+        first_slice(blockIdx.x * layout.slices_each), slices(min(layout.slices_each, layout.slices - first_slice)) {}
 
-  DEVICE uint32_t x(int stage) const { return base + kBarrierBytes + stage * this->stage_bytes; }
-  DEVICE uint32_t weight(int stage) const { return x(stage) + this->x_rows * kRowBytes; }
+  DEVICE uint32_t x(int stage) const { return base + layout.ring + stage * layout.stage_bytes; }
+  DEVICE uint32_t weight(int stage) const { return x(stage) + layout.x_rows * kSliceBytes; }
   DEVICE Barrier full(int stage) const { return Barrier{base}[stage]; }
   DEVICE Barrier empty(int stage) const { return full(kMaxStages + stage); }
   DEVICE Barrier sums_landed(int warp) const { return full(2 * kMaxStages + warp); }
+  DEVICE Barrier residual_landed(int slot) const { return sums_landed(kMaxWarps + slot); }
 };
 
-template <int kN, bool kGated>
-DEVICE void produce(const GemmParams& p, const Maps& maps, const Block<kN, kGated>& block) {
-  const auto depth = [&](int slice) { return (block.first_slice + slice) * kDepth; };
+template <class C>
+DEVICE void produce(const GemmParams& p, const Maps& maps, const Block& block) {
+  const auto depth = [&](int slice) { return (block.first_slice + slice) * kSlice; };
   const auto start_stage = [&](int stage, int slice) {
-    block.full(stage).expect(block.stage_bytes);
+    block.full(stage).expect(block.layout.stage_bytes);
     tma_load(block.weight(stage), maps.weight, block.full(stage), depth(slice), block.column);
-    if (kGated) tma_load(block.weight(stage) + kN / 2 * kRowBytes, maps.weight, block.full(stage), depth(slice), p.n + block.column);
+    if (C::kGated) tma_load(block.weight(stage) + C::kOutN * kSliceBytes, maps.weight, block.full(stage), depth(slice), p.n + block.column);
   };
-  const int started = p.weight_is_constant ? min(block.slices, p.stages) : 0;
-  for (int slice = 0; slice < started; ++slice) start_stage(slice, slice);
-  if (started && block.row == 0) {
-    for (int slice = started; slice < min(block.slices, started + kPrefetchBytes / (kN * kRowBytes)); ++slice) {
+  int started = 0;
+  if (p.weight_is_constant) {
+#pragma unroll 1
+    for (; started < min(block.slices, p.stages); ++started) start_stage(started, started);
+#pragma unroll 1
+    for (int slice = started; blockIdx.y == 0 && slice < min(block.slices, started + kPrefetchBytes / (C::kN * kSliceBytes)); ++slice) {
       tma_prefetch_to_l2(maps.weight, depth(slice), block.column);
-      if (kGated) tma_prefetch_to_l2(maps.weight, depth(slice), p.n + block.column);
+      if (C::kGated) tma_prefetch_to_l2(maps.weight, depth(slice), p.n + block.column);
     }
   }
   wait_for_previous_kernel();
 
   Cursor at;
+#pragma unroll 1
   for (int slice = 0; slice < block.slices; ++slice, at.advance(p.stages)) {
     if (slice >= p.stages) block.empty(at.stage).wait(at.parity ^ 1);
     if (slice >= started) start_stage(at.stage, slice);
@@ -87,137 +96,114 @@ DEVICE void produce(const GemmParams& p, const Maps& maps, const Block<kN, kGate
   }
 }
 
-// Leaves the cluster's total in the warp that owns these rows; the others send theirs.
-template <int kN, bool kGated>
-DEVICE void add_across_cluster(const GemmParams& p, const Block<kN, kGated>& block, char* shared, int warp, float (&sums)[kN / 2]) {
-  constexpr int kBytes = Layout<kN>::kWarpSumBytes;
-  const int owner = warp % p.cluster, inbox = block.inboxes + warp / p.cluster * (p.cluster - 1) * kBytes + 16 * lane_index();
-  if (block.rank != owner) {
-    const uint32_t to = peer_address(block.base + inbox + (block.rank - (block.rank > owner)) * kBytes, owner);
+// Leaves the cluster's total in the block `owner`, of whose finishing warps this is the `place`-th.
+template <class C>
+DEVICE void add_across_cluster(const GemmParams& p, const Block& block, char* shared, int warp, int owner, int place, float (&sums)[C::kN / 2]) {
+  const int rank = blockIdx.x, inbox = block.layout.inboxes + place * (p.cluster - 1) * C::kWarpSumBytes + 16 * lane_index();
+  if (rank != owner) {
+    const uint32_t to = peer_address(block.base + inbox + (rank - (rank > owner)) * C::kWarpSumBytes, owner);
     const uint32_t landed = peer_address(block.sums_landed(warp).address, owner);
 #pragma unroll
-    for (int i = 0; i < kN / 2; i += 4) send_to_peer(to + 128 * i, &sums[i], landed);
+    for (int i = 0; i < C::kN / 2; i += 4) send_to_peer(to + 128 * i, &sums[i], landed);
     return;
   }
-  if (lane_index() == 0) block.sums_landed(warp).expect((p.cluster - 1) * kBytes);
+  if (lane_index() == 0) block.sums_landed(warp).expect((p.cluster - 1) * C::kWarpSumBytes);
   block.sums_landed(warp).wait(0);
 #pragma unroll 1
   for (int peer = 0; peer < p.cluster - 1; ++peer) {
 #pragma unroll
-    for (int i = 0; i < kN / 2; i += 4) {
-      const auto part = Vector<float>::load(reinterpret_cast<const float*>(shared + inbox + peer * kBytes + 128 * i));
+    for (int i = 0; i < C::kN / 2; i += 4) {
+      const auto part = Vector<float>::load(reinterpret_cast<const float*>(shared + inbox + peer * C::kWarpSumBytes + 128 * i));
 #pragma unroll
       for (int j = 0; j < 4; ++j) sums[i + j] += part[j];
     }
   }
 }
 
-template <class T, int kN, bool kGated>
-DEVICE void consume(const GemmParams& p, const Block<kN, kGated>& block, char* shared, int warp) {
-  constexpr int kOutN = Block<kN, kGated>::kOutN, kChunk = chunk_width(kOutN), kChunks = kOutN / kChunk, kCount = kChunk / 2;
-  const int row = block.row + 16 * warp;
-  const bool finishes = row < p.m && warp % p.cluster == block.rank;
-  const bool aligned = p.n % 4 == 0 && is_aligned(p.out, 8) && is_aligned(p.residual, 4);
-  wait_for_previous_kernel();
+template <class T, class C>
+DEVICE void consume(const GemmParams& p, const Maps& maps, const Block& block, char* shared, int warp) {
+  const int row = block.row + 16 * warp, place = warp * block.layout.reciprocal >> 8, owner = warp - place * p.cluster;
+  const bool finishes = row < p.m && owner == blockIdx.x;
+  Epilogue<T, C::kN, C::kGated, 1, C::kChunks> epilogue(p, maps.output, shared + kBarrierBytes + place * C::kWarpOutputBytes,
+                                                        block.residual_landed(warp * C::kChunks));
+  named_barrier_wait(0, blockDim.x);
 
-  // Everything that the epilogue reads is fetched while the first slices of x are on their way.
-  Columns columns[kChunks], up_columns[kChunks];
-  uint32_t packed[kOutN / 4] = {};
-  RowNorm norm;
-  if (finishes) {
-#pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      columns[c] = Columns(p, block.column + c * kChunk);
-      if (kGated) up_columns[c] = Columns(p, block.column + c * kChunk, p.n);
-    }
-    if (p.residual) {
-      const T* corner = static_cast<const T*>(p.residual) + int64_t(row) * p.n + block.column;
-      if (aligned) {
-        load_fragment<kOutN, true>(packed, corner, p.n, p.m - row, p.n - block.column);
-      } else {
-        load_fragment<kOutN, false>(packed, corner, p.n, p.m - row, p.n - block.column);
+  float sums[1][C::kN / 2];
+#pragma unroll 1
+  for (int passes = p.rehearse ? 2 : 1; passes; --passes) {
+    const bool rehearsal = passes == 2;
+    if (!rehearsal) wait_for_previous_kernel();
+    if (finishes) epilogue.prepare(row, block.column, rehearsal);
+    if (!rehearsal) {
+      Cursor at;
+#pragma unroll 1
+      for (int slice = 0, previous = 0; slice < block.slices; ++slice, previous = at.stage, at.advance(p.stages)) {
+        block.full(at.stage).wait(at.parity);
+        multiply_slice<T>(sums, block.x(at.stage) + warp / 4 * 64 * kSliceBytes, block.weight(at.stage), slice);
+        wgmma_wait<1>();
+        if (slice && block.slices > p.stages && lane_index() == 0) block.empty(previous).arrive();
+      }
+      wgmma_wait<0>();
+      pin(sums[0]);
+      if (p.cluster > 1) {
+        cluster_wait();  // the other blocks have initialised their barriers
+        if (row < p.m) add_across_cluster<C>(p, block, shared, warp, owner, place, sums[0]);
       }
     }
-    norm = RowNorm(p, row);
+    if (finishes) epilogue.finish(sums);
   }
-
-  float sums[kN / 2];
-  Cursor at;
-#pragma unroll 1
-  for (int slice = 0, previous = 0; slice < block.slices; ++slice, previous = at.stage, at.advance(p.stages)) {
-    const uint64_t a = describe<kRowBytes>(block.x(at.stage)), b = describe<kRowBytes>(block.weight(at.stage));
-    block.full(at.stage).wait(at.parity);
-    wgmma_fence();
-#pragma unroll
-    for (int k = 0; k < kDepth; k += 16) wgmma<T>(sums, advanced(a, 2 * k), advanced(b, 2 * k), slice | k);
-    wgmma_commit();
-    wgmma_wait<1>();
-    if (slice && lane_index() == 0) block.empty(previous).arrive();
-  }
-  wgmma_wait<0>();
-  pin(sums);
-  if (p.cluster > 1) {
-    cluster_wait();  // the other blocks have initialised their barriers
-    if (row < p.m) add_across_cluster(p, block, shared, warp, sums);
-  }
-  if (!finishes) return;
-
-#pragma unroll
-  for (int c = 0; c < kChunks; ++c) {
-    Chunk<T, kChunk> chunk(p, &sums[c * kCount], norm, columns[c]);
-    activate<T>(p.activation, chunk.values);
-    if constexpr (kGated) chunk.gate({p, &sums[(kChunks + c) * kCount], norm, up_columns[c]});
-    if (p.residual) chunk.add_residual(p, &packed[c * kCount / 2], norm);
-    chunk.finish(p, columns[c], row, block.column + c * kChunk, &packed[c * kCount / 2]);
-  }
-  T* corner = static_cast<T*>(p.out) + int64_t(row) * p.n + block.column;
-  if (aligned) {
-    store_fragment<kOutN, true>(packed, corner, p.n, p.m - row, p.n - block.column);
-  } else {
-    store_fragment<kOutN, false>(packed, corner, p.n, p.m - row, p.n - block.column);
-  }
+  epilogue.drain();
 }
 
-template <class T, int kN, bool kGated>
-__global__ void __launch_bounds__(kThreads, 2) gemm_split(const __grid_constant__ GemmParams p, const __grid_constant__ Maps maps) {
+template <class T, class C>
+__global__ void __launch_bounds__(128 * C::kMaxGroups + 32, 1)
+    gemm_split(const __grid_constant__ GemmParams p, const __grid_constant__ Layout layout, const __grid_constant__ Maps maps) {
   extern __shared__ __align__(1024) char shared[];
-  const Block<kN, kGated> block(p, shared_address(shared));
-  const int warp = warp_index();
-  if (warp == 0) {
-    block.full(lane_index()).init(1);
-    block.empty(lane_index()).init(4);
-    if (lane_index() < 4) block.sums_landed(lane_index()).init(1);
-    publish_barriers();
-  } else if (warp == 4 && elect_one()) {
-    prefetch_map(maps.weight);
-    prefetch_map(maps.x);
-  }
-  __syncthreads();
-  if (p.cluster > 1) cluster_arrive_relaxed();
-  if (warp < 4) {
-    consume<T>(p, block, shared, warp);
-  } else if (elect_one()) {
-    produce(p, maps, block);
+  const Block block(p, layout, shared_address(shared), C::kOutN);
+  const int warp = warp_index(), consumers = p.tile_rows / 16;
+  if (warp == consumers) {
+    if (elect_one()) {
+      prefetch_map(maps.weight);
+      prefetch_map(maps.x);
+#pragma unroll 1
+      for (int stage = 0; stage < p.stages; stage += 4) {
+        block.full(stage).init_run<4>(1);
+        if (block.slices > p.stages) block.empty(stage).init_run<4>(consumers);
+      }
+      publish_barriers();
+    }
+    if (p.cluster > 1) cluster_arrive_relaxed();
+    named_barrier_arrive(0, blockDim.x);
+    __syncwarp();
+    if (elect_one()) produce<C>(p, maps, block);
+  } else {
+    if (p.cluster > 1) {
+      if (elect_one()) block.sums_landed(warp).init(1), publish_barriers();
+      cluster_arrive_relaxed();
+    }
+    consume<T, C>(p, maps, block, shared, warp);
   }
 }
 
-template <class T, int kN, bool kGated>
+template <class T, class C>
 void launch(const GemmParams& p, Queue& queue) {
-  constexpr int kOutN = Block<kN, kGated>::kOutN;
-  const Layout<kN> layout(p);
-  if (p.stages < 2 || p.stages > kMaxStages || p.cluster > ceil_div(p.k, kDepth)) throw std::invalid_argument("gemm_split: bad schedule");
-  const Maps maps{matrix_map(p.x, p.m, p.k, layout.x_rows, kDepth), matrix_map(p.weight, kGated ? 2 * p.n : p.n, p.k, kOutN, kDepth)};
-  const int64_t tiles = int64_t(ceil_div(p.m, kM)) * ceil_div(p.n, kOutN);
-  queue.launch(gemm_split<T, kN, kGated>, {tiles * p.cluster, kThreads, layout.bytes(p), p.cluster}, p, maps);
+  const Layout layout(p, C{});
+  if (p.stages < 2 || p.stages > kMaxStages || layout.slices_each * (p.cluster - 1) >= layout.slices) {
+    throw std::runtime_error("gemm_split was given an impossible schedule");
+  }
+  const Maps maps{matrix_map(p.x, p.m, p.k, layout.x_rows, kSlice),
+                  matrix_map(p.weight, C::kGated ? 2 * p.n : p.n, p.k, C::kOutN, kSlice), OutputMaps(p, C::kChunk)};
+  const Grid grid{p.cluster, 2 * p.tile_rows + 32, layout.bytes, p.cluster, ceil_div(p.m, p.tile_rows), ceil_div(p.n, C::kOutN)};
+  queue.launch(gemm_split<T, C>, grid, p, layout, maps);
 }
 
 template <class T, bool kGated, int... kN>
 void add() {
-  (add_launcher<T>(tile_name(kGated ? "gemm_split_gated" : "gemm_split", kM, kN), launch<T, kN, kGated>), ...);
+  (add_launcher<T>((kGated ? "gemm_split_gated_" : "gemm_split_") + std::to_string(kN), launch<T, Tile<kN, kGated>>), ...);
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
-  add<decltype(value), false, 16, 32, 48, 64, 96, 128>();
+  add<decltype(value), false, 16, 32, 48, 64, 96, 128, 160, 192>();
   add<decltype(value), true, 32, 64, 128>();
 });
 

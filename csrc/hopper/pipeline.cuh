@@ -18,6 +18,14 @@ struct Barrier {
 
   DEVICE void init(int arrivals) const { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)); }
 
+  // For one thread to call. The instruction takes a uniform address, so lanes that shared out the barriers would only
+  // take turns, with a fence each.
+  template <int kCount>
+  DEVICE void init_run(int arrivals) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) (*this)[i].init(arrivals);
+  }
+
   DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
 
   DEVICE void arrive_at_peer(int rank) const {

@@ -10,7 +10,7 @@
 
 namespace warpnet {
 
-// Innermost dimension first. A box's rows are 128 or 64 bytes and are swizzled at that width.
+// Innermost dimension first. A box's rows are 128, 64 or 32 bytes and are swizzled at that width.
 // Loads give zeros outside the tensor, and stores skip what lies there.
 template <int kRank>
 CUtensorMap tensor_map(const void* base, const cuuint64_t (&sizes)[kRank], const cuuint64_t (&byte_strides)[kRank - 1],
@@ -22,10 +22,11 @@ CUtensorMap tensor_map(const void* base, const cuuint64_t (&sizes)[kRank], const
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
   constexpr cuuint32_t kDense[] = {1, 1, 1, 1, 1};
+  const auto swizzle = box[0] == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : box[0] == 32 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;
   CUtensorMap map;
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(base), sizes, byte_strides, box, kDense,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, box[0] == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled failed with " + std::to_string(status));
   return map;

@@ -108,8 +108,25 @@ WARPNET_WGMMA(96, 48, 49, 50, 51, 52, 53)
 WARPNET_WGMMA(128, 64, 65, 66, 67, 68, 69)
 WARPNET_WGMMA(160, 80, 81, 82, 83, 84, 85)
 WARPNET_WGMMA(192, 96, 97, 98, 99, 100, 101)
+WARPNET_WGMMA(208, 104, 105, 106, 107, 108, 109)
 WARPNET_WGMMA(224, 112, 113, 114, 115, 116, 117)
 WARPNET_WGMMA(256, 128, 129, 130, 131, 132, 133)
 // clang-format on
+
+// The GEMMs walk k in slices whose rows fill the widest swizzle.
+constexpr int kSlice = 64, kSliceBytes = 2 * kSlice;
+
+// Starts sums (+)= x weight^T over one slice, for each slab of 64 rows of x. Slice 0 overwrites the sums.
+template <class T, int kSlabs, int kCount>
+DEVICE void multiply_slice(float (&sums)[kSlabs][kCount], uint32_t x, uint32_t weight, int slice) {
+  const uint64_t a = describe<kSliceBytes>(x), b = describe<kSliceBytes>(weight);
+  wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < kSlice; k += 16) {
+#pragma unroll
+    for (int s = 0; s < kSlabs; ++s) wgmma<T>(sums[s], advanced(a, s * 64 * kSliceBytes + 2 * k), advanced(b, 2 * k), k ? 1 : slice);
+  }
+  wgmma_commit();
+}
 
 }  // namespace warpnet

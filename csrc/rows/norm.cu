@@ -1,9 +1,9 @@
-// LayerNorm, RMSNorm and L2 normalisation of the sum of up to three rows, each of which may be gathered from a table.
-// That covers a norm with its residual, and an embedding lookup with or without its norm.
+// LayerNorm, RMSNorm and L2 normalisation of a row, or of the sum of up to three, each of which may be gathered from a
+// table. That covers a norm with its residual, and an embedding lookup with or without its norm.
 //
-// A row is read once and held in registers as float32, kVectors vectors a thread, so memory bandwidth is the bound.
-// The variance is taken about the mean, never as a difference of squares. Rows too wide for a block's registers take
-// norm_streaming, which reads them again from L2 for each pass.
+// A row is read once and held in registers, kVectors vectors a thread, so memory bandwidth is the bound. The variance
+// is taken about the mean, never as a difference of squares. Rows too wide for a block's registers take norm_streaming,
+// which reads them again from L2 for each pass.
 #include "rows/row.cuh"
 
 namespace warpnet {
@@ -25,88 +25,105 @@ DEVICE float inverse_scale(const RowParams& p, float squares) {
   return rsqrtf(squares / p.width + p.eps);
 }
 
-// kVectors vectors of a thread's share, the first of which starts at column `first`.
-// kSummed allows a second and a third source, which costs registers that a plain norm spends on more blocks.
-template <class T, int kVectors, bool kSummed>
-struct Values {
+// kVectors vectors of a thread's share, the first of which starts at column `first`. A single source is held as it was
+// stored and unpacked for each pass, which keeps twice the bytes in flight; a sum is held as float32.
+// kAligned promises that every row of every operand is whole, aligned vectors.
+template <class T, int kVectors, bool kSummed, bool kAligned>
+class Values {
   static constexpr int kSize = Vector<T>::kSize;
-  const RowShare<T>& share;
-  int first;
-  float values[kVectors][kSize];
 
-  DEVICE Values(const RowParams& p, const RowShare<T>& share, int first) : share(share), first(first) {
-    Vector<T> loaded[2][kVectors];  // two sources are in flight before either is used
-    load(loaded[0], share.source(p, 0));
-    if (kSummed && p.sources[1]) load(loaded[1], share.source(p, 1));
-    each([&](float& value, int v, int i) { value = loaded[0][v][i]; });
-    if (!kSummed || !p.sources[1]) return;
-    if (p.sources[2]) load(loaded[0], share.source(p, 2));
-    each([&](float& value, int v, int i) { value += loaded[1][v][i]; });
-    if (p.sources[2]) each([&](float& value, int v, int i) { value += loaded[0][v][i]; });
-  }
-
-  DEVICE int column(int v) const { return first + v * share.step; }
-
-  DEVICE void load(Vector<T> (&vectors)[kVectors], const void* row) const {
+ public:
+  DEVICE Values(const RowParams& p, const RowShare<T>& share, int first) : share_(share), first_(first) {
+    const T* rows[] = {share.source(p, 0), kSummed ? share.source(p, 1) : nullptr, kSummed ? share.source(p, 2) : nullptr};
+    load_all(stored_, rows[0]);
+    if constexpr (kSummed) {
+      Vector<T> second[kVectors] = {}, third[kVectors] = {};
+      if (p.sources[1]) load_all(second, rows[1]);
+      if (p.sources[2]) load_all(third, rows[2]);
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      vectors[v] = column(v) < share.width ? Vector<T>::load(static_cast<const T*>(row), column(v), share.width) : Vector<T>{};
-    }
-  }
-
-  template <class Function>
-  DEVICE void each(Function function) {
+      for (int v = 0; v < kVectors; ++v) {
 #pragma unroll
-    for (int i = 0; i < kVectors * kSize; ++i) function(values[i / kSize][i % kSize], i / kSize, i % kSize);
-  }
-
-  DEVICE float sum() {
-    float total = 0;
-    each([&](float value, int, int) { total += value; });
-    return total;
-  }
-
-  // Subtracts the mean from the elements inside the row; those outside stay 0.
-  DEVICE void centre(float mean) {
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      const bool whole = column(v) >= 0 && column(v) + kSize <= share.width;
-      if (whole) {
-#pragma unroll
-        for (int i = 0; i < kSize; ++i) values[v][i] -= mean;
-      } else {
-#pragma unroll
-        for (int i = 0; i < kSize; ++i) values[v][i] -= unsigned(column(v) + i) < unsigned(share.width) ? mean : 0;
+        for (int i = 0; i < kSize; ++i) sums_[v][i] = stored_[v][i] + second[v][i] + third[v][i];
       }
     }
   }
 
-  DEVICE float squares() {
-    float total = 0;
-    each([&](float value, int, int) { total += value * value; });
-    return total;
+  DEVICE float sum() {
+    float total[2] = {};
+    each([&](int, const auto& values) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) total[i % 2] += values[i];
+    });
+    return total[0] + total[1];
   }
 
-  DEVICE void store(const RowParams& p, float scale) {
+  DEVICE float squares(float mean) {
+    float total[2] = {};
+    each([&](int column, const auto& values) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) {
+        const float distance = values[i] - mean;
+        if (kAligned || unsigned(column + i) < unsigned(share_.width)) total[i % 2] += distance * distance;
+      }
+    });
+    return total[0] + total[1];
+  }
+
+  DEVICE void store(const RowParams& p, float mean, float scale) {
+    each([&](int column, auto& values) {
+      const auto weight = p.weight ? load(static_cast<const T*>(p.weight), column) : Vector<T>::filled(1);
+      const auto bias = p.bias ? load(static_cast<const T*>(p.bias), column) : Vector<T>{};
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) values[i] = (values[i] - mean) * scale * weight[i] + bias[i];
+      if constexpr (kAligned) {
+        Vector<T>::from(values).store(share_.out + column);
+      } else {
+        Vector<T>::from(values).store(share_.out, column, share_.width);
+      }
+    });
+  }
+
+ private:
+  DEVICE Vector<T> load(const T* row, int column) const {
+    if constexpr (kAligned) return Vector<T>::load(row + column);
+    if (column > 0 && column + kSize < share_.width && !is_aligned(row + column, 16)) return Vector<T>::load_words(row + column);
+    return Vector<T>::load(row, column, share_.width);
+  }
+
+  DEVICE void load_all(Vector<T> (&vectors)[kVectors], const T* row) const {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (column(v) >= share.width) break;
-      const auto weight = p.weight ? Vector<T>::load(static_cast<const T*>(p.weight), column(v), share.width) : Vector<T>::filled(1);
-      const auto bias = p.bias ? Vector<T>::load(static_cast<const T*>(p.bias), column(v), share.width) : Vector<T>{};
-#pragma unroll
-      for (int i = 0; i < kSize; ++i) values[v][i] = values[v][i] * scale * weight[i] + bias[i];
-      Vector<T>::from(values[v]).store(share.out, column(v), share.width);
+      const int column = first_ + v * share_.step;
+      vectors[v] = column < share_.width ? load(row, column) : Vector<T>{};
     }
   }
+
+  // Calls `function` with the first column and the values of each vector that reaches into the row.
+  template <class Function>
+  DEVICE void each(Function function) {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      if (!kSummed) stored_[v].forget_unpacked();
+      float values[kSize];
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) values[i] = kSummed ? sums_[v][i] : stored_[v][i];
+      if (const int column = first_ + v * share_.step; column < share_.width) function(column, values);
+    }
+  }
+
+  const RowShare<T>& share_;
+  const int first_;
+  Vector<T> stored_[kVectors];
+  float sums_[kVectors][kSize];
 };
 
-template <class T, int kVectors, bool kSummed>
-__global__ void __launch_bounds__(kMaxRowThreads, kVectors > (kSummed ? 2 : 3) ? 1 : 2) norm(const RowParams p) {
+template <class T, int kVectors, bool kSummed, bool kAligned>
+__global__ void __launch_bounds__(kMaxRowThreads, kAligned || (!kSummed && kVectors <= 4) ? 2 : 1) norm(const RowParams p) {
   const RowShare<T> share(p);
   wait_for_previous_kernel();
-  Values<T, kVectors, kSummed> row(p, share, share.first);
-  if (p.norm == NormKind::kLayer) row.centre(row_sum(row.sum(), p.row_threads, 0) / p.width);
-  row.store(p, p.norm == NormKind::kNone ? 1 : inverse_scale(p, row_sum(row.squares(), p.row_threads, 1)));
+  Values<T, kVectors, kSummed, kAligned> row(p, share, share.first);
+  const float mean = p.norm == NormKind::kLayer ? row_sum(row.sum(), p.row_threads, 0) / p.width : 0;
+  row.store(p, mean, p.norm == NormKind::kNone ? 1 : inverse_scale(p, row_sum(row.squares(mean), p.row_threads, 1)));
 }
 
 template <class T>
@@ -115,31 +132,34 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1) norm_streaming(const RowPar
   wait_for_previous_kernel();
   float mean = 0, total = 0, squares = 0;
   const auto pass = [&](auto use) {
-    for (int first = share.first; first < share.width; first += 2 * share.step) {
-      Values<T, 2, true> part(p, share, first);
-      part.centre(mean);
-      use(part);
-    }
+    for (int first = share.first; first < share.width; first += 2 * share.step) use(Values<T, 2, true, false>(p, share, first));
   };
   if (p.norm == NormKind::kLayer) {
-    pass([&](auto& part) { total += part.sum(); });
+    pass([&](auto part) { total += part.sum(); });
     mean = row_sum(total, p.row_threads, 0) / p.width;
   }
-  pass([&](auto& part) { squares += part.squares(); });
+  pass([&](auto part) { squares += part.squares(mean); });
   const float scale = p.norm == NormKind::kNone ? 1 : inverse_scale(p, row_sum(squares, p.row_threads, 1));
-  pass([&](auto& part) { part.store(p, scale); });
+  pass([&](auto part) { part.store(p, mean, scale); });
 }
 
-template <class T, int... kVectors>
-void add() {
-  (add_launcher<T>("norm_" + std::to_string(kVectors),
-                   +[](const RowParams& p, Queue& queue) { queue.launch(p.sources[1] ? norm<T, kVectors, true> : norm<T, kVectors, false>, row_grid(p), p); }),
-   ...);
-  add_launcher<T>("norm_streaming",
-                  +[](const RowParams& p, Queue& queue) { queue.launch(norm_streaming<T>, row_grid(p), p); });
+template <class T, int kVectors, bool kSummed>
+void launch(const RowParams& p, Queue& queue) {
+  bool aligned = p.width % Vector<T>::kSize == 0;
+  for (const void* pointer : {p.sources[0], p.sources[1], p.sources[2], p.weight, p.bias}) aligned &= is_aligned(pointer, 16);
+  queue.launch(aligned && is_aligned(p.out, 16) ? norm<T, kVectors, kSummed, true> : norm<T, kVectors, kSummed, false>, row_grid(p), p);
 }
 
-const bool registered = for_each_type<float, half, bfloat16>([](auto value) { add<decltype(value), 1, 2, 3, 4>(); });
+template <class T, bool kSummed, int... kVectors>
+void add(const std::string& family) {
+  (add_launcher<T>(family + "_" + std::to_string(kVectors), launch<T, kVectors, kSummed>), ...);
+  add_launcher<T>(family + "_streaming", +[](const RowParams& p, Queue& queue) { queue.launch(norm_streaming<T>, row_grid(p), p); });
+}
+
+const bool registered = for_each_type<float, half, bfloat16>([](auto value) {
+  add<decltype(value), false, 2, 3, 4, 8>("norm");
+  add<decltype(value), true, 2, 3, 4>("sumnorm");
+});
 
 }  // namespace
 }  // namespace warpnet

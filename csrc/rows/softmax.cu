@@ -133,7 +133,7 @@ void add() {
                   +[](const RowParams& p, Queue& queue) { queue.launch(softmax_streaming<T>, row_grid(p), p); });
 }
 
-const bool registered = for_each_type<float, half, bfloat16>([](auto value) { add<decltype(value), 1, 2, 3, 4, 8>(); });
+const bool registered = for_each_type<float, half, bfloat16>([](auto value) { add<decltype(value), 2, 3, 4, 8>(); });
 
 }  // namespace
 }  // namespace warpnet

@@ -27,7 +27,7 @@ GEMM_KERNELS = _named(
 )
 ATTENTION_KERNELS = _named(choose_attention.attention_tiles, lambda t: [choose_attention.Attend(1, 8, 8, 1, 8, t)])
 ROW_KERNELS = _named(
-    choose_rows.row_plans, lambda t: [choose_rows.Rows(family, 1, 1) for family in ("norm", "softmax")]
+    choose_rows.row_plans, lambda t: [choose_rows.Rows(family, 1, 1) for family in ("norm", "sumnorm", "softmax")]
 )
 
 

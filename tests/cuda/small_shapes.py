@@ -18,7 +18,7 @@ from warpnet.core.operands import POOLING_MODES
 
 def gemm(kernel, dtype):
     rows, gated = 5 if "gemv" in kernel else 140, "gated" in kernel
-    for variant, n, k in ((0, 67, 600), (1, 264, 264)):
+    for variant, n, k in ((0, 67, 600), (1, 264, 264), (-1, 264, 264)):
         with forced(kernel, variant, blocks=1):
             cases.check_linear("cuda", dtype, rows, n, k, True, "gelu", True, gated)
     if needs_hopper(kernel):
@@ -38,13 +38,12 @@ def attention(kernel, dtype):
 
 
 def rows(kernel, dtype):
-    for variant, width in ((0, 33), (1, 2001)):
+    for variant, width in ((0, 33), (0, 264), (1, 2001)):
         with forced(kernel, variant):
             if "softmax" in kernel:
                 cases.check_softmax("cuda", dtype, 3, width)
             else:
-                cases.check_norm("cuda", dtype, "layer", 3, width, bias=True)
-                cases.check_embed("cuda", dtype, 3, width, (5, 3, 2), "rms")
+                cases.check_embed("cuda", dtype, 3, width, (5, 3, 2) if "sum" in kernel else (5,), "layer")
 
 
 def others(_, dtype):

@@ -12,7 +12,7 @@ from warpnet.backends import get_backend
 pytestmark = pytest.mark.gpu
 
 few = settings(max_examples=max(settings().max_examples // 2, 1), phases=[Phase.explicit, Phase.generate])
-SCHEDULES = st.fixed_dictionaries({"variant": st.integers(0, 11), "blocks": st.sampled_from([None, 1, 3])})
+SCHEDULES = st.fixed_dictionaries({"variant": st.integers(0, 35), "blocks": st.sampled_from([None, 1, 3])})
 FUSED = {"bias": True, "activation": "gelu", "residual": True}
 
 
@@ -22,6 +22,7 @@ FUSED = {"bias": True, "activation": "gelu", "residual": True}
 # Several tiles a block, with a count of slices that is no multiple of the ring's length; alone, then in clusters.
 @example(case={"m": 600, "n": 520, "k": 840, **FUSED}, schedule={"variant": 0, "blocks": 2})
 @example(case={"m": 600, "n": 520, "k": 840, **FUSED}, schedule={"variant": 1, "blocks": 2})
+@example(case={"m": 600, "n": 520, "k": 840, **FUSED}, schedule={"variant": -1, "blocks": 2})
 @example(case={"m": 300, "n": 777, "k": 333, **FUSED}, schedule={"variant": 1, "blocks": 1})
 @example(case={"m": 1100, "n": 1000, "k": 64}, schedule={"variant": 1, "blocks": 5})
 @example(case={"m": 70, "n": 200, "k": 2600, **FUSED}, schedule={"variant": 2})
@@ -98,11 +99,11 @@ def test_packed_attention(kernel, dtype, case, schedule):
     softmax={"rows": 5, "width": 2**17, "masked": True}, norm={"kind": "layer", "rows": 5, "width": 2**15}, variant=-1
 )
 @example(
-    softmax={"rows": 9, "width": 50257}, norm={"kind": "layer", "rows": 9, "width": 20001, "residual": True}, variant=-1
+    softmax={"rows": 9, "width": 50257}, norm={"kind": "layer", "rows": 9, "width": 20001}, variant=-1
 )
 def test_rows(kernel, dtype, softmax, norm, variant):
     family, vectors = kernel.split("_")
-    check, case = (cases.check_softmax, softmax) if family == "softmax" else (cases.check_norm, norm)
+    check, case = (cases.check_softmax, softmax) if family == "softmax" else (cases.check_norm, {**norm, "residual": family == "sumnorm"})
     per_vector, blocks = 4 if dtype == "float32" else 8, 8 if family == "softmax" and _has_clusters() else 1
     widest = 2**20 if vectors == "streaming" else (int(vectors) * 512 * blocks - 1) * per_vector - case["width"] % 2
     case = {

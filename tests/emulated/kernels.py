@@ -1,4 +1,4 @@
-"""What each kernel does, in NumPy and from its params alone: csrc/api.h and csrc/hopper/epilogue.cuh as code."""
+"""What each kernel does, in NumPy and from its params alone: csrc/api.h and csrc/hopper/folded_norm.cuh as code."""
 
 import math
 import re
@@ -70,7 +70,7 @@ def _softmax(x):
 
 
 def _gemm(p):
-    hopper = re.fullmatch(r"gemm_(cooperative|pingpong|split)(_gated)?_\d+x(\d+)", p.name)
+    hopper = re.fullmatch(r"gemm_(cooperative|pingpong|split)(_gated)?_(?:\d+x)?(\d+)", p.name)
     assert min(p.m, p.n, p.k, p.batch) > 0
     assert p.dtype == "float32" or p.x % 16 == p.weight % 16 == p.k % 8 == 0
     assert p.batch == 1 or not (hopper or "gemv" in p.name)
@@ -89,11 +89,13 @@ def _gemm(p):
         scale = (means.var(0) + variances.mean(0) + p.eps) ** -0.5
         y, residual = (y, residual * scale) if p.stats_scale_residual else (y * scale, residual)
         y -= means.mean(0) * scale * p.read(p.shift, rows, absent=0)
-    y += p.read(p.bias, rows, absent=0)
+    if p.bias:
+        assert not hopper or p.bias % 4 == p.vector_pitch % 2 == 0
+        y += p.read(p.bias, rows // p.n, p.n, strides=(p.vector_pitch or p.n, 1)).ravel()
     y = _activate(p, y[..., : p.n]) * (y[..., p.n :] if p.gated else 1) + residual
     if p.stats_out:
         tile = int(hopper[3]) // (2 if p.gated else 1)
-        chunks = y.reshape(p.m, -1, tile if tile < 64 else 32 if tile % 64 else 64).swapaxes(0, 1).astype(np.float64)
+        chunks = y.reshape(p.m, -1, math.gcd(tile, 64)).swapaxes(0, 1).astype(np.float64)
         means = chunks.mean(-1, keepdims=True) * (NORMS[p.norm] == "layer")
         p.write(p.stats_out, np.concatenate([means, ((chunks - means) ** 2).mean(-1, keepdims=True)], -1), "float32")
         y = y * p.read(p.gain, p.n, absent=1)
@@ -184,7 +186,7 @@ def _patches(p):
     p.write(p.out, formulas.patches(pixels, p.size, scale, offset).values)
 
 
-_KERNELS = {"gemv": _gemm, "norm": _rows, "softmax": _rows} | {
+_KERNELS = {"gemv": _gemm, "norm": _rows, "sumnorm": _rows, "softmax": _rows} | {
     function.__name__[1:]: function for function in (_gemm, _attention, _pool, _map, _copy, _repack, _rotary, _patches)
 }
 

@@ -31,7 +31,7 @@ def test_models_match_transformers(either_backend, name, dtype):
 @pytest.mark.parametrize(
     ("name", "start", "layer"),
     [
-        ("bert", "norm", "gemm attention gemm gemm gemm"),
+        ("bert", "sumnorm", "gemm attention gemm gemm gemm"),
         ("vit", "patches gemm", "gemm attention gemm gemm gemm"),
         ("modernbert", "norm", "gemm rotary attention gemm gemm gemm"),
     ],
@@ -45,7 +45,7 @@ def test_a_layer_has_no_norm_kernel_on_hopper(backend, name, start, layer, dtype
 def test_portable_kernels_keep_their_norms(backend):
     with wn.use_kernels("portable"):
         tiny.run(tiny.load("bert", "cuda", "float16"), tiny.expected("bert"), "cuda", replayed=True)
-    assert kinds(backend.gpu.graphs[0]).count("norm") == 5
+    assert sum("norm" in kind for kind in kinds(backend.gpu.graphs[0])) == 5
 
 
 class Parts:
@@ -75,7 +75,7 @@ def norms_left(backend, function, width=128, dtype="float16"):
     found = backend.runner(lambda _, x: function(Parts("cuda", width, dtype), x)).submit(None, x).result()
     wanted = function(Parts("cpu", width, dtype), get_backend("cpu").upload(x)).numpy()
     assert_close(found.astype(np.float32), wanted.astype(np.float32), dtype)
-    return kinds(backend.gpu.graphs[-1]).count("norm")
+    return sum("norm" in kind for kind in kinds(backend.gpu.graphs[-1]))
 
 
 @pytest.mark.parametrize("kind", ["layer", "rms"])

@@ -39,24 +39,20 @@ TILES = tuple(
     for fields in (
         ("wgmma", 32, 64, 64, 3),
         ("wgmma", 32, 64, 128, 2),
-        ("wgmma", 32, 128, 128, 1),
         ("wgmma", 32, 192, 128, 1),
         ("wgmma", 64, 64, 64, 3),
         ("wgmma", 64, 64, 128, 2),
         ("wgmma", 64, 128, 128, 1),
         ("wgmma", 64, 192, 128, 1),
-        ("wgmma", 64, 128, 192, 1),
+        ("wgmma", 64, 128, 208, 1),
         ("wgmma", 96, 128, 128, 1),
         ("wgmma", 128, 64, 64, 2),
         ("wgmma", 128, 128, 128, 1),
-        ("wgmma", 128, 128, 160, 1),
         ("mma", 32, 64, 64, 4),
-        ("mma", 32, 128, 64, 2),
         ("mma", 64, 64, 64, 3),
         ("mma", 64, 128, 64, 2),
         ("mma", 96, 64, 64, 2),
         ("mma", 128, 64, 64, 2),
-        ("mma", 128, 128, 32, 2),
         ("biased", 64, 64, 64, 3),
         ("unaligned", 32, 64, 64, 3),
         ("unaligned", 128, 64, 32, 2),
@@ -82,7 +78,7 @@ def attention_tiles(problem: Attend, target: Target) -> list[AttentionTile]:
 def _cost(tile: AttentionTile, problem: Attend, target: Target) -> float:
     tiles = problem.sequences * problem.heads * ceil_div(problem.queries, tile.queries)
     steps = ceil_div(problem.keys, tile.keys)
-    rate = {"wgmma": 1, "mma": 1.7}.get(tile.family, 3) * (1 + 24 / tile.queries) * (1 + 24 / tile.keys)
+    rate = {"wgmma": 1, "mma": 1.7}.get(tile.family, 3) * (0.86 if tile.queries == 192 else 1) * (1 + 6 / tile.keys)
     return ceil_div(tiles, target.multiprocessors) * (steps + 0.3) * tile.queries * tile.keys * (tile.size + 40) * rate
 
 

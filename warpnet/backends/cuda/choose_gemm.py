@@ -1,22 +1,25 @@
 """Picks a GEMM kernel and its schedule: list the plans that can run a problem, and take the cheapest."""
 
+import math
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 from warpnet.backends.cuda.settings import Target
 
 DEPTH = 64  # of one slice of k in the Hopper kernels
-_SPLIT_SHARED_BYTES = 113 * 1024  # two blocks fit an SM, so a kernel can start beside the one before it
-_MAX_STAGES = 32
+_MAX_STAGES = 24
+# What a block may take of an SM's shared memory: all, or half, which lets it start beside the previous kernel's.
+_SHARED_BYTES = (113 * 1024, 227 * 1024)
 
 PERSISTENT_TILES = {
     "gemm_cooperative": ((128, 256), (128, 224), (128, 192), (128, 160), (128, 128), (128, 96), (128, 64)),
-    "gemm_pingpong": ((128, 128), (64, 256), (64, 192), (64, 128)),
+    "gemm_pingpong": ((128, 128), (128, 96), (64, 256), (64, 192), (64, 128)),
     "gemm_cooperative_gated": ((128, 256),),
     "gemm_pingpong_gated": ((128, 128),),
 }
-SPLIT_WIDTHS = {"gemm_split": (16, 32, 48, 64, 96, 128), "gemm_split_gated": (32, 64, 128)}
+SPLIT_WIDTHS = {"gemm_split": (16, 32, 48, 64, 96, 128, 160, 192), "gemm_split_gated": (32, 64, 128)}
 
 
 class Gemm(NamedTuple):
@@ -44,10 +47,15 @@ class GemmPlan(NamedTuple):
     cluster: int = 1
     blocks: int = 0
     band: int = 0
+    side_by_side: bool = False
     stages: int = 0
+    shared_bytes: int = 0
+    rehearse: bool = True
 
     @property
     def kernel(self) -> str:
+        if self.family in SPLIT_WIDTHS:
+            return f"{self.family}_{self.tile_n}"
         return f"{self.family}_{self.tile_m}x{self.tile_n}" if self.tile_m else self.family
 
     @property
@@ -57,8 +65,8 @@ class GemmPlan(NamedTuple):
 
     @property
     def chunk(self) -> int:
-        """The columns that one of a folded norm's statistics covers: `chunk_width` in csrc/hopper/epilogue.cuh."""
-        return self.out_n if self.out_n < 64 else 32 if self.out_n % 64 else 64
+        """The columns that one of a folded norm's statistics covers: `OutputShape` in csrc/hopper/epilogue.cuh."""
+        return math.gcd(self.out_n, 32 if self.family.endswith("gated") else 64)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -70,27 +78,38 @@ def _persistent_plans(problem: Gemm, target: Target) -> Iterator[GemmPlan]:
         for tile_m, tile_n in tiles if family.endswith("gated") == problem.gated else ():
             plan = GemmPlan(family, tile_m, tile_n)
             down, across = ceil_div(problem.m, tile_m), ceil_div(problem.n, plan.out_n)
-            for cluster in (1, 2) if down > 1 else (1,):
-                clusters = min(ceil_div(down, cluster) * across, target.multiprocessors // cluster)
-                yield plan._replace(cluster=cluster, blocks=clusters * cluster, band=2048 // (tile_m * cluster))
+            for tall, wide in ((1, 1), (2, 1), (1, 2)):  # a cluster's tiles
+                if tall <= down and wide <= across:
+                    cluster, band = tall * wide, 2048 // (tile_m * tall)
+                    clusters = min(ceil_div(down, tall) * ceil_div(across, wide), target.multiprocessors // cluster)
+                    yield plan._replace(cluster=cluster, blocks=clusters * cluster, band=band, side_by_side=wide == 2)
 
 
 def _split_plans(problem: Gemm, target: Target) -> Iterator[GemmPlan]:
     family, slices = "gemm_split_gated" if problem.gated else "gemm_split", ceil_div(problem.k, DEPTH)
-    x_rows = min(ceil_div(problem.m, 8) * 8, 64)
-    for tile_n in SPLIT_WIDTHS[family]:
-        plan = GemmPlan(family, 64, tile_n)
-        tiles = ceil_div(problem.m, 64) * ceil_div(problem.n, plan.out_n)
+    for tile_m, tile_n in product((64, 128, 192), SPLIT_WIDTHS[family]):
+        plan = GemmPlan(family, tile_m, tile_n)
+        tiles = ceil_div(problem.m, tile_m) * ceil_div(problem.n, plan.out_n)
+        if problem.m <= tile_m - 64 or (tile_m == 192 and tile_n > 96) or tiles > 4 * target.multiprocessors:
+            continue
         for cluster in (1, 2, 3, 4, 6, 8):
-            if cluster > 1 and (2 * cluster > slices or tiles * cluster > 2 * target.multiprocessors):
-                break
-            # `Layout` in csrc/hopper/gemm_split.cu
-            stage = (x_rows + tile_n) * 2 * DEPTH
-            inboxes = ceil_div(ceil_div(x_rows, 16), cluster) * (cluster - 1) * 16 * tile_n * 4
-            fit = (_SPLIT_SHARED_BYTES - 1024 - max(inboxes, 64 * 2 * DEPTH - stage)) // stage
-            if fit >= 3:
-                stages = max(min(fit, ceil_div(slices, cluster), _MAX_STAGES), 2)
-                yield plan._replace(cluster=cluster, blocks=tiles * cluster, stages=stages)
+            each = ceil_div(slices, cluster)
+            if cluster == 1 or (each > 1 and each * (cluster - 1) < slices and tiles * cluster <= 2 * target.multiprocessors):
+                yield from _with_rings(plan._replace(cluster=cluster, blocks=tiles * cluster), problem.m, each)
+
+
+def _with_rings(plan: GemmPlan, m: int, slices: int) -> Iterator[GemmPlan]:
+    """`plan` with the deepest useful ring for each share of an SM; `Layout` in csrc/hopper/gemm_split.cu."""
+    x_rows = min(ceil_div(m, 8) * 8, plan.tile_m)
+    stage, owned = (x_rows + plan.tile_n) * 2 * DEPTH, ceil_div(ceil_div(x_rows, 16), plan.cluster)
+    inboxes = max(owned * (plan.cluster - 1) * 16 * plan.tile_n * 4, plan.tile_m * 2 * DEPTH - stage)
+    rest, wanted = 1024 + ceil_div(owned * 16 * plan.out_n * 2, 1024) * 1024 + inboxes, max(min(slices, _MAX_STAGES), 2)
+    for limit in _SHARED_BYTES:
+        stages = min((limit - rest) // stage, wanted)
+        if stages >= min(wanted, 3):
+            yield plan._replace(stages=stages, shared_bytes=rest + stages * stage)
+        if stages == wanted:
+            return
 
 
 def gemm_plans(problem: Gemm, target: Target) -> list[GemmPlan]:
@@ -101,7 +120,7 @@ def gemm_plans(problem: Gemm, target: Target) -> list[GemmPlan]:
         return [GemmPlan("gemm_simt"), *[GemmPlan("gemv_simt")] * few_rows]
     plans = [GemmPlan(f"gemv_{warps}") for warps in (4, 8, 16) if few_rows]
     if not folded:
-        plans += [GemmPlan("gemm_wmma", 128, 128), GemmPlan("gemm_wmmadeep", 128, 128), GemmPlan("gemm_wmma", 64, 64)]
+        plans += [GemmPlan("gemm_wmma", 128, 128), GemmPlan("gemm_wmma", 64, 64)]
     if target.hopper and problem.batch == 1:
         plans += [*_persistent_plans(problem, target), *_split_plans(problem, target)]
     return [plan for plan in plans if not problem.feeds_norm or problem.n % plan.chunk == 0]
@@ -115,18 +134,19 @@ def _cost(plan: GemmPlan, problem: Gemm, target: Target) -> float:
         return 2
     down, across, slices = ceil_div(problem.m, plan.tile_m), ceil_div(problem.n, plan.out_n), ceil_div(problem.k, DEPTH)
     if "wmma" in plan.family:
-        return 1e6 + ceil_div(down * across * problem.batch, sms) * plan.tile_m**1.6
+        return 1e6 + ceil_div(down * across * problem.batch, sms) * (2.2 if plan.tile_m == 128 else 1)
     rows = min(plan.tile_m, problem.m)
     if "split" in plan.family:
-        per = max(plan.tile_n * 2, (rows + plan.tile_n) * 2.8, 110) / 1750
+        per = max(plan.tile_n * plan.tile_m / 32, (rows + plan.tile_n) * 2.3, 110, 1500 / plan.stages * (plan.stages < slices / plan.cluster)) / 1750
         return (
             2.2
             + ceil_div(plan.blocks, sms) * (ceil_div(slices, plan.cluster) * per + plan.tile_n * 0.006)
             + (plan.cluster > 1) * 0.5
         )
+    down, across = (across, down) if plan.side_by_side else (down, across)
     waves = ceil_div(ceil_div(down, plan.cluster) * across * plan.cluster, plan.blocks)
     per = (
-        max(plan.tile_m * plan.tile_n / 32, (rows + plan.tile_n / plan.cluster) * 2.9, (rows + plan.tile_n) * 2.1)
+        max(plan.tile_m * plan.tile_n / 32, (rows + plan.tile_n) * (2.6 if plan.cluster == 1 else 2.1), (rows + plan.tile_n) * 2.1)
         / 1750
     )
     epilogue = plan.tile_m * plan.tile_n * (2.2e-5 + 4e-5 * problem.activated)

@@ -7,7 +7,7 @@ from warpnet.backends.cuda.choose_gemm import ceil_div
 from warpnet.backends.cuda.settings import Target
 
 _MAX_THREADS = 512
-_VECTORS = {"norm": (1, 2, 3, 4), "softmax": (1, 2, 3, 4, 8)}
+_VECTORS = {"norm": (2, 3, 4, 8), "sumnorm": (2, 3, 4), "softmax": (2, 3, 4, 8)}
 
 
 class Rows(NamedTuple):
@@ -48,7 +48,7 @@ def _cost(plan: RowPlan, problem: Rows, target: Target) -> float:
     if problem.rows * threads <= target.multiprocessors * 256:
         return plan.vectors / 100 + plan.cluster / 10
     waste = plan.vectors * threads / problem.vectors
-    return waste + abs(plan.vectors - 4) / 20 + plan.threads / 2000 + plan.cluster / 20
+    return waste + 1.5 / plan.vectors + plan.threads / 2000 + plan.cluster / 20
 
 
 @lru_cache(maxsize=4096)

@@ -1,6 +1,6 @@
 """Removes a norm that stands between linear layers by handing its work to them.
 
-csrc/hopper/epilogue.cuh has the algebra. The vectors that it needs are computed once from the weights, so this is
+csrc/hopper/folded_norm.cuh has the algebra. The vectors that it needs are computed once from the weights, so this is
 only for programs whose weights never change.
 """
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from warpnet.backends.cuda.launch import is_constant
+from warpnet.backends.cuda.launch import is_aligned, is_constant
 from warpnet.core import dtypes
 from warpnet.core.operands import Norm
 from warpnet.core.ops import Linear, Map, Normalize, Op
@@ -76,13 +76,15 @@ class NormFolder:
 
     @staticmethod
     def _suits(op: Normalize) -> bool:
-        constant = all(map(is_constant, op.inputs()[1:]))
+        constant = all(is_constant(vector) and is_aligned(vector) for vector in op.inputs()[1:])
         plain = op.norm.kind != "l2" and op.residual is None
         return constant and plain and op.x.dtype != "float32" and op.x.size > 0 and op.x.shape[-1] % 64 == 0
 
     def _taker(self, reader: Op, op: Normalize, result: Tensor) -> FoldedLinear | None:
         """`reader` as it would take the norm's stored input in place of its result, if it can."""
         if not isinstance(reader, Linear) or _folded(reader).takes:
+            return None
+        if reader.check()[0][-1] % 8:  # the kernels read `shift` in aligned pairs
             return None
         as_x, as_residual = _is(reader.x, result), _is(reader.residual, result)
         reads_once = sum(tensor._memory is result._memory for tensor in reader.inputs()) == 1

@@ -77,7 +77,12 @@ class Lowering:
         plan = choose_gemm(Gemm(m, n, k, out.dtype, batch, *features, self._in_graph), self._target)
         params: dict[str, Any] = {"x": op.x, "weight": op.weight, "bias": op.bias, "residual": op.residual, "out": out}
         params.update(m=m, n=n, k=k, batch=batch, gated=op.gated, activation=enums.ACTIVATIONS.index(op.activation))
-        params.update(blocks=plan.blocks, cluster=plan.cluster, band=plan.band, stages=plan.stages)
+        if plan.blocks:  # a Hopper kernel
+            params.update(blocks=plan.blocks, cluster=plan.cluster, band=plan.band, side_by_side=plan.side_by_side)
+            params.update(tile_rows=plan.tile_m, stages=plan.stages, rehearse=plan.rehearse, vector_pitch=n)
+            if op.bias is not None and (n % 2 or not is_aligned(op.bias)):
+                bias = self._operand(op.bias, 1, op.bias.size // n, n)
+                params.update(bias=bias, vector_pitch=bias.shape[2])
         params.update(weight_is_constant=self._in_graph and is_constant(op.weight))
         if fold.takes:
             statistics = self._statistics[(op.residual if op.residual and fold.takes_residual else op.x)._memory]
@@ -143,12 +148,13 @@ class Lowering:
 
     @_lower.register
     def _normalize(self, op: ops.Normalize, out: Tensor) -> None:
-        self._rows("norm", out, op.norm, sources=(op.x,) if op.residual is None else (op.x, op.residual))
+        sources = (op.x,) if op.residual is None else (op.x, op.residual)
+        self._rows("norm" if len(sources) == 1 else "sumnorm", out, op.norm, sources=sources)
 
     @_lower.register
     def _embed(self, op: ops.Embed, out: Tensor) -> None:
         tables, ids = zip(*op.lookups, strict=True)
-        self._rows("norm", out, op.norm, sources=tables, ids=ids)
+        self._rows("norm" if len(tables) == 1 else "sumnorm", out, op.norm, sources=tables, ids=ids)
 
     @_lower.register
     def _attention(self, op: ops.Attention, out: Tensor) -> None:

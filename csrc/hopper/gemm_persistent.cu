@@ -1,0 +1,213 @@
+// The GEMM for problems that fill the card: one resident block for each SM, walking tiles until none is left.
+//
+// One thread feeds a ring of 64-deep slices of x and the weight through the copy engine, running ahead into the next
+// tile. Two warpgroups consume it with wgmma, in one of two ways:
+//   cooperative: each takes half the rows of one tile. Large tiles move the fewest bytes, but the tensor cores idle
+//                during the epilogue.
+//   ping-pong:   each takes a tile of its own and they alternate, so one's epilogue runs under the other's products.
+// In a cluster of two the blocks take neighbouring tiles, and each fetches half of the operand that they share.
+// The tensor cores bound it, and at full rate the card's power limit.
+#include "hopper/epilogue.cuh"
+
+namespace warpnet {
+namespace {
+
+constexpr int kThreads = 384;
+constexpr bool kCooperative = false, kPingPong = true;
+
+template <int kM_, int kN_, bool kAlternates_, int kSlots_, bool kGated_ = false>
+struct Tile : OutputShape<kN_, kGated_> {
+  static constexpr int kM = kM_, kN = kN_, kSlots = kSlots_;
+  static constexpr bool kAlternates = kAlternates_, kGated = kGated_;
+  static constexpr int kSlabs = kM / (kAlternates ? 64 : 128);  // of 64 rows, for each warpgroup
+  static constexpr int kXBytes = kM * kSliceBytes, kStageBytes = kXBytes + kN * kSliceBytes;
+  static constexpr int kWarpOutputBytes = OutputStage<Tile::kChunk, kSlots>::kBytes, kBarrierBytes = 1024;
+  static constexpr int kStages = (kMaxSharedBytes - 8 * kWarpOutputBytes - kBarrierBytes) / kStageBytes;
+  static constexpr int kSharedBytes = kStages * kStageBytes + 8 * kWarpOutputBytes + kBarrierBytes;
+  static_assert(kStages >= 3 && (2 * kStages + 8 * kSlots) * Barrier::kBytes <= kBarrierBytes);
+};
+
+struct Maps {
+  CUtensorMap x, weight;
+  OutputMaps output;
+};
+
+// The tiles of one block. Clusters walk bands of tile rows, so that those running together share operands in L2.
+// Where the count of tiles is odd, a pair's second block gets one wholly outside, and stores nothing.
+template <class C>
+struct Walk {
+  int pair_down, pair_across;  // 1 if a cluster spans two tiles that way
+  int down, across, band;      // in clusters
+
+  explicit Walk(const GemmParams& p)
+      : pair_down(p.cluster == 2 && !p.side_by_side),
+        pair_across(p.cluster == 2 && p.side_by_side),
+        down(ceil_div(p.m, C::kM << pair_down)),
+        across(ceil_div(p.n, C::kOutN << pair_across)),
+        band(p.band) {}
+
+  DEVICE int first() const { return blockIdx.x >> (pair_down | pair_across); }
+  DEVICE int step() const { return gridDim.x >> (pair_down | pair_across); }
+  DEVICE int end() const { return down * across; }
+
+  DEVICE int2 row_and_column(unsigned index) const {
+    const unsigned top = index / (band * across) * band, height = min(band, down - top), within = index - top * across;
+    return make_int2((((top + within % height) << pair_down) + (blockIdx.x & pair_down)) * C::kM,
+                     ((within / height << pair_across) + (blockIdx.x & pair_across)) * C::kOutN);
+  }
+};
+
+template <class C>
+struct Ring {
+  uint32_t base;
+  DEVICE uint32_t x(int stage) const { return base + stage * C::kStageBytes; }
+  DEVICE uint32_t weight(int stage) const { return x(stage) + C::kXBytes; }
+  DEVICE Barrier full(int stage) const { return Barrier{x(C::kStages) + 8 * C::kWarpOutputBytes}[stage]; }
+  DEVICE Barrier empty(int stage) const { return full(C::kStages + stage); }
+  DEVICE Barrier residual_landed(int warp) const { return full(2 * C::kStages + warp * C::kSlots); }
+};
+
+template <class C>
+DEVICE void produce(const GemmParams& p, const Maps& maps, const Walk<C>& walk, Ring<C> ring, int2 tile) {
+  const int slices = ceil_div(p.k, kSlice), rank = blockIdx.x % 2;
+  const auto start_stage = [&](int stage, int slice) {
+    constexpr int kHalfBytes = C::kN / 2 * kSliceBytes;
+    const int second_half = C::kGated ? p.n : C::kN / 2;  // rows on from the first
+    const Barrier full = ring.full(stage);
+    full.expect(C::kStageBytes);
+    if (walk.pair_down) {
+      tma_load_to_pair(ring.weight(stage) + rank * kHalfBytes, maps.weight, full, slice * kSlice, tile.y + rank * second_half);
+    } else {
+      tma_load(ring.weight(stage), maps.weight, full, slice * kSlice, tile.y);
+      if (C::kGated) tma_load(ring.weight(stage) + kHalfBytes, maps.weight, full, slice * kSlice, tile.y + second_half);
+    }
+  };
+
+  int started = p.weight_is_constant ? min(slices, C::kStages) : 0;
+#pragma unroll 1
+  for (int slice = 0; slice < started; ++slice) start_stage(slice, slice);
+  wait_for_previous_kernel();
+
+  Cursor at;
+  for (int index = walk.first();; tile = walk.row_and_column(index), started = 0) {
+#pragma unroll 1
+    for (int slice = 0; slice < slices; ++slice, at.advance(C::kStages)) {
+      if (slice >= started) {
+        ring.empty(at.stage).wait(at.parity ^ 1);
+        start_stage(at.stage, slice);
+      }
+      if (walk.pair_across) {
+        tma_load_to_pair(ring.x(at.stage) + rank * (C::kXBytes / 2), maps.x, ring.full(at.stage), slice * kSlice, tile.x + rank * (C::kM / 2));
+      } else {
+        tma_load(ring.x(at.stage), maps.x, ring.full(at.stage), slice * kSlice, tile.x);
+      }
+    }
+    if ((index += walk.step()) >= walk.end()) break;
+  }
+  if (p.cluster == 1) return;
+  // The peer's consumers still arrive on our barriers, so this block must stay until they have.
+#pragma unroll 1
+  for (int stage = 0; stage < C::kStages; ++stage, at.advance(C::kStages)) ring.empty(at.stage).wait(at.parity ^ 1);
+}
+
+template <class T, class C>
+DEVICE void consume(const GemmParams& p, const Maps& maps, const Walk<C>& walk, Ring<C> ring, int2 tile, char* shared, int warp) {
+  const int group = warp / 4, slices = ceil_div(p.k, kSlice), group_row = C::kAlternates ? 0 : group * (C::kM / 2);
+  Epilogue<T, C::kN, C::kGated, C::kSlabs, C::kSlots> epilogue(
+      p, maps.output, shared + C::kStages * C::kStageBytes + warp * C::kWarpOutputBytes, ring.residual_landed(warp));
+  const auto release = [&](int stage) {
+    if (lane_index() < p.cluster) ring.empty(stage).arrive_at_peer(lane_index());
+  };
+  int index = walk.first();
+  Cursor at;
+  if (C::kAlternates && group == 1) {
+    index += walk.step();
+    at.skip(slices, C::kStages);
+    named_barrier_arrive(1, 256);
+  }
+
+  float sums[C::kSlabs][C::kN / 2];
+#pragma unroll 1
+  for (bool rehearsal = p.rehearse; index < walk.end(); rehearsal = false) {
+    if (!rehearsal) wait_for_previous_kernel();
+    if (index != walk.first()) tile = walk.row_and_column(index);
+    epilogue.prepare(tile.x + group_row + warp % 4 * 16, tile.y, rehearsal);
+    if (!rehearsal) {
+      // Taking turns also stops a warpgroup from mistaking a stage of the other's tile, a lap earlier, for its own.
+      if (C::kAlternates) named_barrier_wait(1 + group, 256);
+      int previous = 0;
+#pragma unroll 1
+      for (int slice = 0; slice < slices; ++slice, previous = at.stage, at.advance(C::kStages)) {
+        ring.full(at.stage).wait(at.parity);
+        multiply_slice<T>(sums, ring.x(at.stage) + group_row * kSliceBytes, ring.weight(at.stage), slice);
+        wgmma_wait<1>();
+        if (slice) release(previous);
+      }
+      if (C::kAlternates) named_barrier_arrive(2 - group, 256);
+      wgmma_wait<0>();
+#pragma unroll
+      for (auto& slab : sums) pin(slab);
+      release(previous);
+      index += (C::kAlternates ? 2 : 1) * walk.step();
+      if (C::kAlternates) at.skip(slices, C::kStages);
+    }
+    epilogue.finish(sums);
+  }
+  epilogue.drain();
+}
+
+template <class T, class C>
+__global__ void __launch_bounds__(kThreads, 1)
+    gemm_persistent(const __grid_constant__ GemmParams p, const __grid_constant__ Walk<C> walk, const __grid_constant__ Maps maps) {
+  extern __shared__ __align__(1024) char shared[];
+  const Ring<C> ring{shared_address(shared)};
+  const int warp = warp_index();
+  if (warp == 8 && elect_one()) {
+    prefetch_map(maps.weight);
+    prefetch_map(maps.x);
+  } else if (warp == 9 && elect_one()) {
+    ring.full(0).template init_run<C::kStages>(1);
+    ring.empty(0).template init_run<C::kStages>((C::kAlternates ? 4 : 8) * p.cluster);
+    publish_barriers();
+  }
+  if (p.cluster > 1) cluster_arrive_relaxed();
+  const int2 tile = walk.row_and_column(walk.first());  // the grid has no block without a tile
+  if (p.cluster > 1) cluster_wait();
+  __syncthreads();
+
+  if (warp >= 8) {
+    give_up_registers<40>();
+    if (warp == 8 && elect_one()) produce<C>(p, maps, walk, ring, tile);
+  } else {
+    claim_registers<232>();
+    consume<T, C>(p, maps, walk, ring, tile, shared, warp);
+  }
+}
+
+template <class T, class C>
+void launch(const GemmParams& p, Queue& queue) {
+  const Walk<C> walk(p);
+  const Maps maps{matrix_map(p.x, p.m, p.k, C::kM >> walk.pair_across, kSlice),
+                  matrix_map(p.weight, C::kGated ? 2 * p.n : p.n, p.k, C::kN >> (C::kGated | walk.pair_down), kSlice),
+                  OutputMaps(p, C::kChunk)};
+  queue.launch(gemm_persistent<T, C>, {p.blocks, kThreads, C::kSharedBytes, p.cluster}, p, walk, maps);
+}
+
+template <class T, class... Tiles>
+void add() {
+  const auto name = [](bool alternates, bool gated) {
+    return std::string(alternates ? "gemm_pingpong" : "gemm_cooperative") + (gated ? "_gated" : "");
+  };
+  (add_launcher<T>(tile_name(name(Tiles::kAlternates, Tiles::kGated), Tiles::kM, Tiles::kN), launch<T, Tiles>), ...);
+}
+
+const bool registered = for_each_type<half, bfloat16>([](auto value) {
+  add<decltype(value), Tile<128, 256, kCooperative, 2>, Tile<128, 224, kCooperative, 4>, Tile<128, 192, kCooperative, 3>,
+      Tile<128, 160, kCooperative, 5>, Tile<128, 128, kCooperative, 2>, Tile<128, 96, kCooperative, 3>,
+      Tile<128, 64, kCooperative, 1>, Tile<128, 128, kPingPong, 2>, Tile<128, 96, kPingPong, 3>, Tile<64, 256, kPingPong, 3>,
+      Tile<64, 192, kPingPong, 3>, Tile<64, 128, kPingPong, 2>, Tile<128, 256, kCooperative, 4, true>,
+      Tile<128, 128, kPingPong, 4, true>>();
+});
+
+}  // namespace
+}  // namespace warpnet
