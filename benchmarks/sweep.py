@@ -21,7 +21,7 @@ from benchmarks.operands import Operands
 from warpnet.backends import get_backend
 from warpnet.backends.cuda import choose_attention, choose_gemm, choose_rows, lower
 from warpnet.backends.cuda.choose_attention import Attend
-from warpnet.backends.cuda.choose_gemm import Gemm
+from warpnet.backends.cuda.gemm_plans import Gemm, gemm_plans
 from warpnet.backends.cuda.choose_rows import Rows
 
 CHAIN = 24  # launches in a graph, each with a weight of its own
@@ -49,12 +49,11 @@ def _plausible(plans: list[Any], cost: Callable[[Any], float], slack: float) -> 
 
 def _gemm_plans(problem: Gemm, slack: float) -> list[Any]:
     target = get_backend("cuda").target
-    plans = choose_gemm.gemm_plans(problem, target)
+    plans = gemm_plans(problem, target)
     hopper = _plausible(
-        [plan for plan in plans if plan.blocks], lambda plan: choose_gemm._cost(plan, problem, target), slack
+        [plan for plan in plans if plan.blocks], lambda plan: choose_gemm.cost(plan, problem, target), slack
     )
-    hopper = sorted(hopper, key=lambda plan: choose_gemm._cost(plan, problem, target))[:40]
-    hopper += [plan._replace(rehearse=False) for plan in hopper[:6]]
+    hopper = sorted(hopper, key=lambda plan: choose_gemm.cost(plan, problem, target))[:40]
     return hopper + [plan for plan in plans if "gemv" in plan.family]
 
 
@@ -148,7 +147,7 @@ def rows(draw: random.Random, count: int) -> Iterator[Timings]:
             yield problem, timing.device_times(calls, rounds=2, repeats=2)
 
 
-KINDS = {"gemm": (gemm, 150), "chain": (chain, 60), "attention": (attention, 80), "rows": (rows, 3)}
+KINDS = {"gemm": (gemm, 170), "chain": (chain, 80), "attention": (attention, 80), "rows": (rows, 3)}
 
 
 def main() -> None:

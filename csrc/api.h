@@ -14,7 +14,7 @@
 namespace warpnet {
 
 enum class Dtype { kFloat32, kFloat16, kBfloat16, kInt32, kUint8 };
-enum class Activation { kNone, kGelu, kGeluTanh, kRelu, kSilu, kTanh };
+enum class Activation { kNone, kGelu, kGeluTanh, kSilu, kRelu, kTanh };
 enum class Combine { kNone, kAdd, kMultiply };
 enum class NormKind { kNone, kLayer, kRms, kL2 };
 enum class Pooling { kFirst, kLast, kMax, kMean, kMeanSqrtLen, kWeightedMean };
@@ -35,7 +35,7 @@ struct GemmParams {
   int blocks, band;       // gemm_persistent: `band` rows of clusters are walked together, for reuse in L2
   bool side_by_side;      // gemm_persistent: a pair of blocks shares x rather than the weight
   int tile_rows, stages;  // gemm_split
-  bool rehearse;          // run the epilogue once on nothing while waiting, to have its code at hand
+  bool rows_aligned;      // every row of out and residual starts on 16 bytes
   int vector_pitch;       // from a gate's bias or shift to the up projection's; vectors are whole, aligned pairs
 
   // Norms folded into the Hopper kernels; hopper/folded_norm.cuh has the algebra.

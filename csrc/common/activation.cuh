@@ -29,31 +29,35 @@ DEVICE float gelu(float x) {
 }
 
 template <class T>
-DEVICE float gelu_tanh(float x) {
-  return x * sigmoid<T>(x * (1.5957691216057308f + 0.07135481627260025f * x * x));
-}
-
-template <class T>
 DEVICE float hyperbolic_tangent(float x) {
   if constexpr (sizeof(T) == 4) return tanhf(x);
   return fabsf(x) < 0.005f ? x : 2 * sigmoid<T>(2 * x) - 1;  // near 0 the subtraction would cancel every digit
 }
 
-template <int kCount, class Function>
-DEVICE void transform(float (&values)[kCount], Function function) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i] = function(values[i]);
+// Calls `apply` once with the activation as a function of one value, unless there is none. With the branch outside
+// the loop over the values, their chains of instructions interleave.
+template <class T, class Apply>
+DEVICE void activate(Activation activation, Apply apply) {
+  if (activation == Activation::kNone) return;
+  const bool is_silu = activation == Activation::kSilu;
+  // SiLU's cubic term is not quite 0, which would turn an infinity into NaN.
+  const float linear = is_silu ? 1 : 1.5957691216057308f, cubic = is_silu ? 1e-30f : 0.07135481627260025f;
+  if (activation >= Activation::kRelu) {
+    if (activation > Activation::kRelu) return apply([](float x) { return hyperbolic_tangent<T>(x); });
+    return apply([](float x) { return max_or_nan(x, 0); });
+  }
+  if (activation > Activation::kGelu) {  // SiLU and the tanh GELU differ only in these two numbers
+    return apply([=](float x) { return x * sigmoid<T>(x * (linear + cubic * x * x)); });
+  }
+  apply([](float x) { return gelu<T>(x); });
 }
 
-// One branch for the whole array, so that the values' chains of instructions interleave.
 template <class T, int kCount>
 DEVICE void activate(Activation activation, float (&values)[kCount]) {
-  if (activation == Activation::kNone) return;
-  if (activation == Activation::kGelu) return transform(values, gelu<T>);
-  if (activation == Activation::kSilu) return transform(values, [](float x) { return x * sigmoid<T>(x); });
-  if (activation == Activation::kGeluTanh) return transform(values, gelu_tanh<T>);
-  if (activation == Activation::kRelu) return transform(values, [](float x) { return max_or_nan(x, 0); });
-  transform(values, hyperbolic_tangent<T>);
+  activate<T>(activation, [&](auto function) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = function(values[i]);
+  });
 }
 
 }  // namespace warpnet

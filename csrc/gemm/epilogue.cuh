@@ -35,7 +35,8 @@ DEVICE void finish_element(const GemmParams& p, int64_t row, int column, float s
 template <int kTileM, int kTileN>
 struct TileGrid {
   static constexpr int kBand = 16;
-  int product, row, column;
+  unsigned product;
+  int row, column;
 
   static int64_t blocks(const GemmParams& p) {
     return int64_t(p.batch) * ceil_div(p.m, kTileM) * ceil_div(p.n, output_width<kTileN>(p));

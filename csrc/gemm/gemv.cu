@@ -72,7 +72,6 @@ void add() {
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
   add<decltype(value), 4>();
   add<decltype(value), 8>();
-  add<decltype(value), 16>();
 });
 
 }  // namespace

@@ -50,7 +50,7 @@ DEVICE float2 read_statistics(const GemmParams& p, int row) {
 
 // The mean and variance of one of a quad's rows of a chunk: the upper in even lanes, the lower in odd ones.
 template <int kCount>
-DEVICE float2 take_statistics(const GemmParams& p, const float (&values)[kCount]) {
+DEVICE float2 take_statistics(const GemmParams& p, const float* values) {
   constexpr int kWidth = 2 * kCount;
   float mean[2], sums[4], squares[4] = {};
 #pragma unroll

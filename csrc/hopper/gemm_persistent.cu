@@ -8,6 +8,7 @@
 // In a cluster of two the blocks take neighbouring tiles, and each fetches half of the operand that they share.
 // The tensor cores bound it, and at full rate the card's power limit.
 #include "hopper/epilogue.cuh"
+#include "hopper/wgmma.cuh"
 
 namespace warpnet {
 namespace {
@@ -21,10 +22,10 @@ struct Tile : OutputShape<kN_, kGated_> {
   static constexpr bool kAlternates = kAlternates_, kGated = kGated_;
   static constexpr int kSlabs = kM / (kAlternates ? 64 : 128);  // of 64 rows, for each warpgroup
   static constexpr int kXBytes = kM * kSliceBytes, kStageBytes = kXBytes + kN * kSliceBytes;
-  static constexpr int kWarpOutputBytes = OutputStage<Tile::kChunk, kSlots>::kBytes, kBarrierBytes = 1024;
+  static constexpr int kWarpOutputBytes = kSlots * Tile::kSlotBytes, kBarrierBytes = 1024;
   static constexpr int kStages = (kMaxSharedBytes - 8 * kWarpOutputBytes - kBarrierBytes) / kStageBytes;
   static constexpr int kSharedBytes = kStages * kStageBytes + 8 * kWarpOutputBytes + kBarrierBytes;
-  static_assert(kStages >= 3 && (2 * kStages + 8 * kSlots) * Barrier::kBytes <= kBarrierBytes);
+  static_assert(kStages >= 3 && (2 * kStages + 8) * Barrier::kBytes <= kBarrierBytes);
 };
 
 struct Maps {
@@ -64,7 +65,7 @@ struct Ring {
   DEVICE uint32_t weight(int stage) const { return x(stage) + C::kXBytes; }
   DEVICE Barrier full(int stage) const { return Barrier{x(C::kStages) + 8 * C::kWarpOutputBytes}[stage]; }
   DEVICE Barrier empty(int stage) const { return full(C::kStages + stage); }
-  DEVICE Barrier residual_landed(int warp) const { return full(2 * C::kStages + warp * C::kSlots); }
+  DEVICE Barrier residual_landed(int warp) const { return full(2 * C::kStages + warp); }
 };
 
 template <class C>
@@ -96,6 +97,9 @@ DEVICE void produce(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
         ring.empty(at.stage).wait(at.parity ^ 1);
         start_stage(at.stage, slice);
       }
+      if (p.stages && tile.x < (C::kM << walk.pair_down) && slice + p.stages < slices) {
+        tma_prefetch_to_l2(maps.weight, (slice + p.stages) * kSlice, tile.y + rank * walk.pair_down * (C::kN / 2));
+      }
       if (walk.pair_across) {
         tma_load_to_pair(ring.x(at.stage) + rank * (C::kXBytes / 2), maps.x, ring.full(at.stage), slice * kSlice, tile.x + rank * (C::kM / 2));
       } else {
@@ -126,31 +130,31 @@ DEVICE void consume(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
     named_barrier_arrive(1, 256);
   }
 
-  float sums[C::kSlabs][C::kN / 2];
+  wait_for_previous_kernel();
+
 #pragma unroll 1
-  for (bool rehearsal = p.rehearse; index < walk.end(); rehearsal = false) {
-    if (!rehearsal) wait_for_previous_kernel();
+  for (; index < walk.end(); index += (C::kAlternates ? 2 : 1) * walk.step()) {
     if (index != walk.first()) tile = walk.row_and_column(index);
-    epilogue.prepare(tile.x + group_row + warp % 4 * 16, tile.y, rehearsal);
-    if (!rehearsal) {
-      // Taking turns also stops a warpgroup from mistaking a stage of the other's tile, a lap earlier, for its own.
-      if (C::kAlternates) named_barrier_wait(1 + group, 256);
-      int previous = 0;
+    epilogue.prepare(tile.x + group_row + warp % 4 * 16, tile.y);
+    // Taking turns also stops a warpgroup from mistaking a stage of the other's tile, a lap earlier, for its own.
+    if (C::kAlternates) named_barrier_wait(1 + group, 256);
+    float sums[C::kSlabs][C::kN / 2];
+    int previous = 0, slice = 0;
 #pragma unroll 1
-      for (int slice = 0; slice < slices; ++slice, previous = at.stage, at.advance(C::kStages)) {
-        ring.full(at.stage).wait(at.parity);
-        multiply_slice<T>(sums, ring.x(at.stage) + group_row * kSliceBytes, ring.weight(at.stage), slice);
-        wgmma_wait<1>();
-        if (slice) release(previous);
-      }
-      if (C::kAlternates) named_barrier_arrive(2 - group, 256);
-      wgmma_wait<0>();
+    do {
+      ring.full(at.stage).wait(at.parity);
+      multiply_slice<T>(sums, ring.x(at.stage) + group_row * kSliceBytes, ring.weight(at.stage), slice);
+      wgmma_wait<1>();
+      if (slice) release(previous);
+      previous = at.stage;
+      at.advance(C::kStages);
+    } while (++slice < slices);
+    if (C::kAlternates) named_barrier_arrive(2 - group, 256);
+    wgmma_wait<0>();
 #pragma unroll
-      for (auto& slab : sums) pin(slab);
-      release(previous);
-      index += (C::kAlternates ? 2 : 1) * walk.step();
-      if (C::kAlternates) at.skip(slices, C::kStages);
-    }
+    for (auto& slab : sums) pin(slab);
+    release(previous);
+    if (C::kAlternates) at.skip(slices, C::kStages);
     epilogue.finish(sums);
   }
   epilogue.drain();
@@ -204,9 +208,9 @@ void add() {
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
   add<decltype(value), Tile<128, 256, kCooperative, 2>, Tile<128, 224, kCooperative, 4>, Tile<128, 192, kCooperative, 3>,
       Tile<128, 160, kCooperative, 5>, Tile<128, 128, kCooperative, 2>, Tile<128, 96, kCooperative, 3>,
-      Tile<128, 64, kCooperative, 1>, Tile<128, 128, kPingPong, 2>, Tile<128, 96, kPingPong, 3>, Tile<64, 256, kPingPong, 3>,
-      Tile<64, 192, kPingPong, 3>, Tile<64, 128, kPingPong, 2>, Tile<128, 256, kCooperative, 4, true>,
-      Tile<128, 128, kPingPong, 4, true>>();
+      Tile<128, 144, kCooperative, 9>, Tile<128, 64, kCooperative, 1>, Tile<128, 128, kPingPong, 4>, Tile<128, 96, kPingPong, 6>, Tile<64, 256, kPingPong, 4>,
+      Tile<64, 192, kPingPong, 3>, Tile<64, 128, kPingPong, 2>, Tile<128, 256, kCooperative, 2, true>,
+      Tile<128, 128, kPingPong, 2, true>>();
 });
 
 }  // namespace

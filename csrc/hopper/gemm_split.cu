@@ -11,19 +11,20 @@
 #include <algorithm>
 
 #include "hopper/epilogue.cuh"
+#include "hopper/wgmma.cuh"
 
 namespace warpnet {
 namespace {
 
 constexpr int kMaxStages = 24, kMaxWarps = 12, kBarrierBytes = 1024;
+static_assert(2 * (kMaxStages + kMaxWarps) * Barrier::kBytes <= kBarrierBytes);
 constexpr int kPrefetchBytes = 96 * 1024;  // into L2, for each block: about what memory delivers in a kernel's time
 
 template <int kN_, bool kGated_>
 struct Tile : OutputShape<kN_, kGated_> {
   static constexpr int kN = kN_, kMaxGroups = kN > 96 ? 2 : 3;
   static constexpr bool kGated = kGated_;
-  static constexpr int kWarpOutputBytes = OutputStage<Tile::kChunk, Tile::kChunks>::kBytes, kWarpSumBytes = 16 * kN * 4;
-  static_assert((2 * kMaxStages + kMaxWarps * (1 + Tile::kChunks)) * Barrier::kBytes <= kBarrierBytes);
+  static constexpr int kWarpOutputBytes = Tile::kChunks * Tile::kSlotBytes, kWarpSumBytes = 16 * kN * 4;
 };
 
 struct Maps {
@@ -64,7 +65,7 @@ struct Block {
   DEVICE Barrier full(int stage) const { return Barrier{base}[stage]; }
   DEVICE Barrier empty(int stage) const { return full(kMaxStages + stage); }
   DEVICE Barrier sums_landed(int warp) const { return full(2 * kMaxStages + warp); }
-  DEVICE Barrier residual_landed(int slot) const { return sums_landed(kMaxWarps + slot); }
+  DEVICE Barrier residual_landed(int warp) const { return sums_landed(kMaxWarps + warp); }
 };
 
 template <class C>
@@ -125,33 +126,32 @@ DEVICE void consume(const GemmParams& p, const Maps& maps, const Block& block, c
   const int row = block.row + 16 * warp, place = warp * block.layout.reciprocal >> 8, owner = warp - place * p.cluster;
   const bool finishes = row < p.m && owner == blockIdx.x;
   Epilogue<T, C::kN, C::kGated, 1, C::kChunks> epilogue(p, maps.output, shared + kBarrierBytes + place * C::kWarpOutputBytes,
-                                                        block.residual_landed(warp * C::kChunks));
+                                                        block.residual_landed(warp));
   named_barrier_wait(0, blockDim.x);
 
+  wait_for_previous_kernel();
+  if (finishes) epilogue.prepare(row, block.column);
+
   float sums[1][C::kN / 2];
+  Cursor at;
+  int previous = 0, slice = 0;
 #pragma unroll 1
-  for (int passes = p.rehearse ? 2 : 1; passes; --passes) {
-    const bool rehearsal = passes == 2;
-    if (!rehearsal) wait_for_previous_kernel();
-    if (finishes) epilogue.prepare(row, block.column, rehearsal);
-    if (!rehearsal) {
-      Cursor at;
-#pragma unroll 1
-      for (int slice = 0, previous = 0; slice < block.slices; ++slice, previous = at.stage, at.advance(p.stages)) {
-        block.full(at.stage).wait(at.parity);
-        multiply_slice<T>(sums, block.x(at.stage) + warp / 4 * 64 * kSliceBytes, block.weight(at.stage), slice);
-        wgmma_wait<1>();
-        if (slice && block.slices > p.stages && lane_index() == 0) block.empty(previous).arrive();
-      }
-      wgmma_wait<0>();
-      pin(sums[0]);
-      if (p.cluster > 1) {
-        cluster_wait();  // the other blocks have initialised their barriers
-        if (row < p.m) add_across_cluster<C>(p, block, shared, warp, owner, place, sums[0]);
-      }
-    }
-    if (finishes) epilogue.finish(sums);
+  do {
+    block.full(at.stage).wait(at.parity);
+    multiply_slice<T>(sums, block.x(at.stage) + warp / 4 * 64 * kSliceBytes, block.weight(at.stage), slice);
+    wgmma_wait<1>();
+    if (slice && block.slices > p.stages && lane_index() == 0) block.empty(previous).arrive();
+    previous = at.stage;
+    at.advance(p.stages);
+  } while (++slice < block.slices);
+  wgmma_wait<0>();
+  pin(sums[0]);
+  if (p.cluster > 1) {
+    cluster_wait();  // the other blocks have initialised their barriers
+    if (row < p.m) add_across_cluster<C>(p, block, shared, warp, owner, place, sums[0]);
   }
+  if (!finishes) return;
+  epilogue.finish(sums);
   epilogue.drain();
 }
 

@@ -122,19 +122,16 @@ DEVICE void tma_prefetch_to_l2(const CUtensorMap& map, int column, int row) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row) : "memory");
 }
 
-// Starts a store as a group of its own.
 DEVICE void tma_store(const CUtensorMap& map, uint32_t from, int column, int row) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];" ::"l"(&map), "r"(from), "r"(column),
                "r"(row)
                : "memory");
-  asm volatile("cp.async.bulk.commit_group;");
 }
 
-// Returns once all but this thread's latest kPending stores have read their source.
-template <int kPending>
-DEVICE void tma_store_wait() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
-}
+DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;"); }
+
+// Returns once the stores that this thread has committed have read their source.
+DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Writes 16 bytes to another block and counts them on its barrier; both addresses come from peer_address.
 DEVICE void send_to_peer(uint32_t to, const float* values, uint32_t barrier) {

@@ -3,13 +3,13 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from warpnet.backends.cuda import choose_attention, choose_gemm, choose_rows, lower
+from warpnet.backends.cuda import choose_attention, choose_rows, gemm_plans, lower
 from warpnet.backends.cuda.settings import Target
 from warpnet.core.dtypes import FLOATS
 
 H100 = Target(multiprocessors=132, hopper=True, dependent_launch=True)
 _PLANS = {
-    "choose_gemm": choose_gemm.gemm_plans,
+    "choose_gemm": gemm_plans.gemm_plans,
     "choose_attention": choose_attention.attention_tiles,
     "choose_rows": choose_rows.row_plans,
 }
@@ -23,7 +23,7 @@ def _named(plans, problems):
 
 # Pairs of kernel and dtype.
 GEMM_KERNELS = _named(
-    choose_gemm.gemm_plans, lambda t: [choose_gemm.Gemm(8, 512, 512, t, gated=g) for g in (False, True)]
+    gemm_plans.gemm_plans, lambda t: [gemm_plans.Gemm(8, 512, 512, t, gated=g) for g in (False, True)]
 )
 ATTENTION_KERNELS = _named(choose_attention.attention_tiles, lambda t: [choose_attention.Attend(1, 8, 8, 1, 8, t)])
 ROW_KERNELS = _named(

@@ -221,7 +221,7 @@ def pictures():
     """Pillow images of several modes and sizes."""
     from PIL import Image
 
-    palette = Image.fromarray(pixels(50, 40))
+    palette = Image.fromarray(pixels(64, 64))  # at most other sizes, Pillow 12 and 13 round a few pixels apart
     palette.putpalette(pixels(16, 16, 3).tobytes())
     shapes = [(100, 75, 3), (32, 32, 3), (9, 20, 3), (64, 64), (45, 90, 4)]
     return [*(Image.fromarray(pixels(*shape)) for shape in shapes), palette]

@@ -1,6 +1,7 @@
 """Packed batches: sequences laid end to end in one int32 array, so that a step costs one upload."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ import numpy as np
 from warpnet.core.dtypes import Array
 from warpnet.core.operands import STARTS, Sequences
 from warpnet.core.tensor import Tensor
+
+_MOST_CACHED_TOKENS = 16384
 
 
 class Capacity(NamedTuple):
@@ -38,6 +41,24 @@ def bucket(tokens: int, sequences: int) -> Capacity:
     return Capacity(round_up(tokens, 16 if tokens <= 128 else 64), 1 << (sequences - 1).bit_length())
 
 
+def _frame(lengths: Sequence[int], padded: bool, pool_skip: int) -> tuple[Capacity, Array]:
+    """A packed array but for its ids."""
+    live, count = sum(lengths), len(lengths)
+    capacity = bucket(live, count) if padded else Capacity(live, count)
+    room = capacity.tokens
+    array = np.zeros(3 * room + STARTS + capacity.sequences + 1, np.int32)
+    table = array[3 * room :]
+    table[: STARTS + count + 1] = (count, max(lengths), pool_skip, 0, *accumulate(lengths))
+    array[room : room + live] = np.arange(live, dtype=np.int32) - np.repeat(table[STARTS : STARTS + count], lengths)
+    return capacity, array
+
+
+@lru_cache(maxsize=64)
+def _even_frame(count: int, length: int, padded: bool, pool_skip: int) -> tuple[Capacity, Array]:
+    """Copying this is several times faster than building it, which shows when a pass takes 0.1 ms."""
+    return _frame([length] * count, padded, pool_skip)
+
+
 def pack(
     ids: Array,
     lengths: Sequence[int],
@@ -52,17 +73,15 @@ def pack(
     Positions count from 0 in each sequence unless they are given, and types are 0.
     """
     live, count = len(ids), len(lengths)
-    capacity = bucket(live, count) if padded else Capacity(live, count)
+    if lengths.count(lengths[0]) == count and live <= _MOST_CACHED_TOKENS:
+        capacity, frame = _even_frame(count, lengths[0], padded, pool_skip)
+        array = frame.copy()
+    else:
+        capacity, array = _frame(lengths, padded, pool_skip)
     room = capacity.tokens
-    array = np.zeros(3 * room + STARTS + capacity.sequences + 1, np.int32)
-    table = array[3 * room :]
-    table[: STARTS + count + 1] = (count, max(lengths), pool_skip, 0, *accumulate(lengths))
     array[:live] = ids
-    if positions is None:
-        positions = np.arange(live, dtype=np.int32)
-        if count > 1:
-            positions -= np.repeat(table[STARTS : STARTS + count], lengths)
-    array[room : room + live] = positions
+    if positions is not None:
+        array[room : room + live] = positions
     if types is not None:
         array[2 * room : 2 * room + live] = types
     return capacity, array

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from warpnet.backends.cuda.choose_gemm import ceil_div
+from warpnet.backends.cuda.gemm_plans import ceil_div
 from warpnet.backends.cuda.settings import Target
 
 

@@ -1,161 +1,147 @@
-"""Picks a GEMM kernel and its schedule: list the plans that can run a problem, and take the cheapest."""
+"""Picks the GEMM plan that a cost model expects to be fastest. Nothing is timed on a user's machine."""
 
-import math
-from collections.abc import Iterator
 from functools import lru_cache
-from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from warpnet.backends.cuda.gemm_plans import DEPTH, HALF_SHARED_BYTES, Gemm, GemmPlan, ceil_div, gemm_plans
 from warpnet.backends.cuda.settings import Target
 
-DEPTH = 64  # of one slice of k in the Hopper kernels
-_MAX_STAGES = 24
-# What a block may take of an SM's shared memory: all, or half, which lets it start beside the previous kernel's.
-_SHARED_BYTES = (113 * 1024, 227 * 1024)
-
-PERSISTENT_TILES = {
-    "gemm_cooperative": ((128, 256), (128, 224), (128, 192), (128, 160), (128, 128), (128, 96), (128, 64)),
-    "gemm_pingpong": ((128, 128), (128, 96), (64, 256), (64, 192), (64, 128)),
-    "gemm_cooperative_gated": ((128, 256),),
-    "gemm_pingpong_gated": ((128, 128),),
-}
-SPLIT_WIDTHS = {"gemm_split": (16, 32, 48, 64, 96, 128, 160, 192), "gemm_split_gated": (32, 64, 128)}
+# Clusters do not span groups of SMs, so the larger ones leave some unused. These are the shares that they can count on.
+_USABLE_SMS = {1: 1, 2: 1, 3: 0.87, 4: 0.85, 6: 0.73, 8: 0.73}
 
 
-class Gemm(NamedTuple):
-    """A problem. `n` counts output columns, so a gated weight has twice as many rows."""
+class Rates(NamedTuple):
+    """The Hopper model's coefficients, in microseconds, as `python -m benchmarks.fit` prints them."""
 
-    m: int
-    n: int
-    k: int
-    dtype: str
-    batch: int = 1
-    gated: bool = False
-    activated: bool = False
-    residual: bool = False
-    takes_norm: bool = False
-    feeds_norm: bool = False
-    in_graph: bool = False
-
-
-class GemmPlan(NamedTuple):
-    """A kernel, and the schedule fields of its params."""
-
-    family: str
-    tile_m: int = 0
-    tile_n: int = 0
-    cluster: int = 1
-    blocks: int = 0
-    band: int = 0
-    side_by_side: bool = False
-    stages: int = 0
-    shared_bytes: int = 0
-    rehearse: bool = True
-
-    @property
-    def kernel(self) -> str:
-        if self.family in SPLIT_WIDTHS:
-            return f"{self.family}_{self.tile_n}"
-        return f"{self.family}_{self.tile_m}x{self.tile_n}" if self.tile_m else self.family
-
-    @property
-    def out_n(self) -> int:
-        """The output columns of a tile."""
-        return self.tile_n // 2 if self.family.endswith("gated") else self.tile_n
-
-    @property
-    def chunk(self) -> int:
-        """The columns that one of a folded norm's statistics covers: `OutputShape` in csrc/hopper/epilogue.cuh."""
-        return math.gcd(self.out_n, 32 if self.family.endswith("gated") else 64)
+    launch: float = 2.2
+    persistent_launch: float = 0.466
+    pair_launch: float = 0.0923
+    tile: float = 0.1
+    early_launch: float = 0.83  # the share of `launch` that is left when a kernel starts early
+    clock: float = 0.000668
+    slice_floor: float = 0.103
+    received: float = 0.000967  # for each row of a slice that one SM takes in
+    fetched: float = 0.00147  # and for each that it takes from L2, when all SMs do
+    refetched: float = 0.000895  # or less, if its neighbour does too
+    latency: float = 0.977
+    odd_box: float = 0.0131  # the share by which tiles are slower if their width is no multiple of 64
+    megabyte: float = 0.27
+    store: float = 1e-5  # for each output of a tile
+    residual: float = 3e-5
+    activation: float = 5.35e-05
+    piece: float = 0.05
+    exchange: float = 0.15
+    exchanged: float = 1e-4  # for each sum that a block sends
+    pingpong: float = 0.943
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+class Work(NamedTuple):
+    """What a plan asks of the busiest SM. `benchmarks.fit` puts arrays in the fields."""
+
+    persistent: Any
+    pingpong: Any
+    paired: Any
+    early: Any  # whether it can start, and fetch weights, beside a kernel like itself
+    waves: Any  # tiles, one after another
+    together: Any  # or side by side
+    slices: Any
+    clocks: Any  # of the tensor cores, for a slice
+    received: Any
+    fetched: Any
+    refetched: Any
+    refills: Any  # of the ring, for each slice
+    odd_box: Any
+    megabytes: Any
+    outputs: Any  # of a tile, as if every scheduler had as many as the busiest
+    pieces: Any
+    residual: Any
+    activated: Any
+    peers: Any
 
 
-def _persistent_plans(problem: Gemm, target: Target) -> Iterator[GemmPlan]:
-    for family, tiles in PERSISTENT_TILES.items():
-        for tile_m, tile_n in tiles if family.endswith("gated") == problem.gated else ():
-            plan = GemmPlan(family, tile_m, tile_n)
-            down, across = ceil_div(problem.m, tile_m), ceil_div(problem.n, plan.out_n)
-            for tall, wide in ((1, 1), (2, 1), (1, 2)):  # a cluster's tiles
-                if tall <= down and wide <= across:
-                    cluster, band = tall * wide, 2048 // (tile_m * tall)
-                    clusters = min(ceil_div(down, tall) * ceil_div(across, wide), target.multiprocessors // cluster)
-                    yield plan._replace(cluster=cluster, blocks=clusters * cluster, band=band, side_by_side=wide == 2)
-
-
-def _split_plans(problem: Gemm, target: Target) -> Iterator[GemmPlan]:
-    family, slices = "gemm_split_gated" if problem.gated else "gemm_split", ceil_div(problem.k, DEPTH)
-    for tile_m, tile_n in product((64, 128, 192), SPLIT_WIDTHS[family]):
-        plan = GemmPlan(family, tile_m, tile_n)
-        tiles = ceil_div(problem.m, tile_m) * ceil_div(problem.n, plan.out_n)
-        if problem.m <= tile_m - 64 or (tile_m == 192 and tile_n > 96) or tiles > 4 * target.multiprocessors:
-            continue
-        for cluster in (1, 2, 3, 4, 6, 8):
-            each = ceil_div(slices, cluster)
-            if cluster == 1 or (each > 1 and each * (cluster - 1) < slices and tiles * cluster <= 2 * target.multiprocessors):
-                yield from _with_rings(plan._replace(cluster=cluster, blocks=tiles * cluster), problem.m, each)
-
-
-def _with_rings(plan: GemmPlan, m: int, slices: int) -> Iterator[GemmPlan]:
-    """`plan` with the deepest useful ring for each share of an SM; `Layout` in csrc/hopper/gemm_split.cu."""
-    x_rows = min(ceil_div(m, 8) * 8, plan.tile_m)
-    stage, owned = (x_rows + plan.tile_n) * 2 * DEPTH, ceil_div(ceil_div(x_rows, 16), plan.cluster)
-    inboxes = max(owned * (plan.cluster - 1) * 16 * plan.tile_n * 4, plan.tile_m * 2 * DEPTH - stage)
-    rest, wanted = 1024 + ceil_div(owned * 16 * plan.out_n * 2, 1024) * 1024 + inboxes, max(min(slices, _MAX_STAGES), 2)
-    for limit in _SHARED_BYTES:
-        stages = min((limit - rest) // stage, wanted)
-        if stages >= min(wanted, 3):
-            yield plan._replace(stages=stages, shared_bytes=rest + stages * stage)
-        if stages == wanted:
-            return
-
-
-def gemm_plans(problem: Gemm, target: Target) -> list[GemmPlan]:
-    """Every plan that gives the right answer."""
-    folded = problem.takes_norm or problem.feeds_norm
-    few_rows = problem.m <= 8 and problem.batch == 1 and not folded
-    if problem.dtype == "float32":
-        return [GemmPlan("gemm_simt"), *[GemmPlan("gemv_simt")] * few_rows]
-    plans = [GemmPlan(f"gemv_{warps}") for warps in (4, 8, 16) if few_rows]
-    if not folded:
-        plans += [GemmPlan("gemm_wmma", 128, 128), GemmPlan("gemm_wmma", 64, 64)]
-    if target.hopper and problem.batch == 1:
-        plans += [*_persistent_plans(problem, target), *_split_plans(problem, target)]
-    return [plan for plan in plans if not problem.feeds_norm or problem.n % plan.chunk == 0]
-
-
-def _cost(plan: GemmPlan, problem: Gemm, target: Target) -> float:
-    sms = target.multiprocessors
-    if plan.family.startswith("gemv"):
-        return 0 if plan.family in ("gemv_8", "gemv_simt") else 1
-    if plan.family == "gemm_simt":
-        return 2
-    down, across, slices = ceil_div(problem.m, plan.tile_m), ceil_div(problem.n, plan.out_n), ceil_div(problem.k, DEPTH)
-    if "wmma" in plan.family:
-        return 1e6 + ceil_div(down * across * problem.batch, sms) * (2.2 if plan.tile_m == 128 else 1)
-    rows = min(plan.tile_m, problem.m)
-    if "split" in plan.family:
-        per = max(plan.tile_n * plan.tile_m / 32, (rows + plan.tile_n) * 2.3, 110, 1500 / plan.stages * (plan.stages < slices / plan.cluster)) / 1750
-        return (
-            2.2
-            + ceil_div(plan.blocks, sms) * (ceil_div(slices, plan.cluster) * per + plan.tile_n * 0.006)
-            + (plan.cluster > 1) * 0.5
-        )
-    down, across = (across, down) if plan.side_by_side else (down, across)
-    waves = ceil_div(ceil_div(down, plan.cluster) * across * plan.cluster, plan.blocks)
-    per = (
-        max(plan.tile_m * plan.tile_n / 32, (rows + plan.tile_n) * (2.6 if plan.cluster == 1 else 2.1), (rows + plan.tile_n) * 2.1)
-        / 1750
+def describe(plan: GemmPlan, problem: Gemm, sms: int) -> Work:
+    m, n, k = problem[:3]
+    persistent, rows = plan.band > 0, min(plan.tile_m, m)
+    down, across, slices = ceil_div(m, plan.tile_m), ceil_div(n, plan.out_n), ceil_div(k, DEPTH)
+    tall, wide = (1, 1) if not persistent else (1, 2) if plan.side_by_side else (plan.cluster, 1)
+    small = not persistent and plan.shared_bytes <= HALF_SHARED_BYTES and (plan.tile_m == 64 or plan.tile_n < 64)
+    usable = int(sms * _USABLE_SMS[plan.cluster])
+    if persistent:
+        waves, together = ceil_div(ceil_div(down, tall) * ceil_div(across, wide) * plan.cluster, plan.blocks), 1
+        refills = (plan.tile_m + plan.tile_n) / 1400
+    else:
+        together = min(ceil_div(plan.blocks, usable), 2 if small else 1)
+        waves, slices = ceil_div(plan.blocks, usable * together), ceil_div(slices, plan.cluster)
+        refills = (slices > plan.stages) / plan.stages
+    neighbours_share = plan.cluster == 1 and down > 1  # the weight, whose requests the hardware then merges
+    load = min(plan.blocks, together * sms) / sms * (1 if k % DEPTH == 0 else 2)  # rows may straddle two lines
+    cold = (1 + problem.gated) * n * k + (not problem.in_graph) * m * (k + n * problem.residual)
+    return Work(
+        persistent=persistent,
+        pingpong="pingpong" in plan.family,
+        paired=tall * wide - 1,
+        early=problem.in_graph and not persistent and plan.blocks <= (usable if small else usable / 2),
+        waves=waves,
+        together=together,
+        slices=slices,
+        clocks=plan.tile_m / 16 * max(plan.tile_n / 2, 16 + plan.tile_n / 4),
+        received=rows + plan.tile_n,
+        fetched=load * (rows / wide + (not neighbours_share) * plan.tile_n / tall),
+        refetched=load * neighbours_share * plan.tile_n,
+        refills=refills,
+        odd_box=plan.tile_n % 64 > 0,
+        megabytes=2e-6 * cold,
+        outputs=ceil_div(rows, 64) * 64 * plan.out_n,
+        pieces=plan.out_n // plan.chunk,
+        residual=problem.residual + problem.feeds_norm + problem.takes_norm / 2,
+        activated=problem.activated,
+        peers=0 if persistent else plan.cluster - 1,
     )
-    epilogue = plan.tile_m * plan.tile_n * (2.2e-5 + 4e-5 * problem.activated)
-    if "pingpong" in plan.family:
-        return 2.6 + waves * max(slices * per * 1.03, epilogue) + 1.7 * epilogue + 0.3 * (plan.cluster - 1)
-    return 2.6 + waves * (slices * per + epilogue) + 0.3 * (plan.cluster - 1)
+
+
+def _slowest(*times: Any) -> Any:
+    """A maximum with a rounded corner: limits that are close get in each other's way."""
+    return sum(time**6 for time in times) ** (1 / 6)
+
+
+def predict(work: Work, rates: Rates) -> Any:
+    """The microseconds that a Hopper plan takes."""
+    one_slice = _slowest(
+        work.together * work.clocks * rates.clock,
+        work.together * work.received * rates.received,
+        work.fetched * rates.fetched + work.refetched * rates.refetched,
+        work.refills * rates.latency,
+        rates.slice_floor,
+    )
+    products = work.slices * one_slice * (1 + work.odd_box * rates.odd_box)
+    per_output = rates.store + work.residual * rates.residual + work.activated * rates.activation
+    epilogue = work.together * work.outputs * per_output + work.pieces * rates.piece
+    epilogue += (work.peers > 0) * rates.exchange + work.peers / (work.peers + 1) * work.outputs * rates.exchanged
+    in_turn = work.waves * (products + epilogue + rates.tile) - epilogue
+    overlapped = products + (work.waves - 1) * _slowest(products * rates.pingpong, (products + epilogue) * 0.5 + epilogue)
+    busy = work.pingpong * overlapped + (1 - work.pingpong) * in_turn
+    start = rates.launch * (work.persistent + (1 - work.persistent) * (1 + work.waves) / 2)
+    start *= rates.early_launch**work.early
+    start += work.persistent * rates.persistent_launch + work.paired * rates.pair_launch
+    return start + _slowest(busy, work.megabytes * rates.megabyte) + epilogue
+
+
+def cost(plan: GemmPlan, problem: Gemm, target: Target) -> float:
+    """Microseconds for a Hopper plan. The others need only a rank: matrix-vector kernels first, WMMA last."""
+    if plan.blocks:
+        return float(predict(describe(plan, problem, target.multiprocessors), Rates()))
+    if plan.family == "gemv_simt":
+        return -1
+    if plan.family.startswith("gemv"):
+        # Four warps a block are best when there are blocks enough to keep every SM loading.
+        return -1 - ((plan.family == "gemv_4") == (problem.n > 64 * target.multiprocessors))
+    if plan.family == "gemm_wmma":
+        tiles = problem.batch * ceil_div(problem.m, plan.tile_m) * ceil_div(problem.n << problem.gated, plan.tile_n)
+        return 1e12 + ceil_div(tiles, target.multiprocessors) * (2.2 if plan.tile_m == 128 else 1)
+    return 0
 
 
 @lru_cache(maxsize=4096)
 def choose_gemm(problem: Gemm, target: Target) -> GemmPlan:
     """The plan that should be fastest."""
-    return min(gemm_plans(problem, target), key=lambda plan: _cost(plan, problem, target))
+    return min(gemm_plans(problem, target), key=lambda plan: cost(plan, problem, target))

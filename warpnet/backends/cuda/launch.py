@@ -8,7 +8,7 @@ from warpnet.core.tensor import Symbol, Tensor
 
 # The enums of csrc/api.h, in its order.
 DTYPES = ("float32", "float16", "bfloat16", "int32", "uint8")
-ACTIVATIONS = (None, "gelu", "gelu_tanh", "relu", "silu", "tanh")
+ACTIVATIONS = (None, "gelu", "gelu_tanh", "silu", "relu", "tanh")
 COMBINES = (None, "add", "multiply")
 NORMS = (None, "layer", "rms", "l2")
 POOLINGS = ("first", "last", "max", "mean", "mean_sqrt_len", "weighted_mean")

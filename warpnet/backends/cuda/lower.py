@@ -7,9 +7,10 @@ from typing import Any
 
 from warpnet.backends.cuda import launch as enums
 from warpnet.backends.cuda.choose_attention import Attend, attention_blocks, choose_attention
-from warpnet.backends.cuda.choose_gemm import Gemm, ceil_div, choose_gemm
+from warpnet.backends.cuda.choose_gemm import choose_gemm
 from warpnet.backends.cuda.choose_rows import Rows, choose_rows
 from warpnet.backends.cuda.fold import FoldedLinear
+from warpnet.backends.cuda.gemm_plans import Gemm, ceil_div
 from warpnet.backends.cuda.launch import Launch, is_aligned, is_constant, shifted
 from warpnet.backends.cuda.settings import Target
 from warpnet.backends.cuda.strides import broadcast_strides, merge_axes
@@ -79,7 +80,8 @@ class Lowering:
         params.update(m=m, n=n, k=k, batch=batch, gated=op.gated, activation=enums.ACTIVATIONS.index(op.activation))
         if plan.blocks:  # a Hopper kernel
             params.update(blocks=plan.blocks, cluster=plan.cluster, band=plan.band, side_by_side=plan.side_by_side)
-            params.update(tile_rows=plan.tile_m, stages=plan.stages, rehearse=plan.rehearse, vector_pitch=n)
+            params.update(tile_rows=plan.tile_m, stages=plan.stages, vector_pitch=n)
+            params.update(rows_aligned=n % 8 == 0 and is_aligned(out) and is_aligned(op.residual or out))
             if op.bias is not None and (n % 2 or not is_aligned(op.bias)):
                 bias = self._operand(op.bias, 1, op.bias.size // n, n)
                 params.update(bias=bias, vector_pitch=bias.shape[2])

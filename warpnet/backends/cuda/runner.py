@@ -8,7 +8,11 @@ overlap.
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from warpnet.backends.cuda.arena import aligned
 from warpnet.backends.cuda.compiled import Compiled, compile_program
@@ -27,6 +31,7 @@ if TYPE_CHECKING:
     from warpnet.backends.cuda.device import Device
 
 _MAX_GRAPHS = 256
+_COPIERS, _COPIER_BYTES = 6, 1 << 20
 # Up to this many bytes, the graph's own kernels read the input from pinned memory and write the output to it.
 # That saves two calls and two hand-overs to the copy engine, which dominate a small batch's transfers.
 _DIRECT_BYTES = 256 * 1024
@@ -67,10 +72,29 @@ class _Pending:
         return self._output
 
 
-def _remember(cache: "OrderedDict[Hashable, Any]", key: Hashable, value: Any) -> None:
-    cache[key] = value
-    if len(cache) > _MAX_GRAPHS:
-        cache.popitem(last=False)
+@cache
+def _copiers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_COPIERS - 1, "warpnet-copy")
+
+
+def _stage(staged: Array, array: Array) -> None:
+    """Copy into pinned memory. One core takes a millisecond over a batch of images, so several share that."""
+    if array.nbytes < 2 * _COPIER_BYTES:
+        staged[...] = array
+        return
+    count = min(_COPIERS, array.nbytes // _COPIER_BYTES)
+    own, *others = zip(np.array_split(staged.reshape(-1), count), np.array_split(array.reshape(-1), count), strict=True)
+    copies = [_copiers().submit(np.copyto, *pair) for pair in others]
+    try:
+        np.copyto(*own)
+    finally:
+        wait(copies)
+
+
+def _remember(recent: "OrderedDict[Hashable, Any]", key: Hashable, value: Any) -> None:
+    recent[key] = value
+    if len(recent) > _MAX_GRAPHS:
+        recent.popitem(last=False)
 
 
 class _Lane:
@@ -150,7 +174,7 @@ class CudaRunner:
                 _remember(lane.graphs, key, graph)
             lane.graphs.move_to_end(key)
             for staged, array in zip(graph.inputs, arrays, strict=True):
-                staged[...] = array
+                _stage(staged, array)
             output = graph.output[:rows]
             # Noted before the launch, so that after an interrupt the lane still waits before reusing its memory.
             pending = lane.pending = _Pending(device, lane.stream, output)

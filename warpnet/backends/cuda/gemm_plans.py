@@ -1,0 +1,124 @@
+"""The GEMM kernels, and the schedules with which each can run a problem."""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+from warpnet.backends.cuda.settings import Target
+
+DEPTH = 64  # of one slice of k in the Hopper kernels
+_MAX_STAGES = 24
+# What a block may take of an SM's shared memory: all, or half, which lets it start beside the previous kernel's.
+HALF_SHARED_BYTES, _SHARED_BYTES = 113 * 1024, 227 * 1024
+
+PERSISTENT_TILES = {
+    "gemm_cooperative": ((128, 256), (128, 224), (128, 192), (128, 160), (128, 144), (128, 128), (128, 96), (128, 64)),
+    "gemm_pingpong": ((128, 128), (128, 96), (64, 256), (64, 192), (64, 128)),
+    "gemm_cooperative_gated": ((128, 256),),
+    "gemm_pingpong_gated": ((128, 128),),
+}
+SPLIT_WIDTHS = {"gemm_split": (16, 32, 48, 64, 96, 128, 160, 192), "gemm_split_gated": (32, 64, 128)}
+
+
+class Gemm(NamedTuple):
+    """A problem. `n` counts output columns, so a gated weight has twice as many rows."""
+
+    m: int
+    n: int
+    k: int
+    dtype: str
+    batch: int = 1
+    gated: bool = False
+    activated: bool = False
+    residual: bool = False
+    takes_norm: bool = False
+    feeds_norm: bool = False
+    in_graph: bool = False
+
+
+class GemmPlan(NamedTuple):
+    """A kernel, and the schedule fields of its params."""
+
+    family: str
+    tile_m: int = 0
+    tile_n: int = 0
+    cluster: int = 1
+    blocks: int = 0
+    band: int = 0
+    side_by_side: bool = False
+    stages: int = 0
+    shared_bytes: int = 0
+
+    @property
+    def kernel(self) -> str:
+        if self.family in SPLIT_WIDTHS:
+            return f"{self.family}_{self.tile_n}"
+        return f"{self.family}_{self.tile_m}x{self.tile_n}" if self.tile_m else self.family
+
+    @property
+    def out_n(self) -> int:
+        """The output columns of a tile."""
+        return self.tile_n // 2 if self.family.endswith("gated") else self.tile_n
+
+    @property
+    def chunk(self) -> int:
+        """The columns that one of a folded norm's statistics covers: `OutputShape` in csrc/hopper/epilogue.cuh."""
+        return math.gcd(self.out_n, 64)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _persistent_plans(problem: Gemm, target: Target) -> Iterator[GemmPlan]:
+    for family, tiles in PERSISTENT_TILES.items():
+        for tile_m, tile_n in tiles if family.endswith("gated") == problem.gated else ():
+            plan = GemmPlan(family, tile_m, tile_n)
+            down, across = ceil_div(problem.m, tile_m), ceil_div(problem.n, plan.out_n)
+            for tall, wide in ((1, 1), (2, 1), (1, 2)):  # a cluster's tiles
+                if tall <= down and wide <= across:
+                    cluster, band = tall * wide, 2048 // (tile_m * tall)
+                    clusters = min(ceil_div(down, tall) * ceil_div(across, wide), target.multiprocessors // cluster)
+                    yield plan._replace(cluster=cluster, blocks=clusters * cluster, band=band, side_by_side=wide == 2)
+
+
+def _split_plans(problem: Gemm, target: Target) -> Iterator[GemmPlan]:
+    family, slices = "gemm_split_gated" if problem.gated else "gemm_split", ceil_div(problem.k, DEPTH)
+    for tile_m, tile_n in product((64, 128, 192), SPLIT_WIDTHS[family]):
+        plan = GemmPlan(family, tile_m, tile_n)
+        tiles = ceil_div(problem.m, tile_m) * ceil_div(problem.n, plan.out_n)
+        if problem.m <= tile_m - 64 or (tile_m == 192 and tile_n > 96) or tiles > 4 * target.multiprocessors:
+            continue
+        for cluster in (1, 2, 3, 4, 6, 8):
+            each = ceil_div(slices, cluster)
+            if cluster == 1 or (each > 1 and each * (cluster - 1) < slices and tiles * cluster <= 2 * target.multiprocessors):
+                yield from _with_rings(plan._replace(cluster=cluster, blocks=tiles * cluster), problem.m, each)
+
+
+def _with_rings(plan: GemmPlan, m: int, slices: int) -> Iterator[GemmPlan]:
+    """`plan` with the deepest useful ring for each share of an SM; `Layout` in csrc/hopper/gemm_split.cu."""
+    x_rows = min(ceil_div(m, 8) * 8, plan.tile_m)
+    stage, owned = (x_rows + plan.tile_n) * 2 * DEPTH, ceil_div(ceil_div(x_rows, 16), plan.cluster)
+    inboxes = max(owned * (plan.cluster - 1) * 16 * plan.tile_n * 4, plan.tile_m * 2 * DEPTH - stage)
+    rest, wanted = 1024 + ceil_div(owned * 16 * plan.out_n * 2, 1024) * 1024 + inboxes, max(min(slices, _MAX_STAGES), 2)
+    for limit in (HALF_SHARED_BYTES, _SHARED_BYTES):
+        stages = min((limit - rest) // stage, wanted)
+        if stages >= min(wanted, 3):
+            yield plan._replace(stages=stages, shared_bytes=rest + stages * stage)
+        if stages == wanted:
+            return
+
+
+def gemm_plans(problem: Gemm, target: Target) -> list[GemmPlan]:
+    """Every plan that gives the right answer."""
+    folded = problem.takes_norm or problem.feeds_norm
+    few_rows = problem.m <= 8 and problem.batch == 1 and not folded
+    if problem.dtype == "float32":
+        return [GemmPlan("gemm_simt"), *[GemmPlan("gemv_simt")] * few_rows]
+    plans = [GemmPlan(f"gemv_{warps}") for warps in (4, 8) if few_rows]
+    if not folded:
+        plans += [GemmPlan("gemm_wmma", 128, 128), GemmPlan("gemm_wmma", 64, 64)]
+    if target.hopper and problem.batch == 1:
+        plans += [*_persistent_plans(problem, target), *_split_plans(problem, target)]
+    return [plan for plan in plans if not problem.feeds_norm or problem.n % plan.chunk == 0]
