@@ -33,6 +33,7 @@ struct GemmParams {
   // The Hopper kernels' schedule.
   int cluster;
   int blocks, band;       // gemm_persistent: `band` rows of clusters are walked together, for reuse in L2
+  bool backwards;         // gemm_persistent: start with the last rows
   bool side_by_side;      // gemm_persistent: a pair of blocks shares x rather than the weight
   int tile_rows, stages;  // gemm_split
   bool rows_aligned;      // every row of out and residual starts on 16 bytes
@@ -66,6 +67,7 @@ struct AttentionParams {
   int window;  // 0: none
   const float* relative_bias;
   int bias_reach;
+  bool backwards;  // attention_wgmma: start with the last sequence
   int blocks;
 };
 

@@ -17,6 +17,13 @@ DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+// A copy that the compiler cannot merge with its neighbours into a block move, which would put an array in memory.
+DEVICE float moved(float x) {
+  float y;
+  asm("mov.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 DEVICE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

@@ -83,7 +83,7 @@ class Producer {
       const int early = index % per_head, late = tiles.per_head - 1 - early;
 #pragma unroll 1
       for (int turn = 0; turn < (paired && early != late ? 2 : 1); ++turn) {
-        const QueryTile tile = tiles(index / per_head, turn ? early : late);
+        const QueryTile tile = tiles(p_.backwards ? tiles.head_count - 1 - index / per_head : index / per_head, turn ? early : late);
         if (!tile.exists()) continue;
         if (!waited) wait_for_previous_kernel(), waited = true;
         feed(tile);

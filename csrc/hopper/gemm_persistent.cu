@@ -7,6 +7,8 @@
 //   ping-pong:   each takes a tile of its own and they alternate, so one's epilogue runs under the other's products.
 // In a cluster of two the blocks take neighbouring tiles, and each fetches half of the operand that they share.
 // The tensor cores bound it, and at full rate the card's power limit.
+#include <algorithm>
+
 #include "hopper/epilogue.cuh"
 #include "hopper/wgmma.cuh"
 
@@ -16,15 +18,15 @@ namespace {
 constexpr int kThreads = 384;
 constexpr bool kCooperative = false, kPingPong = true;
 
-template <int kM_, int kN_, bool kAlternates_, int kSlots_, bool kGated_ = false>
-struct Tile : OutputShape<kN_, kGated_> {
-  static constexpr int kM = kM_, kN = kN_, kSlots = kSlots_;
-  static constexpr bool kAlternates = kAlternates_, kGated = kGated_;
-  static constexpr int kSlabs = kM / (kAlternates ? 64 : 128);  // of 64 rows, for each warpgroup
+template <int kM_, int kN, bool kAlternates_, int kPassWidth, bool kBuffered = true, bool kGated = false>
+struct Tile : OutputShape<kN, kGated, kM_ / (kAlternates_ ? 64 : 128), kPassWidth, kBuffered> {
+  static constexpr int kM = kM_;
+  static constexpr bool kAlternates = kAlternates_;
   static constexpr int kXBytes = kM * kSliceBytes, kStageBytes = kXBytes + kN * kSliceBytes;
-  static constexpr int kWarpOutputBytes = kSlots * Tile::kSlotBytes, kBarrierBytes = 1024;
+  static constexpr int kWarpOutputBytes = Tile::Stage::kBytes, kBarrierBytes = 1024;
   static constexpr int kStages = (kMaxSharedBytes - 8 * kWarpOutputBytes - kBarrierBytes) / kStageBytes;
   static constexpr int kSharedBytes = kStages * kStageBytes + 8 * kWarpOutputBytes + kBarrierBytes;
+  static constexpr int kProducerRegisters = Tile::kSlabs * kN > 256 ? 24 : 40, kConsumerRegisters = (504 - kProducerRegisters) / 2;
   static_assert(kStages >= 3 && (2 * kStages + 8) * Barrier::kBytes <= kBarrierBytes);
 };
 
@@ -33,28 +35,48 @@ struct Maps {
   OutputMaps output;
 };
 
+// Division by a number that the host knows, as a multiplication. Exact while dividend times divisor is under 2^40.
+struct Divisor {
+  uint64_t multiplier;
+  int value;
+
+  explicit Divisor(int value) : multiplier((1ull << 40) / value + 1), value(value) {}
+  DEVICE int divide(unsigned dividend) const { return dividend * multiplier >> 40; }
+};
+
 // The tiles of one block. Clusters walk bands of tile rows, so that those running together share operands in L2.
 // Where the count of tiles is odd, a pair's second block gets one wholly outside, and stores nothing.
 template <class C>
 struct Walk {
   int pair_down, pair_across;  // 1 if a cluster spans two tiles that way
-  int down, across, band;      // in clusters
+  int down, across;            // in clusters
+  int step, end;
+  bool backwards;
+  Divisor band, last_band, band_tiles;
 
   explicit Walk(const GemmParams& p)
       : pair_down(p.cluster == 2 && !p.side_by_side),
         pair_across(p.cluster == 2 && p.side_by_side),
         down(ceil_div(p.m, C::kM << pair_down)),
         across(ceil_div(p.n, C::kOutN << pair_across)),
-        band(p.band) {}
+        step(p.blocks / p.cluster),
+        end(down * across),
+        backwards(p.backwards),
+        band(std::min(p.band, down)),
+        last_band((down - 1) % band.value + 1),
+        band_tiles(band.value * across) {
+    if (end >> 24 || int64_t(end) * band_tiles.value >> 40) throw std::runtime_error("the product has too many tiles");
+  }
 
   DEVICE int first() const { return blockIdx.x >> (pair_down | pair_across); }
-  DEVICE int step() const { return gridDim.x >> (pair_down | pair_across); }
-  DEVICE int end() const { return down * across; }
 
-  DEVICE int2 row_and_column(unsigned index) const {
-    const unsigned top = index / (band * across) * band, height = min(band, down - top), within = index - top * across;
-    return make_int2((((top + within % height) << pair_down) + (blockIdx.x & pair_down)) * C::kM,
-                     ((within / height << pair_across) + (blockIdx.x & pair_across)) * C::kOutN);
+  DEVICE int2 row_and_column(int index) const {
+    if (backwards) index = end - 1 - index;
+    const int top = band_tiles.divide(index) * band.value, within = index - top * across;
+    const bool last = top + band.value > down;
+    const int column = last ? last_band.divide(within) : band.divide(within);
+    const int row = top + within - column * (last ? last_band.value : band.value);
+    return make_int2(((row << pair_down) + (blockIdx.x & pair_down)) * C::kM, ((column << pair_across) + (blockIdx.x & pair_across)) * C::kOutN);
   }
 };
 
@@ -69,7 +91,8 @@ struct Ring {
 };
 
 template <class C>
-DEVICE void produce(const GemmParams& p, const Maps& maps, const Walk<C>& walk, Ring<C> ring, int2 tile) {
+DEVICE void produce(const GemmParams& p, const Maps& maps, const Walk<C>& walk, Ring<C> ring) {
+  int2 tile = walk.row_and_column(walk.first());  // the grid has no block without a tile
   const int slices = ceil_div(p.k, kSlice), rank = blockIdx.x % 2;
   const auto start_stage = [&](int stage, int slice) {
     constexpr int kHalfBytes = C::kN / 2 * kSliceBytes;
@@ -97,16 +120,13 @@ DEVICE void produce(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
         ring.empty(at.stage).wait(at.parity ^ 1);
         start_stage(at.stage, slice);
       }
-      if (p.stages && tile.x < (C::kM << walk.pair_down) && slice + p.stages < slices) {
-        tma_prefetch_to_l2(maps.weight, (slice + p.stages) * kSlice, tile.y + rank * walk.pair_down * (C::kN / 2));
-      }
       if (walk.pair_across) {
-        tma_load_to_pair(ring.x(at.stage) + rank * (C::kXBytes / 2), maps.x, ring.full(at.stage), slice * kSlice, tile.x + rank * (C::kM / 2));
+        tma_load_to_pair(ring.x(at.stage) + rank * (C::kXBytes / 2), maps.x, ring.full(at.stage), slice * kSlice, tile.x + rank * (C::kM / 2), p.stages ? 0x12F0000000000000 : 0x1000000000000000);
       } else {
-        tma_load(ring.x(at.stage), maps.x, ring.full(at.stage), slice * kSlice, tile.x);
+        tma_load(ring.x(at.stage), maps.x, ring.full(at.stage), slice * kSlice, tile.x, p.stages ? 0x12F0000000000000 : 0x1000000000000000);
       }
     }
-    if ((index += walk.step()) >= walk.end()) break;
+    if ((index += walk.step) >= walk.end) break;
   }
   if (p.cluster == 1) return;
   // The peer's consumers still arrive on our barriers, so this block must stay until they have.
@@ -115,9 +135,9 @@ DEVICE void produce(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
 }
 
 template <class T, class C>
-DEVICE void consume(const GemmParams& p, const Maps& maps, const Walk<C>& walk, Ring<C> ring, int2 tile, char* shared, int warp) {
+DEVICE void consume(const GemmParams& p, const Maps& maps, const Walk<C>& walk, Ring<C> ring, char* shared, int warp) {
   const int group = warp / 4, slices = ceil_div(p.k, kSlice), group_row = C::kAlternates ? 0 : group * (C::kM / 2);
-  Epilogue<T, C::kN, C::kGated, C::kSlabs, C::kSlots> epilogue(
+  Epilogue<T, C> epilogue(
       p, maps.output, shared + C::kStages * C::kStageBytes + warp * C::kWarpOutputBytes, ring.residual_landed(warp));
   const auto release = [&](int stage) {
     if (lane_index() < p.cluster) ring.empty(stage).arrive_at_peer(lane_index());
@@ -125,7 +145,7 @@ DEVICE void consume(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
   int index = walk.first();
   Cursor at;
   if (C::kAlternates && group == 1) {
-    index += walk.step();
+    index += walk.step;
     at.skip(slices, C::kStages);
     named_barrier_arrive(1, 256);
   }
@@ -133,17 +153,19 @@ DEVICE void consume(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
   wait_for_previous_kernel();
 
 #pragma unroll 1
-  for (; index < walk.end(); index += (C::kAlternates ? 2 : 1) * walk.step()) {
-    if (index != walk.first()) tile = walk.row_and_column(index);
+  for (; index < walk.end; index += (C::kAlternates ? 2 : 1) * walk.step) {
+    const int2 tile = walk.row_and_column(index);
     epilogue.prepare(tile.x + group_row + warp % 4 * 16, tile.y);
+    // Zeroing costs less than having the first product overwrite: the compiler would keep the last tile's sums alive.
+    float sums[C::kSlabs][C::kN / 2];
+    clear(sums);
     // Taking turns also stops a warpgroup from mistaking a stage of the other's tile, a lap earlier, for its own.
     if (C::kAlternates) named_barrier_wait(1 + group, 256);
-    float sums[C::kSlabs][C::kN / 2];
     int previous = 0, slice = 0;
 #pragma unroll 1
     do {
       ring.full(at.stage).wait(at.parity);
-      multiply_slice<T>(sums, ring.x(at.stage) + group_row * kSliceBytes, ring.weight(at.stage), slice);
+      multiply_slice<T>(sums, ring.x(at.stage) + group_row * kSliceBytes, ring.weight(at.stage));
       wgmma_wait<1>();
       if (slice) release(previous);
       previous = at.stage;
@@ -152,7 +174,7 @@ DEVICE void consume(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
     if (C::kAlternates) named_barrier_arrive(2 - group, 256);
     wgmma_wait<0>();
 #pragma unroll
-    for (auto& slab : sums) pin(slab);
+    for (int s = 0; s < C::kSlabs; ++s) pin(sums[s]);
     release(previous);
     if (C::kAlternates) at.skip(slices, C::kStages);
     epilogue.finish(sums);
@@ -174,17 +196,15 @@ __global__ void __launch_bounds__(kThreads, 1)
     ring.empty(0).template init_run<C::kStages>((C::kAlternates ? 4 : 8) * p.cluster);
     publish_barriers();
   }
-  if (p.cluster > 1) cluster_arrive_relaxed();
-  const int2 tile = walk.row_and_column(walk.first());  // the grid has no block without a tile
-  if (p.cluster > 1) cluster_wait();
+  if (p.cluster > 1) cluster_arrive_relaxed(), cluster_wait();
   __syncthreads();
 
   if (warp >= 8) {
-    give_up_registers<40>();
-    if (warp == 8 && elect_one()) produce<C>(p, maps, walk, ring, tile);
+    give_up_registers<C::kProducerRegisters>();
+    if (warp == 8 && elect_one()) produce<C>(p, maps, walk, ring);
   } else {
-    claim_registers<232>();
-    consume<T, C>(p, maps, walk, ring, tile, shared, warp);
+    claim_registers<C::kConsumerRegisters>();
+    consume<T, C>(p, maps, walk, ring, shared, warp);
   }
 }
 
@@ -206,11 +226,16 @@ void add() {
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
-  add<decltype(value), Tile<128, 256, kCooperative, 2>, Tile<128, 224, kCooperative, 4>, Tile<128, 192, kCooperative, 3>,
-      Tile<128, 160, kCooperative, 5>, Tile<128, 128, kCooperative, 2>, Tile<128, 96, kCooperative, 3>,
-      Tile<128, 144, kCooperative, 9>, Tile<128, 64, kCooperative, 1>, Tile<128, 128, kPingPong, 4>, Tile<128, 96, kPingPong, 6>, Tile<64, 256, kPingPong, 4>,
-      Tile<64, 192, kPingPong, 3>, Tile<64, 128, kPingPong, 2>, Tile<128, 256, kCooperative, 2, true>,
-      Tile<128, 128, kPingPong, 2, true>>();
+#ifdef SMALL
+#define W(n) 64
+#else
+#define W(n) n
+#endif
+  add<decltype(value), Tile<128, 256, kCooperative, 128, false>, Tile<128, 224, kCooperative, 224>, Tile<128, 192, kCooperative, W(192)>,
+      Tile<128, 160, kCooperative, 160>, Tile<128, 144, kCooperative, 144>, Tile<128, 128, kCooperative, W(128)>, Tile<128, 96, kCooperative, 96>,
+      Tile<128, 64, kCooperative, 64>, Tile<128, 192, kPingPong, W(192), false>, Tile<128, 128, kPingPong, W(128), W(128) != 64>, Tile<64, 256, kPingPong, W(128), false>,
+      Tile<64, 192, kPingPong, W(192)>, Tile<64, 128, kPingPong, W(128)>, Tile<128, 256, kCooperative, 128, false, true>,
+      Tile<128, 128, kPingPong, 64, true, true>>();
 });
 
 }  // namespace

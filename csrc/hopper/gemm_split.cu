@@ -20,11 +20,14 @@ constexpr int kMaxStages = 24, kMaxWarps = 12, kBarrierBytes = 1024;
 static_assert(2 * (kMaxStages + kMaxWarps) * Barrier::kBytes <= kBarrierBytes);
 constexpr int kPrefetchBytes = 96 * 1024;  // into L2, for each block: about what memory delivers in a kernel's time
 
-template <int kN_, bool kGated_>
-struct Tile : OutputShape<kN_, kGated_> {
-  static constexpr int kN = kN_, kMaxGroups = kN > 96 ? 2 : 3;
-  static constexpr bool kGated = kGated_;
-  static constexpr int kWarpOutputBytes = Tile::kChunks * Tile::kSlotBytes, kWarpSumBytes = 16 * kN * 4;
+template <int kN, bool kGated>
+#ifdef SMALL
+struct Tile : OutputShape<kN, kGated, 1, kGated ? kN / 2 : kN % 64 ? kN : 64, true> {
+#else
+struct Tile : OutputShape<kN, kGated, 1, kGated ? kN / 2 : kN, true> {
+#endif
+  static constexpr int kMaxGroups = kN > 96 ? 2 : 3;
+  static constexpr int kWarpOutputBytes = Tile::Stage::kBytes, kWarpSumBytes = 16 * kN * 4;
 };
 
 struct Maps {
@@ -125,20 +128,21 @@ template <class T, class C>
 DEVICE void consume(const GemmParams& p, const Maps& maps, const Block& block, char* shared, int warp) {
   const int row = block.row + 16 * warp, place = warp * block.layout.reciprocal >> 8, owner = warp - place * p.cluster;
   const bool finishes = row < p.m && owner == blockIdx.x;
-  Epilogue<T, C::kN, C::kGated, 1, C::kChunks> epilogue(p, maps.output, shared + kBarrierBytes + place * C::kWarpOutputBytes,
+  Epilogue<T, C> epilogue(p, maps.output, shared + kBarrierBytes + place * C::kWarpOutputBytes,
                                                         block.residual_landed(warp));
+  float sums[1][C::kN / 2];
+  clear(sums);
   named_barrier_wait(0, blockDim.x);
 
   wait_for_previous_kernel();
   if (finishes) epilogue.prepare(row, block.column);
 
-  float sums[1][C::kN / 2];
   Cursor at;
   int previous = 0, slice = 0;
 #pragma unroll 1
   do {
     block.full(at.stage).wait(at.parity);
-    multiply_slice<T>(sums, block.x(at.stage) + warp / 4 * 64 * kSliceBytes, block.weight(at.stage), slice);
+    multiply_slice<T>(sums, block.x(at.stage) + warp / 4 * 64 * kSliceBytes, block.weight(at.stage));
     wgmma_wait<1>();
     if (slice && block.slices > p.stages && lane_index() == 0) block.empty(previous).arrive();
     previous = at.stage;

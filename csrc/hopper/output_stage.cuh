@@ -1,9 +1,9 @@
-// Carries a warp's part of a tile between registers and global memory, through slots of shared memory.
+// Carries a warp's part of a tile between registers and global memory, through shared memory.
 //
-// The part is pieces of 16 rows by kChunk columns: kChunks across, in each of kSlabs slabs that lie 64 rows apart.
-// The copy engine brings the residual's pieces into the slots and later takes the result's away, kSlots in each round,
-// while the warp goes on. Each warp has its own slots and barrier, so warps never wait for one another. Where rows are
-// not aligned to 16 bytes, which the engine needs, the warp does the copying itself.
+// The part goes in kPasses passes, each 16 rows by kChunks chunks of kChunk columns. The copy engine brings a pass's
+// residual into a buffer, the warp replaces it with the result, and the engine takes that away while the warp goes on.
+// There is a buffer for each pass, or one for all. Each warp has its own buffers and barrier, so warps never wait for
+// one another. Where rows are not aligned to 16 bytes, which the engine needs, the warp does the copying itself.
 #pragma once
 
 #include "hopper/tensor_map.cuh"
@@ -19,16 +19,22 @@ struct OutputMaps {
   }
 };
 
-template <int kChunk, int kChunks, int kSlabs, int kSlots>
+struct Pass {
+  int index, row, column;
+};
+
+template <int kChunk, int kChunks, int kPasses, int kBuffers>
 class OutputStage {
-  static constexpr int kPieces = kSlabs * kChunks, kSlotBytes = 16 * kChunk * 2;
+  static constexpr int kChunkBytes = 16 * kChunk * 2, kBufferBytes = kChunks * kChunkBytes;
+  static_assert(kBuffers == 1 || kBuffers == kPasses);
 
  public:
+  static constexpr int kBytes = kBuffers * kBufferBytes;
   using Packed = uint32_t[kChunk / 4];
 
   // The whole warp constructs it.
-  DEVICE OutputStage(const GemmParams& p, const OutputMaps& maps, char* slots, Barrier landed)
-      : p_(p), maps_(maps), slots_(slots), landed_(landed) {
+  DEVICE OutputStage(const GemmParams& p, const OutputMaps& maps, char* buffers, Barrier landed)
+      : p_(p), maps_(maps), buffers_(buffers), landed_(landed) {
     if (p.rows_aligned && elect_one()) {
       prefetch_map(maps.out);
       if (p.residual) landed.init(1), publish_barriers();
@@ -36,70 +42,57 @@ class OutputStage {
     __syncwarp();
   }
 
-  // Moves to the part with this corner, and starts fetching its residual.
-  DEVICE void start(int row, int column) {
-    row_ = row, column_ = column;
-    if (p_.residual) fetch(0);
+  // Starts filling every buffer with a residual; `pass_of` gives the pass for each.
+  template <class PassOf>
+  DEVICE void fetch_residual(PassOf pass_of) const {
+    if (!p_.rows_aligned || !elect_one()) return;
+    tma_store_wait<0>();
+    landed_.expect(kBytes);
+#pragma unroll 1
+    for (int buffer = 0; buffer < kBuffers; ++buffer) {
+      const Pass pass = pass_of(buffer);
+      each_chunk(pass, [&](int c, uint32_t at) { tma_load(at, maps_.residual, landed_, pass.column + c * kChunk, pass.row); });
+    }
   }
 
-  // Calls `use` with each piece's slab, chunk and residual.
+  // Calls `use` with each chunk's index and residual.
   template <class Use>
-  DEVICE void read_residual(Use use) {
-#pragma unroll
-    for (int first = 0; first < kPieces; first += kSlots) {
-      if (p_.rows_aligned) {
-        landed_.wait(parity_);
-        parity_ ^= 1;
-      } else {
-        each_element(first, [&](uint16_t& staged, int64_t at) { staged = static_cast<const uint16_t*>(p_.residual)[at]; });
-      }
-      each_piece(first, [&](int piece, uint32_t slot) {
-        Packed packed;
-#pragma unroll
-        for (int c = 0; c < kChunk; c += 16) load_matrices(&packed[c / 4], slot + lane_offset(c));
-        use(piece / kChunks, piece % kChunks, packed);
-      });
-      if (first + kSlots < kPieces) {
-        fence_for_copy_engine();
-        __syncwarp();
-        fetch(first + kSlots);
-      }
+  DEVICE void read_residual(Pass pass, Use use) {
+    if (p_.rows_aligned) {
+      landed_.wait(parity_);
+      parity_ ^= kBuffers == 1 || pass.index == kPasses - 1;
+    } else {
+      each_element(pass, [&](uint16_t& staged, int64_t at) { staged = static_cast<const uint16_t*>(p_.residual)[at]; });
     }
+    each_chunk(pass, [&](int c, uint32_t at) {
+      Packed packed;
+#pragma unroll
+      for (int column = 0; column < kChunk; column += 16) load_matrices(&packed[column / 4], at + lane_offset(column));
+      use(c, packed);
+    });
   }
 
-  // Stores each piece, which `fill` packs given its slab and chunk.
+  // Stores each chunk, which `fill` packs given its index.
   template <class Fill>
-  DEVICE void write(Fill fill) const {
+  DEVICE void write(Pass pass, Fill fill) const {
+    tma_store_wait<kBuffers - 1>();  // every lane may ask; only the one that started stores has any
+    __syncwarp();
+    each_chunk(pass, [&](int c, uint32_t at) {
+      Packed packed;
+      fill(c, packed);
 #pragma unroll
-    for (int first = 0; first < kPieces; first += kSlots) {
-      drain();
-      __syncwarp();
-      each_piece(first, [&](int piece, uint32_t slot) {
-        Packed packed;
-        fill(piece / kChunks, piece % kChunks, packed);
-#pragma unroll
-        for (int c = 0; c < kChunk; c += 16) store_matrices(slot + lane_offset(c), &packed[c / 4]);
-      });
-      if (p_.rows_aligned) {
-        fence_for_copy_engine();
-        __syncwarp();
-        if (elect_one()) {
-          each_piece(first, [&](int piece, uint32_t slot) { tma_store(maps_.out, slot, column_of(piece), row_of(piece)); });
-          tma_store_commit();
-        }
-      } else {
-        each_element(first, [&](uint16_t staged, int64_t at) { static_cast<uint16_t*>(p_.out)[at] = staged; });
-      }
+      for (int column = 0; column < kChunk; column += 16) store_matrices(at + lane_offset(column), &packed[column / 4]);
+    });
+    if (!p_.rows_aligned) return each_element(pass, [&](uint16_t staged, int64_t at) { static_cast<uint16_t*>(p_.out)[at] = staged; });
+    fence_for_copy_engine();
+    __syncwarp();
+    if (elect_one()) {
+      each_chunk(pass, [&](int c, uint32_t at) { tma_store(maps_.out, at, pass.column + c * kChunk, pass.row); });
+      tma_store_commit();
     }
   }
-
-  // Waits until the stores have left the slots. Every lane may ask; only the one that started them has any.
-  DEVICE void drain() const { tma_store_wait(); }
 
  private:
-  DEVICE int row_of(int piece) const { return row_ + piece / kChunks * 64; }
-  DEVICE int column_of(int piece) const { return column_ + piece % kChunks * kChunk; }
-
   static DEVICE int swizzled(int row, int column) {
     const int offset = 2 * (row * kChunk + column);
     return offset ^ (offset >> 7 & (kChunk / 8 - 1)) << 4;
@@ -107,37 +100,25 @@ class OutputStage {
 
   static DEVICE int lane_offset(int column) { return swizzled(lane_index() % 16, lane_index() / 16 * 8) ^ 2 * column; }
 
-  DEVICE void fetch(int first) const {
-    if (!p_.rows_aligned || !elect_one()) return;
-    drain();
-    landed_.expect(min(kSlots, kPieces - first) * kSlotBytes);
-    each_piece(first, [&](int piece, uint32_t slot) { tma_load(slot, maps_.residual, landed_, column_of(piece), row_of(piece)); });
-  }
+  DEVICE char* buffer(Pass pass) const { return buffers_ + (kBuffers > 1 ? pass.index * kBufferBytes : 0); }
 
-  // The pieces of the round that starts with `first`, and their slots' addresses.
   template <class Function>
-  DEVICE void each_piece(int first, Function function) const {
+  DEVICE void each_chunk(Pass pass, Function function) const {
 #pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      if (first + slot < kPieces) function(first + slot, shared_address(slots_) + slot * kSlotBytes);
-    }
+    for (int c = 0; c < kChunks; ++c) function(c, shared_address(buffer(pass)) + c * kChunkBytes);
   }
 
-  // The elements of that round that lie inside the output, each with its offset there.
+  // The staged elements that lie inside the output, each with its offset there.
   template <class Function>
-  DEVICE void each_element(int first, Function function) const {
+  DEVICE void each_element(Pass pass, Function function) const {
     __syncwarp();
 #pragma unroll 1
-    for (int piece = first; piece < min(first + kSlots, kPieces); ++piece) {
-      char* slot = slots_ + (piece - first) * kSlotBytes;
-      const int rows = min(16, p_.m - row_of(piece)), columns = p_.n - column_of(piece), c = lane_index() % (kChunk / 2);
+    for (int column = lane_index(); column < min(kChunks * kChunk, p_.n - pass.column); column += 32) {
+      char* chunk = buffer(pass) + column / kChunk * kChunkBytes;
+      int64_t offset = int64_t(pass.row) * p_.n + pass.column + column;
 #pragma unroll 4
-      for (int r = lane_index() / (kChunk / 2); r < 16; r += 64 / kChunk) {
-        const int64_t offset = int64_t(row_of(piece) + r) * p_.n + column_of(piece);
-#pragma unroll
-        for (int i = 0; i < kChunk; i += kChunk / 2) {
-          if (r < rows && c + i < columns) function(*reinterpret_cast<uint16_t*>(slot + swizzled(r, c + i)), offset + c + i);
-        }
+      for (int r = 0; r < 16; ++r, offset += p_.n) {
+        if (r < p_.m - pass.row) function(*reinterpret_cast<uint16_t*>(chunk + swizzled(r, column % kChunk)), offset);
       }
     }
     __syncwarp();
@@ -145,10 +126,9 @@ class OutputStage {
 
   const GemmParams& p_;
   const OutputMaps& maps_;
-  char* slots_;
+  char* buffers_;
   Barrier landed_;
   uint32_t parity_ = 0;
-  int row_, column_;
 };
 
 }  // namespace warpnet

@@ -27,7 +27,7 @@ CUtensorMap tensor_map(const void* base, const cuuint64_t (&sizes)[kRank], const
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(base), sizes, byte_strides, box, kDense,
              CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             (getenv("PROMO") ? CUtensorMapL2promotion(atoi(getenv("PROMO"))) : CU_TENSOR_MAP_L2_PROMOTION_L2_256B), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled failed with " + std::to_string(status));
   return map;
 }

@@ -32,13 +32,13 @@ DEVICE void wgmma_wait() {
 template <int kCount>
 DEVICE void pin(float (&values)[kCount]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 template <int kCount>
 DEVICE void pin(uint32_t (&values)[kCount]) {
 #pragma unroll
-  for (uint32_t& value : values) asm volatile("" : "+r"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(values[i])::"memory");
 }
 
 // Inline PTX has no loops, so the operand lists for each N are spelled out, each extending the last.
@@ -117,15 +117,25 @@ WARPNET_WGMMA(256, 128, 129, 130, 131, 132, 133)
 // The GEMMs walk k in slices whose rows fill the widest swizzle.
 constexpr int kSlice = 64, kSliceBytes = 2 * kSlice;
 
-// Starts sums (+)= x weight^T over one slice, for each slab of 64 rows of x. Slice 0 overwrites the sums.
+template <int kSlabs, int kCount>
+DEVICE void clear(float (&sums)[kSlabs][kCount]) {
+#pragma unroll
+  for (int s = 0; s < kSlabs; ++s) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[s][i] = 0;
+    pin(sums[s]);
+  }
+}
+
+// Starts sums += x weight^T over one slice, for each slab of 64 rows of x.
 template <class T, int kSlabs, int kCount>
-DEVICE void multiply_slice(float (&sums)[kSlabs][kCount], uint32_t x, uint32_t weight, int slice) {
+DEVICE void multiply_slice(float (&sums)[kSlabs][kCount], uint32_t x, uint32_t weight) {
   const uint64_t a = describe<kSliceBytes>(x), b = describe<kSliceBytes>(weight);
   wgmma_fence();
 #pragma unroll
   for (int k = 0; k < kSlice; k += 16) {
 #pragma unroll
-    for (int s = 0; s < kSlabs; ++s) wgmma<T>(sums[s], advanced(a, s * 64 * kSliceBytes + 2 * k), advanced(b, 2 * k), k ? 1 : slice);
+    for (int s = 0; s < kSlabs; ++s) wgmma<T>(sums[s], advanced(a, s * 64 * kSliceBytes + 2 * k), advanced(b, 2 * k), true);
   }
   wgmma_commit();
 }

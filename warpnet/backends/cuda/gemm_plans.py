@@ -14,7 +14,7 @@ HALF_SHARED_BYTES, _SHARED_BYTES = 113 * 1024, 227 * 1024
 
 PERSISTENT_TILES = {
     "gemm_cooperative": ((128, 256), (128, 224), (128, 192), (128, 160), (128, 144), (128, 128), (128, 96), (128, 64)),
-    "gemm_pingpong": ((128, 128), (128, 96), (64, 256), (64, 192), (64, 128)),
+    "gemm_pingpong": ((128, 192), (128, 128), (64, 256), (64, 192), (64, 128)),
     "gemm_cooperative_gated": ((128, 256),),
     "gemm_pingpong_gated": ((128, 128),),
 }

@@ -51,6 +51,10 @@ class Lowering:
         params.update(in_dtype=enums.DTYPES.index(a.dtype), out_dtype=enums.DTYPES.index(out.dtype))
         self.launches.append(Launch("map_strided", {"a": a, "out": out, "count": out.size, **params}))
 
+    def _turn(self) -> bool:
+        """Whether to walk the rows backwards: each kernel starts where the last ended, with the rows still in L2."""
+        return bool(self.launches) and not self.launches[-1].params.get("backwards")
+
     def _emit(self, kernel: str, dtype: str, **params: Any) -> None:
         self.launches.append(Launch(f"{kernel}.{dtype}", params))
 
@@ -80,6 +84,7 @@ class Lowering:
         params.update(m=m, n=n, k=k, batch=batch, gated=op.gated, activation=enums.ACTIVATIONS.index(op.activation))
         if plan.blocks:  # a Hopper kernel
             params.update(blocks=plan.blocks, cluster=plan.cluster, band=plan.band, side_by_side=plan.side_by_side)
+            params.update(backwards=self._turn())
             params.update(tile_rows=plan.tile_m, stages=plan.stages, vector_pitch=n)
             params.update(rows_aligned=n % 8 == 0 and is_aligned(out) and is_aligned(op.residual or out))
             if op.bias is not None and (n % 2 or not is_aligned(op.bias)):
@@ -171,6 +176,7 @@ class Lowering:
         tile = choose_attention(problem, self._target)
         params = _sequence_params(op.sequences, rows)
         params.update(q=q, k=k, v=v, out=out, q_pitch=q_pitch, kv_pitch=kv_pitch, key_length=key_rows // count)
+        params.update(backwards=self._turn())
         params.update(heads=heads.count, kv_heads=heads.kv_count, head_size=heads.size)
         params.update(
             scale=scale, causal=op.causal, window=window, blocks=attention_blocks(tile, problem, self._target)
