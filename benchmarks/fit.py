@@ -55,7 +55,9 @@ def fit(problems: list[Timed]) -> Rates:
 
 def regrets(problems: list[Timed], rates: Rates) -> Array:
     """Each problem's chosen time over its best."""
-    return np.array([timed.times[predict(Work(*timed.work.T), rates).argmin()] / timed.times.min() for timed in problems])
+    return np.array(
+        [timed.times[predict(Work(*timed.work.T), rates).argmin()] / timed.times.min() for timed in problems]
+    )
 
 
 def main() -> None:

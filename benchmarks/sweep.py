@@ -21,8 +21,8 @@ from benchmarks.operands import Operands
 from warpnet.backends import get_backend
 from warpnet.backends.cuda import choose_attention, choose_gemm, choose_rows, lower
 from warpnet.backends.cuda.choose_attention import Attend
-from warpnet.backends.cuda.gemm_plans import Gemm, gemm_plans
 from warpnet.backends.cuda.choose_rows import Rows
+from warpnet.backends.cuda.gemm_plans import Gemm, gemm_plans
 
 CHAIN = 24  # launches in a graph, each with a weight of its own
 _MODELS = ((384, 1536), (512, 2048), (576, 1536), (768, 3072), (896, 4864), (1024, 4096), (1280, 5120), (1536, 8960),

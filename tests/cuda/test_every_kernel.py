@@ -98,12 +98,14 @@ def test_packed_attention(kernel, dtype, case, schedule):
 @example(
     softmax={"rows": 5, "width": 2**17, "masked": True}, norm={"kind": "layer", "rows": 5, "width": 2**15}, variant=-1
 )
-@example(
-    softmax={"rows": 9, "width": 50257}, norm={"kind": "layer", "rows": 9, "width": 20001}, variant=-1
-)
+@example(softmax={"rows": 9, "width": 50257}, norm={"kind": "layer", "rows": 9, "width": 20001}, variant=-1)
 def test_rows(kernel, dtype, softmax, norm, variant):
     family, vectors = kernel.split("_")
-    check, case = (cases.check_softmax, softmax) if family == "softmax" else (cases.check_norm, {**norm, "residual": family == "sumnorm"})
+    check, case = (
+        (cases.check_softmax, softmax)
+        if family == "softmax"
+        else (cases.check_norm, {**norm, "residual": family == "sumnorm"})
+    )
     per_vector, blocks = 4 if dtype == "float32" else 8, 8 if family == "softmax" and _has_clusters() else 1
     widest = 2**20 if vectors == "streaming" else (int(vectors) * 512 * blocks - 1) * per_vector - case["width"] % 2
     case = {

@@ -56,7 +56,11 @@ def test_attention(kernel, dtype):
 
 @pytest.mark.parametrize(("kernel", "dtype"), ROW_KERNELS)
 def test_rows(kernel, dtype):
-    step = wn.ops.softmax if "softmax" in kernel else lambda x: wn.ops.layer_norm(x, None, residual=x if "sum" in kernel else None)
+    step = (
+        wn.ops.softmax
+        if "softmax" in kernel
+        else lambda x: wn.ops.layer_norm(x, None, residual=x if "sum" in kernel else None)
+    )
     assert_chain_repeats(kernel, Inputs("cuda", dtype), (40, 2040), step)
 
 

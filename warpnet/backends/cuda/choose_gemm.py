@@ -118,7 +118,9 @@ def predict(work: Work, rates: Rates) -> Any:
     epilogue = work.together * work.outputs * per_output + work.pieces * rates.piece
     epilogue += (work.peers > 0) * rates.exchange + work.peers / (work.peers + 1) * work.outputs * rates.exchanged
     in_turn = work.waves * (products + epilogue + rates.tile) - epilogue
-    overlapped = products + (work.waves - 1) * _slowest(products * rates.pingpong, (products + epilogue) * 0.5 + epilogue)
+    overlapped = products + (work.waves - 1) * _slowest(
+        products * rates.pingpong, (products + epilogue) * 0.5 + epilogue
+    )
     busy = work.pingpong * overlapped + (1 - work.pingpong) * in_turn
     start = rates.launch * (work.persistent + (1 - work.persistent) * (1 + work.waves) / 2)
     start *= rates.early_launch**work.early

@@ -92,7 +92,9 @@ def _split_plans(problem: Gemm, target: Target) -> Iterator[GemmPlan]:
             continue
         for cluster in (1, 2, 3, 4, 6, 8):
             each = ceil_div(slices, cluster)
-            if cluster == 1 or (each > 1 and each * (cluster - 1) < slices and tiles * cluster <= 2 * target.multiprocessors):
+            if cluster == 1 or (
+                each > 1 and each * (cluster - 1) < slices and tiles * cluster <= 2 * target.multiprocessors
+            ):
                 yield from _with_rings(plan._replace(cluster=cluster, blocks=tiles * cluster), problem.m, each)
 
 
