@@ -104,6 +104,15 @@ def test_any_tensor_may_be_the_output(backend, function, count):
     assert_array_equal(found, function(*map(wn.tensor, arrays)).numpy(), strict=True)
 
 
+@pytest.mark.parametrize("count", [0, SMALL, LARGE])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int32"])
+def test_a_constant_may_be_the_output(backend, dtype, count):
+    values = rows(count + 1).astype(dtype)
+    constant = backend.upload(values, lasting=True).rows(1, count + 1)
+    found = backend.runner(lambda _, x: constant).submit(None, rows(SMALL)).result()
+    assert_array_equal(found, values[1:], strict=True)
+
+
 def test_running_out_of_memory_leaves_it_usable(backend, runner):
     backend.gpu.capacity = 1 << 16
     earlier = runner.submit(2, rows(SMALL))
