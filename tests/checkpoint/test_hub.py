@@ -17,7 +17,13 @@ from warpnet.models import check_supported
 pytestmark = pytest.mark.filterwarnings("error::warpnet.WarpNetWarning")
 
 NAME, COMMIT = "owner/model", "a" * 40
-MODULES = [("", "Transformer"), ("1_Pooling", "Pooling"), ("2_Dense", "Dense"), ("3_Normalize", "Normalize")]
+MODULES = [
+    ("", "Transformer"),
+    ("1_Pooling", "Pooling"),
+    ("2_Dense", "Dense"),
+    ("3_LayerNorm", "LayerNorm"),
+    ("4_Normalize", "Normalize"),
+]
 ENCODER = {
     "config.json": {"model_type": "bert"},
     "model.safetensors": 0,
@@ -29,6 +35,7 @@ EMBEDDER = {
     "modules.json": [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in MODULES],
     **dict.fromkeys(("config_sentence_transformers.json", "sentence_bert_config.json", "1_Pooling/config.json"), 0),
     **dict.fromkeys(("2_Dense/config.json", "2_Dense/model.safetensors"), 0),
+    **dict.fromkeys(("3_LayerNorm/config.json", "3_LayerNorm/model.safetensors"), 0),
 }
 SHARDED = {
     "config.json": {},

@@ -16,10 +16,11 @@ DECISIVE_FILES = (
     "tokenizer_config.json",
     "preprocessor_config.json",
 )
-_SETTINGS_FILES = [
+SETTINGS_FILES = [
     f"sentence_{family}_config.json"
     for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
+_WITH_WEIGHTS = ("Transformer", "Dense", "LayerNorm")
 _VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json")
 
 
@@ -39,7 +40,7 @@ class Manifest:
         modules = self._modules() if self.fetch("modules.json") else []
         self.fetch("config_sentence_transformers.json")
         for kind, prefix in modules or [("Transformer", "")]:
-            if not self.fetch(f"{prefix}config.json") and kind in ("Transformer", "Pooling", "Dense"):
+            if not self.fetch(f"{prefix}config.json") and kind in (*_WITH_WEIGHTS, "Pooling"):
                 return f"{prefix}config.json"
             if kind == "Transformer":
                 config = Config.read(self.folder / prefix / "config.json")
@@ -47,8 +48,8 @@ class Manifest:
                     self.vet(config)
                 self._preprocessing(prefix, images="patch_size" in config)
                 if modules:
-                    self._first(prefix, *_SETTINGS_FILES)
-            if kind in ("Transformer", "Dense") and (lacking := self._weights(prefix)):
+                    self._first(prefix, *SETTINGS_FILES)
+            if kind in _WITH_WEIGHTS and (lacking := self._weights(prefix)):
                 return lacking
         return None
 

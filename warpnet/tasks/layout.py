@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 
 from warpnet.checkpoint import Checkpoint, Config
+from warpnet.checkpoint.manifest import SETTINGS_FILES
 from warpnet.errors import CheckpointError, InputError, InputTypeError, UnsupportedError
 
 _MODULES = ("Transformer", "Pooling", "Dense", "LayerNorm", "Normalize", "Dropout")
-_SETTINGS = [
-    f"sentence_{family}_config.json" for family in ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
-]
 _TASKS = ("feature-extraction", "sequence-classification")
 _METHOD_OUTPUTS = ("last_hidden_state", "logits")
 # Options passed on to transformers that leave the answer alone, or that `Layout` reads.
@@ -34,9 +32,9 @@ class Layout:
         saved = optional_config(checkpoint, "config_sentence_transformers.json")
         saved.choice("model_type", ("SentenceTransformer", "CrossEncoder"), "SentenceTransformer")
         if not checkpoint.has("modules.json"):
-            return cls(checkpoint, [], Config({}, _SETTINGS[0]), saved)
+            return cls(checkpoint, [], Config({}, SETTINGS_FILES[0]), saved)
         (_, transformer), *modules = _read_modules(checkpoint)
-        settings = optional_config(transformer, next(filter(transformer.has, _SETTINGS), _SETTINGS[0]))
+        settings = optional_config(transformer, next(filter(transformer.has, SETTINGS_FILES), SETTINGS_FILES[0]))
         _refuse_variants(settings)
         return cls(transformer, modules, settings, saved)
 
