@@ -15,7 +15,7 @@ from tests.ops.formulas import Expected, assert_matches
 from tests.ops.inputs import KERNEL_LAYOUTS, Inputs, with_nan_rows
 from warpnet.backends import get_backend
 from warpnet.core import ops
-from warpnet.core.operands import ACTIVATIONS, POOLING_MODES, Heads, Norm
+from warpnet.core.operands import ACTIVATIONS, POOLING_MODES, Heads, Norm, Rotation
 
 
 def _axes(size):
@@ -168,7 +168,7 @@ def check_rotary(device, dtype, tokens, heads, size, seed=0, layout="plain"):
     table = np.concatenate([np.cos(angles), np.sin(angles)], 1).astype(np.float32)
     shape = (tokens, x.shape[1] * size)
     operands = make.tensor(positions, "int32"), make.tensor(table, "float32")
-    result = ops.Rotary(make.tensor(x.reshape(shape)), Heads(*heads, size), *operands).run()
+    result = ops.Rotary(make.tensor(x.reshape(shape)), Heads(*heads, size), Rotation(*operands)).run()
     parts = [formulas.rotary(x[:, :turned], *np.split(table[positions], 2, 1)), (x[:, turned:], 0 * x[:, turned:])]
     assert_matches(result, _join(parts, lambda part: np.concatenate(part, 1).reshape(shape)), dtype, label)
 

@@ -6,7 +6,7 @@ import pytest
 import warpnet as wn
 from tests.ops import cases
 from warpnet.core import ops
-from warpnet.core.operands import Heads, Sequences
+from warpnet.core.operands import Heads, Rotation, Sequences
 
 
 def attend(z, q, k, v=None, **options):
@@ -64,8 +64,11 @@ REFUSALS = [
         r"relative_bias must have shape \(1, 5\)",
         lambda z: ops.Attention((z(4, 24),), Heads(1, 1, 8), Sequences(1), relative_bias=z(1, 4)).run(),
     ),
-    (r"rotary: head size 3 is odd", lambda z: ops.Rotary(z(2, 9), Heads(1, 1, 3), z(2, dtype="int32"), z(4, 3)).run()),
-    (r"rotary: positions has dtype", lambda z: ops.Rotary(z(2, 12), Heads(1, 1, 4), z(2), z(4, 4)).run()),
+    (
+        r"rotary: table must have an even width",
+        lambda z: ops.Rotary(z(2, 9), Heads(1, 1, 3), Rotation(z(2, dtype="int32"), z(4, 3))).run(),
+    ),
+    (r"rotary: positions has dtype", lambda z: ops.Rotary(z(2, 12), Heads(1, 1, 4), Rotation(z(2), z(4, 4))).run()),
     (r"pool: modes \('median',\)", lambda z: ops.Pool(z(2, 3), Sequences(1), ("median",)).run()),
     (r"patches: scale must have shape \(3,\)", lambda z: ops.Patches(z(1, 4, 4, 3), 2, z(1), z(3), "float32").run()),
     (r"reshape: .* cannot become \(4, -1\)", lambda z: z(2, 3).reshape(4, -1)),

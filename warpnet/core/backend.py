@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from warpnet.core.dtypes import Array
     from warpnet.core.ops import Op
     from warpnet.core.program import Program
-    from warpnet.core.tensor import Tensor
+    from warpnet.core.tensor import Shape, Tensor
 
 
 class Pending(Protocol):
@@ -28,6 +28,18 @@ class Runner(Protocol):
         `arrays` must be contiguous, and may be reused as soon as this returns. A GPU records the function once for
         each distinct `settings` and set of shapes. It overlaps two submissions, so submit the next batch before
         taking the result of the last. Dropping a `Pending` unread is harmless.
+        """
+
+
+class Reservation(Protocol):
+    """A tensor of arbitrary bits that has all its addresses, but memory only where it has been committed."""
+
+    tensor: Tensor
+
+    def commit(self, nbytes: int) -> None:
+        """Give memory to at least the first `nbytes`, keeping addresses and contents, even while steps are in flight.
+
+        After an `OutOfMemoryError` the reservation is still usable.
         """
 
 
@@ -53,8 +65,18 @@ class Backend(Protocol):
     def replayer(self, program: Program) -> Callable[[Sequence[Tensor]], list[Tensor]]:
         """A function from `program`'s inputs to fresh copies of its outputs."""
 
-    def runner(self, function: Callable[..., Tensor]) -> Runner:
-        """A `Runner` of `function`."""
+    def runner(self, function: Callable[..., Tensor], *, ordered: bool = False) -> Runner:
+        """A `Runner` of `function`.
+
+        If `ordered`, submissions run one after another, so each sees what the last wrote to a cache. Two may still be
+        in flight: submit one step, then take the result of the one before.
+        """
+
+    def reserve(self, shape: Shape, dtype: str) -> Reservation:
+        """Addresses for a tensor no larger than the device's memory, of which it takes none yet."""
+
+    def free_bytes(self) -> int:
+        """The memory that could still be allocated."""
 
     def dlpack_device(self) -> tuple[int, int]:
         """DLPack's device type and index."""

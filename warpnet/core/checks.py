@@ -5,9 +5,9 @@ import numbers
 
 from warpnet.core import dtypes
 from warpnet.core.dtypes import Array
-from warpnet.core.operands import ACTIVATIONS, Norm
+from warpnet.core.operands import ACTIVATIONS, MAX_HEAD_SIZE, Heads, Norm, Rotation
 from warpnet.core.tensor import Shape, Tensor
-from warpnet.errors import InputError, InputTypeError
+from warpnet.errors import InputError, InputTypeError, UnsupportedError
 
 
 def tensor(op: str, name: str, value: object, allowed: tuple[str, ...] = dtypes.FLOATS, min_ndim: int = 0) -> Tensor:
@@ -48,6 +48,30 @@ def norm(op: str, value: Norm, dtype: str, width: int) -> None:
     optional(op, "weight", value.weight, dtype, (width,))
     optional(op, "bias", value.bias, dtype, (width,))
     finite(op, "eps", value.eps, minimum=0)
+
+
+def attention(op: str, heads: Heads, scale: float | None, window: int | None) -> None:
+    """The settings must be ones that attention can have."""
+    if heads.kv_count < 1 or heads.count < 1 or heads.count % heads.kv_count:
+        raise InputError(f"{op}: {heads.count} query heads cannot share {heads.kv_count} key and value heads")
+    if not 1 <= heads.size <= MAX_HEAD_SIZE:
+        raise UnsupportedError(f"{op}: head size {heads.size} is outside the supported 1 to {MAX_HEAD_SIZE}")
+    if scale is not None:
+        finite(op, "scale", scale)
+    if window is not None and not (isinstance(window, numbers.Integral) and window >= 1):
+        raise InputError(f"{op}: window must be a positive integer or None, got {window!r}")
+
+
+def rotation(op: str, value: Rotation, qkv: Tensor, head_size: int) -> None:
+    """`value` must suit the rows of `qkv`."""
+    optional(op, "positions", value.positions, "int32", qkv.shape[:1])
+    shape = tensor(op, "table", value.table, ("float32",), min_ndim=2).shape
+    if len(shape) != 2 or shape[1] % 2 or not 0 < shape[1] <= head_size:
+        raise InputError(f"{op}: table must have an even width from 2 to the head size {head_size}, got shape {shape}")
+    for head_norm in filter(None, (value.query_norm, value.key_norm)):
+        if head_norm.kind != "rms" or head_norm.weight is None or head_norm.bias is not None:
+            raise InputError(f"{op}: the norm of a head must be rms, with a weight and no bias")
+        norm(op, head_norm, qkv.dtype, head_size)
 
 
 def ids_in_range(op: str, ids: Array, count: int) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from warpnet.core.tensor import Tensor
 
+MAX_HEAD_SIZE = 128
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "tanh")
 POOLING_MODES = ("first", "last", "max", "mean", "mean_sqrt_len", "weighted_mean")
 
@@ -49,3 +50,17 @@ class Norm:
     eps: float
     weight: Tensor | None = None
     bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """What happens to queries and keys between their projection and attention: a norm of each head, then a turn.
+
+    A row of `table` holds R / 2 cosines, then R / 2 sines, times any attention factor. Element i of a head pairs with
+    i + R / 2, and elements from R on pass through.
+    """
+
+    positions: Tensor  # int32 [T]: rows of `table`, which are not always places in a cache
+    table: Tensor  # float32 [rows, R]
+    query_norm: Norm | None = None  # rms, with a weight as wide as a head and no bias
+    key_norm: Norm | None = None

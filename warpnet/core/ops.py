@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from warpnet.core import checks, dtypes
-from warpnet.core.operands import POOLING_MODES, Heads, Norm, Sequences
+from warpnet.core.operands import POOLING_MODES, Heads, Norm, Rotation, Sequences
+from warpnet.core.paging import Cache, Histories
 from warpnet.core.tensor import Shape, Symbol, Tensor
-from warpnet.errors import InputError, InputTypeError, UnsupportedError
+from warpnet.errors import InputError, InputTypeError
 
-MAX_HEAD_SIZE = 128
+_RECORDS = (Norm, Sequences, Rotation, Cache, Histories)
 
 
 class Op:
@@ -30,8 +31,8 @@ class Op:
         raise NotImplementedError
 
     def inputs(self) -> list[Tensor]:
-        """Every tensor that the op reads."""
-        return list(_tensors(tuple(vars(self).values())))
+        """Every tensor that the op reads, and any cache that it writes."""
+        return _gather(vars(self).values(), [])
 
     def run(self) -> Tensor:
         """The op's result."""
@@ -52,14 +53,15 @@ class Op:
         return result
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _tensors(item)
-    elif isinstance(value, Norm | Sequences):
-        yield from _tensors(tuple(vars(value).values()))
+def _gather(values: Iterable[Any], tensors: list[Tensor]) -> list[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, tuple):
+            _gather(value, tensors)
+        elif isinstance(value, _RECORDS):
+            _gather(vars(value).values(), tensors)
+    return tensors
 
 
 def _broadcast(op: str, a: Shape, b: Shape) -> Shape:
@@ -168,10 +170,14 @@ class Normalize(Op):
 
 @dataclass(frozen=True)
 class Embed(Op):
-    """`norm(sum(table[ids]))` over one to three `(table, ids)` lookups. The caller checks that ids are in range."""
+    """`norm(sum(table[ids]))` over one to three `(table, ids)` lookups. The caller checks that ids are in range.
+
+    A `dtype` of "float32" gives the sum unrounded, and allows no norm.
+    """
 
     lookups: tuple[tuple[Tensor, Tensor], ...]
     norm: Norm | None = None
+    dtype: str | None = None
 
     def check(self) -> tuple[Shape, str]:
         first = checks.tensor("embedding", "the table", self.lookups[0][0], min_ndim=2)
@@ -181,7 +187,9 @@ class Embed(Op):
             checks.optional("embedding", "ids", ids, "int32", shape)
         if self.norm:
             checks.norm("embedding", self.norm, first.dtype, first.shape[1])
-        return (*shape, first.shape[1]), first.dtype
+        if self.dtype is not None and (self.dtype != "float32" or self.norm):
+            raise InputError(f"embedding: dtype can only be float32, and then without a norm; got {self.dtype!r}")
+        return (*shape, first.shape[1]), self.dtype or first.dtype
 
 
 @dataclass(frozen=True)
@@ -216,17 +224,10 @@ class Attention(Op):
 
     def check(self) -> tuple[Shape, str]:
         heads, first = self.heads, checks.tensor("attention", "q", self.qkv[0], min_ndim=2)
-        if heads.kv_count < 1 or heads.count < 1 or heads.count % heads.kv_count:
-            raise InputError(f"attention: {heads.count} query heads cannot share {heads.kv_count} key and value heads")
-        if not 1 <= heads.size <= MAX_HEAD_SIZE:
-            raise UnsupportedError(f"attention: head size {heads.size} is outside the supported 1 to {MAX_HEAD_SIZE}")
+        checks.attention("attention", heads, self.scale, self.window)
         widths = heads.widths if len(self.qkv) == 3 else (sum(heads.widths),)
         for name, tensor, width in zip("qkv", self.qkv, widths, strict=False):
             checks.optional("attention", name, tensor, first.dtype, (tensor.shape[0], width))
-        if self.scale is not None:
-            checks.finite("attention", "scale", self.scale)
-        if self.window is not None and not (isinstance(self.window, numbers.Integral) and self.window >= 1):
-            raise InputError(f"attention: window must be a positive integer or None, got {self.window!r}")
         if self.relative_bias is not None:
             shape = (heads.count, self.relative_bias.shape[-1] | 1)
             checks.optional("attention", "relative_bias", self.relative_bias, "float32", shape)
@@ -235,23 +236,16 @@ class Attention(Op):
 
 @dataclass(frozen=True)
 class Rotary(Op):
-    """Joined queries, keys and values with the first two rotated by position; element i pairs with i + size / 2.
-
-    `table` is float32 `[positions, heads.size]`: each row's cosines, then its sines.
-    """
+    """Joined queries, keys and values, after the `rotation` of the first two."""
 
     qkv: Tensor
     heads: Heads
-    positions: Tensor
-    table: Tensor
+    rotation: Rotation
 
     def check(self) -> tuple[Shape, str]:
         qkv = checks.tensor("rotary", "qkv", self.qkv, min_ndim=2)
-        if self.heads.size % 2:
-            raise UnsupportedError(f"rotary: head size {self.heads.size} is odd")
         checks.optional("rotary", "qkv", qkv, qkv.dtype, (qkv.shape[0], sum(self.heads.widths)))
-        checks.optional("rotary", "positions", self.positions, "int32", qkv.shape[:1])
-        checks.optional("rotary", "table", self.table, "float32", (self.table.shape[0], self.heads.size))
+        checks.rotation("rotary", self.rotation, qkv, self.heads.size)
         return qkv.shape, qkv.dtype
 
 

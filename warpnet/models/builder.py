@@ -11,8 +11,7 @@ import numpy as np
 from warpnet.checkpoint import Config, Weights
 from warpnet.core.backend import Backend
 from warpnet.core.dtypes import Array
-from warpnet.core.operands import Heads, Norm
-from warpnet.core.ops import MAX_HEAD_SIZE
+from warpnet.core.operands import MAX_HEAD_SIZE, Heads, Norm
 from warpnet.core.tensor import Tensor
 from warpnet.models.layers import Block, Head, Projection
 

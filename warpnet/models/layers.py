@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from warpnet.core import ops
-from warpnet.core.operands import Heads, Norm, Sequences
+from warpnet.core.operands import Heads, Norm, Rotation, Sequences
 from warpnet.core.tensor import Tensor
 
 
@@ -39,7 +39,7 @@ class Block:
         """The heads' outputs, side by side."""
         qkv = self.qkv(x)
         if self.rotary_table is not None and positions is not None:
-            qkv = ops.Rotary(qkv, self.heads, positions, self.rotary_table).run()
+            qkv = ops.Rotary(qkv, self.heads, Rotation(positions, self.rotary_table)).run()
         return ops.Attention((qkv,), self.heads, sequences, window=self.window, relative_bias=self.relative_bias).run()
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from warpnet import ops
 from warpnet.convert import tensor
 from warpnet.core import checks
-from warpnet.core.operands import Heads, Sequences
-from warpnet.core.ops import MAX_HEAD_SIZE, Attention
+from warpnet.core.operands import MAX_HEAD_SIZE, Heads, Sequences
+from warpnet.core.ops import Attention
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, UnsupportedError
 from warpnet.nn.layers import Linear, require_sizes

@@ -1,16 +1,19 @@
 """Host memory, and programs replayed op by op."""
 
+import threading
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from warpnet.backends.cpu import dlpack
 from warpnet.backends.cpu.maths import compute
+from warpnet.backends.cpu.memory import HostReservation, free_bytes
 from warpnet.core import dtypes
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Op
 from warpnet.core.program import Program
-from warpnet.core.tensor import Symbol, Tensor
+from warpnet.core.tensor import Shape, Symbol, Tensor
 
 
 def _view(tensor: Tensor, memory: Array | None = None) -> Array:
@@ -59,8 +62,14 @@ class CpuBackend:
 
         return replay
 
-    def runner(self, function: Callable[..., Tensor]) -> "_Runner":
-        return _Runner(self, function)
+    def runner(self, function: Callable[..., Tensor], *, ordered: bool = False) -> "_Runner":
+        return _Runner(self, function, threading.Lock() if ordered else nullcontext())
+
+    def reserve(self, shape: Shape, dtype: str) -> HostReservation:
+        return HostReservation(self, shape, dtype)
+
+    def free_bytes(self) -> int:
+        return free_bytes()
 
     def dlpack_device(self) -> tuple[int, int]:
         return dlpack.CPU_DEVICE, 0
@@ -85,6 +94,8 @@ class _Finished:
 class _Runner:
     backend: CpuBackend
     function: Callable[..., Tensor]
+    turn: AbstractContextManager[object]
 
     def submit(self, settings: Hashable, *arrays: Array, rows: int | None = None) -> _Finished:
-        return _Finished(_view(self.function(settings, *map(self.backend.upload, arrays)))[:rows])
+        with self.turn:
+            return _Finished(_view(self.function(settings, *map(self.backend.upload, arrays)))[:rows])

@@ -11,7 +11,7 @@ from warpnet.backends.cpu.activations import activate
 from warpnet.backends.cpu.attention import attend, row_sums, softmax
 from warpnet.core import dtypes, ops
 from warpnet.core.dtypes import Array
-from warpnet.core.operands import LIVE_COUNT, POOL_SKIP, STARTS, Heads, Norm, Sequences
+from warpnet.core.operands import LIVE_COUNT, POOL_SKIP, STARTS, Heads, Norm, Rotation, Sequences
 from warpnet.core.tensor import Tensor
 
 Read = Callable[[Tensor], Array]
@@ -143,10 +143,19 @@ def _bias_and_mask(op: ops.Attention, read: Read, scores: Array, ahead: Array) -
 @_compute.register
 def _rotary(op: ops.Rotary, read: Read) -> Array:
     out = read(op.qkv).astype(np.float32).reshape(op.qkv.shape[0], -1, op.heads.size)
-    cos, sin = np.split(read(op.table)[read(op.positions), None], 2, axis=2)
-    low, high = np.split(out[:, : op.heads.count + op.heads.kv_count], 2, axis=2)
-    low[:], high[:] = low * cos - high * sin, high * cos + low * sin
+    rotate(out, op.heads, op.rotation, read)
     return out
+
+
+def rotate(qkv: Array, heads: Heads, rotation: Rotation, read: Read) -> None:
+    """Apply `rotation` in place to float32 `[T, every head, size]`."""
+    turned, half = heads.count + heads.kv_count, rotation.table.shape[1] // 2
+    for norm, part in (rotation.query_norm, qkv[:, : heads.count]), (rotation.key_norm, qkv[:, heads.count : turned]):
+        if norm is not None:
+            part[:] = _normalize(part.reshape(-1, heads.size), norm, read).reshape(part.shape)
+    rows = read(rotation.table)[read(rotation.positions), None]
+    cos, sin, low, high = rows[..., :half], rows[..., half:], qkv[:, :turned, :half], qkv[:, :turned, half : 2 * half]
+    low[:], high[:] = low * cos - high * sin, high * cos + low * sin
 
 
 @_compute.register

@@ -13,10 +13,12 @@ from warpnet.backends.cuda.runner import CudaRunner
 from warpnet.backends.cuda.settings import Target, allowed
 from warpnet.backends.cuda.strides import is_contiguous
 from warpnet.core import dtypes
+from warpnet.core.backend import Reservation
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Op
 from warpnet.core.program import Program
 from warpnet.core.tensor import Shape, Symbol, Tensor
+from warpnet.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from warpnet.backends.cuda.device import Device
@@ -93,8 +95,16 @@ class CudaBackend:
     def replayer(self, program: Program) -> Replayer:
         return Replayer(self, program)
 
-    def runner(self, function: Callable[..., Tensor]) -> CudaRunner:
+    def runner(self, function: Callable[..., Tensor], *, ordered: bool = False) -> CudaRunner:
+        if ordered:
+            raise UnsupportedError("the GPU cannot run ordered steps; use device='cpu'")
         return CudaRunner(self, function)
+
+    def reserve(self, shape: Shape, dtype: str) -> Reservation:
+        raise UnsupportedError("the GPU cannot reserve memory for a cache; use device='cpu'")
+
+    def free_bytes(self) -> int:
+        raise UnsupportedError("the GPU cannot report its free memory; use device='cpu'")
 
     def dlpack_device(self) -> tuple[int, int]:
         return _DLPACK_CUDA, self.gpu.index

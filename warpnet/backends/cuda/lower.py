@@ -17,6 +17,7 @@ from warpnet.backends.cuda.strides import broadcast_strides, merge_axes
 from warpnet.core import dtypes, ops
 from warpnet.core.operands import Norm, Sequences
 from warpnet.core.tensor import Shape, Symbol, Tensor
+from warpnet.errors import UnsupportedError
 
 
 def _scratch(like: Tensor, shape: Shape, dtype: str | None = None) -> Tensor:
@@ -56,7 +57,7 @@ class Lowering:
 
     @singledispatchmethod
     def _lower(self, op: ops.Op, out: Tensor) -> None:
-        raise NotImplementedError(type(op))
+        raise UnsupportedError(f"the GPU has no kernel for {type(op).__name__}; use device='cpu'")
 
     def _operand(self, matrix: Tensor, batch: int, rows: int, k: int, *, transposed: bool = False) -> Tensor:
         """`matrix` as the GEMM kernels read it: `[batch, rows, k]`, with 16-bit rows in whole, aligned vectors."""
@@ -155,6 +156,8 @@ class Lowering:
 
     @_lower.register
     def _embed(self, op: ops.Embed, out: Tensor) -> None:
+        if out.dtype != op.lookups[0][0].dtype:
+            raise UnsupportedError("the GPU cannot embed 16-bit tables in float32; use device='cpu'")
         tables, ids = zip(*op.lookups, strict=True)
         self._rows("norm" if len(tables) == 1 else "sumnorm", out, op.norm, sources=tables, ids=ids)
 
@@ -181,10 +184,13 @@ class Lowering:
 
     @_lower.register
     def _rotary(self, op: ops.Rotary, out: Tensor) -> None:
+        positions, table = op.rotation.positions, op.rotation.table
+        if op.rotation.query_norm or op.rotation.key_norm or table.shape[1] != op.heads.size:
+            raise UnsupportedError("the GPU rotates only whole heads, without norms; use device='cpu'")
         rotated = op.heads.count + op.heads.kv_count
         sizes = {"heads": rotated + op.heads.kv_count, "rotated_heads": rotated, "head_size": op.heads.size}
         self._emit(
-            "rotary", out.dtype, qkv=op.qkv, positions=op.positions, table=op.table, out=out, rows=out.shape[0], **sizes
+            "rotary", out.dtype, qkv=op.qkv, positions=positions, table=table, out=out, rows=out.shape[0], **sizes
         )
 
     @_lower.register

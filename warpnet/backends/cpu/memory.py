@@ -1,0 +1,50 @@
+"""How much host memory is left, and tensors that take theirs only as they are written."""
+
+import math
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from warpnet.core import dtypes
+from warpnet.core.backend import Backend
+from warpnet.core.tensor import Shape, Tensor
+from warpnet.errors import OutOfMemoryError
+
+
+def free_bytes() -> int:
+    """What Linux could give without swapping, within a container's limit. Elsewhere, all the memory there is."""
+    estimates = [sys.maxsize]
+    with suppress(AttributeError, OSError, ValueError):
+        estimates.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with suppress(OSError, KeyError, ValueError):
+        estimates.append(_figures("/proc/meminfo")["MemAvailable:"] << 10)
+    with suppress(OSError, KeyError, ValueError):  # the limit reads "max" where there is none
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        estimates.append(limit - _figures("/sys/fs/cgroup/memory.stat")["anon"])
+    return max(min(estimates), 0)
+
+
+def _figures(path: str) -> dict[str, int]:
+    return {name: int(figure) for name, figure, *_ in map(str.split, Path(path).read_text().splitlines())}
+
+
+class HostReservation:
+    """The system gives a large array its pages when they are first written, so committing only checks for room."""
+
+    def __init__(self, backend: Backend, shape: Shape, dtype: str) -> None:
+        self._backend, self._committed = backend, 0
+        try:
+            self.tensor = Tensor(shape, dtype, backend, np.empty(math.prod(shape), dtypes.NUMPY[dtype]))
+        except MemoryError:
+            nbytes = math.prod(shape) * dtypes.NUMPY[dtype].itemsize
+            raise OutOfMemoryError(f"cpu cannot reserve {nbytes:,} bytes; {free_bytes():,} are free") from None
+
+    def commit(self, nbytes: int) -> None:
+        more = min(nbytes, self.tensor.nbytes) - self._committed
+        if more > 0:
+            if more > (free := self._backend.free_bytes()):
+                raise OutOfMemoryError(f"cpu is out of memory: {more:,} more bytes are needed, and {free:,} are free")
+            self._committed += more
