@@ -183,13 +183,13 @@ from warpnet.backends import get_backend
 from warpnet.checkpoint import Checkpoint
 network = models.load_network(Checkpoint.open(sys.argv[1]), get_backend("cpu"), "float32")
 peak = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
-print(network.hidden_size, "huggingface_hub" in sys.modules, peak)
+print(network.hidden_size, bool({"huggingface_hub", "ml_dtypes"} & set(sys.modules)), peak)
 """
 
 
 @pytest.mark.hub
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
-def test_cached_real_model_loads_without_the_client_and_in_little_memory():
+def test_cached_real_model_loads_without_slow_imports_and_in_little_memory():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     assert Checkpoint.open(name).has("1_Pooling/config.json")
     output = subprocess.check_output([sys.executable, "-c", PROBE, name], cwd=Path(wn.__file__).parents[1], text=True)

@@ -66,7 +66,7 @@ def test_use_kernels_lasts_for_its_block(backend):
 @pytest.mark.parametrize(
     ("enum", "names", "offered"),
     [
-        ("Dtype", launch.DTYPES, dtypes.NUMPY),
+        ("Dtype", launch.DTYPES, dtypes.ALL),
         ("Activation", launch.ACTIVATIONS, operands.ACTIVATIONS),
         ("Combine", launch.COMBINES, ()),
         ("NormKind", launch.NORMS, ()),

@@ -9,18 +9,17 @@ import mmap
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from warpnet.checkpoint.files import MAX_JSON_BYTES, opened, parse_json
-from warpnet.core.dtypes import Array
+from warpnet.core.dtypes import NUMPY, Array
 from warpnet.errors import CheckpointError, UnsupportedError
 
-STORED_DTYPES: dict[str, np.dtype[Any]] = {
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "BOOL": np.dtype(np.bool_),
-    **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
-    **{f"{kind}{bits}": np.dtype(f"<{kind.lower()}{bits // 8}") for kind in "IU" for bits in (8, 16, 32, 64)},
+STORED_DTYPES = {
+    "BF16": "bfloat16",
+    "BOOL": "bool",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
 _MAX_AXES = 32
 _PICKLE_SIGNS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # PyTorch's zip format and its older one
@@ -97,9 +96,10 @@ def _entry(name: str, fields: Any, path: Path) -> _Entry:
             "use a checkpoint in float32, float16 or bfloat16"
         )
     start, stop = offsets
-    if stop - start != math.prod(shape) * STORED_DTYPES[dtype].itemsize:
+    stored = NUMPY["bfloat16"] if dtype == "BF16" else np.dtype(STORED_DTYPES[dtype])
+    if stop - start != math.prod(shape) * stored.itemsize:
         raise _damaged(path, f"gives {stop - start} bytes to tensor {name!r:.200}, which is {dtype} {tuple(shape)}")
-    return _Entry(start, stop, name, STORED_DTYPES[dtype], shape)
+    return _Entry(start, stop, name, stored, shape)
 
 
 def _check_coverage(entries: list[_Entry], base: int, size: int, path: Path) -> None:

@@ -71,7 +71,7 @@ def _storable(name: object, value: object) -> Array:
     if not isinstance(name, str) or not name.isprintable() or name == "__metadata__":
         raise InputError(f"save_safetensors: {name!r} cannot name a tensor; use a printable string")
     array = value.numpy() if isinstance(value, Tensor) else value
-    if not isinstance(array, np.ndarray) or array.dtype not in STORED_DTYPES.values():
+    if not isinstance(array, np.ndarray) or array.dtype.name not in STORED_DTYPES.values() or not array.dtype.isnative:
         found = array.dtype if isinstance(array, np.ndarray) else type(array).__name__
         raise InputTypeError(f"save_safetensors: {name!r} must be a Tensor or an array of real numbers, got {found}")
     return np.require(array, requirements="C")  # save_file writes memory as it lies, whatever the strides

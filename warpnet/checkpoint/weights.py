@@ -113,7 +113,7 @@ class Weights:
 
     def convert(self, name: str, array: Array, dtype: str) -> Array:
         """`array`, which was made from the tensor `name`, in `dtype`, whose range must hold it."""
-        if dtype == "float16" and array.dtype == dtypes.NUMPY["bfloat16"]:
+        if dtype == "float16" and array.dtype.name == "bfloat16":
             array = array.astype(np.float32)  # only NumPy's own casts report overflow
         try:
             with np.errstate(all="ignore", over="raise"):

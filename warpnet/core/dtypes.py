@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -12,16 +11,31 @@ Array = npt.NDArray[Any]
 
 FLOATS = ("float32", "float16", "bfloat16")
 PUBLIC = (*FLOATS, "int32")
+ALL = (*PUBLIC, "uint8")  # uint8 carries pixels to the device and is not offered to users
 
-# uint8 carries pixels to the device and is not offered to users.
-NUMPY: dict[str, np.dtype[Any]] = {
-    "float32": np.dtype(np.float32),
-    "float16": np.dtype(np.float16),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    "int32": np.dtype(np.int32),
-    "uint8": np.dtype(np.uint8),
-}
-NAMES = {dtype: name for name, dtype in NUMPY.items()}
+
+class _NumpyDtypes(dict[str, np.dtype[Any]]):
+    """Filled on demand: importing ml_dtypes can take longer than all the rest of loading a model."""
+
+    def __missing__(self, name: str) -> np.dtype[Any]:
+        if name not in ALL:
+            raise KeyError(name)
+        if name == "bfloat16":
+            import ml_dtypes
+
+            return self.setdefault(name, np.dtype(ml_dtypes.bfloat16))
+        return self.setdefault(name, np.dtype(name))
+
+
+class _Names(dict[np.dtype[Any], str]):
+    def __missing__(self, dtype: np.dtype[Any]) -> str:
+        if NUMPY[dtype.name] != dtype:  # the other byte order
+            raise KeyError(dtype)
+        return self.setdefault(dtype, dtype.name)
+
+
+# Only subscript these two; `ALL` lists the names.
+NUMPY, NAMES = _NumpyDtypes(), _Names()
 
 
 def resolve(dtype: object, allowed: tuple[str, ...] = PUBLIC) -> str:
@@ -36,9 +50,8 @@ def resolve(dtype: object, allowed: tuple[str, ...] = PUBLIC) -> str:
 
 def nearest(array: Array) -> str:
     """The public dtype that holds `array`'s kind of number."""
-    name = NAMES.get(array.dtype)
-    if name is not None and name in PUBLIC:
-        return name
+    if array.dtype.name in PUBLIC:
+        return array.dtype.name
     if array.dtype.kind in "iub":
         return "int32"
     if array.dtype.kind == "f":

@@ -26,7 +26,7 @@ def _type_code(capsule: Any) -> ctypes.c_uint8:
 
 def export(array: Array, options: dict[str, Any]) -> Any:
     """A capsule that shares `array`."""
-    if array.dtype != dtypes.NUMPY["bfloat16"]:
+    if array.dtype.name != "bfloat16":
         return array.__dlpack__(**options)
     capsule = array.view(np.uint16).__dlpack__(**options)
     _type_code(capsule).value = _BFLOAT
