@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -92,10 +93,16 @@ def compile_source(source: Path, compiler_version: str) -> Path:
         for outdated in target.parent.glob(f"{source.stem}.*"):
             outdated.unlink()
         log.write_text(run([NVCC, *flags, "-c", str(source), "-o", str(target)]), encoding="utf-8")
-    slow = [line for line in log.read_text(encoding="utf-8").splitlines() if SLOW_CODE.search(line)]
-    if slow and STRICT:
-        raise CompileError("\n".join([f"{source} compiles to slow code; {log} has the whole report:", *slow]))
     return target
+
+
+def slow_code(log: Path) -> Iterator[str]:
+    """ptxas's complaints in a compile's log. Only those about spills do not name their kernel themselves."""
+    kernel = ""
+    for line in log.read_text(encoding="utf-8").splitlines():
+        kernel = line.partition("Compiling entry function ")[2] or kernel
+        if SLOW_CODE.search(line):
+            yield f"{log}: {line.strip()}" + (f", in {kernel}" if "spill" in line else "")
 
 
 class BuildKernels(build_ext):
@@ -104,6 +111,8 @@ class BuildKernels(build_ext):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         with ThreadPoolExecutor(cores) as pool:
             objects = list(pool.map(lambda source: compile_source(Path(source), version), extension.sources))
+        if STRICT and (slow := [line for path in objects for line in slow_code(path.with_suffix(".log"))]):
+            raise CompileError("\n".join(["some kernels compile to slow code:", *slow]))
         module = Path(self.get_ext_fullpath(extension.name))
         module.parent.mkdir(parents=True, exist_ok=True)
         # A private, static cudart: the module needs only a driver, and cannot clash with another library's runtime.
