@@ -12,6 +12,7 @@ HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU ')
 CUDA_EXTRA := $(if $(HAS_GPU),cuda)
 
 ifeq ($(origin PYTHON),command line)
+BASE_PYTHON := $(PYTHON)
 BENCH_PYTHON := $(PYTHON)
 else
 PYTHON := .venv/bin/python
@@ -22,6 +23,9 @@ DEV_SETUP := .venv/has-dev
 BENCH_SETUP := .venv-bench/has-bench
 KERNELS := kernels
 endif
+
+# Where the benchmarks find tokenizers 1.x, which needs Python 3.11. Empty leaves out the rows that use it.
+TOKENIZERS_PATH ?= $(shell $(BASE_PYTHON) -c 'import sys; sys.version_info < (3, 11) or print("build/tokenizers-1")')
 
 .NOTPARALLEL:
 .PHONY: help demo test lint kernels gpu-check $(ALL_PARTS:%=gpu-check-%) clean
@@ -70,8 +74,8 @@ gpu-check-memcheck gpu-check-racecheck: gpu-check-%:
 		|| { echo "$* FAILED with status $$?" >> $(OUTCOMES)/$*.log; tail -n 40 $(OUTCOMES)/$*.log; exit 1; }
 	@tail -n 1 $(OUTCOMES)/$*.log
 
-gpu-check-benchmarks: $(BENCH_SETUP)
-	$(BENCH_PYTHON) -m benchmarks
+gpu-check-benchmarks: $(BENCH_SETUP) $(TOKENIZERS_PATH:%=%/tokenizers)
+	$(BENCH_PYTHON) -m benchmarks $(TOKENIZERS_PATH:%=--tokenizers-path %)
 
 # Installing compiles nothing; the `kernels` target does, and shows its progress.
 INSTALL = WARPNET_CUDA_ARCHS=none $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
@@ -97,5 +101,8 @@ $(OLD_TOKENIZERS)/installed: | $(DEV_SETUP)
 	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target $(@D) "tokenizers>=0.21,<1"
 	@touch $@
 
+$(TOKENIZERS_PATH)/tokenizers: | $(BENCH_SETUP)
+	$(BENCH_PYTHON) -m pip install --quiet --disable-pip-version-check --no-deps --target $(@D) "tokenizers>=1"
+
 clean:
-	rm -rf .venv .venv-bench build dist warpnet.egg-info warpnet/_kernels*.so .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-bench .venv-nvcc build dist warpnet.egg-info warpnet/_kernels*.so .mypy_cache .pytest_cache .ruff_cache

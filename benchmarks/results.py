@@ -80,9 +80,15 @@ def check_outcomes(folder: Path) -> dict[str, str]:
         outcomes["GPU tests"] = _test_outcome(path)
     for tool in ("memcheck", "racecheck"):
         if (path := folder / f"{tool}.log").exists():
-            summaries = re.findall(r"(?:ERROR|RACECHECK) SUMMARY: (.+)", path.read_text(errors="replace"))
-            outcomes[tool] = "; ".join(dict.fromkeys(summaries)) or "did not finish"
+            outcomes[tool] = _sanitizer_outcome(tool, path.read_text(errors="replace"))
     return outcomes
+
+
+def _sanitizer_outcome(tool: str, log: str) -> str:
+    """A program that fails under the sanitizer still gets "0 errors", so the Makefile adds a line with its status."""
+    summary = "; ".join(dict.fromkeys(re.findall(r"(?:ERROR|RACECHECK) SUMMARY: (.+)", log))) or "did not finish"
+    failure = re.search(rf"{tool} (FAILED.*)", log)
+    return f"{failure[1]} ({summary})" if failure else summary
 
 
 def _test_outcome(path: Path) -> str:
