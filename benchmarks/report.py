@@ -1,4 +1,4 @@
-"""Rewrite the tables of docs/performance.md and the plots in docs/plots/ from the benchmark results."""
+"""Rewrite the figures in docs/performance.md, docs/plots/ and README.md from the benchmark results."""
 
 import argparse
 import re
@@ -9,6 +9,19 @@ from pathlib import Path
 from benchmarks import results, tables
 from benchmarks.plots import ratio_chart
 from benchmarks.results import Result, Row
+
+_PAGE, _README = results.ROOT / "docs" / "performance.md", results.ROOT / "README.md"
+_HEADLINE_GROUPS = (
+    "20,000 texts",
+    "20,000 texts, tokenizers 1.x",
+    "One text",
+    "Encoders at batch 1",
+    "Encoders at large batches",
+    "GEMM",
+    "Attention",
+    "CPU, 512 sentences",
+    "CPU, process start to first vector",
+)
 
 
 def write_report(measured: Sequence[Result], page: Path) -> None:
@@ -33,6 +46,15 @@ def write_report(measured: Sequence[Result], page: Path) -> None:
         (page.parent / "plots").mkdir(exist_ok=True)
         (page.parent / "plots" / name).write_text(svg, encoding="utf-8")
     page.write_text(text, encoding="utf-8")
+
+
+def write_headline(measured: Sequence[Result], readme: Path) -> None:
+    """Fill the `headline` block of `readme` with the main benchmarks and the hardware that they ran on."""
+    rows = [row for result in measured for row in result.rows]
+    table = tables.summary_table(row for group in _HEADLINE_GROUPS for row in rows if row.group == group)
+    hardware = dict.fromkeys(result.context.get("card", result.context["host"]) for result in measured)
+    content = f"{table}\n\nMeasured on {' and on '.join(hardware)}."
+    readme.write_text(replace_block(readme.read_text(encoding="utf-8"), "headline", content), encoding="utf-8")
 
 
 def replace_block(text: str, name: str, content: str) -> str:
@@ -73,15 +95,17 @@ def main() -> None:
     """Run from the command line."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     parser.add_argument("--results", type=Path, default=results.FOLDER, metavar="DIR", help="where the JSON files are")
-    parser.add_argument("--page", type=Path, default=results.ROOT / "docs" / "performance.md", metavar="FILE")
+    parser.add_argument("--page", type=Path, metavar="FILE", help="rewrite this page instead, and not the README")
     options = parser.parse_args()
     measured = results.load(options.results)
     if not measured:
         sys.exit(f"{options.results} holds no results; run python -m benchmarks first")
-    try:
-        write_report(measured, options.page)
-    except (OSError, ValueError) as error:
-        sys.exit(f"{options.page}: {error}")
+    pages = {options.page: write_report} if options.page else {_PAGE: write_report, _README: write_headline}
+    for page, write in pages.items():
+        try:
+            write(measured, page)
+        except (OSError, ValueError) as error:
+            sys.exit(f"{page}: {error}")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import pytest
 from benchmarks import results, tables
 from benchmarks.cases import WARPNET, Figures, compare
 from benchmarks.plots import ratio_chart
-from benchmarks.report import replace_block, write_report
+from benchmarks.report import replace_block, write_headline, write_report
 from benchmarks.results import Result, Row
 
 ROWS = [
@@ -50,6 +50,17 @@ def test_saved_results_fill_the_page_and_leave_its_prose(tmp_path):
     assert page.read_text(encoding="utf-8") == text
 
 
+def test_the_readme_gets_the_main_benchmarks_and_their_hardware(tmp_path):
+    readme = shutil.copyfile(results.ROOT / "README.md", tmp_path / "README.md")
+    write_headline([Result("gemm", {"card": "a card", "host": "a host"}, ROWS)], readme)
+    block = readme.read_text(encoding="utf-8").partition("<!-- headline -->")[2].partition("<!-- /headline -->")[0]
+    assert block.strip().splitlines()[2:] == [
+        "| GEMM | cuBLAS | 2.00x | 0.50x | lost | 2 of 3 |",
+        "",
+        "Measured on a card.",
+    ]
+
+
 def test_a_page_without_its_markers_is_refused():
     with pytest.raises(ValueError, match="<!-- /summary -->"):
         replace_block("<!-- summary --> prose", "summary", "table")
@@ -65,4 +76,13 @@ def test_outcomes_of_tests_and_sanitizers_are_read(tmp_path):
         "GPU tests": "4 passed, 3 failed, 3 skipped",
         "memcheck": "0 errors; 2 errors",
         "racecheck": "did not finish",
+    }
+
+
+def test_a_program_that_fails_under_a_sanitizer_is_a_failure(tmp_path):
+    (tmp_path / "memcheck.log").write_text("========= ERROR SUMMARY: 0 errors\nmemcheck FAILED with status 1\n")
+    (tmp_path / "racecheck.log").write_text("racecheck FAILED with status 127\n")
+    assert results.check_outcomes(tmp_path) == {
+        "memcheck": "FAILED with status 1 (0 errors)",
+        "racecheck": "FAILED with status 127 (did not finish)",
     }

@@ -122,7 +122,7 @@ def _pillow() -> Any:
     try:
         from PIL import Image
     except ImportError:
-        raise UnsupportedError("decoding and resizing images needs Pillow; pip install 'warpnet[vision]'") from None
+        raise UnsupportedError("decoding and resizing images needs Pillow; run: pip install pillow") from None
     return Image
 
 

@@ -1,0 +1,54 @@
+"""The README and docs/: their Python runs and prints what it says, and their links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+NOT_RUN = ("owner/model", "cat.png")  # these snippets need the reader's own files
+
+
+def text_of(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", text_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param("README.md", marks=pytest.mark.hub),
+        pytest.param("docs/tasks.md", marks=pytest.mark.hub),
+        "docs/models.md",
+        "docs/tensors.md",
+    ],
+)
+def test_snippets_run_in_order(page, tmp_path, monkeypatch, capsys):
+    """A comment after a `print` is its output."""
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    runnable = [snippet for snippet in snippets(page) if not any(word in snippet for word in NOT_RUN)]
+    assert runnable
+    for snippet in runnable:
+        exec(compile(snippet, page, "exec"), names)
+        printed = capsys.readouterr().out.splitlines()
+        assert set(re.findall(r"^print\(.*\)  # (.+)", snippet, re.MULTILINE)) <= set(printed)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_files_and_headings(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", text_of(page), flags=re.DOTALL)
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose):
+        file, _, anchor = link.partition("#")
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
