@@ -27,6 +27,7 @@ struct GemmParams {
   int m, n, k;
   Activation activation;
   bool gated;               // weight and bias have 2n rows, and activation(gate) * up takes the activation's place
+  bool wide;                // out and residual are float32, and there is no activation, gate or folded norm
   bool weight_is_constant;  // so it may be fetched while the previous kernel still runs
   int batch;                // independent products, laid end to end (gemm_wmma, gemm_simt)
 

@@ -55,7 +55,7 @@ class Fields {
 
 void read(Fields& f, GemmParams& p) {
   READ(x), READ(weight), READ(bias), READ(residual), READ(out), READ(m), READ(n), READ(k), READ(activation);
-  READ(gated), READ(weight_is_constant), READ(batch), READ(blocks), READ(cluster), READ(band), READ(stages);
+  READ(gated), READ(wide), READ(weight_is_constant), READ(batch), READ(blocks), READ(cluster), READ(band), READ(stages);
   READ(stats_in), READ(shift), READ(stats_in_parts), READ(stats_scale_residual), READ(norm), READ(eps);
   READ(stats_out), READ(gain), READ(side_by_side), READ(tile_rows), READ(rows_aligned), READ(backwards), READ(vector_pitch);
 }

@@ -12,15 +12,23 @@
 
 namespace warpnet {
 
+enum class Result { kPlain, kGated, kWide };
+
+inline std::string name_of(const std::string& family, Result result) {
+  return family + (result == Result::kGated ? "_gated" : result == Result::kWide ? "_wide" : "");
+}
+
 // A warp has 16 rows of kN sums in each of kSlabs slabs, which lie 64 rows apart. A gated tile is the gate, then the up
 // projection. A pass takes kPassWidth output columns of one slab, and has a buffer of its own if kBuffered.
-template <int kN_, bool kGated_, int kSlabs_, int kPassWidth_, bool kBuffered>
+template <int kN_, Result kResult_, int kSlabs_, int kPassWidth_, bool kBuffered>
 struct OutputShape {
-  static constexpr bool kGated = kGated_;
+  static constexpr Result kResult = kResult_;
+  static constexpr bool kGated = kResult == Result::kGated;
   static constexpr int kN = kN_, kOutN = kGated ? kN / 2 : kN, kSlabs = kSlabs_, kPassWidth = kPassWidth_;
   static constexpr int kChunk = kOutN % 32 ? 16 : kOutN % 64 ? 32 : 64;  // the widest swizzle that divides a row
   static constexpr int kSlabPasses = kOutN / kPassWidth, kPasses = kSlabs * kSlabPasses, kBuffers = kBuffered ? kPasses : 1;
   using Stage = OutputStage<kChunk, kPassWidth / kChunk, kPasses, kBuffers>;
+  static constexpr int kWarpOutputBytes = kResult == Result::kWide ? 0 : Stage::kBytes;
   static_assert(kSlabs <= 2 && (kSlabPasses == 1 || (!kGated && kPassWidth % 64 == 0 && kOutN % kPassWidth == 0)));
 };
 

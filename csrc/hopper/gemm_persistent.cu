@@ -9,26 +9,34 @@
 // The tensor cores bound it, and at full rate the card's power limit.
 #include <algorithm>
 
-#include "hopper/epilogue.cuh"
 #include "hopper/wgmma.cuh"
+#include "hopper/wide_epilogue.cuh"
 
+#ifdef SMALL
+#define PREFIX "S"
+#else
+#define PREFIX ""
+#endif
 namespace warpnet {
 namespace {
 
 constexpr int kThreads = 384;
 constexpr bool kCooperative = false, kPingPong = true;
 
-template <int kM_, int kN, bool kAlternates_, int kPassWidth, bool kBuffered = true, bool kGated = false>
-struct Tile : OutputShape<kN, kGated, kM_ / (kAlternates_ ? 64 : 128), kPassWidth, kBuffered> {
+template <int kM_, int kN, bool kAlternates_, int kPassWidth, bool kBuffered = true, Result kResult = Result::kPlain>
+struct Tile : OutputShape<kN, kResult, kM_ / (kAlternates_ ? 64 : 128), kPassWidth, kBuffered> {
   static constexpr int kM = kM_;
   static constexpr bool kAlternates = kAlternates_;
   static constexpr int kXBytes = kM * kSliceBytes, kStageBytes = kXBytes + kN * kSliceBytes;
-  static constexpr int kWarpOutputBytes = Tile::Stage::kBytes, kBarrierBytes = 1024;
-  static constexpr int kStages = (kMaxSharedBytes - 8 * kWarpOutputBytes - kBarrierBytes) / kStageBytes;
-  static constexpr int kSharedBytes = kStages * kStageBytes + 8 * kWarpOutputBytes + kBarrierBytes;
+  static constexpr int kOutputBytes = 8 * Tile::kWarpOutputBytes, kBarrierBytes = 1024;
+  static constexpr int kStages = (kMaxSharedBytes - kOutputBytes - kBarrierBytes) / kStageBytes;
+  static constexpr int kSharedBytes = kStages * kStageBytes + kOutputBytes + kBarrierBytes;
   static constexpr int kProducerRegisters = Tile::kSlabs * kN > 256 ? 24 : 40, kConsumerRegisters = (504 - kProducerRegisters) / 2;
   static_assert(kStages >= 3 && (2 * kStages + 8) * Barrier::kBytes <= kBarrierBytes);
 };
+
+template <int kN>
+using WideTile = Tile<128, kN, kCooperative, kN, true, Result::kWide>;
 
 struct Maps {
   CUtensorMap x, weight;
@@ -85,7 +93,7 @@ struct Ring {
   uint32_t base;
   DEVICE uint32_t x(int stage) const { return base + stage * C::kStageBytes; }
   DEVICE uint32_t weight(int stage) const { return x(stage) + C::kXBytes; }
-  DEVICE Barrier full(int stage) const { return Barrier{x(C::kStages) + 8 * C::kWarpOutputBytes}[stage]; }
+  DEVICE Barrier full(int stage) const { return Barrier{x(C::kStages) + C::kOutputBytes}[stage]; }
   DEVICE Barrier empty(int stage) const { return full(C::kStages + stage); }
   DEVICE Barrier residual_landed(int warp) const { return full(2 * C::kStages + warp); }
 };
@@ -137,7 +145,7 @@ DEVICE void produce(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
 template <class T, class C>
 DEVICE void consume(const GemmParams& p, const Maps& maps, const Walk<C>& walk, Ring<C> ring, char* shared, int warp) {
   const int group = warp / 4, slices = ceil_div(p.k, kSlice), group_row = C::kAlternates ? 0 : group * (C::kM / 2);
-  Epilogue<T, C> epilogue(
+  EpilogueOf<T, C> epilogue(
       p, maps.output, shared + C::kStages * C::kStageBytes + warp * C::kWarpOutputBytes, ring.residual_landed(warp));
   const auto release = [&](int stage) {
     if (lane_index() < p.cluster) ring.empty(stage).arrive_at_peer(lane_index());
@@ -219,23 +227,22 @@ void launch(const GemmParams& p, Queue& queue) {
 
 template <class T, class... Tiles>
 void add() {
-  const auto name = [](bool alternates, bool gated) {
-    return std::string(alternates ? "gemm_pingpong" : "gemm_cooperative") + (gated ? "_gated" : "");
-  };
-  (add_launcher<T>(tile_name(name(Tiles::kAlternates, Tiles::kGated), Tiles::kM, Tiles::kN), launch<T, Tiles>), ...);
+  (add_launcher<T>(tile_name(PREFIX + name_of(Tiles::kAlternates ? "gemm_pingpong" : "gemm_cooperative", Tiles::kResult), Tiles::kM, Tiles::kN), launch<T, Tiles>), ...);
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
 #ifdef SMALL
-#define W(n) 64
+  add<decltype(value), Tile<128, 256, kCooperative, 64, false>, Tile<128, 192, kCooperative, 64>, Tile<128, 128, kCooperative, 64>,
+      Tile<128, 128, kPingPong, 64, false>, Tile<64, 256, kPingPong, 64, false>, Tile<64, 192, kPingPong, 64>, Tile<64, 128, kPingPong, 64>>();
 #else
 #define W(n) n
-#endif
   add<decltype(value), Tile<128, 256, kCooperative, 128, false>, Tile<128, 224, kCooperative, 224>, Tile<128, 192, kCooperative, W(192)>,
       Tile<128, 160, kCooperative, 160>, Tile<128, 144, kCooperative, 144>, Tile<128, 128, kCooperative, W(128)>, Tile<128, 96, kCooperative, 96>,
-      Tile<128, 64, kCooperative, 64>, Tile<128, 192, kPingPong, W(192), false>, Tile<128, 128, kPingPong, W(128), W(128) != 64>, Tile<64, 256, kPingPong, W(128), false>,
-      Tile<64, 192, kPingPong, W(192)>, Tile<64, 128, kPingPong, W(128)>, Tile<128, 256, kCooperative, 128, false, true>,
-      Tile<128, 128, kPingPong, 64, true, true>>();
+      Tile<128, 64, kCooperative, 64>, Tile<128, 192, kPingPong, 64, false>, Tile<128, 128, kPingPong, W(128), W(128) != 64>, Tile<64, 256, kPingPong, W(128), false>,
+      Tile<64, 192, kPingPong, W(192)>, Tile<64, 128, kPingPong, W(128)>, Tile<128, 256, kCooperative, 128, false, Result::kGated>,
+      Tile<128, 128, kPingPong, 64, true, Result::kGated>>();
+  add<decltype(value), WideTile<256>, WideTile<192>, WideTile<128>>();
+#endif
 });
 
 }  // namespace

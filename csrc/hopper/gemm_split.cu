@@ -10,9 +10,14 @@
 // one SM can read L2.
 #include <algorithm>
 
-#include "hopper/epilogue.cuh"
 #include "hopper/wgmma.cuh"
+#include "hopper/wide_epilogue.cuh"
 
+#ifdef SMALL
+#define PREFIX "S"
+#else
+#define PREFIX ""
+#endif
 namespace warpnet {
 namespace {
 
@@ -20,14 +25,14 @@ constexpr int kMaxStages = 24, kMaxWarps = 12, kBarrierBytes = 1024;
 static_assert(2 * (kMaxStages + kMaxWarps) * Barrier::kBytes <= kBarrierBytes);
 constexpr int kPrefetchBytes = 96 * 1024;  // into L2, for each block: about what memory delivers in a kernel's time
 
-template <int kN, bool kGated>
+template <int kN, Result kResult>
 #ifdef SMALL
-struct Tile : OutputShape<kN, kGated, 1, kGated ? kN / 2 : kN % 64 ? kN : 64, true> {
+struct Tile : OutputShape<kN, kResult, 1, kResult == Result::kGated ? kN / 2 : kN % 64 ? kN : 64, true> {
 #else
-struct Tile : OutputShape<kN, kGated, 1, kGated ? kN / 2 : kN, true> {
+struct Tile : OutputShape<kN, kResult, 1, kResult == Result::kGated ? kN / 2 : kN, true> {
 #endif
   static constexpr int kMaxGroups = kN > 96 ? 2 : 3;
-  static constexpr int kWarpOutputBytes = Tile::Stage::kBytes, kWarpSumBytes = 16 * kN * 4;
+  static constexpr int kWarpSumBytes = 16 * kN * 4;
 };
 
 struct Maps {
@@ -128,7 +133,7 @@ template <class T, class C>
 DEVICE void consume(const GemmParams& p, const Maps& maps, const Block& block, char* shared, int warp) {
   const int row = block.row + 16 * warp, place = warp * block.layout.reciprocal >> 8, owner = warp - place * p.cluster;
   const bool finishes = row < p.m && owner == blockIdx.x;
-  Epilogue<T, C> epilogue(p, maps.output, shared + kBarrierBytes + place * C::kWarpOutputBytes,
+  EpilogueOf<T, C> epilogue(p, maps.output, shared + kBarrierBytes + place * C::kWarpOutputBytes,
                                                         block.residual_landed(warp));
   float sums[1][C::kN / 2];
   clear(sums);
@@ -201,14 +206,19 @@ void launch(const GemmParams& p, Queue& queue) {
   queue.launch(gemm_split<T, C>, grid, p, layout, maps);
 }
 
-template <class T, bool kGated, int... kN>
+template <class T, Result kResult, int... kN>
 void add() {
-  (add_launcher<T>((kGated ? "gemm_split_gated_" : "gemm_split_") + std::to_string(kN), launch<T, Tile<kN, kGated>>), ...);
+  (add_launcher<T>(PREFIX + name_of("gemm_split", kResult) + "_" + std::to_string(kN), launch<T, Tile<kN, kResult>>), ...);
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
-  add<decltype(value), false, 16, 32, 48, 64, 96, 128, 160, 192>();
-  add<decltype(value), true, 32, 64, 128>();
+#ifdef SMALL
+  add<decltype(value), Result::kPlain, 128, 192>();
+#else
+  add<decltype(value), Result::kPlain, 16, 32, 48, 64, 96, 128, 160, 192>();
+  add<decltype(value), Result::kGated, 32, 64, 128>();
+  add<decltype(value), Result::kWide, 16, 32, 64, 128>();
+#endif
 });
 
 }  // namespace

@@ -14,8 +14,9 @@ struct OutputMaps {
   CUtensorMap out{}, residual{};
 
   OutputMaps(const GemmParams& p, int chunk) {
-    if (p.rows_aligned) out = matrix_map(p.out, p.m, p.n, 16, chunk);
-    if (p.rows_aligned && p.residual) residual = matrix_map(p.residual, p.m, p.n, 16, chunk);
+    if (!p.rows_aligned || p.wide) return;
+    out = matrix_map(p.out, p.m, p.n, 16, chunk);
+    if (p.residual) residual = matrix_map(p.residual, p.m, p.n, 16, chunk);
   }
 };
 

@@ -17,8 +17,13 @@ PERSISTENT_TILES = {
     "gemm_pingpong": ((128, 192), (128, 128), (64, 256), (64, 192), (64, 128)),
     "gemm_cooperative_gated": ((128, 256),),
     "gemm_pingpong_gated": ((128, 128),),
+    "gemm_cooperative_wide": ((128, 256), (128, 192), (128, 128)),
 }
-SPLIT_WIDTHS = {"gemm_split": (16, 32, 48, 64, 96, 128, 160, 192), "gemm_split_gated": (32, 64, 128)}
+SPLIT_WIDTHS = {
+    "gemm_split": (16, 32, 48, 64, 96, 128, 160, 192),
+    "gemm_split_gated": (32, 64, 128),
+    "gemm_split_wide": (16, 32, 64, 128),
+}
 
 
 class Gemm(NamedTuple):
@@ -35,6 +40,12 @@ class Gemm(NamedTuple):
     takes_norm: bool = False
     feeds_norm: bool = False
     in_graph: bool = False
+    wide: bool = False  # 16-bit operands, but a float32 result and residual
+
+    @property
+    def suffix(self) -> str:
+        """What the name of a Hopper kernel for this problem ends with."""
+        return "_gated" if self.gated else "_wide" if self.wide else ""
 
 
 class GemmPlan(NamedTuple):
@@ -72,8 +83,8 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def _persistent_plans(problem: Gemm, target: Target) -> Iterator[GemmPlan]:
-    for family, tiles in PERSISTENT_TILES.items():
-        for tile_m, tile_n in tiles if family.endswith("gated") == problem.gated else ():
+    for family in (f"gemm_cooperative{problem.suffix}", f"gemm_pingpong{problem.suffix}"):
+        for tile_m, tile_n in PERSISTENT_TILES.get(family, ()):
             plan = GemmPlan(family, tile_m, tile_n)
             down, across = ceil_div(problem.m, tile_m), ceil_div(problem.n, plan.out_n)
             for tall, wide in ((1, 1), (2, 1), (1, 2)):  # a cluster's tiles
@@ -84,7 +95,7 @@ def _persistent_plans(problem: Gemm, target: Target) -> Iterator[GemmPlan]:
 
 
 def _split_plans(problem: Gemm, target: Target) -> Iterator[GemmPlan]:
-    family, slices = "gemm_split_gated" if problem.gated else "gemm_split", ceil_div(problem.k, DEPTH)
+    family, slices = f"gemm_split{problem.suffix}", ceil_div(problem.k, DEPTH)
     for tile_m, tile_n in product((64, 128, 192), SPLIT_WIDTHS[family]):
         plan = GemmPlan(family, tile_m, tile_n)
         tiles = ceil_div(problem.m, tile_m) * ceil_div(problem.n, plan.out_n)
@@ -101,7 +112,8 @@ def _with_rings(plan: GemmPlan, m: int, slices: int) -> Iterator[GemmPlan]:
     x_rows = min(ceil_div(m, 8) * 8, plan.tile_m)
     stage, owned = (x_rows + plan.tile_n) * 2 * DEPTH, ceil_div(ceil_div(x_rows, 16), plan.cluster)
     inboxes = max(owned * (plan.cluster - 1) * 16 * plan.tile_n * 4, plan.tile_m * 2 * DEPTH - stage)
-    rest, wanted = 1024 + ceil_div(owned * 16 * plan.out_n * 2, 1024) * 1024 + inboxes, max(min(slices, _MAX_STAGES), 2)
+    outputs = 0 if plan.family.endswith("wide") else owned * 16 * plan.out_n * 2
+    rest, wanted = 1024 + ceil_div(outputs, 1024) * 1024 + inboxes, max(min(slices, _MAX_STAGES), 2)
     for limit in (HALF_SHARED_BYTES, _SHARED_BYTES):
         stages = min((limit - rest) // stage, wanted)
         if stages >= min(wanted, 3):

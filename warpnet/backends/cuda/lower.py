@@ -79,7 +79,9 @@ class Lowering:
         batch, m, k = op.x.shape
         n = op.weight.shape[1] // (2 if op.gated else 1)
         features = (op.gated, bool(op.activation), op.residual is not None, bool(fold.takes), bool(fold.feeds))
-        plan = choose_gemm(Gemm(m, n, k, out.dtype, batch, *features, self._in_graph), self._target)
+        dtype = op.weight.dtype
+        problem = Gemm(m, n, k, dtype, batch, *features, self._in_graph, wide=out.dtype != dtype)
+        plan = choose_gemm(problem, self._target)
         params: dict[str, Any] = {"x": op.x, "weight": op.weight, "bias": op.bias, "residual": op.residual, "out": out}
         params.update(m=m, n=n, k=k, batch=batch, gated=op.gated, activation=enums.ACTIVATIONS.index(op.activation))
         if plan.blocks:  # a Hopper kernel
@@ -90,7 +92,7 @@ class Lowering:
             if op.bias is not None and (n % 2 or not is_aligned(op.bias)):
                 bias = self._operand(op.bias, 1, op.bias.size // n, n)
                 params.update(bias=bias, vector_pitch=bias.shape[2])
-        params.update(weight_is_constant=self._in_graph and is_constant(op.weight))
+        params.update(wide=problem.wide, weight_is_constant=self._in_graph and is_constant(op.weight))
         if fold.takes:
             statistics = self._statistics[(op.residual if op.residual and fold.takes_residual else op.x)._memory]
             params.update(stats_in=statistics, stats_in_parts=statistics.shape[0], shift=fold.shift)
@@ -98,7 +100,7 @@ class Lowering:
         if fold.feeds:
             statistics = self._statistics[out._memory] = _scratch(out, (n // plan.chunk, m, 2), "float32")
             params.update(stats_out=statistics, gain=fold.feeds.weight, norm=enums.NORMS.index(fold.feeds.kind))
-        self._emit(plan.kernel, out.dtype, **params)
+        self._emit(plan.kernel, dtype, **params)
 
     @_lower.register
     def _linear(self, op: ops.Linear, out: Tensor) -> None:
