@@ -6,25 +6,22 @@ and ragged row counts, so that the models hold between the shapes that the bench
 
 import argparse
 import json
-import math
 import random
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
-
-import torch
 
 import warpnet as wn
-from benchmarks import operands, shapes, timing
+from benchmarks import operands, shapes, sweep_encoder, timing
 from benchmarks.operands import Operands
+from benchmarks.sweep_encoder import Shape, log_uniform
 from warpnet.backends import get_backend
 from warpnet.backends.cuda import choose_attention, choose_gemm, choose_rows, lower
 from warpnet.backends.cuda.choose_attention import Attend
 from warpnet.backends.cuda.choose_rows import Rows
 from warpnet.backends.cuda.gemm_plans import Gemm, gemm_plans
 
-CHAIN = 24  # launches in a graph, each with a weight of its own
+_MOST_PLANS = 44
 _MODELS = ((384, 1536), (512, 2048), (576, 1536), (768, 3072), (896, 4864), (1024, 4096), (1280, 5120), (1536, 8960),
            (2048, 8192), (3072, 8192), (3584, 18944), (4096, 14336))  # fmt: skip
 Timings = tuple[tuple[Any, ...], dict[Any, float]]
@@ -42,25 +39,26 @@ def _with(chooser: str, plan: Any, call: Callable[[], object]) -> Callable[[], o
     return run
 
 
-def _plausible(plans: list[Any], cost: Callable[[Any], float], slack: float) -> list[Any]:
-    cheapest = min(map(cost, plans))
-    return [plan for plan in plans if cost(plan) <= slack * cheapest]
-
-
 def _gemm_plans(problem: Gemm, slack: float) -> list[Any]:
+    """The Hopper plans that the present model puts within `slack` of its best, and the matrix-vector kernels."""
     target = get_backend("cuda").target
     plans = gemm_plans(problem, target)
-    hopper = _plausible(
-        [plan for plan in plans if plan.blocks], lambda plan: choose_gemm.cost(plan, problem, target), slack
-    )
-    hopper = sorted(hopper, key=lambda plan: choose_gemm.cost(plan, problem, target))[:40]
-    return hopper + [plan for plan in plans if "gemv" in plan.family]
+    costs = {plan: choose_gemm.cost(plan, problem, target) for plan in plans if plan.blocks}
+    cheapest = sorted(costs, key=costs.__getitem__)[:_MOST_PLANS]
+    return [plan for plan in cheapest if costs[plan] <= slack * costs[cheapest[0]]] + [
+        plan for plan in plans if "gemv" in plan.family
+    ]
 
 
-def _layers(draw: random.Random, count: int, most_rows: int, models: int = len(_MODELS)) -> Iterator[Gemm]:
+def _attention_tiles(problem: Attend) -> list[Any]:
+    tiles = choose_attention.attention_tiles(problem, get_backend("cuda").target)
+    return [tile for tile in tiles if "mma" in tile.family and tile.size == problem.size]
+
+
+def _layers(draw: random.Random, count: int) -> Iterator[Gemm]:
     for _ in range(count):
-        width, inner = draw.choice(_MODELS[:models])
-        rows = round(math.exp(draw.uniform(math.log(4), math.log(most_rows))))
+        width, inner = draw.choice(_MODELS)
+        rows = log_uniform(draw, 4, 16384)
         n, k, kind = draw.choice([(3 * width, width, 0), (width, width, 1), (inner, width, 2), (width, inner, 1)])
         fused = draw.random() < 0.6
         yield Gemm(rows, n, k, "bfloat16", activated=fused and kind == 2, residual=fused and kind == 1)
@@ -80,7 +78,7 @@ def gemm(draw: random.Random, count: int) -> Iterator[Timings]:
     """Lone launches on cold operands, beside cuBLAS's plain product."""
     listed = [Gemm(*shape, "bfloat16") for shape in shapes.GEMM + shapes.OTHER_GEMM if shape.k % 8 == 0]
     listed += [Gemm(*shape, "bfloat16", activated=True) for shape in shapes.GEMM_GELU + shapes.OTHER_GEMM_GELU]
-    for problem in [*listed, *_layers(draw, count, 16384)]:
+    for problem in [*listed, *_layers(draw, count)]:
         m, n, k = problem[:3]
         data = Operands((m, k), (n, k), (n,), *[(m, n)] * problem.residual, deviations={1: k**-0.5})
         plans = _gemm_plans(problem, 1.3 if m * n * k > 3e10 else 1.8)
@@ -89,33 +87,28 @@ def gemm(draw: random.Random, count: int) -> Iterator[Timings]:
         yield problem, timing.device_times(calls, rounds=2, repeats=2)
 
 
-def chain(draw: random.Random, count: int) -> Iterator[Timings]:
-    """Dependent launches in a graph, with x in L2, as in a model."""
-    for problem in _layers(draw, count, 4096, models=7):
-        m, n, k = (problem := problem._replace(in_graph=True))[:3]
-        x, bias, residual, *weights = (
-            wn.from_dlpack(torch.randn(shape, dtype=torch.bfloat16, device="cuda"))
-            for shape in ((m, k), n, (m, n), *[(n, k)] * CHAIN)
-        )
-        linear, extra = _linear(problem), (bias, residual if problem.residual else None)
+def encoder(draw: random.Random, count: int) -> Iterator[Timings]:
+    """The launches of whole encoders."""
 
-        def run(x: wn.Tensor) -> wn.Tensor:
-            return [linear(x, weight, *extra) for weight in weights][-1]  # noqa: B023
+    def rivals(problem: Any) -> list[Any]:
+        return _gemm_plans(problem, 1.6) if isinstance(problem, Gemm) else _attention_tiles(problem)
 
-        calls = {}
-        for plan in _gemm_plans(problem, 1.7):
-            graph = wn.graph(run)
-            with mock.patch.object(lower, "choose_gemm", lambda *_, plan=plan: plan):
-                graph(x)
-            calls[plan] = lambda graph=graph, x=x: graph(x)
-        yield problem, {plan: time / CHAIN for plan, time in timing.device_times(calls, rounds=2, repeats=1).items()}
+    drawn = [Shape(*model, *batch) for batch in shapes.ENCODER_BATCHES for model in ((384, 1536, 32), (768, 3072, 64))]
+    drawn += [Shape(768, 3072, 64, images, 197, norm_first=True) for images in shapes.VIT_BATCHES]
+    for _ in range(count):
+        (width, inner), gated = draw.choice(_MODELS[:10]), draw.random() < 0.25
+        tokens = log_uniform(draw, 10, 16384 if width <= 1024 else 2048)
+        length = min(tokens, log_uniform(draw, 16, 512))
+        drawn.append(Shape(width, inner, 64 if width > 384 else 32, tokens // length, length, gated, gated))
+    for shape in drawn:
+        yield from sweep_encoder.times(shape, rivals)
 
 
 def attention(draw: random.Random, count: int) -> Iterator[Timings]:
     drawn = []
     for _ in range(count):
-        length, heads = round(math.exp(draw.uniform(math.log(12), math.log(3000)))), draw.choice([12, 16, 32])
-        batch = max(round(math.exp(draw.uniform(math.log(64), math.log(20000))) / length), 1)
+        length, heads = log_uniform(draw, 12, 3000), draw.choice([12, 16, 32])
+        batch = max(round(log_uniform(draw, 64, 20000) / length), 1)
         drawn.append(
             shapes.Attention(
                 batch, length, heads, heads, draw.choice([32, 32, 64, 64, 64, 96, 128]), draw.random() < 0.3
@@ -127,16 +120,12 @@ def attention(draw: random.Random, count: int) -> Iterator[Timings]:
             *((shape.batch, shape.length, heads, shape.size) for heads in (shape.heads, shape.kv_heads, shape.kv_heads))
         )
         call = data.warpnet(lambda q, k, v, causal=shape.causal: wn.ops.attention(q, k, v, causal=causal))
-        tiles = choose_attention.attention_tiles(problem, get_backend("cuda").target)
-        tiles = [tile for tile in tiles if "mma" in tile.family and tile.size in (shape.size,)]
-        yield (
-            problem,
-            timing.device_times({tile: _with("choose_attention", tile, call) for tile in tiles}, rounds=2, repeats=2),
-        )
+        calls = {tile: _with("choose_attention", tile, call) for tile in _attention_tiles(problem)}
+        yield problem, timing.device_times(calls, rounds=2, repeats=2)
 
 
 def rows(draw: random.Random, count: int) -> Iterator[Timings]:
-    widths = [128, 384, 768, 896, 1024, 2048, 3584, 4096, 8192, 32000, 50257, 128256, 151936]
+    widths = [128, 384, 768, 896, 1024, 2048, 3584, 4096, 8192, 32000, 50257, 128256, 151936, 333, 1001, 4099]
     for width in widths + [draw.randrange(64, 9000) for _ in range(count)]:
         data = Operands((2**26 // width, width), (width,), (width,))
         for family, function in (("softmax", lambda x, *_: wn.ops.softmax(x)), ("norm", wn.ops.layer_norm)):
@@ -147,7 +136,7 @@ def rows(draw: random.Random, count: int) -> Iterator[Timings]:
             yield problem, timing.device_times(calls, rounds=2, repeats=2)
 
 
-KINDS = {"gemm": (gemm, 170), "chain": (chain, 80), "attention": (attention, 80), "rows": (rows, 3)}
+KINDS = {"gemm": (gemm, 170), "encoder": (encoder, 50), "attention": (attention, 80), "rows": (rows, 3)}
 
 
 def main() -> None:
@@ -162,7 +151,7 @@ def main() -> None:
         sweep, count = KINDS[kind]
         with (options.output / f"{kind}.jsonl").open("a", buffering=1) as file:
             for problem, times in sweep(random.Random(options.seed), count):
-                print(json.dumps({"problem": problem, "times": list(times.items())}), file=file)
+                print(json.dumps({"kind": type(problem).__name__, "problem": problem, "times": list(times.items())}), file=file)
 
 
 if __name__ == "__main__":

@@ -8,10 +8,11 @@ import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.trace import Activity, call_times
+from benchmarks.trace import MARKER, Activity, call_times
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -37,6 +38,15 @@ def device_times(
     for key, microseconds in zip(order[warm_up:], times[warm_up:], strict=True):
         samples[key].append(microseconds)
     return {key: statistics.fmean(found) if found else math.nan for key, found in samples.items()}
+
+
+def launch_times(calls: Sequence[Callable[[], object]], launches: int) -> list[list[float]]:
+    """For calls of this many kernels each, the microseconds from each kernel's end to the next's; NaN for the first."""
+    for pause, markers in _MARGINS:
+        ends = sorted(activity.end for activity in _trace(calls, pause, markers) if MARKER not in activity.name)
+        if len(ends) == len(calls) * launches:
+            return (np.diff(np.reshape(ends, (-1, launches)) - ends[0], prepend=np.nan) / 1000).tolist()
+    raise RuntimeError(f"the profiler saw {len(ends)} of {len(calls) * launches} kernels")
 
 
 @functools.cache

@@ -75,15 +75,6 @@ struct Vector {
     return from(values);
   }
 
-  // From an address of any alignment, by whole words; a 16-bit element on either side must be readable.
-  static DEVICE Vector load_words(const T* from) {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(from);
-    const uint32_t* at = reinterpret_cast<const uint32_t*>(reinterpret_cast<const char*>(from) - address % 4);
-    const uint32_t shift = address % 4 * 8, w[] = {at[0], at[1], at[2], at[3], shift ? at[4] : 0};
-    return {__funnelshift_r(w[0], w[1], shift), __funnelshift_r(w[1], w[2], shift), __funnelshift_r(w[2], w[3], shift),
-            __funnelshift_r(w[3], w[4], shift)};
-  }
-
   static DEVICE Vector from(const Floats& values) {
     Vector vector;
 #pragma unroll

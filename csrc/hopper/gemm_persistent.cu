@@ -236,7 +236,7 @@ const bool registered = for_each_type<half, bfloat16>([](auto value) {
       Tile<128, 128, kPingPong, 64, false>, Tile<64, 256, kPingPong, 64, false>, Tile<64, 192, kPingPong, 64>, Tile<64, 128, kPingPong, 64>>();
 #else
 #define W(n) n
-  add<decltype(value), Tile<128, 256, kCooperative, 128, false>, Tile<128, 224, kCooperative, 224>, Tile<128, 192, kCooperative, W(192)>,
+  add<decltype(value), Tile<256, 192, kCooperative, 64, false>, Tile<256, 160, kCooperative, 160, false>, Tile<256, 96, kCooperative, 96>, Tile<128, 256, kCooperative, 128, false>, Tile<128, 224, kCooperative, 224>, Tile<128, 192, kCooperative, W(192)>,
       Tile<128, 160, kCooperative, 160>, Tile<128, 144, kCooperative, 144>, Tile<128, 128, kCooperative, W(128)>, Tile<128, 96, kCooperative, 96>,
       Tile<128, 64, kCooperative, 64>, Tile<128, 192, kPingPong, 64, false>, Tile<128, 128, kPingPong, W(128), W(128) != 64>, Tile<64, 256, kPingPong, W(128), false>,
       Tile<64, 192, kPingPong, W(192)>, Tile<64, 128, kPingPong, W(128)>, Tile<128, 256, kCooperative, 128, false, Result::kGated>,

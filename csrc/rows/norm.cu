@@ -86,11 +86,11 @@ class Values {
  private:
   DEVICE Vector<T> load(const T* row, int column) const {
     if constexpr (kAligned) return Vector<T>::load(row + column);
-    if (column > 0 && column + kSize < share_.width && !is_aligned(row + column, 16)) return Vector<T>::load_words(row + column);
-    return Vector<T>::load(row, column, share_.width);
+    return RaggedRow<T>(row, first_, share_.width).at(column);
   }
 
   DEVICE void load_all(Vector<T> (&vectors)[kVectors], const T* row) const {
+    if constexpr (!kAligned) return RaggedRow<T>(row, first_, share_.width).load(vectors, first_, share_.step, 0);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       const int column = first_ + v * share_.step;

@@ -44,6 +44,73 @@ struct RowShare {
   }
 };
 
+// Reads vectors of a row of any alignment and width without a branch, so that all are in flight at once. It loads the
+// aligned vectors that overlap the row, which cannot reach another page, and shifts them into place.
+template <class T>
+class RaggedRow {
+  static constexpr int kSize = Vector<T>::kSize;
+
+ public:
+  // Every column that is asked for lies a whole number of vectors from `first`.
+  DEVICE RaggedRow(const T* row, int first, int width) : row_(row), width_(width), skew_(reinterpret_cast<uintptr_t>(row + first) % 16 / sizeof(T)) {}
+
+  // Elements outside the row hold arbitrary bits.
+  DEVICE Vector<T> at(int column) const { return shifted(aligned(column), aligned(column + kSize)); }
+
+  // Elements outside the row hold `fill`.
+  template <int kVectors>
+  DEVICE void load(Vector<T> (&vectors)[kVectors], int first, int step, float fill) const {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) vectors[v] = aligned(first + v * step);
+    if (skew_) {
+      first = opaque(first);
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) vectors[v] = shifted(vectors[v], aligned(first + v * step + kSize));
+    }
+    first = opaque(first);
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      if (const int column = first + v * step; column < 0 || column + kSize > width_) fill_outside(vectors[v], column, fill);
+    }
+  }
+
+ private:
+  // Makes the compiler work the columns out again, rather than spill to keep them.
+  static DEVICE int opaque(int value) {
+    asm volatile("" : "+r"(value));
+    return value;
+  }
+
+  DEVICE Vector<T> aligned(int column) const {
+    column -= skew_;
+    return column > -kSize && column < width_ && width_ ? Vector<T>::load(row_ + column) : Vector<T>{};
+  }
+
+  DEVICE Vector<T> shifted(Vector<T> low, Vector<T> high) const {
+    const int bytes = skew_ * sizeof(T);
+    uint32_t w[] = {low.words[0], low.words[1], low.words[2], low.words[3], high.words[0], high.words[1], high.words[2], high.words[3]};
+#pragma unroll
+    for (int i = 0; i < 6; ++i) w[i] = bytes & 8 ? w[i + 2] : w[i];
+#pragma unroll
+    for (int i = 0; i < 5; ++i) w[i] = bytes & 4 ? w[i + 1] : w[i];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) low.words[i] = __funnelshift_r(w[i], w[i + 1], bytes % 4 * 8);
+    return low;
+  }
+
+  DEVICE void fill_outside(Vector<T>& vector, int column, float fill) const {
+    const auto inside = [&](int byte) { return unsigned(column + byte / int(sizeof(T))) < unsigned(width_); };
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t kept = (inside(4 * i) ? 0xffff : 0) | (inside(4 * i + 2) ? 0xffff0000 : 0);
+      vector.words[i] = (vector.words[i] & kept) | (Vector<T>::filled(fill).words[0] & ~kept);
+    }
+  }
+
+  const T* row_;
+  int width_, skew_;
+};
+
 // Combines `value` over each aligned group of `lanes` lanes, or over the warp if `lanes` is larger.
 template <class Combine>
 DEVICE float lanes_reduce(float value, int lanes, Combine combine) {

@@ -71,11 +71,7 @@ struct Total {
 template <class T, int kVectors>
 DEVICE void load(Vector<T> (&vectors)[kVectors], const RowParams& p, const RowShare<T>& share, int first) {
   const T* row = static_cast<const T*>(p.sources[0]) + share.row * p.width;
-#pragma unroll
-  for (int v = 0; v < kVectors; ++v) {
-    const int column = first + v * share.step;
-    vectors[v] = column < share.width ? Vector<T>::load(row, column, share.width, -INFINITY) : Vector<T>::filled(-INFINITY);
-  }
+  RaggedRow<T>(row, first, share.width).load(vectors, first, share.step, -INFINITY);
 }
 
 template <class T, int kVectors>

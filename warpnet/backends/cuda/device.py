@@ -49,7 +49,7 @@ class Device:
     def allocate(self, nbytes: int, *, lasting: bool = False) -> Buffer:
         """Memory from CuPy's pool, ordered by the current stream; or, if `lasting`, from the driver itself."""
         self._return_loans()
-        nbytes = max(nbytes, 16)  # a null pointer means an absent operand
+        nbytes = max(nbytes + -nbytes % 16, 16)  # kernels read whole vectors, and a null pointer is an absent operand
         if not lasting:
             memory = cupy.cuda.alloc(nbytes)
             return Buffer(memory.ptr, memory)

@@ -1,0 +1,117 @@
+"""Times plans where they run: inside an encoder's graph, with cold code and weights, folded norms and dependent launch."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+
+import warpnet as wn
+from benchmarks import timing
+from warpnet.backends import get_backend
+from warpnet.backends.cuda import lower
+from warpnet.backends.cuda.compiled import compile_program
+from warpnet.backends.cuda.fold import NormFolder
+from warpnet.core.operands import Heads, Norm, Sequences
+from warpnet.core.program import Program, record
+from warpnet.models.layers import Block, Encoder, Projection
+
+_LAYERS = 5
+_TURNS = ((0, 2), (1, 4), (3,))  # of a layer's five launches, those that vary together; no two are neighbours
+
+
+class Shape(NamedTuple):
+    """An encoder and its batch."""
+
+    width: int
+    inner: int
+    head_size: int
+    sequences: int
+    length: int
+    norm_first: bool = False
+    gated: bool = False
+
+
+def program(shape: Shape) -> Program:
+    """A few layers with random weights, before their norms are folded."""
+
+    def random(*size: int, mean: float = 0, deviation: float = 0.1) -> wn.Tensor:
+        return wn.from_dlpack(torch.empty(size, dtype=torch.float16, device="cuda").normal_(mean, deviation))
+
+    def layer(rows: int, columns: int, *fused: Any) -> Projection:
+        return Projection(random(rows, columns, deviation=0.02), random(rows), *fused)
+
+    def norm() -> Norm:
+        return Norm("layer", 1e-5, *([] if shape.norm_first else [random(width, mean=1), random(width)]))
+
+    def block() -> Block:
+        heads, up = width // shape.head_size, layer(inner << shape.gated, width, "gelu", shape.gated)
+        attention = Heads(heads, heads, shape.head_size), layer(3 * width, width), layer(width, width), norm()
+        return Block(*attention, up, layer(width, inner), norm())
+
+    width, inner = shape[:2]
+    encoder = Encoder(tuple(block() for _ in range(_LAYERS)), norm() if shape.norm_first else None)
+    inputs = [((shape.sequences * shape.length, width), "float16")]
+    return record(lambda x: [encoder(x, Sequences(shape.sequences))], get_backend("cuda"), inputs)
+
+
+@cache
+def _arena() -> torch.Tensor:
+    return torch.randn(2**29, dtype=torch.float16, device="cuda")  # its start is every program's input
+
+
+def graph(program: Program, plans: Mapping[Any, Any]) -> tuple[Callable[[], None], list[Any]]:
+    """A replay of `program` with these plans for these problems, and the problem of each launch that has one."""
+    backend, chosen = get_backend("cuda"), []
+
+    def chooser(usual: Callable[..., Any]) -> Callable[..., Any]:
+        def choose(problem: Any, target: Any) -> Any:
+            chosen.append((problem, plans.get(problem) or usual(problem, target)))
+            return chosen[-1][1]
+
+        return choose
+
+    names = ("choose_gemm", "choose_attention", "choose_rows")
+    with mock.patch.multiple(lower, **{name: chooser(getattr(lower, name)) for name in names}):
+        launches, arena = compile_program(program, backend.target)
+    assert len(chosen) == len(launches)
+    assert arena.nbytes <= _arena().nbytes
+    placed = arena.at(_arena().data_ptr())
+    replay = backend.gpu.graph([launch.bind(placed) for launch in launches], True)
+    return lambda: replay(0), [problem for problem, _ in chosen]
+
+
+def times(shape: Shape, rivals: Callable[[Any], Sequence[Any]]) -> Iterator[tuple[Any, dict[Any, float]]]:
+    """The microseconds of each of a layer's problems under each of its `rivals`, with any delay to the next launch."""
+    folded = NormFolder().fold(program(shape))
+    usual, problems = graph(folded, {})
+    first = 5 + shape.norm_first  # the second layer, since the first takes no folded norm
+    layer = problems[first : first + 5]
+    candidates = [rivals(problem) for problem in layer]
+    trials = [
+        {role: candidates[role][rank] for role in turn if rank < len(candidates[role])}
+        for turn in _TURNS
+        for rank in range(max(len(candidates[role]) for role in turn))
+    ]
+    replays = [graph(folded, {layer[role]: plan for role, plan in trial.items()})[0] for trial in trials]
+    spans = timing.launch_times([replay for replay in [usual, *replays] for _ in range(2)], len(problems))[1::2]
+
+    def typical(span: Sequence[float], role: int) -> float:
+        return statistics.median(span[first + role : first + role + 15 : 5])
+
+    found: dict[int, dict[Any, tuple[float, float]]] = defaultdict(dict)
+    for trial, span in zip(trials, spans[1:], strict=True):
+        for role, plan in trial.items():
+            found[role][plan] = typical(span, role), typical(span, role + 1)
+    for role, pairs in found.items():
+        after = statistics.median(following for _, following in pairs.values())
+        yield layer[role], {plan: own + following - after for plan, (own, following) in pairs.items()}
+
+
+def log_uniform(draw: Any, low: int, high: int) -> int:
+    """A whole number between these, as likely in one doubling as in another."""
+    return round(math.exp(draw.uniform(math.log(low), math.log(high))))
