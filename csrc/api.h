@@ -56,12 +56,20 @@ struct SequenceParams {
   int count, length;
 };
 
+// Where sequences live in a decoder's cache; see Histories in warpnet/core/paging.py. Written as the table above is.
+struct PagingParams {
+  const int *histories, *pages;
+  int page_rows;  // of keys and values, from one page to the next
+  bool decoding;
+};
+
 struct AttentionParams {
   const void *q, *k, *v;
   void* out;
   int64_t q_pitch, kv_pitch;
   SequenceParams sequences;
-  int key_length;  // without a table
+  PagingParams paging;  // with pages, k and v are those of the first page
+  int key_length;       // without a table
   int heads, kv_heads, head_size;
   float scale;
   bool causal;
@@ -117,12 +125,75 @@ struct RepackParams {
   bool transposed;  // the input is [batch, columns, rows]
 };
 
+// Rotates joined queries, keys and values. With a cache the keys and values go there, and `out` has only the queries.
 struct RotaryParams {
   const void* qkv;
+  void *out, *cache;  // the second points at one layer of the first page
+  int rows, heads, kv_heads, head_size;
   const int* positions;
-  const float* table;
+  const float* angles;  // [positions, rotated]
+  int rotated;
+  bool normed[2];  // queries, then keys
+  const void* gains[2];
+  float eps[2];
+  SequenceParams sequences;
+  PagingParams paging;
+};
+
+// How a kernel of a decoder's step overlaps its neighbours; see decode/overlap.cuh.
+struct OverlapParams {
+  bool constants;  // no kernel still running writes the weights, tables or old places that it reads
+  bool early;      // the next kernel may start before the previous one has ended
+  bool rehearse;
+};
+
+// Project of warpnet/core/decoder_ops.py, for 16-bit weights. stream_norm writes only the normalised x.
+// Everything but bias, residual and out is aligned to 16 bytes; k is a multiple of 32, or of 4 for stream_norm.
+struct ProjectParams {
+  const void *x, *weight, *bias;
+  const float* residual;
   void* out;
-  int rows, heads, rotated_heads, head_size;
+  int m, n, k;
+  Activation activation;
+  bool gated, wide;  // as in GemmParams
+  NormKind norm;
+  float eps;
+  const void *gain, *shift;
+  int row_threads;  // that share the norm of a row: 32, 64, 128 or 256
+
+  OverlapParams overlap;
+  int blocks;
+  int tile_columns;   // of out: up to 32, or 16 if gated
+  int chunk, stages;  // the ring has `stages` tiles of `chunk` elements of k, a multiple of 32
+  bool bulk;          // fetch with the copy engine of sm_90
+  bool evict_first;
+};
+
+// Attention for a step that brings one token for each sequence. Every head is whole, aligned vectors, and so is
+// each half of its rotated part.
+struct DecodeParams {
+  RotaryParams step;  // but `out` is the attention's result
+  float scale;
+  int window;  // 0: none
+
+  OverlapParams overlap;
+  int warps;
+  int splits, least_slices;  // a history is cut into at most `splits` parts, none under that many slices of 16 keys
+  float* partials;           // with splits: [blocks of one split, splits, 8, the kernel's head size + 4]
+  unsigned* counters;        // with splits: [blocks of one split], zero before and after
+};
+
+// Recall and Sample of warpnet/core/decoder_ops.py.
+struct TokenParams {
+  const int* ids;
+  const float* logits;
+  int *out, *tokens, *latest;
+  int rows, vocab;
+  float* penalised;  // [rows, vocab], from sample_scan to sample_pick
+  void* peaks;       // likewise: 8 bytes for each 128 logits of each row
+  SequenceParams sequences;
+  PagingParams paging;
+  OverlapParams overlap;
 };
 
 struct PatchParams {
@@ -137,7 +208,8 @@ template <class Params>
 using Launcher = void (*)(const Params&, Queue&);
 using AnyLauncher =
     std::variant<Launcher<GemmParams>, Launcher<AttentionParams>, Launcher<RowParams>, Launcher<PoolParams>,
-                 Launcher<MapParams>, Launcher<RepackParams>, Launcher<RotaryParams>, Launcher<PatchParams>>;
+                 Launcher<MapParams>, Launcher<RepackParams>, Launcher<RotaryParams>, Launcher<PatchParams>,
+                 Launcher<ProjectParams>, Launcher<DecodeParams>, Launcher<TokenParams>>;
 
 // Every compiled kernel, by "name.dtype". Each source file adds its own when the module loads.
 inline std::map<std::string, AnyLauncher>& launchers() {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "api.h"
+#include "reservation.h"
 
 namespace py = pybind11;
 
@@ -62,7 +63,12 @@ void read(Fields& f, GemmParams& p) {
 
 void read(Fields& f, SequenceParams& p) { READ(table), READ(count), READ(length); }
 
+void read(Fields& f, PagingParams& p) { READ(histories), READ(pages), READ(page_rows), READ(decoding); }
+
+void read(Fields& f, OverlapParams& p) { READ(constants), READ(early), READ(rehearse); }
+
 void read(Fields& f, AttentionParams& p) {
+  read(f, p.paging);
   READ(q), READ(k), READ(v), READ(out), READ(q_pitch), READ(kv_pitch), READ(key_length), READ(heads), READ(kv_heads);
   READ(head_size), READ(scale), READ(causal), READ(window), READ(relative_bias), READ(bias_reach), READ(backwards), READ(blocks);
   read(f, p.sequences);
@@ -88,7 +94,26 @@ void read(Fields& f, RepackParams& p) {
 }
 
 void read(Fields& f, RotaryParams& p) {
-  READ(qkv), READ(positions), READ(table), READ(out), READ(rows), READ(heads), READ(rotated_heads), READ(head_size);
+  READ(qkv), READ(out), READ(cache), READ(rows), READ(heads), READ(kv_heads), READ(head_size), READ(positions);
+  READ(angles), READ(rotated), READ(normed), READ(gains), READ(eps);
+  read(f, p.sequences), read(f, p.paging);
+}
+
+void read(Fields& f, ProjectParams& p) {
+  READ(x), READ(weight), READ(bias), READ(residual), READ(out), READ(m), READ(n), READ(k), READ(activation);
+  READ(gated), READ(wide), READ(norm), READ(eps), READ(gain), READ(shift), READ(row_threads), READ(blocks);
+  READ(tile_columns), READ(chunk), READ(stages), READ(bulk), READ(evict_first);
+  read(f, p.overlap);
+}
+
+void read(Fields& f, DecodeParams& p) {
+  READ(scale), READ(window), READ(warps), READ(splits), READ(least_slices), READ(partials), READ(counters);
+  read(f, p.step), read(f, p.overlap);
+}
+
+void read(Fields& f, TokenParams& p) {
+  READ(ids), READ(logits), READ(out), READ(tokens), READ(latest), READ(rows), READ(vocab), READ(penalised), READ(peaks);
+  read(f, p.sequences), read(f, p.paging), read(f, p.overlap);
 }
 
 void read(Fields& f, PatchParams& p) {
@@ -116,21 +141,6 @@ void enqueue(const Launches& launches, Queue* queue) {
   }
 }
 
-// Makes a device current for a scope, and leaves the caller's as it was.
-class OnDevice {
- public:
-  explicit OnDevice(int device) : device_(device) {
-    check(cudaGetDevice(&previous_));
-    check(cudaSetDevice(device));  // even if unchanged: a new thread has no context until then
-  }
-  ~OnDevice() {
-    if (previous_ != device_) cudaSetDevice(previous_);
-  }
-
- private:
-  int device_, previous_;
-};
-
 class Graph {
  public:
   Graph(int device, const Launches& launches, bool dependent) : device_(device) {
@@ -145,9 +155,11 @@ class Graph {
   Graph(const Graph&) = delete;
   ~Graph() { cudaGraphExecDestroy(executable_); }
 
-  void launch(uintptr_t stream) const {
+  // An event, if given, is recorded behind the graph.
+  void launch(uintptr_t stream, uintptr_t event) const {
     OnDevice scope(device_);
     check(cudaGraphLaunch(executable_, reinterpret_cast<cudaStream_t>(stream)));
+    if (event) check(cudaEventRecord(reinterpret_cast<cudaEvent_t>(event), reinterpret_cast<cudaStream_t>(stream)));
   }
 
  private:
@@ -196,5 +208,9 @@ PYBIND11_MODULE(_kernels, module) {
   });
   py::class_<Graph>(module, "Graph")
       .def(py::init<int, const Launches&, bool>())
-      .def("launch", &Graph::launch, py::call_guard<py::gil_scoped_release>());
+      .def("launch", &Graph::launch, py::arg("stream"), py::arg("event") = 0, py::call_guard<py::gil_scoped_release>());
+  py::class_<Reservation>(module, "Reservation")
+      .def(py::init<int, size_t>())
+      .def_property_readonly("address", &Reservation::address)
+      .def("commit", &Reservation::commit, py::call_guard<py::gil_scoped_release>());
 }

@@ -10,6 +10,21 @@ namespace warpnet {
 // Throws std::bad_alloc when the device is out of memory and std::runtime_error on any other failure.
 void check(cudaError_t status);
 
+// Makes a device current for a scope, and leaves the caller's as it was.
+class OnDevice {
+ public:
+  explicit OnDevice(int device) : device_(device) {
+    check(cudaGetDevice(&previous_));
+    check(cudaSetDevice(device));  // even if unchanged: a new thread has no context until then
+  }
+  ~OnDevice() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int device_, previous_;
+};
+
 struct Grid {
   int64_t blocks;
   int threads;

@@ -54,18 +54,18 @@ DEVICE void scale_and_bias(float (&scores)[kCount], const AttentionParams& p, co
 }
 
 // kAligned: every head starts on 16 bytes. kBiased: there is a relative bias, or a scale that is not positive.
-template <class T, class C, bool kAligned, bool kBiased>
+template <class T, class C, bool kAligned, bool kBiased, bool kPaged>
 DEVICE void attend(const AttentionParams& p, const QueryTile& tile, char* shared) {
   char *q_tile = shared, *k_tile = q_tile + C::kQueries * C::kRowBytes, *v_tile = k_tile + C::kKeys * C::kRowBytes;
   const int lane = lane_index(), row = warp_index() * 16 * C::kSlices;
   const int rows = min(tile.queries.length - tile.first, C::kQueries);
-  const int64_t kv_offset = tile.keys.start * p.kv_pitch + tile.head / (p.heads / p.kv_heads) * p.head_size;
+  const int kv_column = tile.head / (p.heads / p.kv_heads) * p.head_size;
   const auto fetch_keys = [&](char* to, const void* from, int key) {
-    fetch<T, C, C::kKeys, kAligned>(to, static_cast<const T*>(from) + kv_offset + key * p.kv_pitch, p.kv_pitch,
-                                    tile.keys.length - key, p.head_size);
+    const T* corner = static_cast<const T*>(from) + tile.key_row<kPaged>(p, key) * p.kv_pitch + kv_column;
+    fetch<T, C, C::kKeys, kAligned>(to, corner, p.kv_pitch, tile.keys.length - key, p.head_size);
   };
   const T* q = static_cast<const T*>(p.q) + (tile.queries.start + tile.first) * p.q_pitch + tile.head * p.head_size;
-  const int begin = tile.begin(p, 0), end = tile.end(p, rows - 1);
+  const int begin = tile.first_key<kPaged>(p), end = tile.end(p, rows - 1);
   fetch<T, C, C::kQueries, kAligned>(q_tile, q, p.q_pitch, rows, p.head_size);
   fetch_keys(k_tile, p.k, begin);
 
@@ -132,24 +132,24 @@ DEVICE void attend(const AttentionParams& p, const QueryTile& tile, char* shared
   for (int s = 0; s < C::kSlices; ++s) softmax[s].template store<T, kAligned>(out[s], p, tile, row + 16 * s);
 }
 
-template <class T, class C, bool kAligned, bool kBiased>
+template <class T, class C, bool kAligned, bool kBiased, bool kPaged>
 __global__ void __launch_bounds__(kThreads, C::kBlocksPerSm) attention_mma(const AttentionParams p) {
   extern __shared__ __align__(128) char shared[];
-  const QueryTiles<C::kQueries> tiles(p);
+  const QueryTiles<C::kQueries, kPaged> tiles(p);
   wait_for_previous_kernel();
   for (int64_t index = blockIdx.x; index < int64_t(tiles.head_count) * tiles.per_head; index += gridDim.x) {
     // Later queries go first, since a causal mask gives them the most keys.
     const QueryTile tile = tiles(index / tiles.per_head, tiles.per_head - 1 - index % tiles.per_head);
-    if (tile.exists()) attend<T, C, kAligned, kBiased>(p, tile, shared);
+    if (tile.exists()) attend<T, C, kAligned, kBiased, kPaged>(p, tile, shared);
     __syncthreads();  // the next tile reuses shared memory
   }
 }
 
-template <class T, class C, bool kAligned = true, bool kBiased = false>
+template <class T, class C, bool kAligned = true, bool kBiased = false, bool kPaged = false>
 void add(const std::string& name = "attention_mma") {
-  const std::string sized = tile_name(name + std::to_string(C::kSize), C::kQueries, C::kKeys);
+  const std::string sized = tile_name(name + std::to_string(C::kSize), C::kQueries, C::kKeys) + (kPaged ? "_paged" : "");
   add_launcher<T>(sized, +[](const AttentionParams& p, Queue& queue) {
-    queue.launch(attention_mma<T, C, kAligned, kBiased>, {p.blocks, kThreads, C::kSharedBytes}, p);
+    queue.launch(attention_mma<T, C, kAligned, kBiased, kPaged>, {p.blocks, kThreads, C::kSharedBytes}, p);
   });
 }
 
@@ -163,6 +163,9 @@ const bool registered = for_each_type<half, bfloat16>([](auto value) {
   add<T, Tile<64, 64, 64, 3>, true, true>("attention_biased");
   add<T, Tile<32, 64, 64, 3>, false, true>("attention_unaligned");
   add<T, Tile<128, 64, 32, 2>, false, true>("attention_unaligned");
+  add<T, Tile<64, 64, 64, 3>, true, false, true>();
+  add<T, Tile<128, 64, 64, 2>, true, false, true>();
+  add<T, Tile<128, 64, 32, 2>, false, true, true>("attention_unaligned");
 });
 
 }  // namespace

@@ -21,15 +21,16 @@ DEVICE void load_rows(float (&to)[kRows][kMaxSize + 1], const float* from, int64
   }
 }
 
+template <bool kPaged>
 DEVICE void attend(const AttentionParams& p, const QueryTile& tile, Shared& shared) {
   const int lane = lane_index(), row = warp_index() * kEach, rows = min(tile.queries.length - tile.first, kQueries);
   const int64_t q_row = tile.queries.start + tile.first;
-  const int64_t kv_offset = tile.keys.start * p.kv_pitch + tile.head / (p.heads / p.kv_heads) * p.head_size;
+  const int kv_column = tile.head / (p.heads / p.kv_heads) * p.head_size;
   load_rows(shared.q, static_cast<const float*>(p.q) + q_row * p.q_pitch + tile.head * p.head_size, p.q_pitch, rows, p.head_size);
   float peak[kEach] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY}, sum[kEach] = {}, out[kEach][kMaxSize / 32] = {};
 
-  for (int key = tile.begin(p, 0); key < tile.end(p, rows - 1); key += kKeys) {
-    const int64_t offset = kv_offset + key * p.kv_pitch;
+  for (int key = tile.first_key<kPaged>(p); key < tile.end(p, rows - 1); key += kKeys) {
+    const int64_t offset = tile.key_row<kPaged>(p, key) * p.kv_pitch + kv_column;
     load_rows(shared.k, static_cast<const float*>(p.k) + offset, p.kv_pitch, tile.keys.length - key, p.head_size);
     load_rows(shared.v, static_cast<const float*>(p.v) + offset, p.kv_pitch, tile.keys.length - key, p.head_size);
     __syncthreads();
@@ -76,20 +77,27 @@ DEVICE void attend(const AttentionParams& p, const QueryTile& tile, Shared& shar
   }
 }
 
+template <bool kPaged>
 __global__ void __launch_bounds__(kThreads, 4) attention_simt(const AttentionParams p) {
   __shared__ Shared shared;
-  const QueryTiles<kQueries> tiles(p);
+  const QueryTiles<kQueries, kPaged> tiles(p);
   wait_for_previous_kernel();
   for (int64_t index = blockIdx.x; index < int64_t(tiles.head_count) * tiles.per_head; index += gridDim.x) {
     const QueryTile tile = tiles(index / tiles.per_head, index % tiles.per_head);
-    if (tile.exists()) attend(p, tile, shared);
+    if (tile.exists()) attend<kPaged>(p, tile, shared);
     __syncthreads();  // the next tile reuses shared memory
   }
 }
 
+template <bool kPaged>
+void launch(const AttentionParams& p, Queue& queue) {
+  queue.launch(attention_simt<kPaged>, {p.blocks, kThreads}, p);
+}
+
 const bool registered = for_each_type<float>([](float) {
-  add_launcher<float>(tile_name("attention_simt" + std::to_string(kMaxSize), kQueries, kKeys),
-                      +[](const AttentionParams& p, Queue& queue) { queue.launch(attention_simt, {p.blocks, kThreads}, p); });
+  const std::string name = tile_name("attention_simt" + std::to_string(kMaxSize), kQueries, kKeys);
+  add_launcher<float>(name, launch<false>);
+  add_launcher<float>(name + "_paged", launch<true>);
 });
 
 }  // namespace

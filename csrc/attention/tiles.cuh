@@ -4,13 +4,13 @@
 // the longest needs, and those past its end are skipped.
 #pragma once
 
-#include "common/sequences.cuh"
+#include "common/paging.cuh"
 
 namespace warpnet {
 
 // Positions count keys from the start of the sequence. The last query has the last key's position.
 struct QueryTile {
-  Span queries, keys;  // rows of the whole sequence
+  Span queries, keys;  // rows of the whole sequence; paged keys start at an index of the table of pages
   int head;
   int first;  // the tile's first query, within the sequence
 
@@ -23,9 +23,22 @@ struct QueryTile {
     const int reach = p.causal ? 1 : p.window;
     return reach ? min(position(row) + reach, keys.length) : keys.length;
   }
+
+  // Where the tile's walk over the keys starts, so that no block of them straddles two pages.
+  template <bool kPaged>
+  DEVICE int first_key(const AttentionParams& p) const {
+    return kPaged ? begin(p, 0) & -kPageTokens : begin(p, 0);
+  }
+
+  // The row of k and v that holds a key.
+  template <bool kPaged>
+  DEVICE int64_t key_row(const AttentionParams& p, int key) const {
+    if (!kPaged) return keys.start + key;
+    return int64_t(p.paging.pages[keys.start + key / kPageTokens]) * p.paging.page_rows + key % kPageTokens;
+  }
 };
 
-template <int kQueries>
+template <int kQueries, bool kPaged>
 struct QueryTiles {
   const AttentionParams& p;
   int per_head, head_count;  // the second counts the heads of all sequences
@@ -36,7 +49,8 @@ struct QueryTiles {
   DEVICE QueryTile operator()(int head_index, int tile) const {
     const int sequence = head_index / p.heads;
     const Span queries = Sequences{p.sequences}[sequence];
-    const Span keys = p.sequences.table ? queries : Span{sequence * p.key_length, p.key_length};
+    Span keys = p.sequences.table ? queries : Span{sequence * p.key_length, p.key_length};
+    if (kPaged) keys = {History(p.paging, sequence).first_page(), History(p.paging, sequence).length()};
     return {queries, keys, head_index % p.heads, tile * kQueries};
   }
 };

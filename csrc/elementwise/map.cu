@@ -74,6 +74,12 @@ __global__ void __launch_bounds__(kThreads) copy(const MapParams p) {
   if (thread_index() < p.count) static_cast<uint4*>(p.out)[thread_index()] = static_cast<const uint4*>(p.a)[thread_index()];
 }
 
+// `count` is in words.
+__global__ void __launch_bounds__(kThreads) clear(const MapParams p) {
+  wait_for_previous_kernel();
+  if (thread_index() < p.count) static_cast<uint32_t*>(p.out)[thread_index()] = 0;
+}
+
 template <void (*kKernel)(MapParams), int kEach>
 void launch(const MapParams& p, Queue& queue) {
   queue.launch(kKernel, {ceil_div(p.count, kThreads * kEach), kThreads}, p);
@@ -82,6 +88,7 @@ void launch(const MapParams& p, Queue& queue) {
 const bool registered = [] {
   launchers()["map_strided"] = launch<map_strided, 1>;
   launchers()["copy"] = launch<copy, 1>;
+  launchers()["clear"] = launch<clear, 1>;
   return for_each_type<float, half, bfloat16>([](auto value) {
     using T = decltype(value);
     add_launcher<T>("map", launch<map<T>, Vector<T>::kSize>);

@@ -1,50 +1,70 @@
-// Rotates the queries and keys of a joined projection by position, and copies its values.
-// A thread takes one vector from the low half of a head and its partner from the high half.
-#include "common/ptx.cuh"
+// Normalises and rotates the queries and keys of a joined projection, and copies its values; into a cache, if given.
+// A thread takes the same vector of four heads of one row, which share their angles. Memory bandwidth bounds it.
+#include "common/paging.cuh"
+#include "common/rotation.cuh"
 
 namespace warpnet {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kEach = 4;
 
-template <class T>
-__global__ void __launch_bounds__(kThreads) rotary(const RotaryParams p) {
-  constexpr int kSize = Vector<T>::kSize;
-  const int half_size = p.head_size / 2, per_head = ceil_div(half_size, kSize);
-  const int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x, head = index / per_head, row = head / p.heads;
-  const int first = index % per_head * kSize;
+// `lanes` threads share a head, and `row_threads` a row.
+template <class T, bool kAligned>
+__global__ void __launch_bounds__(kThreads, kAligned ? 3 : 2) rotary(const RotaryParams p, const int lanes, const int row_threads) {
+  const int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x, row = min(index / row_threads, p.rows - 1l);
+  const unsigned thread = index - row * row_threads;  // past the last row, too large for any head
+  const int first_head = thread / lanes * kEach, first = thread % lanes * Vector<T>::kSize;
+  const int turned = p.heads + p.kv_heads, all = turned + p.kv_heads;
+  const Place place = p.cache && first_head + kEach > p.heads ? Place(p.paging, p.sequences, row) : Place();
   wait_for_previous_kernel();
-  if (row >= p.rows) return;
-  const T* in = static_cast<const T*>(p.qkv) + head * p.head_size;
-  auto low = Vector<T>::load(in, first, half_size), high = Vector<T>::load(in + half_size, first, half_size);
-  if (head % p.heads < p.rotated_heads) {
-    const float* angles = p.table + int64_t(p.positions[row]) * p.head_size;
-    float new_low[kSize], new_high[kSize];
+
+  Turn<T, kAligned> turn(p, first);
+  const T* in = static_cast<const T*>(p.qkv) + row * all * p.head_size;
+  typename Turn<T, kAligned>::Pair x[kEach];
 #pragma unroll
-    for (int part = 0; part < kSize; part += 4) {
-      const auto cos = Vector<float>::load(angles, first + part, half_size);
-      const auto sin = Vector<float>::load(angles + half_size, first + part, half_size);
+  for (int i = 0; i < kEach; ++i) x[i] = turn.load(in + (first_head + i) * p.head_size, first_head + i < all, 0);
+  turn.load_angles(p, row);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        new_low[part + i] = low[part + i] * cos[i] - high[part + i] * sin[i];
-        new_high[part + i] = high[part + i] * cos[i] + low[part + i] * sin[i];
-      }
+  for (int i = 0; i < kEach; ++i) {
+    const int head = first_head + i;
+    const bool is_query = head < p.heads, is_value = head >= turned;
+    float scale = 1;
+    if (p.normed[0] || p.normed[1]) {
+      const float inverse = turn.inverse_rms(x[i], lanes, is_query ? p.eps[0] : p.eps[1]);
+      if (is_query ? p.normed[0] : p.normed[1]) scale = inverse;
     }
-    low = Vector<T>::from(new_low);
-    high = Vector<T>::from(new_high);
+    const T* gain = static_cast<const T*>(is_query ? p.gains[0] : p.gains[1]);
+    const Vector<T> result = is_value ? x[i].own : turn(x[i], turn.load(gain, gain != nullptr, 1), scale);
+
+    T* to = static_cast<T*>(p.out) + (row * (p.cache ? p.heads : all) + head) * p.head_size;
+    if (p.cache && !is_query) {
+      if (place.page < 0) continue;
+      const int64_t stored = int64_t(place.page) * p.paging.page_rows + is_value * kPageTokens + place.within;
+      to = static_cast<T*>(p.cache) + (stored * p.kv_heads + head - (is_value ? turned : p.heads)) * p.head_size;
+    }
+    if (head >= all || first >= p.head_size) continue;
+    if constexpr (kAligned) {
+      result.store(to + first);
+    } else {
+      result.store(to, first, p.head_size);
+    }
   }
-  T* out = static_cast<T*>(p.out) + head * p.head_size;
-  low.store(out, first, half_size);
-  high.store(out + half_size, first, half_size);
 }
 
-const bool registered = for_each_type<float, half, bfloat16>([](auto value) {
-  using T = decltype(value);
-  add_launcher<T>("rotary", +[](const RotaryParams& p, Queue& queue) {
-    const int64_t threads = int64_t(p.rows) * p.heads * ceil_div(p.head_size / 2, Vector<T>::kSize);
-    queue.launch(rotary<T>, {ceil_div(threads, kThreads), kThreads}, p);
-  });
-});
+template <class T>
+void launch(const RotaryParams& p, Queue& queue) {
+  constexpr int kSize = Vector<T>::kSize;
+  bool aligned = p.head_size % kSize == 0 && p.rotated % (2 * kSize) == 0;
+  const void* pointers[] = {p.qkv, p.out, p.cache, p.angles, p.gains[0], p.gains[1]};
+  for (const void* pointer : pointers) aligned &= is_aligned(pointer, 16);
+  const int lanes = p.normed[0] || p.normed[1] ? lanes_for_head<T>(p.head_size) : ceil_div(p.head_size, kSize);
+  const int row_threads = lanes * ceil_div(p.heads + 2 * p.kv_heads, kEach);
+  const Grid grid{ceil_div(int64_t(p.rows) * row_threads, kThreads), kThreads};
+  queue.launch(aligned ? rotary<T, true> : rotary<T, false>, grid, p, lanes, row_threads);
+}
+
+const bool registered = for_each_type<float, half, bfloat16>(
+    [](auto value) { add_launcher<decltype(value)>("rotary", launch<decltype(value)>); });
 
 }  // namespace
 }  // namespace warpnet

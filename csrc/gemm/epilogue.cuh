@@ -24,6 +24,11 @@ template <class T>
 DEVICE void finish_element(const GemmParams& p, int64_t row, int column, float sum, float up) {
   const T* bias = static_cast<const T*>(p.bias);
   float value[] = {sum + (bias ? float(bias[column]) : 0)};
+  if (p.wide) {
+    if (p.residual) value[0] += static_cast<const float*>(p.residual)[row * p.n + column];
+    static_cast<float*>(p.out)[row * p.n + column] = value[0];
+    return;
+  }
   activate<T>(p.activation, value);
   if (p.gated) value[0] *= up + (bias ? float(bias[p.n + column]) : 0);
   if (p.residual) value[0] += float(static_cast<const T*>(p.residual)[row * p.n + column]);

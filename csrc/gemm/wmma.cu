@@ -60,6 +60,16 @@ DEVICE void finish_tile(const GemmParams& p, const TileGrid<C::kSide, C::kSide>&
     float values[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] = sum[i] + gate_bias[i];
+    if (p.wide) {
+#pragma unroll
+      for (int i = 0; i < 8; i += 4) {
+        const float* residual = static_cast<const float*>(p.residual);
+        const auto more = residual ? Vector<float>::load(residual + offset, column + i, p.n) : Vector<float>{};
+        Vector<float>::from({values[i] + more[0], values[i + 1] + more[1], values[i + 2] + more[2], values[i + 3] + more[3]})
+            .store(static_cast<float*>(p.out) + offset, column + i, p.n);
+      }
+      continue;
+    }
     activate<T>(p.activation, values);
     if (p.gated) {
 #pragma unroll

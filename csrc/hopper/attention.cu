@@ -23,7 +23,15 @@ struct Tile {
   static constexpr int kSlab = kSize % 64 ? 32 : 64, kRowBytes = 2 * kSlab;
   static constexpr int kQueryBytes = kQueries * kSize * 2, kKeyBytes = kKeys * kSize * 2;
   static constexpr int kTileBytes = 2 * kQueryBytes + 2 * kStages * kKeyBytes, kSharedBytes = kTileBytes + 1024;
+  static constexpr bool kPaged = false;
   static_assert(kBlocksPerSm * (kSharedBytes + 1024) <= kMaxSharedBytes + 1024);
+};
+
+// The same tile over a decoder's cache: each page of a block of keys is loaded as a short sequence of its own.
+template <class Base>
+struct Paged : Base {
+  static constexpr bool kPaged = true;
+  static_assert(Base::kKeys % kPageTokens == 0);
 };
 
 struct Maps {
@@ -74,7 +82,7 @@ class Producer {
   // Under a causal mask a block takes a head's i-th tile from the end and then its i-th, so that all get equal work
   // while those running together still share a few heads' keys in L2.
   DEVICE void run() {
-    const QueryTiles<C::kQueries> tiles(p_);
+    const QueryTiles<C::kQueries, C::kPaged> tiles(p_);
     const bool paired = p_.causal && tiles.head_count * tiles.per_head > gridDim.x;
     const unsigned per_head = paired ? ceil_div(tiles.per_head, 2) : tiles.per_head;
     bool waited = false;
@@ -111,7 +119,7 @@ class Producer {
 
   DEVICE void feed(const QueryTile& tile) {
     const int last_row = min(tile.queries.length - tile.first, C::kQueries) - 1;
-    const int begin = tile.begin(p_, 0), end = tile.end(p_, last_row);
+    const int begin = tile.first_key<C::kPaged>(p_), end = tile.end(p_, last_row);
     const int blocks = max(ceil_div(end - begin, C::kKeys), 1);  // a tile that sees no key still writes its zeros
     const int kv_head = tile.head / (p_.heads / p_.kv_heads), last_key = begin + (blocks - 1) * C::kKeys;
     post({tile, last_key, blocks, tile.begin(p_, last_row), tile.end(p_, 0)});
@@ -119,11 +127,40 @@ class Producer {
     queries_.advance(2);
 #pragma unroll 1
     for (int key = last_key; key >= begin; key -= C::kKeys, keys_.advance(C::kStages)) {
-      shared_.k.empty[keys_.stage].wait(keys_.parity ^ 1);
-      load(shared_.k, keys_.stage, maps_.k, tile.keys, key, kv_head);
-      shared_.v.empty[keys_.stage].wait(keys_.parity ^ 1);
-      load(shared_.v, keys_.stage, maps_.v, tile.keys, key, kv_head);
+      if constexpr (C::kPaged) {
+        feed_pages(tile.keys, key, kv_head);
+      } else {
+        shared_.k.empty[keys_.stage].wait(keys_.parity ^ 1);
+        load(shared_.k, keys_.stage, maps_.k, tile.keys, key, kv_head);
+        shared_.v.empty[keys_.stage].wait(keys_.parity ^ 1);
+        load(shared_.v, keys_.stage, maps_.v, tile.keys, key, kv_head);
+      }
     }
+  }
+
+  // A page past the history's end has no rows, and loads as zeros.
+  DEVICE void feed_pages(Span keys, int key, int head) const {
+    constexpr int kPages = C::kKeys / kPageTokens;
+    Span pages[kPages];
+#pragma unroll
+    for (int i = 0; i < kPages; ++i) {
+      const int rows = min(max(keys.length - key - i * kPageTokens, 0), kPageTokens);
+      pages[i] = {rows ? p_.paging.pages[keys.start + key / kPageTokens + i] * p_.paging.page_rows : 0, rows};
+    }
+    const auto fill = [&](const Ring<C::kKeyBytes>& ring, const SequenceMap& map) {
+      ring.empty[keys_.stage].wait(keys_.parity ^ 1);
+      ring.full[keys_.stage].expect(C::kKeyBytes);
+#pragma unroll
+      for (int i = 0; i < kPages; ++i) {
+#pragma unroll
+        for (int c = 0; c < C::kSize; c += C::kSlab) {
+          const uint32_t to = ring[keys_.stage] + 2 * c * C::kKeys + i * kPageTokens * C::kRowBytes;
+          map.load(to, ring.full[keys_.stage], pages[i].start, pages[i].length, 0, head, c);
+        }
+      }
+    };
+    fill(shared_.k, maps_.k);
+    fill(shared_.v, maps_.v);
   }
 
   const AttentionParams& p_;
@@ -290,21 +327,24 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
 
 template <class T, class C>
 void launch(const AttentionParams& p, Queue& queue) {
+  constexpr int kKeyRows = C::kPaged ? kPageTokens : C::kKeys;
   const Maps maps{SequenceMap(p.q, p.q_pitch, p.heads, p.head_size, C::kQueries, C::kSlab),
-                  SequenceMap(p.k, p.kv_pitch, p.kv_heads, p.head_size, C::kKeys, C::kSlab),
-                  SequenceMap(p.v, p.kv_pitch, p.kv_heads, p.head_size, C::kKeys, C::kSlab)};
+                  SequenceMap(p.k, p.kv_pitch, p.kv_heads, p.head_size, kKeyRows, C::kSlab),
+                  SequenceMap(p.v, p.kv_pitch, p.kv_heads, p.head_size, kKeyRows, C::kSlab)};
   queue.launch(attention_wgmma<T, C>, {p.blocks, C::kThreads, C::kSharedBytes}, p, maps);
 }
 
 template <class T, class... Tiles>
 void add() {
-  (add_launcher<T>(tile_name("attention_wgmma" + std::to_string(Tiles::kSize), Tiles::kQueries, Tiles::kKeys), launch<T, Tiles>), ...);
+  (add_launcher<T>(tile_name("attention_wgmma" + std::to_string(Tiles::kSize), Tiles::kQueries, Tiles::kKeys) + (Tiles::kPaged ? "_paged" : ""), launch<T, Tiles>), ...);
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
   add<decltype(value), Tile<32, 64, 64, 4, 3>, Tile<32, 64, 128, 3, 2>, Tile<32, 192, 128, 4>,
       Tile<64, 64, 64, 3, 3>, Tile<64, 64, 128, 2, 2>, Tile<64, 128, 128, 4>, Tile<64, 192, 128, 4>, Tile<64, 128, 208, 3>,
       Tile<96, 128, 128, 3>, Tile<128, 64, 64, 2, 2>, Tile<128, 128, 128, 2>>();
+  add<decltype(value), Paged<Tile<64, 64, 64, 3, 3>>, Paged<Tile<64, 128, 128, 4>>, Paged<Tile<96, 128, 128, 3>>,
+      Paged<Tile<128, 64, 64, 2, 2>>, Paged<Tile<128, 128, 128, 2>>>();
 });
 
 }  // namespace
