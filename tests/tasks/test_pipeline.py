@@ -146,7 +146,7 @@ def test_ready_pixels_reach_the_runner_uncopied(load, padding, monkeypatch):
     assert_allclose(model.logits(batch[:17]), logits[:17], atol=1e-5)
     found = [(len(array), np.shares_memory(array, batch)) for _, array in padding.batches]
     assert found == [(64, True), (1, True), (18, False)]
-    with pytest.raises(wn.UnsupportedError, match=r"warpnet\[vision\]"):
+    with pytest.raises(wn.UnsupportedError, match="pip install pillow"):
         model.logits(batch[:, :8])
 
 
