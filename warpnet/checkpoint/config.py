@@ -11,6 +11,10 @@ from warpnet.checkpoint.files import read_json
 from warpnet.errors import CheckpointError, UnsupportedError
 
 
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 1e-30 <= value <= 1e30
+
+
 class Config:
     """Settings whose errors name the file and key.
 
@@ -48,6 +52,20 @@ class Config:
         if type(value) not in (int, float) or not minimum <= value <= sys.float_info.max:
             raise self.invalid(key, f"a finite number of at least {minimum}")
         return float(value)
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        """A number above zero that float32 can hold."""
+        value = self._get(key, default)
+        if not _is_positive(value):
+            raise self.invalid(key, "a positive number within float32's range")
+        return float(value)
+
+    def positives(self, key: str, count: int) -> list[float]:
+        """A list of `count` such numbers."""
+        value = self._get(key, None)
+        if not isinstance(value, list) or len(value) != count or not all(map(_is_positive, value)):
+            raise self.invalid(key, f"a list of {count} positive numbers")
+        return [float(item) for item in value]
 
     def flag(self, key: str, default: bool | None = None) -> bool:
         """True or false."""

@@ -6,6 +6,7 @@ A file is an 8-byte length, a JSON header of that length, then the tensors' byte
 
 import math
 import mmap
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -45,6 +46,18 @@ def map_file(path: Path) -> dict[str, Array]:
         entry.name: np.frombuffer(memory, entry.dtype, math.prod(entry.shape), base + entry.start).reshape(entry.shape)
         for entry in entries
     }
+
+
+def release(array: Array) -> None:
+    """Drop from this process the pages under a contiguous view of a mapped file. Reading it brings them back."""
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, mmap.mmap) and array.size and hasattr(mmap, "MADV_DONTNEED"):
+        start = array.ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
+        before = start % mmap.PAGESIZE
+        with suppress(OSError):  # locked memory, for one, stays
+            owner.madvise(mmap.MADV_DONTNEED, start - before, before + array.nbytes)
 
 
 def _damaged(path: Path, cause: str) -> CheckpointError:

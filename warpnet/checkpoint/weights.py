@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from warpnet.checkpoint.config import Config
 from warpnet.checkpoint.files import relative_name
-from warpnet.checkpoint.mapped import map_file
+from warpnet.checkpoint.mapped import map_file, release
 from warpnet.core import dtypes
 from warpnet.core.dtypes import Array
 from warpnet.errors import CheckpointError, MissingFileError, UnsupportedError, WarpNetError
@@ -20,6 +20,7 @@ INDEX_FILE = "model.safetensors.index.json"
 
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 _BUFFERS = ("position_ids", "token_type_ids", "inv_freq")  # stored by some versions, and implied by the config
+_BLOCK = 1 << 20  # elements converted or compared at a time
 
 
 def shard_names(index: Path) -> dict[str, str]:
@@ -72,6 +73,11 @@ def map_weights(path: Path) -> tuple[Path, dict[str, Array]]:
     return path, {name: shards[file][name] for name, file in files.items()}
 
 
+def _blocks(array: Array) -> Iterator[Array]:
+    rows = max(_BLOCK * len(array) // max(array.size, 1), 1)
+    return (array[start : start + rows] for start in range(0, len(array), rows))
+
+
 class Weights:
     """Hands out tensors, and remembers which so that `finish` can refuse a checkpoint with any left over.
 
@@ -80,6 +86,8 @@ class Weights:
 
     def __init__(self, path: Path, prefixes: tuple[str, ...] = ()) -> None:
         self.source, stored = map_weights(path)
+        self.prefixed = any(name.startswith(prefixes) for name in stored)
+        """Whether the names had a prefix, as those saved from a model with a head do."""
         self._arrays: dict[str, Array] = {}
         for stored_name, array in stored.items():
             name = stored_name.removeprefix(next(filter(stored_name.startswith, prefixes), ""))
@@ -95,6 +103,47 @@ class Weights:
 
     def take(self, name: str, shape: tuple[int, ...], dtype: str = "float32") -> Array:
         """The tensor as an aligned array of `dtype`: a read-only view of the file, unless it has to be converted."""
+        return self.convert(name, self._claim(name, shape), dtype)
+
+    def join(self, shapes: Mapping[str, tuple[int, ...]], dtype: str, *, transposed: bool = False) -> Array:
+        """As `take`, for the rows of these tensors one after another, or for their columns if `transposed`.
+
+        A copy is filled block by block, so neither the file's pages nor a wider form of them pile up beside it.
+        """
+        parts = {name: self._claim(name, shape) for name, shape in shapes.items()}
+        first = next(iter(parts.values()))
+        if len(parts) == 1 and not transposed and first.dtype == dtypes.NUMPY[dtype] and first.flags.aligned:
+            return first
+        shape = (sum(map(len, parts.values())), *first.shape[1:])
+        out, start = np.empty(shape[::-1] if transposed else shape, dtypes.NUMPY[dtype]), 0
+        for name, part in parts.items():
+            for block in _blocks(part):
+                (out.T if transposed else out)[start : start + len(block)] = self.convert(name, block, dtype)
+                start += len(block)
+            release(part)
+        return out
+
+    def equal(self, first: str, second: str) -> bool:
+        """Whether two tensors hold the same values."""
+        a, b = self._arrays[first], self._arrays[second]
+        if a.shape != b.shape or not a.ndim:
+            return False
+        if a.dtype == b.dtype:  # bytes compare much faster than 16-bit floats
+            a, b = a.view(np.uint8), b.view(np.uint8)
+        same = all(map(np.array_equal, _blocks(a), _blocks(b)))
+        release(a)
+        release(b)
+        return same
+
+    def unread_bytes(self, dtype: str) -> int:
+        """What the tensors not yet taken or ignored would need in `dtype`."""
+        return sum(self._arrays[name].size for name in self._unread) * dtypes.NUMPY[dtype].itemsize
+
+    def mostly(self, dtype: str) -> bool:
+        """Whether most elements are stored in `dtype`."""
+        return sum(x.size if x.dtype.name == dtype else -x.size for x in self._arrays.values()) > 0
+
+    def _claim(self, name: str, shape: tuple[int, ...]) -> Array:
         array = self._arrays.get(name)
         if array is None:
             raise CheckpointError(
@@ -109,7 +158,7 @@ class Weights:
         if array.dtype.kind in "iub":
             raise UnsupportedError(f"{self.source}: tensor {name!r} is {array.dtype}; use an unquantised checkpoint")
         self._unread.discard(name)
-        return self.convert(name, array, dtype)
+        return array
 
     def convert(self, name: str, array: Array, dtype: str) -> Array:
         """`array`, which was made from the tensor `name`, in `dtype`, whose range must hold it."""
@@ -123,9 +172,9 @@ class Weights:
                 f"{self.source}: tensor {name!r} has values too large for {dtype}; use a dtype with a wider range"
             ) from None
 
-    def ignore(self, *prefixes: str) -> None:
-        """Excuse the tensors whose names start with any of `prefixes`."""
-        self._unread = {name for name in self._unread if not name.startswith(prefixes)}
+    def ignore(self, *prefixes: str, suffixes: tuple[str, ...] = ()) -> None:
+        """Excuse the tensors whose names start with any of `prefixes`, or end with any of `suffixes`."""
+        self._unread = {name for name in self._unread if not (name.startswith(prefixes) or name.endswith(suffixes))}
 
     def finish(self) -> None:
         """Refuse tensors that were neither taken nor ignored, since the model may have needed them."""

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from warpnet.checkpoint import Config, Weights
+from warpnet.checkpoint.mapped import release
 from warpnet.core.backend import Backend
 from warpnet.core.dtypes import Array
 from warpnet.core.operands import MAX_HEAD_SIZE, Heads, Norm
-from warpnet.core.tensor import Tensor
+from warpnet.core.tensor import Shape, Tensor
 from warpnet.models.layers import Block, Head, Projection
 
 _ACTIVATIONS = {
@@ -24,9 +25,9 @@ _ACTIVATIONS = {
 }
 
 
-def read_activation(config: Config, key: str) -> str:
+def read_activation(config: Config, key: str, default: str = "gelu") -> str:
     """The op's name for the activation that transformers knows by this setting."""
-    return _ACTIVATIONS[config.choice(key, _ACTIVATIONS, "gelu")]
+    return _ACTIVATIONS[config.choice(key, _ACTIVATIONS, default)]
 
 
 def read_heads(config: Config, width_key: str = "hidden_size", count_key: str = "num_attention_heads") -> Heads:
@@ -102,7 +103,14 @@ class Builder:
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A tensor as it is stored."""
-        return self.upload(name, self.weights.take(name, shape, self.dtype))
+        return self.joined({name: shape})
+
+    def joined(self, shapes: Mapping[str, Shape], *, transposed: bool = False) -> Tensor:
+        """The rows of these tensors one after another, or their columns if `transposed`."""
+        array = self.weights.join(shapes, self.dtype, transposed=transposed)
+        tensor = self.backend.upload(array, lasting=True)
+        release(array)
+        return tensor
 
     def norm(self, name: str, width: int, eps: float, *, bias: bool = True) -> Norm:
         """A layer norm."""
@@ -149,11 +157,11 @@ class Builder:
         suffixes = ("ForSequenceClassification", "ForImageClassification")
         return any(name.endswith(suffixes) for name in self.config.texts("architectures"))
 
-    def head(self, classifier: str, width: int, dense: Projection | None = None) -> Head:
+    def head(self, classifier: str, width: int, dense: Projection | None = None, *, bias: bool = True) -> Head:
         """A head that ends in the layer `classifier`, with the config's labels."""
         names = self.config.section("id2label")
         count = len(names.values) or self.config.integer("num_labels", 2)
-        layer = self.float32.linear(classifier, count, width, None)
+        layer = self.float32.linear(classifier, count, width, None, bias=bias)
         if not names.values:
             return Head(tuple(f"LABEL_{index}" for index in range(count)), layer, dense)
         labels = [names.values.get(str(index)) for index in range(count)]

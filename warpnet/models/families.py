@@ -6,34 +6,41 @@ from typing import NamedTuple
 from warpnet.checkpoint import Checkpoint, Config
 from warpnet.core import dtypes
 from warpnet.core.backend import Backend
-from warpnet.models import bert, modernbert, vit
+from warpnet.models import bert, gpt2, llama, modernbert, vit
 from warpnet.models.builder import Builder
+from warpnet.models.decoder import DecoderNetwork
 from warpnet.models.networks import ImageNetwork, TextNetwork
+
+Network = TextNetwork | ImageNetwork | DecoderNetwork
 
 
 class _Family(NamedTuple):
-    build: Callable[[Builder], TextNetwork | ImageNetwork]
+    build: Callable[[Builder], Network]
     prefix: str
-    """What a checkpoint with a head puts before the encoder's names."""
+    """What a checkpoint with a head puts before the body's names."""
     other_heads: tuple[str, ...]
     """The tensors of this family's heads for other tasks, beside `_COMMON_HEADS`."""
+    decoder: bool = False
 
 
 _ROBERTA = _Family(bert.roberta, "roberta.", ("lm_head.",))
+_LLAMA = _Family(llama.llama, "model.", (), decoder=True)
 _FAMILIES = {
     "bert": _Family(bert.bert, "bert.", ("cls.",)),
     "camembert": _ROBERTA,
     "distilbert": _Family(bert.distilbert, "distilbert.", ("vocab_", "pre_classifier.")),
+    "gpt2": _Family(gpt2.gpt2, "transformer.", ("multiple_choice_head.",), decoder=True),
     "modernbert": _Family(modernbert.modernbert, "model.", ("head.", "decoder.")),
     "mpnet": _Family(bert.mpnet, "mpnet.", ("lm_head.",)),
     "roberta": _ROBERTA,
     "vit": _Family(vit.vit, "vit.", ("decoder.",)),
     "xlm-roberta": _ROBERTA,
+    **dict.fromkeys(llama.VARIANTS, _LLAMA),
 }
 _COMMON_HEADS = ("pooler.", "qa_outputs.")
 
 
-def load_network(checkpoint: Checkpoint, backend: Backend, dtype: str) -> TextNetwork | ImageNetwork:
+def load_network(checkpoint: Checkpoint, backend: Backend, dtype: str) -> Network:
     """The checkpoint's network, with its weights on `backend` in `dtype`."""
     config = checkpoint.config
     check_supported(config)
@@ -42,20 +49,24 @@ def load_network(checkpoint: Checkpoint, backend: Backend, dtype: str) -> TextNe
     network = family.build(Builder(config, weights, backend, dtypes.resolve(dtype, dtypes.FLOATS)))
     weights.ignore(*_COMMON_HEADS, *family.other_heads)
     if network.head is None:
-        weights.ignore("classifier.")
+        weights.ignore("classifier.", *(["score."] if family.decoder else []))
     weights.finish()
     return network
 
 
 def check_supported(config: Config) -> None:
     """Refuse other families, and settings that change what a network computes, some without changing its tensors."""
-    model_type = config.choice("model_type", _FAMILIES)
+    model_type = config.choice("model_type", sorted(_FAMILIES))
     if "quantization_config" in config:
         raise config.unsupported("quantization_config", "use the unquantised checkpoint")
+    if config.values.get("pruned_heads"):
+        raise config.unsupported("pruned_heads", "use the unpruned checkpoint")
+    if _FAMILIES[model_type].decoder:
+        if config.flag("add_cross_attention", False):
+            raise config.unsupported("add_cross_attention", "this family attends only to its own tokens")
+        return
     for key in ("is_decoder", "is_causal", "add_cross_attention"):
         if config.flag(key, False):
             raise config.unsupported(key, "this family runs only as a bidirectional encoder")
-    if config.values.get("pruned_heads"):
-        raise config.unsupported("pruned_heads", "use the unpruned checkpoint")
     if model_type != "modernbert":  # which ignores the key, though its checkpoints carry one
         config.choice("position_embedding_type", ("absolute",), "absolute")

@@ -2,10 +2,8 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from warpnet.checkpoint import Config
-from warpnet.core.dtypes import Array
+from warpnet.models import rope
 from warpnet.models.builder import BlockConfig, BlockNames, Builder, read_activation, read_heads
 from warpnet.models.layers import Encoder, Head
 from warpnet.models.networks import TextNetwork
@@ -37,7 +35,9 @@ def modernbert(build: Builder) -> TextNetwork:
         raise config.invalid("num_attention_heads", "such that heads have an even width, which rotation needs")
     max_tokens = config.integer("max_position_embeddings", 8192, maximum=MAX_POSITIONS)
     tables = {
-        kind: build.float32.upload(kind, _rotary_table(_theta(config, kind), max_tokens, shape.heads.size))
+        kind: build.float32.upload(
+            kind, rope.table([(max_tokens, rope.frequencies(_theta(config, kind), shape.heads.size))])
+        )
         for kind in _THETAS
     }
     reach = min(config.integer("local_attention", 128) // 2, max_tokens)
@@ -82,13 +82,6 @@ def _theta(config: Config, kind: str) -> float:
     if kind == _LOCAL and key in config.values and key not in config:  # an explicit null shares the global base
         return _theta(config, _GLOBAL)
     return config.number(key, default, minimum=1)
-
-
-def _rotary_table(theta: float, positions: int, size: int) -> Array:
-    """Cosines, then sines. Angles are rounded to float32 at each step, as they were when the model was trained."""
-    frequencies = 1 / (theta ** (np.arange(0, size, 2) / size)).astype(np.float32)
-    angles = np.arange(positions, dtype=np.float32)[:, None] * frequencies
-    return np.concatenate((np.cos(angles), np.sin(angles)), axis=1)
 
 
 def _head(build: Builder, shape: BlockConfig) -> Head:

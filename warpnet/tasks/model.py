@@ -17,7 +17,7 @@ from warpnet.core.backend import Backend
 from warpnet.core.dtypes import Array
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, InputTypeError, UnsupportedError
-from warpnet.models import ImageNetwork, check_supported, load_network
+from warpnet.models import DecoderNetwork, ImageNetwork, check_supported, load_network
 from warpnet.tasks import scores
 from warpnet.tasks.engine import Request, Result, collection
 from warpnet.tasks.faults import TruncationWarning, blame
@@ -74,6 +74,8 @@ class Model:
         self._dtype = recipe.dtype or _default_dtype(config, backend)
         self._prompts = Prompts(layout.saved)
         network = load_network(layout.transformer, backend, self._dtype)
+        if isinstance(network, DecoderNetwork):
+            raise config.unsupported("model_type", "it loads only encoders")
         self._pooler = pooler = load_pooler(layout, backend, network.hidden_size)
         self._dimension = min(layout.saved.integer("truncate_dim", pooler.width), pooler.width)
         outputs: dict[str, Any] = {

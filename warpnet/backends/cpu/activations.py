@@ -22,6 +22,8 @@ def activate(x: Array, name: str | None) -> Array:
         np.maximum(x, 0, out=x)
     elif name == "tanh":
         np.tanh(x, out=x)
+    elif name == "silu" and x.size <= _BLOCK // 8:  # too small to repay aligned scratch space
+        _silu(x, np.empty(x.shape, np.float32))
     elif name is not None:
         lines = x.reshape(-1) if x.flags.c_contiguous else x
         step = max(1, _BLOCK // math.prod(lines.shape[1:]))

@@ -2,23 +2,22 @@
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from warpnet.backends.cpu import dlpack
 from warpnet.backends.cpu.maths import compute
 from warpnet.backends.cpu.memory import HostReservation, free_bytes
+from warpnet.backends.cpu.replay import Replay, view
 from warpnet.core import dtypes
+from warpnet.core.backend import Runner
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Op
-from warpnet.core.program import Program
-from warpnet.core.tensor import Shape, Symbol, Tensor
+from warpnet.core.program import Program, record
+from warpnet.core.tensor import Shape, Tensor
 
-
-def _view(tensor: Tensor, memory: Array | None = None) -> Array:
-    flat: Array = tensor._memory if memory is None else memory
-    return flat[tensor._offset : tensor._offset + tensor.size].reshape(tensor.shape)
+_KEPT_RECORDINGS = 16
 
 
 class CpuBackend:
@@ -31,39 +30,17 @@ class CpuBackend:
         return Tensor(array.shape, dtypes.NAMES[array.dtype], self, array.reshape(-1))
 
     def download(self, tensor: Tensor) -> Array:
-        return _view(tensor).copy()
+        return view(tensor).copy()
 
     def execute(self, op: Op) -> Tensor:
-        return self.upload(compute(op, _view))
+        return self.upload(compute(op, view))
 
     def replayer(self, program: Program) -> Callable[[Sequence[Tensor]], list[Tensor]]:
-        kept = {output._memory for output in program.outputs if isinstance(output._memory, Symbol)}
-        last_reader = {
-            tensor._memory: op
-            for op, _ in program.steps
-            for tensor in op.inputs()
-            if isinstance(tensor._memory, Symbol)
-        }
+        replay = Replay(program)
+        return lambda inputs: [self.upload(output) for output in replay([view(tensor) for tensor in inputs])]
 
-        def replay(inputs: Sequence[Tensor]) -> list[Tensor]:
-            values: dict[Symbol, Array] = {
-                stand_in._memory: _view(tensor).reshape(-1)
-                for stand_in, tensor in zip(program.inputs, inputs, strict=True)
-            }
-
-            def read(tensor: Tensor) -> Array:
-                return _view(tensor, values[tensor._memory] if isinstance(tensor._memory, Symbol) else None)
-
-            for op, result in program.steps:
-                values[result._memory] = compute(op, read).reshape(-1)
-                for done in [symbol for symbol in values if last_reader.get(symbol) is op and symbol not in kept]:
-                    del values[done]
-            return [self.upload(read(output).copy()) for output in program.outputs]
-
-        return replay
-
-    def runner(self, function: Callable[..., Tensor], *, ordered: bool = False) -> "_Runner":
-        return _Runner(self, function, threading.Lock() if ordered else nullcontext())
+    def runner(self, function: Callable[..., Tensor], *, ordered: bool = False) -> Runner:
+        return (_OrderedRunner if ordered else _Runner)(self, function)
 
     def reserve(self, shape: Shape, dtype: str) -> HostReservation:
         return HostReservation(self, shape, dtype)
@@ -75,7 +52,7 @@ class CpuBackend:
         return dlpack.CPU_DEVICE, 0
 
     def to_dlpack(self, tensor: Tensor, **options: Any) -> Any:
-        return dlpack.export(_view(tensor), options)
+        return dlpack.export(view(tensor), options)
 
     def from_dlpack(self, source: Any) -> Tensor:
         array = dlpack.receive(source)
@@ -94,8 +71,22 @@ class _Finished:
 class _Runner:
     backend: CpuBackend
     function: Callable[..., Tensor]
-    turn: AbstractContextManager[object]
 
     def submit(self, settings: Hashable, *arrays: Array, rows: int | None = None) -> _Finished:
-        with self.turn:
-            return _Finished(_view(self.function(settings, *map(self.backend.upload, arrays)))[:rows])
+        return _Finished(view(self.function(settings, *map(self.backend.upload, arrays)))[:rows])
+
+
+class _OrderedRunner:
+    """Replays recordings, since a decoder's steps repeat a few shapes and are short enough for checks to show."""
+
+    def __init__(self, backend: CpuBackend, function: Callable[..., Tensor]) -> None:
+        @lru_cache(_KEPT_RECORDINGS)
+        def recorded(settings: Hashable, *inputs: tuple[Shape, str]) -> Replay:
+            return Replay(record(lambda *tensors: [function(settings, *tensors)], backend, inputs))
+
+        self._recorded, self._turn = recorded, threading.Lock()
+
+    def submit(self, settings: Hashable, *arrays: Array, rows: int | None = None) -> _Finished:
+        with self._turn:
+            replay = self._recorded(settings, *((array.shape, dtypes.NAMES[array.dtype]) for array in arrays))
+            return _Finished(replay(arrays)[0][:rows])

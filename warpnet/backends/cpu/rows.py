@@ -1,0 +1,86 @@
+"""Steps that several ops share, on rows of float32."""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+
+from warpnet.backends.cpu.activations import activate
+from warpnet.backends.cpu.attention import row_sums
+from warpnet.core import dtypes
+from warpnet.core.decoder_ops import Project
+from warpnet.core.dtypes import Array
+from warpnet.core.operands import LIVE_COUNT, STARTS, Heads, Norm, Rotation, Sequences
+from warpnet.core.ops import Linear
+from warpnet.core.tensor import Tensor
+
+Read = Callable[[Tensor], Array]
+
+_FLOAT32, _INT32 = dtypes.NUMPY["float32"], dtypes.NUMPY["int32"]
+
+
+def wide(x: Array) -> Array:
+    """`x` in the dtype that arithmetic uses; a copy only if it has another."""
+    return x if x.dtype is _FLOAT32 or x.dtype == _INT32 else x.astype(np.float32, copy=False)
+
+
+def rounded(x: Array, dtype: str) -> Array:
+    """Float32 `x` with only the precision of `dtype`."""
+    return x if dtype == "float32" else x.astype(dtypes.NUMPY[dtype]).astype(np.float32)
+
+
+def as_rows(x: Array) -> Array:
+    """`wide(x)` as a matrix."""
+    return wide(x) if x.ndim == 2 else wide(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def spans(sequences: Sequences, rows: int, read: Read) -> list[slice]:
+    """The rows of each live sequence."""
+    if sequences.table is None:
+        length = rows // sequences.count
+        return [slice(index * length, (index + 1) * length) for index in range(sequences.count)]
+    table = read(sequences.table).tolist()
+    return [slice(*pair) for pair in pairwise(table[STARTS : STARTS + table[LIVE_COUNT] + 1])]
+
+
+def normalize(x: Array, norm: Norm, read: Read) -> Array:
+    """A new array of `norm(x)`."""
+    width = x.shape[1]
+    if norm.kind == "layer":
+        x = x - row_sums(x) / width
+    # Arithmetic on a scalar is far quicker than on an array of one, and a decoder's step has one row.
+    squares = np.dot(x[0], x[0]) if len(x) == 1 else np.vecdot(x, x)[:, None]
+    y: Array = x / (np.maximum(squares**0.5, norm.eps) if norm.kind == "l2" else (squares / width + norm.eps) ** 0.5)
+    if norm.weight is not None:
+        y *= wide(read(norm.weight))
+    if norm.bias is not None:
+        y += wide(read(norm.bias))
+    return y
+
+
+def linear(x: Array, op: Linear | Project, read: Read) -> Array:
+    """`activation(x @ weight.T + bias) + residual`, or its gated form."""
+    y: Array = x @ wide(read(op.weight)).T
+    if op.bias is not None:
+        y += wide(read(op.bias))
+    if op.gated:
+        half = y.shape[1] // 2
+        y = activate(y[:, :half], op.activation) * y[:, half:]
+    elif op.activation:
+        activate(y, op.activation)
+    if op.residual is not None:
+        y += as_rows(read(op.residual))
+    return y
+
+
+def rotate(qkv: Array, heads: Heads, rotation: Rotation, read: Read) -> None:
+    """Apply `rotation` in place to `[T, every head, size]`."""
+    turned, half = heads.count + heads.kv_count, rotation.table.shape[1] // 2
+    for norm, start, stop in (rotation.query_norm, 0, heads.count), (rotation.key_norm, heads.count, turned):
+        if norm is not None:
+            part = qkv[:, start:stop]
+            part[:] = normalize(part.reshape(-1, heads.size), norm, read).reshape(part.shape)
+    rows = read(rotation.table).take(read(rotation.positions), axis=0)[:, None]
+    cos, sin, low, high = rows[..., :half], rows[..., half:], qkv[:, :turned, :half], qkv[:, :turned, half : 2 * half]
+    low[:], high[:] = low * cos - high * sin, high * cos + low * sin

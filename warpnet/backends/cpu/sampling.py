@@ -1,0 +1,49 @@
+"""How a token is chosen from one row of finite float32 logits. The filters and their order are transformers'."""
+
+import numpy as np
+
+from warpnet.core.dtypes import Array
+
+_LARGEST = np.finfo(np.float32).max
+
+
+def penalise(logits: Array, seen: Array, penalty: float) -> Array:
+    """A copy in which the tokens `seen` are less likely, by the same amount however often they were seen."""
+    logits, old = logits.copy(), logits[seen]
+    logits[seen] = np.where(old > 0, old / penalty, old * penalty).clip(-_LARGEST, _LARGEST)
+    return logits
+
+
+def choose(logits: Array, temperature: float, top_k: int, top_p: float, min_p: float, seed: int, length: int) -> int:
+    """The token after `length` others. Equal logits pass or fail a filter together, and the first wins a tie.
+
+    The draw is the largest of the kept scores plus Gumbel noise, which needs no running sum, so a GPU repeats it.
+    """
+    if temperature == 0:
+        return int(logits.argmax())
+    scores = (logits - logits.max()) / temperature
+    least = np.partition(scores, -top_k)[-top_k] if 0 < top_k < len(scores) else -np.inf
+    if top_p < 1:
+        descending = np.sort(scores[scores >= least])[::-1]
+        mass = np.exp(descending, dtype=np.float64).cumsum()
+        least = descending[mass.searchsorted(top_p * mass[-1])]
+    tokens = np.flatnonzero(scores >= least)
+    if min_p > 0:
+        tokens = tokens[np.exp(scores[tokens]) >= min_p]
+    return int(tokens[(scores[tokens] - np.log(-np.log(_uniform(seed, length, tokens)))).argmax()])
+
+
+def _uniform(seed: int, length: int, tokens: Array) -> Array:
+    """For each token, a number strictly between 0 and 1 that depends only on these three."""
+    counters = tokens.astype(np.uint64) | np.uint64(length << 32)
+    bits = _mix(_mix(np.array([seed], np.uint64)) + counters * np.uint64(0x9E3779B97F4A7C15))
+    uniform: Array = ((bits >> 41).astype(np.float32) + 0.5) / 2**23
+    return uniform
+
+
+def _mix(x: Array) -> Array:
+    """SplitMix64's finaliser."""
+    x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
+    x ^= x >> 31
+    return x

@@ -1,0 +1,135 @@
+"""Rotary positions: a config's settings as a table of cosines and sines.
+
+Frequencies and angles are rounded to float32 at each step, as they were when the model was trained.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from warpnet.checkpoint import Config
+from warpnet.core.dtypes import Array
+
+MAX_POSITIONS = 1 << 20  # no stored tensor bounds the context, and the table grows with it
+
+_ORIGINAL = "original_max_position_embeddings"
+_BLOCK_ROWS = 4096
+
+
+class Rope(NamedTuple):
+    """A decoder's table, and the longest sequence that it serves."""
+
+    table: Array
+    max_tokens: int
+    short_tokens: int | None = None
+    """LongRoPE: sequences up to this length use as many first rows, and longer ones the rows after those."""
+
+
+def frequencies(theta: float, width: int) -> Array:
+    """The radians that each pair of `width` elements turns by from one position to the next, before any scaling."""
+    return 1 / _periods(theta, width)
+
+
+def table(parts: Sequence[tuple[int, Array]], gain: float = 1.0) -> Array:
+    """Rows of cosines, then sines, times `gain`. Each part is a number of positions from 0, and their frequencies."""
+    half = len(parts[0][1])
+    rest = out = np.empty((sum(count for count, _ in parts), 2 * half), np.float32)
+    for count, speeds in parts:
+        for start in range(0, count, _BLOCK_ROWS):
+            angles = np.arange(start, min(start + _BLOCK_ROWS, count), dtype=np.float32)[:, None] * speeds
+            block, rest = rest[: len(angles)], rest[len(angles) :]
+            block[:, :half], block[:, half:] = np.cos(angles) * gain, np.sin(angles) * gain
+    return out
+
+
+def read(config: Config, head_size: int, max_tokens: int, kinds: Mapping[str, str], *, phi: bool) -> Rope:
+    """The table for either layout of the settings. `kinds` maps each `rope_type` allowed to the one it means.
+
+    Only `phi` may rotate part of a head: transformers ignores that setting in the other families.
+    """
+    scaling = config.section("rope_scaling" if config.section("rope_scaling").values else "rope_parameters")
+    for key, value in scaling.values.items():
+        if isinstance(value, dict) or key in ("mrope_section", "long_mscale", "short_mscale"):
+            raise scaling.unsupported(key, "it needs one plain set of rotary settings for all layers")
+    kind = kinds[scaling.choice("rope_type" if "rope_type" in scaling else "type", kinds, "default")]
+    holder = scaling if "rope_theta" in scaling else config
+    if (theta := holder.positive("rope_theta", 10_000.0)) <= 1:
+        raise holder.invalid("rope_theta", "above 1")
+    holder = scaling if "partial_rotary_factor" in scaling else config
+    fraction = holder.positive("partial_rotary_factor", 1.0)
+    if fraction != 1 and not phi:
+        raise holder.unsupported("partial_rotary_factor", "this family rotates whole heads")
+    width = int(head_size * fraction)
+    if width % 2 or not 0 < width <= head_size:
+        raise holder.invalid("partial_rotary_factor", f"such that an even number of a head's {head_size} elements turn")
+
+    speeds, gain = frequencies(theta, width), 1.0
+    holder = config if _ORIGINAL in config or phi else scaling
+    original = holder.integer(_ORIGINAL, 4096 if phi else max(max_tokens, 2), minimum=2, maximum=MAX_POSITIONS)
+    if kind == "linear":
+        speeds = speeds / _factor(scaling)
+    elif kind == "llama3":
+        speeds = _llama3(scaling, speeds, original)
+    elif kind == "yarn":
+        factor = _factor(scaling, max_tokens / original)
+        speeds, gain = _yarn(scaling, theta, width, original, factor), _yarn_gain(scaling, factor)
+        max_tokens = min(max(max_tokens, int(original * factor)), MAX_POSITIONS)
+    elif kind == "longrope":
+        return _longrope(scaling, _periods(theta, width), original, max_tokens)
+    return Rope(table([(max_tokens, speeds)], gain), max_tokens)
+
+
+def _periods(theta: float, width: int) -> Array:
+    exponents = np.arange(0, width, 2, dtype=np.float32) / width
+    return (theta ** exponents.astype(np.float64)).astype(np.float32)
+
+
+def _factor(scaling: Config, default: float | None = None) -> float:
+    if (factor := scaling.positive("factor", default)) < 1:
+        raise scaling.invalid("factor", "at least 1")
+    return factor
+
+
+def _llama3(scaling: Config, speeds: Array, original: int) -> Array:
+    """Pairs that turned few times in the original context slow down, those that turned often do not."""
+    low, high = scaling.positive("low_freq_factor"), scaling.positive("high_freq_factor")
+    if high <= low:
+        raise scaling.invalid("high_freq_factor", f"above low_freq_factor, {low}")
+    kept = ((original / (2 * math.pi / speeds) - low) / (high - low)).clip(0, 1)
+    blended: Array = (1 - kept) * speeds / _factor(scaling) + kept * speeds
+    return blended
+
+
+def _yarn(scaling: Config, theta: float, width: int, original: int, factor: float) -> Array:
+    """As Llama 3's, but the blend is linear in a pair's index."""
+    low, high = (
+        width * math.log(original / (scaling.positive(key, turns) * 2 * math.pi)) / (2 * math.log(theta))
+        for key, turns in (("beta_fast", 32), ("beta_slow", 1))
+    )
+    if scaling.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, width - 1)
+    kept = 1 - ((np.arange(width // 2, dtype=np.float32) - low) / (high - low or 0.001)).clip(0, 1)
+    periods = _periods(theta, width)
+    blended: Array = 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
+    return blended
+
+
+def _yarn_gain(scaling: Config, factor: float) -> float:
+    growth, scales = 0.1 * math.log(factor), [scaling.number(key, 0) for key in ("mscale", "mscale_all_dim")]
+    default = (1 + growth * scales[0]) / (1 + growth * scales[1]) if all(scales) else 1 + growth
+    return scaling.positive("attention_factor", default)
+
+
+def _longrope(scaling: Config, periods: Array, original: int, max_tokens: int) -> Rope:
+    factor = max(scaling.positive("factor", max_tokens / original), 1)
+    gain = scaling.positive("attention_factor", math.sqrt(1 + math.log(factor) / math.log(original)))
+    short, long = (
+        1 / (np.array(scaling.positives(key, len(periods)), np.float32) * periods)
+        for key in ("short_factor", "long_factor")
+    )
+    if max_tokens <= original:
+        return Rope(table([(max_tokens, short)], gain), max_tokens)
+    return Rope(table([(original, short), (max_tokens, long)], gain), max_tokens, original)
