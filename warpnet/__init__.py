@@ -18,13 +18,14 @@ from warpnet.errors import (
     WarpNetWarning,
 )
 from warpnet.graph import graph
-from warpnet.tasks import Model, TruncationWarning, load
+from warpnet.tasks import Generation, Model, TruncationWarning, load
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CheckpointError",
     "DeviceError",
+    "Generation",
     "InputError",
     "InputTypeError",
     "MissingFileError",

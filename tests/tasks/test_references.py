@@ -13,6 +13,7 @@ import warpnet as wn
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore::warpnet.TruncationWarning")]
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+GENERATORS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 
 def cases(name):
@@ -52,6 +53,28 @@ def test_classify():
     for case, result in zip(cases(name), model.classify([case["text"] for case in cases(name)]), strict=True):
         assert list(result) == list(case["scores"])
         assert result == pytest.approx(case["scores"], rel=1e-3, abs=5e-7)  # the file has six decimals
+
+
+@pytest.mark.parametrize("name", GENERATORS)
+def test_generate(name, device):
+    model, stored = wn.load(name, device, "float32"), cases(name)
+    prompts = [case.get("messages") or case["prompt"] for case in stored]
+    replies = model.generate_batch(prompts, max_new_tokens=24)
+    assert [reply.prompt_ids for reply in replies] == [case["prompt_ids"] for case in stored]
+    assert [reply.token_ids for reply in replies] == [case["greedy_ids"] for case in stored]
+    assert [reply.text for reply in replies] == [case["greedy_text"] for case in stored]
+    for prompt, reply in zip(prompts, replies, strict=True):
+        stream = model.stream(prompt, max_new_tokens=24)
+        assert "".join(stream) == reply.text
+        assert stream.generation == reply
+
+
+@pytest.mark.parametrize("name", GENERATORS)
+def test_logits(name, device):
+    model = wn.load(name, device, "float32")
+    for case in cases(name):
+        ids, logits = zip(*case["top10"], strict=True)
+        assert_allclose(model.forward(case["prompt_ids"]).numpy()[-1, list(ids)], logits, rtol=0, atol=1e-3)
 
 
 def test_a_pickled_hub_model_is_pinned_to_its_commit():

@@ -15,12 +15,16 @@ DECISIVE_FILES = (
     "sentence_bert_config.json",
     "tokenizer_config.json",
     "preprocessor_config.json",
+    "generation_config.json",
+    "chat_template.jinja",
 )
 SETTINGS_FILES = [
     f"sentence_{family}_config.json"
     for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
 _WITH_WEIGHTS = ("Transformer", "Dense", "LayerNorm")
+_GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "DoubleHeadsModel")
+_GENERATION_FILES = ("generation_config.json", "chat_template.jinja", "special_tokens_map.json")
 _VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json")
 
 
@@ -47,6 +51,9 @@ class Manifest:
                 if self.vet:
                     self.vet(config)
                 self._preprocessing(prefix, images="patch_size" in config)
+                if any(name.endswith(_GENERATING_CLASSES) for name in config.texts("architectures")):
+                    for name in _GENERATION_FILES:
+                        self.fetch(prefix + name)
                 if modules:
                     self._first(prefix, *SETTINGS_FILES)
             if kind in _WITH_WEIGHTS and (lacking := self._weights(prefix)):

@@ -1,6 +1,7 @@
-"""Whole jobs on a checkpoint: texts, token ids or images in; vectors, scores or labels out."""
+"""Whole jobs on a checkpoint: texts, token ids or images in; vectors, scores, labels or texts out."""
 
 from warpnet.tasks.faults import TruncationWarning
+from warpnet.tasks.generating import Generation
 from warpnet.tasks.model import Model, load
 
-__all__ = ["Model", "TruncationWarning", "load"]
+__all__ = ["Generation", "Model", "TruncationWarning", "load"]

@@ -6,8 +6,8 @@ from warpnet.checkpoint import Checkpoint, Config
 from warpnet.checkpoint.manifest import SETTINGS_FILES
 from warpnet.errors import CheckpointError, InputError, InputTypeError, UnsupportedError
 
-_MODULES = ("Transformer", "Pooling", "Dense", "LayerNorm", "Normalize", "Dropout")
-_TASKS = ("feature-extraction", "sequence-classification")
+_MODULES = ("Transformer", "Pooling", "Dense", "LayerNorm", "Normalize", "Dropout", "LogitScore")
+_TASKS = ("feature-extraction", "sequence-classification", "text-generation")
 _METHOD_OUTPUTS = ("last_hidden_state", "logits")
 # Options passed on to transformers that leave the answer alone, or that `Layout` reads.
 _HARMLESS_OPTIONS = {"trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "model_max_length", "use_fast"}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 import warnings
 from functools import partial
@@ -19,8 +18,10 @@ from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, InputTypeError, UnsupportedError
 from warpnet.models import DecoderNetwork, ImageNetwork, check_supported, load_network
 from warpnet.tasks import scores
+from warpnet.tasks.arguments import count, flag
 from warpnet.tasks.engine import Request, Result, collection
 from warpnet.tasks.faults import TruncationWarning, blame
+from warpnet.tasks.generating import Generating
 from warpnet.tasks.images import ImageEngine
 from warpnet.tasks.layout import Layout, Prompts
 from warpnet.tasks.pooling import load_pooler
@@ -50,7 +51,7 @@ def load(
     bfloat16 if the checkpoint is stored so and otherwise in float16. `revision` is a hub branch, tag or commit.
     """
     if quantize is not None:
-        raise UnsupportedError(f"quantize={quantize!r} is not supported for encoders; leave quantize out")
+        raise UnsupportedError(f"quantize={quantize!r} is not supported; leave quantize out")
     asked = None if dtype is None else dtypes.resolve(dtype, dtypes.FLOATS)
     backend = get_backend(device)
     checkpoint = Checkpoint.open(name_or_folder, revision, vet=check_supported)
@@ -61,7 +62,7 @@ def load(
     return Model(recipe, Layout.read(checkpoint), backend)
 
 
-class Model:
+class Model(Generating):
     """A loaded checkpoint; make one with `warpnet.load`.
 
     Any number of threads may call one model. It pickles as the arguments that load it, not as its weights.
@@ -74,9 +75,7 @@ class Model:
         self._dtype = recipe.dtype or _default_dtype(config, backend)
         self._prompts = Prompts(layout.saved)
         network = load_network(layout.transformer, backend, self._dtype)
-        if isinstance(network, DecoderNetwork):
-            raise config.unsupported("model_type", "it loads only encoders")
-        self._pooler = pooler = load_pooler(layout, backend, network.hidden_size)
+        self._pooler = pooler = load_pooler(layout, backend, network)
         self._dimension = min(layout.saved.integer("truncate_dim", pooler.width), pooler.width)
         outputs: dict[str, Any] = {
             "hidden": lambda hidden, _: hidden,
@@ -93,6 +92,10 @@ class Model:
             if isinstance(network, ImageNetwork)
             else TextEngine(layout, network, outputs, backend, self._dtype)
         )
+        if isinstance(self._engine, TextEngine) and isinstance(network, DecoderNetwork) and network.has_head:
+            from warpnet.tasks.generator import Generator  # which an encoder should not wait for
+
+            self._generator = Generator(layout.transformer, network, self._engine.tokenizer, backend, self._dtype)
         self._plain_embedding = self._embedding_request(pooler.normalizes, None, None, None, None)
 
     @property
@@ -107,7 +110,7 @@ class Model:
 
     @property
     def dtype(self) -> str:
-        """The dtype of the encoder's weights and hidden states."""
+        """The dtype of the transformer's weights."""
         return self._dtype
 
     @property
@@ -119,6 +122,11 @@ class Model:
     def max_length(self) -> int:
         """The most tokens that a text keeps by default, special ones included; or the tokens of an image."""
         return self._engine.max_length
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens in one sequence: a prompt with its reply, or an input with the largest `max_length`."""
+        return self._engine.positions if isinstance(self._engine, TextEngine) else self._engine.max_length
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -138,6 +146,7 @@ class Model:
     def forward(self, token_ids: Any) -> Tensor:
         """The last hidden states `[length, hidden]` of one sequence of token ids, or of one text.
 
+        A model that can generate gives float32 logits `[length, vocab]` instead.
         An image model takes normalised float pixels `[channels, height, width]` or an image, or a batch of either.
         """
         hidden, cut = self._engine.forward(token_ids)
@@ -163,11 +172,11 @@ class Model:
         """
         if self._pooler.gives_scores:
             raise UnsupportedError(f"{self.name} is a cross-encoder whose modules end in scores; use rerank")
-        width = self._dimension if dimensions is None else _count("dimensions", dimensions, self._pooler.width)
+        width = self._dimension if dimensions is None else count("dimensions", dimensions, self._pooler.width)
         if normalize is None and prompt is None and prompt_name is None and progress is None and max_length is None:
             request = self._plain_embedding
         else:
-            unit = self._pooler.normalizes if normalize is None else _flag("normalize", normalize)
+            unit = self._pooler.normalizes if normalize is None else flag("normalize", normalize)
             request = self._embedding_request(unit, prompt, prompt_name, progress, max_length)
         rows, single, _ = self._run(inputs, request)
         if width < request.width:
@@ -193,7 +202,7 @@ class Model:
         if self.takes_images:
             raise UnsupportedError(f"{self.name} takes images, so it cannot rerank; load a cross-encoder")
         request = self._logits_request("rerank", progress, max_length)
-        activation = None if _flag("raw", raw) else scores.rerank_activation(self._layout, request.width)
+        activation = None if flag("raw", raw) else scores.rerank_activation(self._layout, request.width)
         logits = self._run(_pairs(query, documents), request).rows
         result = logits if activation is None else activation(logits)
         return result[:, 0] if request.width == 1 else result
@@ -206,7 +215,7 @@ class Model:
         An input is a text, a pair of texts, token ids or an image. One pair alone is a tuple, not a list.
         """
         request = self._logits_request("classify", progress, max_length)
-        top_k = None if top_k is None else _count("top_k", top_k)
+        top_k = None if top_k is None else count("top_k", top_k)
         activation = scores.classify_activation(self._layout.transformer.config, request.width)
         logits, single, _ = self._run(inputs, request)
         results = scores.ranked(activation(logits), logits, self._labels, top_k)
@@ -253,27 +262,13 @@ class Model:
             return None
         if self.takes_images:
             raise InputError("max_length applies to texts, and this model takes images")
-        return _count("max_length", max_length, self._engine.positions)
+        return count("max_length", max_length, self._engine.positions)
 
 
 def _default_dtype(config: Config, backend: Backend) -> str:
     if backend.name == "cpu":
         return "float32"
     return "bfloat16" if config.text("dtype", config.text("torch_dtype", "")) == "bfloat16" else "float16"
-
-
-def _count(name: str, value: object, most: int | None = None) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-        raise InputTypeError(f"{name} must be an integer, got {value!r:.60}")
-    if int(value) < 1 or (most is not None and int(value) > most):
-        raise InputError(f"{name} must be {'at least 1' if most is None else f'from 1 to {most}'}, got {value}")
-    return int(value)
-
-
-def _flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise InputTypeError(f"{name} must be True or False, got {value!r:.60}")
-    return bool(value)
 
 
 def _pairs(query: object, documents: Any) -> list[tuple[str, str]]:

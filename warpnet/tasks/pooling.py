@@ -4,11 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from warpnet.checkpoint import Checkpoint, Config
 from warpnet.core import ops
 from warpnet.core.backend import Backend
+from warpnet.core.dtypes import Array
 from warpnet.core.operands import Norm, Sequences
 from warpnet.core.tensor import Tensor
+from warpnet.errors import UnsupportedError
+from warpnet.models import DecoderNetwork, ImageNetwork, TextNetwork
 from warpnet.models.builder import Builder
 from warpnet.models.layers import Projection
 from warpnet.tasks.layout import Layout, optional_config
@@ -52,14 +57,22 @@ class Pooler:
         return _unit_length(x) if normalize else x
 
 
-def load_pooler(layout: Layout, backend: Backend, width: int) -> Pooler:
-    """The modules that follow a transformer whose hidden states are `width` wide. Without any, the mean."""
+def load_pooler(layout: Layout, backend: Backend, network: TextNetwork | ImageNetwork | DecoderNetwork) -> Pooler:
+    """The modules that follow `network`. Without any, the mean, or a causal language model's last token."""
+    classes, width = layout.transformer.config.texts("architectures"), network.hidden_size
+    causal = isinstance(network, DecoderNetwork) and network.causal and "".join(classes[:1]).endswith("ForCausalLM")
     token_steps: list[Step] = []
     vector_steps: list[Step] = []
-    modes: tuple[str, ...] = ("mean",)
+    modes: tuple[str, ...] = ("last",) if causal else ("mean",)
     steps, feature, include_prompt = token_steps, _TOKENS, True
     for kind, folder in layout.modules:
         if kind == "Dropout":
+            continue
+        if kind == "LogitScore":
+            if feature != _TOKENS or steps or not isinstance(network, DecoderNetwork) or not network.vocabulary_head:
+                raise UnsupportedError(f"{folder.folder}: a LogitScore module must directly follow a language model")
+            modes, steps, feature, width = ("last",), vector_steps, _SCORES, 1
+            steps.append(_logit_score(folder.config, network.vocabulary_head, backend))
             continue
         config = optional_config(folder, "config.json") if kind == "Normalize" else folder.config
         if kind == "Pooling":
@@ -125,6 +138,18 @@ def _dense(folder: Checkpoint, backend: Backend, width: int) -> tuple[Step, int]
 
 def _with_residual(linear: Projection, shortcut: Projection | None, x: Tensor) -> Tensor:
     return linear(x, x if shortcut is None else shortcut(x))
+
+
+def _logit_score(config: Config, vocabulary_head: Tensor, backend: Backend) -> Step:
+    """The true token's logit less the false one's, which takes two rows of the head rather than all of them."""
+
+    def row(key: str) -> Array:
+        token = config.integer(key, minimum=0, maximum=vocabulary_head.shape[0] - 1)
+        return vocabulary_head.rows(token, token + 1).numpy().astype(np.float32)
+
+    config.choice("module_input_name", ("causal_logits",), "causal_logits")
+    weight = row("true_token_id") - (row("false_token_id") if "false_token_id" in config else 0)
+    return Projection(backend.upload(weight, lasting=True), None)
 
 
 def _layer_norm(folder: Checkpoint, backend: Backend, width: int) -> Step:

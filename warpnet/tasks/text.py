@@ -12,7 +12,7 @@ from warpnet.core.batch import Capacity, pack, unpack
 from warpnet.core.dtypes import Array
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, InputTypeError
-from warpnet.models import TextNetwork
+from warpnet.models import DecoderNetwork, TextNetwork
 from warpnet.tasks import batching, threads
 from warpnet.tasks.engine import Outputs, Request, Result, collection
 from warpnet.tasks.faults import blame
@@ -27,22 +27,27 @@ _INPUT_CHARACTERS = 16  # what an input costs beyond its text, which bounds a ch
 _TOKENISING_THREADS = 2  # each call fans out over the cores; a second covers the first one's serial start and end
 _EXPECTED = "a text, or a list of texts or of token-id sequences"
 _INTEGERS = (int, np.integer)
+_VOCABULARY = "vocabulary"  # the output that is a decoder's logits after every token
+
+Network = TextNetwork | DecoderNetwork
 
 
-def _forward(network: TextNetwork, outputs: Outputs, settings: tuple[Capacity, str], packed: Tensor) -> Tensor:
+def _forward(network: Network, outputs: Outputs, settings: tuple[Capacity, str], packed: Tensor) -> Tensor:
     capacity, output = settings
     batch = unpack(capacity, packed)
+    if output == _VOCABULARY and isinstance(network, DecoderNetwork):
+        return network.logits(batch)
     return outputs[output](network.encode(batch), batch.sequences)
 
 
 class TextEngine:
     """A text network with its tokenizer."""
 
-    def __init__(self, layout: Layout, network: TextNetwork, outputs: Outputs, backend: Backend, dtype: str) -> None:
+    def __init__(self, layout: Layout, network: Network, outputs: Outputs, backend: Backend, dtype: str) -> None:
         self._checkpoint = layout.transformer
         settings = optional_config(self._checkpoint, "tokenizer_config.json")
         lowercase = layout.settings.flag("do_lower_case", False)
-        self._tokenizer = load_tokenizer(self._checkpoint, settings, lowercase=lowercase)
+        self.tokenizer = load_tokenizer(self._checkpoint, settings, lowercase=lowercase)
         self.max_length = layout.max_length(settings, network.max_tokens)
         self.positions = network.max_tokens
         fields = settings.texts("model_input_names")
@@ -50,6 +55,7 @@ class TextEngine:
         self._network, self._vocab_size, self._backend = network, network.vocab_size, backend
         self._pipeline = Pipeline(backend, partial(_forward, network, outputs), dtype)
         self._budget = self._pipeline.budget
+        self._forward_output = _VOCABULARY if isinstance(network, DecoderNetwork) and network.has_head else "hidden"
 
     def run(self, inputs: Any, request: Request) -> Result:
         """The requested output of one input or of a collection."""
@@ -71,7 +77,7 @@ class TextEngine:
         return Result(self._run_ids([items] if single else items, request), single)
 
     def forward(self, inputs: Any) -> tuple[Tensor, int]:
-        """One sequence's hidden states, and whether it was cut."""
+        """One sequence's hidden states or a decoder's logits, and whether it was cut."""
         cut = 0
         if isinstance(inputs, str):
             rows, _, cut = self._require_tokenizer(self.max_length).encode([inputs], self.max_length)
@@ -80,7 +86,7 @@ class TextEngine:
         if len(items) and not np.isscalar(items[0]):
             raise InputError("forward takes one sequence of token ids, not a batch; embed and classify take many")
         ids, lengths = read_ids([items], self._vocab_size, self.positions)
-        hidden = self._pipeline.run(*self._pack(ids, lengths, None, "hidden", 0), 1, rows_each=len(ids))
+        hidden = self._pipeline.run(*self._pack(ids, lengths, None, self._forward_output, 0), 1, rows_each=len(ids))
         return self._backend.upload(hidden), cut
 
     def _run_ids(self, sequences: Sequence[Any] | Array, request: Request) -> Array:
@@ -160,16 +166,31 @@ class TextEngine:
     def _pack(
         self, ids: Array, lengths: list[int], types: Array | None, output: str, skip: int
     ) -> tuple[tuple[Capacity, str], Array]:
-        positions, padded = self._network.positions(ids, lengths), self._backend.replays_graphs
+        network = self._network
+        if output == "logits" and isinstance(network, DecoderNetwork) and network.padding_id is not None:
+            ids, lengths = _without_final_padding(ids, lengths, network)
+        positions, padded = network.positions(ids, lengths), self._backend.replays_graphs
         capacity, packed = pack(ids, lengths, padded=padded, positions=positions, types=types, pool_skip=skip)
         return (capacity, output), packed
 
     def _require_tokenizer(self, max_length: int) -> Tokenizer:
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             raise no_tokenizer(self._checkpoint)
-        if max_length <= (specials := self._tokenizer.most_special_tokens):
+        if max_length <= (specials := self.tokenizer.most_special_tokens):
             raise InputError(f"max_length {max_length} leaves no room beside {specials} special tokens; raise it")
-        return self._tokenizer
+        return self.tokenizer
+
+
+def _without_final_padding(ids: Array, lengths: list[int], network: DecoderNetwork) -> tuple[Array, list[int]]:
+    """A decoder classifies at the last token that is not padding, which those after it cannot change."""
+    ends = np.cumsum(lengths)
+    if not (ids[ends - 1] == network.padding_id).any():
+        return ids, lengths
+    if not network.causal:
+        raise InputError(f"an input ends in the padding token {network.padding_id}, which this model would attend to")
+    rows = np.split(ids, ends[:-1])
+    rows = [row[: np.flatnonzero(row != network.padding_id).max(initial=0) + 1] for row in rows]
+    return np.concatenate(rows), list(map(len, rows))
 
 
 def _is_integers(inputs: Any) -> bool:

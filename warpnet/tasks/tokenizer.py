@@ -90,6 +90,25 @@ class Tokenizer:
             lengths[index] = max_length
         return Encoded(rows, lengths, len(too_long))
 
+    def ids(self, text: str, *, special_tokens: bool, index: int = 0) -> list[int]:
+        """All the tokens of input `index`, with those that the post-processor adds if `special_tokens`."""
+        try:
+            ids: list[int] = self._source.encode(text, add_special_tokens=special_tokens).ids
+        except Exception:
+            self._find_fault([text], index)
+            raise
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        """The text of `ids`, without special tokens and those that the vocabulary lacks."""
+        text: str = self._source.decode(ids, skip_special_tokens=True)
+        return text
+
+    def token_id(self, token: str) -> int | None:
+        """The id of a token, if the vocabulary has it."""
+        index: int | None = self._source.token_to_id(token)
+        return index
+
     def prompt_length(self, prompt: str, max_length: int) -> int:
         """How many leading tokens of a prompted text are special or the prompt's."""
         return self.encode([prompt], max_length).lengths[0] - self._single[-1]

@@ -15,6 +15,7 @@ _WORDPIECE_SPECIALS = {
     "electra": _BERT_SPECIALS,
     "mpnet": _ROBERTA_SPECIALS | {"unk": "[UNK]"},
 }
+_BYTE_PAIR_SPECIALS = {"roberta": _ROBERTA_SPECIALS, "gpt2": dict.fromkeys(("unk", "bos", "eos"), "<|endoftext|>")}
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _CONVERT = "write one with transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
 
@@ -27,8 +28,8 @@ def load_tokenizer(checkpoint: Checkpoint, settings: Config, *, lowercase: bool)
     if text is None:
         if family in _WORDPIECE_SPECIALS and checkpoint.has(name := "vocab.txt"):
             text = json.dumps(_wordpiece(checkpoint, settings, family))
-        elif family == "roberta" and checkpoint.has(name := "vocab.json") and checkpoint.has("merges.txt"):
-            text = json.dumps(_byte_pairs(checkpoint, settings))
+        elif family in _BYTE_PAIR_SPECIALS and checkpoint.has(name := "vocab.json") and checkpoint.has("merges.txt"):
+            text = json.dumps(_byte_pairs(checkpoint, settings, family))
         else:
             return None
     cut_left = settings.choice("truncation_side", ("left", "right"), "right") == "left"
@@ -95,17 +96,21 @@ def _wordpiece(checkpoint: Checkpoint, settings: Config, family: str) -> dict[st
     }
 
 
-def _byte_pairs(checkpoint: Checkpoint, settings: Config) -> dict[str, Any]:
+def _byte_pairs(checkpoint: Checkpoint, settings: Config, family: str) -> dict[str, Any]:
     vocab = Config.read(checkpoint.path("vocab.json")).values
     lines = (checkpoint.read_text("merges.txt") or "").split("\n")
-    specials, added = _added_tokens(checkpoint, settings, vocab, _ROBERTA_SPECIALS)
+    specials, added = _added_tokens(checkpoint, settings, vocab, _BYTE_PAIR_SPECIALS[family])
     prefix_space = settings.flag("add_prefix_space", False)
     merges = [line for line in lines if line and not line.startswith("#version")]
+    if family == "gpt2" and settings.flag("add_bos_token", False):
+        raise settings.unsupported("add_bos_token", f"the folder needs a tokenizer.json; {_CONVERT}")
+    byte_level = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": True}
     return {
         "version": "1.0",
         "added_tokens": added,
-        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": True},
-        "post_processor": _post_processor(specials, like_roberta=True),
+        "pre_tokenizer": byte_level,
+        "post_processor": _post_processor(specials, like_roberta=True) if family == "roberta" else None,
+        "decoder": byte_level,
         "model": {"type": "BPE", "vocab": vocab, "merges": merges},
     }
 
