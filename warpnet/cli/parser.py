@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from warpnet import __version__
-from warpnet.cli import commands, info
+from warpnet.cli import commands, info, talk
 from warpnet.cli.inputs import FORMATS
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -68,6 +68,13 @@ def _build() -> argparse.ArgumentParser:
     classify.add_argument("--top-k", type=_at_least(1), default=5, metavar="K", help="labels to give (default: 5)")
     classify.add_argument("--pair-column", metavar="NAME", help="the column with each pair's second text")
 
+    generate = command("generate", talk.generate, "continue a text, or answer one question")
+    generate.add_argument("prompt", metavar="PROMPT", help="- is standard input")
+    _add_talk_options(generate)
+    generate.add_argument("--chat", action="store_true", help="answer the prompt as a user's message")
+
+    _add_talk_options(command("chat", talk.chat, "hold a conversation, a line at a time"))
+
     command("info", info.report, "show the build, the driver, the GPUs and the kernels in use")
     return parser
 
@@ -91,6 +98,23 @@ def _add_job_options(sub: argparse.ArgumentParser, inputs: str, model: str, outp
     files.add_argument("--skip", type=_at_least(0), default=0, metavar="N", help="leave out the first N lines")
     files.add_argument("--no-header", action="store_true", help="the table has no header; its columns are 1, 2, ...")
     files.add_argument("--no-quotes", action="store_true", help="quotation marks in the table are ordinary text")
+
+
+def _add_talk_options(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("-m", "--model", default=talk.MODEL, help=f"a hub name or a folder (default: {talk.MODEL})")
+    sub.add_argument("--revision", help="the model's branch, tag or commit")
+    sub.add_argument("--system", metavar="TEXT", help="start the chat with this system message")
+    sub.add_argument("-n", "--max-new-tokens", type=_at_least(1), metavar="N", help="the most tokens in a reply")
+    sub.add_argument("--stop", action="append", metavar="TEXT", help="end a reply before this; may be repeated")
+    sub.add_argument("-q", "--quiet", action="store_true", help="leave out the line that gives tokens/s")
+
+    sampling = sub.add_argument_group("sampling (default: as the model's generation_config.json says)")
+    sampling.add_argument("-t", "--temperature", type=float, metavar="T", help="0 takes the likeliest token")
+    sampling.add_argument("--top-k", type=_at_least(0), metavar="K", help="choose among the K likeliest; 0 is off")
+    sampling.add_argument("--top-p", type=float, metavar="P", help="choose among the likeliest that add up to P")
+    sampling.add_argument("--min-p", type=float, metavar="P", help="drop tokens under P times the best's probability")
+    sampling.add_argument("--repetition-penalty", type=float, metavar="R", help="above 1, discourages repeats")
+    sampling.add_argument("--seed", type=_at_least(0), metavar="N", help="makes sampling repeatable")
 
 
 def _at_least(least: int) -> Callable[[str], int]:

@@ -1,0 +1,102 @@
+"""`warpnet generate` and `warpnet chat`."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import warpnet as wn
+from warpnet.cli.console import say
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop", "seed")
+
+
+def generate(options: argparse.Namespace) -> None:
+    """Writes the continuation of one prompt as it comes."""
+    prompt = sys.stdin.read() if options.prompt == "-" else options.prompt
+    is_chat = options.chat or options.system is not None
+    model = _load(options)
+    _answer(model, [*_opening(options), {"role": "user", "content": prompt}] if is_chat else prompt, options, [])
+
+
+def chat(options: argparse.Namespace) -> None:
+    """Answers each line of standard input. On a terminal, Ctrl-C or a refusal ends only the turn."""
+    model, on_terminal = _load(options), sys.stdin.isatty()
+    if not model.can_chat:
+        raise wn.UnsupportedError(
+            f"{model.name} is not a decoder with a chat template, so it cannot chat; "
+            f"choose a model such as {MODEL}, or use 'warpnet generate'"
+        )
+    if on_terminal:
+        print(f"{model.name} on {model.device}. /clear starts afresh; /exit or Ctrl-D leaves.", file=sys.stderr)
+    messages = _opening(options)
+    for line in filter(None, map(str.strip, _typed_lines() if on_terminal else sys.stdin)):
+        if line == "/exit":
+            return
+        if line == "/clear":
+            messages = _opening(options)
+            continue
+        asked = [*messages, {"role": "user", "content": line}]
+        pieces: list[str] = []
+        try:
+            _answer(model, asked, options, pieces)
+        except (KeyboardInterrupt, wn.InputError) as error:
+            if not on_terminal:
+                raise
+            if isinstance(error, wn.InputError):
+                say("error", f"the conversation {error.reason}" if hasattr(error, "reason") else str(error))
+                continue
+        messages = [*asked, {"role": "assistant", "content": "".join(pieces)}]
+
+
+def _load(options: argparse.Namespace) -> wn.Model:
+    return wn.load(options.model, device=options.device, dtype=options.dtype, revision=options.revision)
+
+
+def _opening(options: argparse.Namespace) -> list[dict[str, str]]:
+    return [] if options.system is None else [{"role": "system", "content": options.system}]
+
+
+def _typed_lines() -> Iterator[str]:
+    """The prompt stays out of standard output unless that is the terminal, where readline must know its width."""
+    with suppress(ImportError):
+        import readline  # noqa: F401
+    with suppress(EOFError):
+        while True:
+            if not sys.stdout.isatty():
+                print("> ", end="", file=sys.stderr, flush=True)
+            yield input("> " if sys.stdout.isatty() else "")
+    print(file=sys.stderr)
+
+
+def _answer(model: wn.Model, prompt: Any, options: argparse.Namespace, pieces: list[str]) -> None:
+    """Shows a reply and then its speed. `pieces` gains what was shown, even if the reply is interrupted."""
+    with model.stream(prompt, **{name: getattr(options, name) for name in _OPTIONS}) as stream:
+        try:
+            for piece in stream:
+                pieces.append(piece)
+                _show(piece)
+        finally:
+            if pieces or stream.generation:
+                _show("\n")
+    if stream.generation and not options.quiet:
+        print(_speed(stream.generation), file=sys.stderr)
+
+
+def _show(text: str) -> None:
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.flush()
+
+
+def _speed(reply: wn.Generation) -> str:
+    count = len(reply.token_ids)
+    parts = [f"{count:,} token{'s' * (count > 1)}"]
+    if count > 1:
+        parts.append(f"{(count - 1) / (reply.seconds - reply.first_token_seconds):,.1f} tokens/s")
+    parts.append(f"first after {reply.first_token_seconds * 1000:,.0f} ms")
+    parts.append(f"prompt of {len(reply.prompt_ids):,}, {reply.reused_tokens:,} from the cache")
+    if reply.finish_reason == "length":
+        parts.append("cut at the length limit")
+    return f"[{'; '.join(parts)}]"
