@@ -140,7 +140,7 @@ def with_settings(**values):
         (with_settings(max_seq_length="long"), "max_seq_length"),
         ({"files": {SAVED: {"model_type": "SparseEncoder"}}}, "SparseEncoder"),
         ({"files": {SAVED: {"default_prompt_name": "title"}}}, "default_prompt_name"),
-        ({"files": {"config.json": {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}}}, "llama"),
+        ({"files": {"config.json": {"model_type": "t5", "architectures": ["T5EncoderModel"]}}}, "t5"),
     ],
 )
 def test_refused_by_name(load, recipe, named):
