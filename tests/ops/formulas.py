@@ -80,8 +80,22 @@ def _plus(x, term):
     return x if term is None else Expected(x.values + term, x.slack + NOISE * abs(term))
 
 
-def linear(x, weight, bias, activation, residual, gated, dtype):
-    y = _plus(matmul(x, weight.T), bias)
+def _inexact_matmul(a, a_slack, b, dtype):
+    """`a` is within `a_slack` of its true value, and then perhaps rounded to `dtype`.
+
+    Rounding errors are independent, so their sum is held to six deviations where that is less than the worst case.
+    """
+    values, slack = matmul(a, b)
+    if a_slack is None:
+        return Expected(values, slack)
+    half_steps = STEP[dtype] / 2 * abs(a) + FLOOR[dtype]
+    rounding = np.minimum(half_steps @ abs(b), 6 * np.sqrt(half_steps**2 / 3 @ b**2))
+    return Expected(values, slack + rounding + a_slack @ abs(b))
+
+
+def linear(x, weight, bias, activation, residual, gated, dtype, x_slack=None):
+    """`x_slack` is given where the op computes `x` itself."""
+    y = _plus(_inexact_matmul(x, x_slack, weight.T, dtype), bias)
     if not gated:
         return _plus(activate(y, activation), residual)
     # Gating may be a second kernel, which reads both projections rounded to the dtype.
@@ -113,11 +127,12 @@ def norm(x, kind, eps, weight=None, bias=None, magnitude=None):
     return _plus(Expected(x * gain, NOISE * magnitude * abs(gain)), bias)
 
 
-def attention(q, k, v, dtype, causal=False, scale=None, window=None, relative_bias=None):
-    """Over `[..., tokens, heads, size]`."""
+def attention(q, k, v, dtype, causal=False, scale=None, window=None, relative_bias=None, q_slack=None):
+    """Over `[..., tokens, heads, size]`. `q_slack` is given where the op computes `q` itself."""
     (queries, heads, size), keys = q.shape[-3:], k.shape[-3]
     q, k, v = (np.repeat(x, heads // x.shape[-2], axis=-2).swapaxes(-2, -3) for x in (q, k, v))
-    scores = matmul(q * (size**-0.5 if scale is None else scale), k.swapaxes(-1, -2))
+    scaled_keys = k.swapaxes(-1, -2) * (size**-0.5 if scale is None else scale)
+    scores = _inexact_matmul(q, None if q_slack is None else q_slack.swapaxes(-2, -3), scaled_keys, dtype)
     key, query = np.meshgrid(np.arange(keys), np.arange(queries) + keys - queries)
     if relative_bias is not None:
         reach = (relative_bias.shape[1] - 1) // 2
@@ -136,6 +151,45 @@ def rotary(x, cos, sin):
     half = x.shape[-1] // 2
     turned = (x[..., :half] + 1j * x[..., half:]) * (cos + 1j * sin)[:, None]
     return Expected(np.concatenate([turned.real, turned.imag], -1), NOISE * np.tile(abs(turned), 2))
+
+
+def rotation(x, rows, gain=None, eps=0.0):
+    """`x` is `[tokens, heads, size]`: an RMS norm if there is a `gain`, then a turn of as much as `rows` is wide."""
+    x, slack = Expected(x, 0 * x) if gain is None else norm(x, "rms", eps, gain)
+    width = rows.shape[1]
+    turned = rotary(x[..., :width], *np.split(rows, 2, 1))
+    turned = turned._replace(slack=turned.slack * (1 if gain is None else 2))
+    return Expected(*(np.concatenate([a, b[..., width:]], -1) for a, b in zip(turned, (x, slack), strict=True)))
+
+
+def sampling_scores(logits, seen, temperature, top_k=0, top_p=1.0, min_p=0.0, penalty=1.0, leeway=0.0):
+    """Log-probabilities up to a constant, and -inf for tokens filtered out. `leeway` moves the thresholds outwards."""
+    x, penalty = logits.astype(np.float32), np.float32(penalty)  # which logits tie depends on the rounding here
+    for token in set(seen):
+        x[token] = x[token] / penalty if x[token] > 0 else x[token] * penalty
+    if temperature == 0:
+        return np.where(np.arange(len(x)) == x.argmax(), 0, -np.inf)
+    z = (x.astype(np.float64) - x.max()) / temperature
+    levels, level_of, counts = np.unique(-z, return_inverse=True, return_counts=True)
+    kept = counts.cumsum() - counts < (top_k or np.inf)
+    mass = np.exp(-levels) * counts * kept
+    kept &= (mass.cumsum() - mass) / mass.sum() < (top_p + leeway if top_p < 1 else np.inf)
+    kept &= np.exp(-levels) >= min_p * (1 - leeway)
+    kept[0] = True
+    return np.where(kept[level_of], z, -np.inf)
+
+
+def gumbel_noise(seed, length, tokens):
+    """What the draw adds to the scores of these tokens."""
+
+    def mix(x):
+        for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
+            x = (x ^ x >> shift) * factor % 2**64
+        return x
+
+    start = mix(seed)
+    hashes = [mix((start + (length * 2**32 + token) * 0x9E3779B97F4A7C15) % 2**64) for token in map(int, tokens)]
+    return -np.log(-np.log([(bits // 2**41 + 0.5) / 2**23 for bits in hashes]))
 
 
 def pool(tokens, mode, skip):
