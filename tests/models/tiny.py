@@ -16,6 +16,7 @@ FOLDER = Path(__file__).parents[1] / "data" / "tiny"
 NAMES = sorted(path.parent.name for path in FOLDER.glob("*/config.json"))
 IMAGE_NAMES = [name for name in NAMES if name.startswith("vit")]
 TEXT_NAMES = [name for name in NAMES if name not in IMAGE_NAMES]
+DECODERS = sorted(f"decoders/{path.parent.name}" for path in FOLDER.glob("decoders/*/config.json"))
 
 
 def load(name_or_folder, device="cpu", dtype="float32"):
@@ -23,7 +24,7 @@ def load(name_or_folder, device="cpu", dtype="float32"):
 
 
 def expected(name):
-    """The stored inputs, and transformers' `logits` and chosen `rows` of `hidden` states."""
+    """The stored inputs, and transformers' `logits` and chosen `rows` of `hidden` states and `token_logits`."""
     return load_file(FOLDER / name / "expected.safetensors")
 
 

@@ -1,10 +1,11 @@
 """Makes the tiny random checkpoints in this folder, and stores what transformers computes from each.
 
-Run it with torch and transformers installed: `python tests/data/tiny/make.py`. Weights are rounded to values
-that float16 and bfloat16 both hold exactly, so every dtype runs the same model.
+Run it with torch and transformers installed: `python tests/data/tiny/make.py [FOLDER ...]`. Weights are rounded
+to values that float16 and bfloat16 both hold exactly, so every dtype runs the same model.
 """
 
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -84,13 +85,102 @@ MODELS = {
     ),
 }
 
+LLAMA = {
+    **TEXT,
+    **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 1),
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+SMALL = {**LLAMA, "hidden_size": 32, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 1}
+GPT2 = {"vocab_size": VOCAB_SIZE, "n_positions": 200, "n_layer": 2, "bos_token_id": 1, "eos_token_id": 1}
+ORIGINAL = "original_max_position_embeddings"
+
+
+def rope(kind, theta=1000.0, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **settings}}
+
+
+# folder in decoders/: class, config. Those named for a family alone have shapes that the GPU's fastest kernels take.
+DECODERS = {
+    "gpt2": ("GPT2LMHeadModel", {**GPT2, "n_embd": 64, "n_head": 1, "n_inner": 128}),
+    "gpt2-awkward": (
+        "GPT2LMHeadModel",
+        {**GPT2, "n_embd": 26, "n_head": 2, "scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False},
+    ),
+    "gpt2-classifier": (
+        "GPT2ForSequenceClassification",
+        {**GPT2, **LABELS, "n_embd": 16, "n_head": 4, "scale_attn_weights": False, "pad_token_id": 1},
+    ),
+    "llama": (
+        "LlamaForCausalLM",
+        {**LLAMA, "hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "tie_word_embeddings": True},
+    ),
+    "llama-3": (
+        "LlamaForCausalLM",
+        {**SMALL, **rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **{ORIGINAL: 64})},
+    ),
+    "llama-awkward": (
+        "LlamaForCausalLM",
+        {
+            **SMALL,
+            **rope("linear", factor=2.5),
+            **dict.fromkeys(("attention_bias", "mlp_bias"), True),
+            "hidden_size": 33,
+            "num_attention_heads": 3,
+            "head_dim": 26,
+            "intermediate_size": 21,
+            "hidden_act": "gelu",
+            "rms_norm_eps": 0.01,
+        },
+    ),
+    "mistral": ("MistralForCausalLM", {**LLAMA, "num_attention_heads": 2, "head_dim": 64, "sliding_window": 70}),
+    "mistral-bidirectional": ("MistralModel", {**SMALL, "is_causal": False, "sliding_window": 9}),
+    "qwen2": ("Qwen2ForCausalLM", {**LLAMA, "num_attention_heads": 7, "num_key_value_heads": 1, "head_dim": 64}),
+    "qwen2-yarn": (
+        "Qwen2ForCausalLM",
+        {
+            **SMALL,
+            **rope("yarn", factor=4.0, **{ORIGINAL: 64}),
+            "use_sliding_window": True,
+            "sliding_window": 4,
+            "max_window_layers": 1,
+        },
+    ),
+    "qwen3": (
+        "Qwen3ForCausalLM",
+        {**LLAMA, "num_attention_heads": 2, "num_key_value_heads": 1, **rope("default", 1e6)},
+    ),
+    "qwen3-embedder": ("Qwen3Model", {**SMALL, "head_dim": 24, "attention_bias": True}),
+    "qwen3-classifier": ("Qwen3ForSequenceClassification", {**SMALL, "head_dim": 8, "num_labels": 1}),
+    "phi3": ("Phi3ForCausalLM", {**SMALL, "hidden_size": 96, "num_attention_heads": 1, "sliding_window": 33}),
+    "phi3-longrope": (
+        "Phi3ForCausalLM",
+        {
+            **SMALL,
+            **rope(
+                "longrope",
+                partial_rotary_factor=0.75,
+                short_factor=[1.0, 1.0, 1.1, 1.2, 1.5, 2.0],
+                long_factor=[1.1, 1.5, 2.0, 3.0, 5.0, 8.0],
+            ),
+            ORIGINAL: 65,
+            "tie_word_embeddings": True,
+        },
+    ),
+}
+DECODER_LENGTHS = (1, 3, 200, 65, 66, 60)
+SHARDED = {"llama-3": "12KB"}
+
 
 def randomise(model):
     """Weights that keep activations near 1, so that every layer, norm and bias matters to the result."""
     for name, parameter in model.named_parameters():
         values = torch.randn_like(parameter)
         if parameter.ndim == 1:
-            values = 0.3 * values + ("norm" in name.lower() and name.endswith("weight"))
+            values = 0.3 * values + (("norm" in name.lower() or ".ln_" in name) and name.endswith("weight"))
+        elif ".c_" in name:  # GPT-2's matrices are (in, out)
+            values *= 1.2 / len(parameter) ** 0.5
         elif "embeddings" not in name or "projection" in name:
             values *= 1 if "relative_attention_bias" in name else 1.2 / parameter[0].numel() ** 0.5
         parameter.copy_(values.bfloat16().half())
@@ -100,7 +190,7 @@ def text_inputs(config, lengths, random):
     """One dictionary for each sequence. Some ids are the padding token's, which RoBERTa's positions must notice."""
     for length in lengths:
         ids = random.integers(VOCAB_SIZE, size=(1, length))
-        ids[0, 2::11] = config.pad_token_id
+        ids[0, 2::11] = 1 if config.pad_token_id is None else config.pad_token_id
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
         if config.model_type == "bert":
             inputs["token_type_ids"] = (np.arange(length)[None] > length // 2).astype(np.int64)
@@ -135,13 +225,17 @@ def make(folder, class_name, settings, sizes):
     stored["hidden"] = hidden[stored["rows"]]
     if class_name.endswith(("ForSequenceClassification", "ForImageClassification")):
         stored["logits"] = torch.cat([model(**call).logits for call in calls]).numpy()
+    if class_name.endswith(("ForCausalLM", "LMHeadModel")):
+        stored["token_logits"] = torch.cat([model(**call).logits[0] for call in calls]).numpy()[stored["rows"]]
 
     shutil.rmtree(folder, ignore_errors=True)
-    model.to(torch.bfloat16 if config.model_type == "modernbert" else torch.float16).save_pretrained(folder)
+    dtype = torch.bfloat16 if config.model_type in ("modernbert", "llama", "qwen3") else torch.float16
+    model.to(dtype).save_pretrained(folder, max_shard_size=SHARDED.get(folder.name, "1GB"))
     save_file(stored, folder / "expected.safetensors")
 
 
 if __name__ == "__main__":
+    recipes = MODELS | {f"decoders/{name}": (*recipe, DECODER_LENGTHS) for name, recipe in DECODERS.items()}
     with torch.no_grad():
-        for name, recipe in MODELS.items():
-            make(Path(__file__).parent / name, *recipe)
+        for name in sys.argv[1:] or recipes:
+            make(Path(__file__).parent / name, *recipes[name])
