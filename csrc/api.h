@@ -133,8 +133,7 @@ struct RotaryParams {
   const int* positions;
   const float* angles;  // [positions, rotated]
   int rotated;
-  bool normed[2];  // queries, then keys
-  const void* gains[2];
+  const void* gains[2];  // of the RMS norms of the queries' heads and the keys'
   float eps[2];
   SequenceParams sequences;
   PagingParams paging;

@@ -95,7 +95,7 @@ void read(Fields& f, RepackParams& p) {
 
 void read(Fields& f, RotaryParams& p) {
   READ(qkv), READ(out), READ(cache), READ(rows), READ(heads), READ(kv_heads), READ(head_size), READ(positions);
-  READ(angles), READ(rotated), READ(normed), READ(gains), READ(eps);
+  READ(angles), READ(rotated), READ(gains), READ(eps);
   read(f, p.sequences), read(f, p.paging);
 }
 

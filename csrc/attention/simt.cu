@@ -26,7 +26,8 @@ DEVICE void attend(const AttentionParams& p, const QueryTile& tile, Shared& shar
   const int lane = lane_index(), row = warp_index() * kEach, rows = min(tile.queries.length - tile.first, kQueries);
   const int64_t q_row = tile.queries.start + tile.first;
   const int kv_column = tile.head / (p.heads / p.kv_heads) * p.head_size;
-  load_rows(shared.q, static_cast<const float*>(p.q) + q_row * p.q_pitch + tile.head * p.head_size, p.q_pitch, rows, p.head_size);
+  load_rows(shared.q, static_cast<const float*>(p.q) + q_row * p.q_pitch + tile.head * p.head_size, p.q_pitch, rows,
+            p.head_size);
   float peak[kEach] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY}, sum[kEach] = {}, out[kEach][kMaxSize / 32] = {};
 
   for (int key = tile.first_key<kPaged>(p); key < tile.end(p, rows - 1); key += kKeys) {
@@ -48,7 +49,8 @@ DEVICE void attend(const AttentionParams& p, const QueryTile& tile, Shared& shar
       }
       if (key + lane < tile.begin(p, row + i) || key + lane >= tile.end(p, row + i)) score = -INFINITY;
       float highest = fmaxf(score, peak[i]);
-      for (int distance = 16; distance; distance /= 2) highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, distance));
+      for (int distance = 16; distance; distance /= 2)
+        highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, distance));
       const float shift = highest == -INFINITY ? 0 : highest, correction = expf(peak[i] - shift);
       peak[i] = highest;
       weight[i] = expf(score - shift);

@@ -18,7 +18,9 @@ struct QueryTile {
   DEVICE int position(int row) const { return first + row + keys.length - queries.length; }
 
   // The keys [begin, end) that the query in this row of the tile sees.
-  DEVICE int begin(const AttentionParams& p, int row) const { return p.window ? max(position(row) - p.window + 1, 0) : 0; }
+  DEVICE int begin(const AttentionParams& p, int row) const {
+    return p.window ? max(position(row) - p.window + 1, 0) : 0;
+  }
   DEVICE int end(const AttentionParams& p, int row) const {
     const int reach = p.causal ? 1 : p.window;
     return reach ? min(position(row) + reach, keys.length) : keys.length;
@@ -44,7 +46,9 @@ struct QueryTiles {
   int per_head, head_count;  // the second counts the heads of all sequences
 
   DEVICE explicit QueryTiles(const AttentionParams& p)
-      : p(p), per_head(ceil_div(Sequences{p.sequences}.longest(), kQueries)), head_count(Sequences{p.sequences}.count() * p.heads) {}
+      : p(p),
+        per_head(ceil_div(Sequences{p.sequences}.longest(), kQueries)),
+        head_count(Sequences{p.sequences}.count() * p.heads) {}
 
   DEVICE QueryTile operator()(int head_index, int tile) const {
     const int sequence = head_index / p.heads;

@@ -116,7 +116,8 @@ struct Running {
     }
     const float highest = fmaxf(peak, quad_max(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3]))));
     const float correction = fast_exp2(peak - highest);
-    const float corrections[] = {__shfl_sync(kAllLanes, correction, 4 * pair), __shfl_sync(kAllLanes, correction, 4 * pair + 4)};
+    const float corrections[] = {__shfl_sync(kAllLanes, correction, 4 * pair),
+                                 __shfl_sync(kAllLanes, correction, 4 * pair + 4)};
 #pragma unroll
     for (float& score : scores) score = fast_exp2(score - highest);
     peak = highest, sum = sum * correction + ((scores[0] + scores[1]) + (scores[2] + scores[3]));
@@ -168,7 +169,8 @@ struct Merged {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const float weight = fast_exp2(totals[i].x - highest);
-        out = {out.x + weight * parts[i].x, out.y + weight * parts[i].y, out.z + weight * parts[i].z, out.w + weight * parts[i].w};
+        out = {out.x + weight * parts[i].x, out.y + weight * parts[i].y, out.z + weight * parts[i].z,
+               out.w + weight * parts[i].w};
         sum += weight * totals[i].y;
       }
     } while ((count -= kBatch) > 0);
@@ -177,7 +179,8 @@ struct Merged {
   template <class T>
   DEVICE void finish(const RotaryParams& s, const Task& task, int head, int element, bool wanted) const {
     const float inverse = sum == 0 ? 0 : fast_reciprocal(sum);
-    T* to = static_cast<T*>(s.out) + (int64_t(task.sequence) * s.heads + task.first_head + head) * s.head_size + element;
+    T* to =
+        static_cast<T*>(s.out) + (int64_t(task.sequence) * s.heads + task.first_head + head) * s.head_size + element;
     const uint2 four{pack<T>(out.x * inverse, out.y * inverse), pack<T>(out.z * inverse, out.w * inverse)};
     if (wanted && element < s.head_size) *reinterpret_cast<uint2*>(to) = four;
   }
@@ -193,7 +196,8 @@ DEVICE void merge(const DecodeParams& p, const Task& task, char* shared, bool li
   for (unsigned index = 4 * threadIdx.x; index < task.heads * kSize; index += 4 * blockDim.x) {
     const int head = index / kSize, element = index % kSize;
     const float* records = reinterpret_cast<const float*>(shared + L::kRings) + head * L::kRecord;
-    const Merged<kSize> merged(records, element, live ? p.warps : 0, L::kRingBytes / 4, [](auto* from) { return *from; });
+    const Merged<kSize> merged(records, element, live ? p.warps : 0, L::kRingBytes / 4,
+                               [](auto* from) { return *from; });
     merged.template finish<T>(p.step, task, head, element, live && task.splits == 1);
     if (live && task.splits > 1) {
       float* record = partials + blockIdx.y * kSplitFloats + head * L::kRecord;
@@ -237,26 +241,30 @@ __global__ void __launch_bounds__(kSize == 64 ? 384 : 256, 1) decode_attention(c
 
   // In the prologue kLanes threads take each row: the key, the value, then the queries.
   const int row = threadIdx.x / L::kLanes, first = threadIdx.x % L::kLanes * 8;
-  const bool is_query = row >= 2, has_row = row < 2 + task.heads, normed = is_query ? s.normed[0] : s.normed[1];
+  const bool is_query = row >= 2, has_row = row < 2 + task.heads;
   const int head = is_query ? task.first_head + row - 2 : s.heads + row * s.kv_heads + task.kv_head;
-  const T* in = static_cast<const T*>(s.qkv) + (int64_t(task.sequence) * (s.heads + 2 * s.kv_heads) + head) * s.head_size;
+  const T* in =
+      static_cast<const T*>(s.qkv) + (int64_t(task.sequence) * (s.heads + 2 * s.kv_heads) + head) * s.head_size;
   const T* gains = static_cast<const T*>(is_query ? s.gains[0] : s.gains[1]);
   Turn<T, true> turn(s, first);
   turn.load_angles(s, task.sequence);
   const auto gain = turn.load(gains, gains != nullptr, 1);
   T* stored = nullptr;
-  if (!is_query && first < s.head_size && task.stop > task.old && task.first_head * s.kv_heads == task.kv_head * s.heads) {
-    stored = task.key<T>(s, task.pages[task.place / kPageTokens], task.place) + row * kPageTokens * s.kv_heads * s.head_size + first;
+  if (!is_query && first < s.head_size && task.stop > task.old &&
+      task.first_head * s.kv_heads == task.kv_head * s.heads) {
+    stored = task.key<T>(s, task.pages[task.place / kPageTokens], task.place) +
+             row * kPageTokens * s.kv_heads * s.head_size + first;
   }
-  const uint32_t queries = base + (2 + min(lane % 8, task.heads - 1)) * L::kRowBytes + lane / 8 % 2 * 32 + lane / 16 * 16;
+  const uint32_t queries =
+      base + (2 + min(lane % 8, task.heads - 1)) * L::kRowBytes + lane / 8 % 2 * 32 + lane / 16 * 16;
   const uint32_t across = lane / 8 % 2 * 16, down = (lane % 8 + lane / 16 * 8) * L::kRowBytes;
 
   after_previous_kernel(p.overlap, [&](bool live) {
     const auto x = turn.load(in, live && has_row, 0, [](const T* from) { return load_fresh(from); });
     float scale = 1;
-    if (s.normed[0] || s.normed[1]) {
+    if (s.gains[0] || s.gains[1]) {
       const float inverse = turn.inverse_rms(x, L::kLanes, is_query ? s.eps[0] : s.eps[1]);
-      if (normed && first < s.head_size) scale = inverse;
+      if (gains && first < s.head_size) scale = inverse;
     }
     const Vector<T> result = row == 1 ? x.own : turn(x, gain, scale);
     if (has_row) result.store(reinterpret_cast<T*>(shared + row * L::kRowBytes) + first);
@@ -267,7 +275,8 @@ __global__ void __launch_bounds__(kSize == 64 ? 384 : 256, 1) decode_attention(c
     Running<T, kSize> running;
     const int stop = live ? task.stop : task.old + 1;
 #pragma unroll 1
-    for (int slice = live ? first_slice : task.old, stage = 0; slice < stop; slice += p.warps, stage ^= L::kStageBytes) {
+    for (int slice = live ? first_slice : task.old, stage = 0; slice < stop;
+         slice += p.warps, stage ^= L::kStageBytes) {
       const bool is_new = slice == task.old;
       const int next = slice + 2 * p.warps, page = task.page(next), key = task.first_key(slice);
       const uint32_t keys = across + (is_new ? base : ring + stage + down);

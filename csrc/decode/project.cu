@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kWarps = kNormWarps, kThreads = 32 * (kWarps + 1);
 constexpr int kMaxStages = 16;
-constexpr int kStep = 32;                   // elements of k
+constexpr int kStep = 32;                  // elements of k
 constexpr int kSumPitch = 8 * kWarps + 8;  // floats for each row of x; the padding avoids bank conflicts
 
 // Shared memory holds the barriers, the norm's moments, two sets of sums, x and the ring. `_shared_bytes` in
@@ -24,7 +24,7 @@ struct Layout {
   static constexpr int kMoments = 2 * 8 * kMaxStages, kSums = 512;
   int x, ring, x_pitch, weight_pitch, stage_bytes;
   int tile_rows;
-  int group_shift;    // 1 << group_shift warps take different rows of a tile
+  int group_shift;   // 1 << group_shift warps take different rows of a tile
   int each, longer;  // every block has `each` columns, and the first `longer` one more
 
   explicit Layout(const ProjectParams& p) {
@@ -45,7 +45,8 @@ struct Share {
   uint32_t ring;
   StageBarrier full, empty;
 
-  DEVICE Share(const Layout& layout, uint32_t shared) : ring(shared + layout.ring), full{shared}, empty(full[kMaxStages]) {
+  DEVICE Share(const Layout& layout, uint32_t shared)
+      : ring(shared + layout.ring), full{shared}, empty(full[kMaxStages]) {
     const int block = blockIdx.x;
     begin = block * layout.each + min(block, layout.longer);
     end = begin + layout.each + (block < layout.longer);
@@ -114,7 +115,10 @@ template <class T, int kHalves>
 class Finisher {
  public:
   DEVICE Finisher(const ProjectParams& p, const Layout& layout, int warp)
-      : p_(p), layout_(layout), warp_(warp), up_(p.gated && lane_index() >= p.tile_columns),
+      : p_(p),
+        layout_(layout),
+        warp_(warp),
+        up_(p.gated && lane_index() >= p.tile_columns),
         within_(lane_index() - (up_ ? p.tile_columns : 0)) {}
 
   // Starts reading the bias and residual of the tile at `column`, as far as it lies before `end`.
@@ -176,7 +180,9 @@ DEVICE void copy_rows(const ProjectParams& p, uint32_t to, int pitch, bool live)
 
 // With kVectors, x is the float32 stream, of which each thread holds that many vectors.
 template <class T, int kVectors, int kHalves>
-__global__ void __launch_bounds__(kThreads, kVectors == 8 ? 2 : kVectors > 1 || kHalves > 1 ? 3 : 4)
+__global__ void __launch_bounds__(kThreads, kVectors == 8                 ? 2
+                                            : kVectors > 1 || kHalves > 1 ? 3
+                                                                          : 4)
     project(const __grid_constant__ ProjectParams p, const __grid_constant__ Layout layout) {
   extern __shared__ __align__(128) char shared[];
   begin_overlap(p.overlap);
@@ -184,7 +190,8 @@ __global__ void __launch_bounds__(kThreads, kVectors == 8 ? 2 : kVectors > 1 || 
   const int warp = warp_index(), lane = lane_index();
   if (threadIdx.x == 0) {
 #pragma unroll 1
-    for (int stage = 0; stage < p.stages; ++stage) share.full[stage].init(p.bulk ? 1 : 32), share.empty[stage].init(kWarps);
+    for (int stage = 0; stage < p.stages; ++stage)
+      share.full[stage].init(p.bulk ? 1 : 32), share.empty[stage].init(kWarps);
     publish_stage_barriers();
   }
   __syncthreads();
@@ -195,8 +202,10 @@ __global__ void __launch_bounds__(kThreads, kVectors == 8 ? 2 : kVectors > 1 || 
   }
 
   const auto norm = [&] {
-    if constexpr (kVectors > 0) return StreamNorm<T, kVectors>(p);
-    else return 0;
+    if constexpr (kVectors > 0)
+      return StreamNorm<T, kVectors>(p);
+    else
+      return 0;
   }();
   Finisher<T, kHalves> finisher(p, layout, warp);
   if (p.bias && threadIdx.x <= p.gated) prefetch_to_l2(static_cast<const T*>(p.bias) + share.begin + threadIdx.x * p.n);

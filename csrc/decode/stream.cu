@@ -21,7 +21,8 @@ __global__ void __launch_bounds__(kEmbedThreads) stream_embed(const RowParams p)
   for (int i = 0; i < 3; ++i) ids[i] = p.ids[i] ? __ldcg(p.ids[i] + row) : 0;
 #pragma unroll
   for (int i = 0; i < 3; ++i) {
-    if (p.ids[i]) parts[i] = Vector<T>::load(static_cast<const T*>(p.sources[i]) + int64_t(ids[i]) * p.width, first, p.width);
+    if (p.ids[i])
+      parts[i] = Vector<T>::load(static_cast<const T*>(p.sources[i]) + int64_t(ids[i]) * p.width, first, p.width);
   }
 #pragma unroll
   for (int start = 0; start < 8; start += 4) {
@@ -33,7 +34,8 @@ __global__ void __launch_bounds__(kEmbedThreads) stream_embed(const RowParams p)
 }
 
 template <class T, int kVectors>
-__global__ void __launch_bounds__(kNormThreads, kVectors > 4 ? 2 : 4) stream_norm(const __grid_constant__ ProjectParams p) {
+__global__ void __launch_bounds__(kNormThreads, kVectors > 4 ? 2 : 4)
+    stream_norm(const __grid_constant__ ProjectParams p) {
   __shared__ float2 moments[kNormWarps];
   begin_overlap(p.overlap);
   const StreamNorm<T, kVectors> norm(p);
@@ -53,9 +55,10 @@ const bool registered = for_each_type<half, bfloat16>([](auto value) {
   add_launcher<T>("stream_norm_2", launch_norm<T, 2>);
   add_launcher<T>("stream_norm_4", launch_norm<T, 4>);
   add_launcher<T>("stream_norm_8", launch_norm<T, 8>);
-  add_launcher<T>("stream_embed", +[](const RowParams& p, Queue& queue) {
-    queue.launch(stream_embed<T>, {ceil_div(p.rows * ceil_div(p.width, 8), kEmbedThreads), kEmbedThreads}, p);
-  });
+  add_launcher<T>(
+      "stream_embed", +[](const RowParams& p, Queue& queue) {
+        queue.launch(stream_embed<T>, {ceil_div(p.rows * ceil_div(p.width, 8), kEmbedThreads), kEmbedThreads}, p);
+      });
 });
 
 }  // namespace

@@ -76,7 +76,8 @@ class StreamNorm {
       uint2 gain = gain_[v], shift = shift_[v];
       // Unpacked ahead of a rehearsal's loop, they would take twice the registers.
       if (kVectors > 2) asm volatile("" : "+r"(gain.x), "+r"(gain.y), "+r"(shift.x), "+r"(shift.y));
-      const uint2 four{finish(values[v].x, values[v].y, gain.x, shift.x), finish(values[v].z, values[v].w, gain.y, shift.y)};
+      const uint2 four{finish(values[v].x, values[v].y, gain.x, shift.x),
+                       finish(values[v].z, values[v].w, gain.y, shift.y)};
       if (column(v) < width) *reinterpret_cast<uint2*>(out + column(v)) = four;
     }
   }

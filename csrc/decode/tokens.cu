@@ -3,6 +3,8 @@
 // sample_scan reads the logits once, on many SMs, and notes the peak of each group of 128. sample_pick then takes a row
 // with one block. Greedy decoding needs only the peaks; the other rules use them to skip the groups that cannot
 // matter, so nothing is sorted. Counts are integers and sums have a fixed order, so a seed repeats.
+#include <cfloat>
+
 #include "common/paging.cuh"
 #include "decode/overlap.cuh"
 
@@ -58,7 +60,8 @@ DEVICE bool is_sampled(const History& history) { return history.length() > 0 && 
 __global__ void __launch_bounds__(kThreads) sample_scan(const TokenParams p) {
   __shared__ uint32_t seen[kBlockLogits / 32];  // a bit for each of the block's tokens
   begin_overlap(p.overlap);
-  const int parts = ceil_div(p.vocab, kBlockLogits), row = blockIdx.x / parts, start = blockIdx.x % parts * kBlockLogits;
+  const int parts = ceil_div(p.vocab, kBlockLogits), row = blockIdx.x / parts,
+            start = blockIdx.x % parts * kBlockLogits;
   const int lane = lane_index(), within = warp_index() * kWarpGroups * kGroup, first = start + within + lane;
   const History history(p.paging, row);
   const bool sampled = is_sampled(history), greedy = history.real(History::kTemperature) == 0;
@@ -81,13 +84,15 @@ __global__ void __launch_bounds__(kThreads) sample_scan(const TokenParams p) {
     const unsigned length = history.length();
 #pragma unroll 4
     for (unsigned place = threadIdx.x; place < length; place += kThreads) {
-      const unsigned token = __ldcg(p.tokens + int64_t(pages[place / kPageTokens]) * kPageTokens + place % kPageTokens) - start;
+      const unsigned token =
+          __ldcg(p.tokens + int64_t(pages[place / kPageTokens]) * kPageTokens + place % kPageTokens) - start;
       if (token < kBlockLogits) atomicOr(seen + token / 32, 1u << token % 32);
     }
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      if (seen[within / 32 + i] >> lane & 1) logits[i] = logits[i] > 0 ? logits[i] / penalty : logits[i] * penalty;
+      if (!(seen[within / 32 + i] >> lane & 1)) continue;
+      logits[i] = logits[i] > 0 ? fminf(logits[i] / penalty, FLT_MAX) : fmaxf(logits[i] * penalty, -FLT_MAX);
     }
   }
   const int groups = ceil_div(p.vocab, kGroup);
@@ -117,7 +122,9 @@ DEVICE uint64_t mix(uint64_t z) {
 class Picker {
  public:
   DEVICE Picker(const TokenParams& p, int row)
-      : vocab_(p.vocab), groups_(ceil_div(p.vocab, kGroup)), logits_(p.penalised + int64_t(row) * p.vocab),
+      : vocab_(p.vocab),
+        groups_(ceil_div(p.vocab, kGroup)),
+        logits_(p.penalised + int64_t(row) * p.vocab),
         peaks_(static_cast<const uint2*>(p.peaks) + int64_t(row) * groups_) {}
 
   DEVICE Peak highest() const {
@@ -131,7 +138,8 @@ class Picker {
   DEVICE int draw(const History& history, Peak top) const {
     const float temperature = history.real(History::kTemperature), top_p = history.real(History::kTopP);
     const float min_p = history.real(History::kMinP), highest = value_of(top.rank);
-    const uint64_t seed = mix(uint64_t(history.row[History::kSeedHigh]) << 32 | uint32_t(history.row[History::kSeedLow]));
+    const uint64_t seed =
+        mix(uint64_t(history.row[History::kSeedHigh]) << 32 | uint32_t(history.row[History::kSeedLow]));
     const uint64_t step = uint64_t(history.length()) << 32;
     const uint32_t kept = top_k_floor(history.row[History::kTopK]);
     // The noise spans less than 20, so no lower token can win; and below -32, a million weigh under float32's last bit.
@@ -145,7 +153,7 @@ class Picker {
         if (expf(z) >= min_p) best.add({rank_of(z - logf(-logf(u))), token});
       });
       best = of_block(best);
-      if (best.rank == kNoRank) return top.token;  // the penalty has made a logit infinite
+      if (best.rank == kNoRank) return top.token;  // only settings that are out of range keep nothing
       const float winner = __ldcg(logits_ + best.token);
       if (top_p >= 1 || winner >= highest) return best.token;
       float2 mass = {};  // of the larger tokens, and of all
@@ -178,7 +186,8 @@ class Picker {
   static DEVICE float2 of_block(float2 sums) {
     __shared__ float2 parts[kPickWarps];
     const auto of_warp = [](float2 v) {
-      for (int d = 16; d; d /= 2) v = {v.x + __shfl_xor_sync(kAllLanes, v.x, d), v.y + __shfl_xor_sync(kAllLanes, v.y, d)};
+      for (int d = 16; d; d /= 2)
+        v = {v.x + __shfl_xor_sync(kAllLanes, v.x, d), v.y + __shfl_xor_sync(kAllLanes, v.y, d)};
       return v;
     };
     sums = of_warp(sums);
@@ -195,7 +204,8 @@ class Picker {
     const int lane = lane_index();
     for (int start = threadIdx.x / 32; start < groups_; start += kPickThreads) {
       const int own = start + lane * kPickWarps;
-      for (unsigned left = __ballot_sync(kAllLanes, own < groups_ && peak_of(own).rank >= floor); left; left &= left - 1) {
+      for (unsigned left = __ballot_sync(kAllLanes, own < groups_ && peak_of(own).rank >= floor); left;
+           left &= left - 1) {
         const int first = (start + (__ffs(left) - 1) * kPickWarps) * kGroup + lane;
         float x[kGroup / 32];
 #pragma unroll
@@ -277,13 +287,13 @@ __global__ void __launch_bounds__(kPickThreads, 1) sample_pick(const TokenParams
 }
 
 const bool registered = [] {
-  launchers()["recall"] = +[](const TokenParams& p, Queue& queue) {
-    queue.launch(recall, {ceil_div(p.rows, kThreads), kThreads}, p);
-  };
+  launchers()["recall"] =
+      +[](const TokenParams& p, Queue& queue) { queue.launch(recall, {ceil_div(p.rows, kThreads), kThreads}, p); };
   launchers()["sample_scan"] = +[](const TokenParams& p, Queue& queue) {
     queue.launch(sample_scan, {int64_t(p.rows) * ceil_div(p.vocab, kBlockLogits), kThreads}, p);
   };
-  launchers()["sample_pick"] = +[](const TokenParams& p, Queue& queue) { queue.launch(sample_pick, {p.rows, kPickThreads}, p); };
+  launchers()["sample_pick"] =
+      +[](const TokenParams& p, Queue& queue) { queue.launch(sample_pick, {p.rows, kPickThreads}, p); };
   return true;
 }();
 

@@ -10,7 +10,8 @@ constexpr int kThreads = 256, kEach = 4;
 
 // `lanes` threads share a head, and `row_threads` a row.
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kThreads, kAligned ? 3 : 2) rotary(const RotaryParams p, const int lanes, const int row_threads) {
+__global__ void __launch_bounds__(kThreads, kAligned ? 3 : 2)
+    rotary(const RotaryParams p, const int lanes, const int row_threads) {
   const int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x, row = min(index / row_threads, p.rows - 1l);
   const unsigned thread = index - row * row_threads;  // past the last row, too large for any head
   const int first_head = thread / lanes * kEach, first = thread % lanes * Vector<T>::kSize;
@@ -28,12 +29,12 @@ __global__ void __launch_bounds__(kThreads, kAligned ? 3 : 2) rotary(const Rotar
   for (int i = 0; i < kEach; ++i) {
     const int head = first_head + i;
     const bool is_query = head < p.heads, is_value = head >= turned;
-    float scale = 1;
-    if (p.normed[0] || p.normed[1]) {
-      const float inverse = turn.inverse_rms(x[i], lanes, is_query ? p.eps[0] : p.eps[1]);
-      if (is_query ? p.normed[0] : p.normed[1]) scale = inverse;
-    }
     const T* gain = static_cast<const T*>(is_query ? p.gains[0] : p.gains[1]);
+    float scale = 1;
+    if (p.gains[0] || p.gains[1]) {
+      const float inverse = turn.inverse_rms(x[i], lanes, is_query ? p.eps[0] : p.eps[1]);
+      if (gain) scale = inverse;
+    }
     const Vector<T> result = is_value ? x[i].own : turn(x[i], turn.load(gain, gain != nullptr, 1), scale);
 
     T* to = static_cast<T*>(p.out) + (row * (p.cache ? p.heads : all) + head) * p.head_size;
@@ -57,7 +58,7 @@ void launch(const RotaryParams& p, Queue& queue) {
   bool aligned = p.head_size % kSize == 0 && p.rotated % (2 * kSize) == 0;
   const void* pointers[] = {p.qkv, p.out, p.cache, p.angles, p.gains[0], p.gains[1]};
   for (const void* pointer : pointers) aligned &= is_aligned(pointer, 16);
-  const int lanes = p.normed[0] || p.normed[1] ? lanes_for_head<T>(p.head_size) : ceil_div(p.head_size, kSize);
+  const int lanes = p.gains[0] || p.gains[1] ? lanes_for_head<T>(p.head_size) : ceil_div(p.head_size, kSize);
   const int row_threads = lanes * ceil_div(p.heads + 2 * p.kv_heads, kEach);
   const Grid grid{ceil_div(int64_t(p.rows) * row_threads, kThreads), kThreads};
   queue.launch(aligned ? rotary<T, true> : rotary<T, false>, grid, p, lanes, row_threads);

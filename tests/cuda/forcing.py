@@ -3,7 +3,15 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from warpnet.backends.cuda import choose_attention, choose_rows, gemm_plans, lower
+from warpnet.backends.cuda import (
+    choose_attention,
+    choose_decode,
+    choose_project,
+    choose_rows,
+    gemm_plans,
+    lower,
+    lower_decoder,
+)
 from warpnet.backends.cuda.settings import Target
 from warpnet.core.dtypes import FLOATS
 
@@ -12,6 +20,11 @@ _PLANS = {
     "choose_gemm": gemm_plans.gemm_plans,
     "choose_attention": choose_attention.attention_tiles,
     "choose_rows": choose_rows.row_plans,
+}
+_DECODER_PLANS = {
+    "choose_project": choose_project.project_plans,
+    "choose_norm": choose_project.norm_plans,
+    "choose_decode": choose_decode.decode_plans,
 }
 
 
@@ -28,6 +41,22 @@ GEMM_KERNELS = _named(
 ATTENTION_KERNELS = _named(choose_attention.attention_tiles, lambda t: [choose_attention.Attend(1, 8, 8, 1, 8, t)])
 ROW_KERNELS = _named(
     choose_rows.row_plans, lambda t: [choose_rows.Rows(family, 1, 1) for family in ("norm", "sumnorm", "softmax")]
+)
+WIDE_GEMM_KERNELS = [
+    pair
+    for pair in _named(gemm_plans.gemm_plans, lambda t: [gemm_plans.Gemm(8, 512, 512, t, wide=True)])
+    if pair[1] != "float32"
+]
+PAGED_KERNELS = _named(
+    choose_attention.attention_tiles, lambda t: [choose_attention.Attend(1, 8, 8, 1, 8, t, paged=True)]
+)
+PROJECT_KERNELS, STREAM_NORM_KERNELS, DECODE_KERNELS = (
+    [(f"{family}_{size}", dtype) for size in sizes for dtype in ("float16", "bfloat16")]
+    for family, sizes in (
+        ("project", (8, 16, "norm_1", "norm_2", "norm_4", "norm_8")),
+        ("stream_norm", (1, 2, 4, 8)),
+        ("decode_attention", (64, 128)),
+    )
 )
 
 
@@ -56,6 +85,8 @@ def forced(kernel, variant=0, blocks=None):
             plan = matching[variant % len(matching)]
             if blocks and getattr(plan, "band", 0):
                 plan = plan._replace(blocks=min(plan.blocks, blocks * plan.cluster), band=2)
+            if blocks and kernel.startswith("project"):
+                plan = plan._replace(blocks=min(plan.blocks, blocks), stages=min(plan.stages, 3))
             used.append(plan)
             return plan
 
@@ -64,5 +95,8 @@ def forced(kernel, variant=0, blocks=None):
     choosers = {name: chooser(plans, getattr(lower, name)) for name, plans in _PLANS.items()}
     if blocks:
         choosers["attention_blocks"] = lambda *_: blocks
-    with mock.patch.multiple(lower, **choosers):
+    decoders = {name: chooser(plans, getattr(lower_decoder, name)) for name, plans in _DECODER_PLANS.items()}
+    if not kernel.startswith(("project", "decode")):  # it would take the place of a GEMM and its norm
+        decoders["choose_project"] = lambda *_: None
+    with mock.patch.multiple(lower, **choosers), mock.patch.multiple(lower_decoder, **decoders):
         yield used

@@ -45,6 +45,18 @@ class Stream:
         self.work.append(partial(Stream.synchronize, *recorded))
 
 
+class Event:
+    """Marks the point at which it was last recorded."""
+
+    def __init__(self):
+        self.ptr = id(self)
+        self.recorded = None
+
+    def synchronize(self):
+        if self.recorded:
+            Stream.synchronize(*self.recorded)
+
+
 class _Owner:
     """An allocation is freed when this is collected."""
 
@@ -57,7 +69,7 @@ class EmulatedDevice:
     def __init__(self):
         self.capacity = 1 << 32
         self.graphs = []
-        self.streams = {}
+        self.streams, self._events = {}, {}
         self.current = self.new_stream()
         self._serials = itertools.count(1)
         self._blocks, self._pinned, self._sizes = {}, {}, {}
@@ -108,6 +120,26 @@ class EmulatedDevice:
         weakref.finalize(owner, self._free, self._pinned, block.ctypes.data, None)
         return np.frombuffer(owner, np.uint8)
 
+    def reserve(self, nbytes):
+        self._require_active()
+        owner = _Owner()
+        owner.address, owner.room = next(self._serials) * _SPAN, np.empty(nbytes, np.uint8)
+        self._blocks[owner.address] = owner.room[:0]
+        weakref.finalize(owner, self._free, self._blocks, owner.address, None)
+        return owner
+
+    def commit(self, reserved, nbytes):
+        self._require_active()
+        before = len(self._blocks[reserved.address])
+        if self.used + nbytes - before > self.capacity:
+            raise MemoryError(f"{nbytes} bytes")
+        reserved.room[before:nbytes] = 0xFF
+        self._blocks[reserved.address], self._sizes[reserved.address] = reserved.room[:nbytes], nbytes
+
+    def free_bytes(self):
+        self._require_active()
+        return self.capacity - self.used
+
     def _free(self, blocks, address, stream):
         """The driver waits for every stream. A pool hands the memory to the next allocation on `stream`."""
         self._sizes.pop(address, None)
@@ -141,6 +173,11 @@ class EmulatedDevice:
         self.streams[stream.ptr] = stream
         return stream
 
+    def new_event(self):
+        event = Event()
+        self._events[event.ptr] = event
+        return event
+
     def wait(self, stream):
         stream.synchronize()
 
@@ -167,5 +204,7 @@ class EmulatedDevice:
         self.graphs.append(launches)
         return partial(self.start_graph, partial(kernels.run, self.find, launches, dependent=dependent))
 
-    def start_graph(self, work, handle):
+    def start_graph(self, work, handle, event=0):
         self.streams[handle].work.append(work)
+        if event:
+            self._events[event].recorded = self.streams[handle].record()

@@ -5,11 +5,13 @@ import re
 
 import numpy as np
 
+from tests.emulated import decoder_kernels
 from tests.ops import formulas
 from warpnet.backends.cpu.activations import activate
 from warpnet.backends.cuda.launch import ACTIVATIONS, COMBINES, DTYPES, NORMS, POOLINGS
 from warpnet.core.dtypes import NUMPY
 from warpnet.core.operands import STARTS
+from warpnet.core.paging import COLUMNS, FIRST_PAGE, LENGTH, PAGE_TOKENS
 
 
 class Call:
@@ -23,6 +25,11 @@ class Call:
 
     def __getattr__(self, name):
         return 0
+
+    @property
+    def constant_reads(self):
+        """The log of what a decoder's kernel reads before it waits, if it is told that it may."""
+        return self.early_reads if self.constants else self.reads
 
     def view(self, address, shape, dtype=None, strides=None, log=None):
         dtype = NUMPY[dtype or self.dtype]
@@ -48,19 +55,35 @@ class Call:
         assert indices.min() >= 0
         return self.view(table, (int(indices.max()) + 1, width), dtype)[indices].astype(np.float64)
 
-    def spans(self):
+    def spans(self, log=None):
         """Each live sequence's first row and length, and the tokens that pooling skips."""
         if not self.table:
             return [(index * self.length, self.length) for index in range(self.count)], 0
-        table = self.view(self.table, (STARTS + self.count + 1,), "int32", log=self.early_reads).tolist()
+        log = self.early_reads if log is None else log
+        table = self.view(self.table, (STARTS + self.count + 1,), "int32", log=log).tolist()
         live, longest, skip = table[:STARTS]
         spans = [(table[at], table[at + 1] - table[at]) for at in range(STARTS, STARTS + live)]
         assert spans and all(0 <= length <= longest for _, length in spans)
         return spans, skip
 
+    def history(self, index, log):
+        """One sequence's row of the histories, and its pages."""
+        row = self.view(self.histories + 4 * COLUMNS * index, (COLUMNS,), "int32", log=log).tolist()
+        pages = self.view(self.pages + 4 * row[FIRST_PAGE], (-(-row[LENGTH] // PAGE_TOKENS),), "int32", log=log)
+        return row, pages.tolist()
 
-def _activate(call, x):
-    return activate(np.array(x, np.float32, order="C", ndmin=1), ACTIVATIONS[call.activation]).reshape(x.shape)
+    def paged(self, address, pages, begin, end, width, log=None):
+        """The rows of the places from `begin` to `end`."""
+        parts = [np.empty((0, width))]
+        for index, page in enumerate(pages):
+            first, past = max(begin - index * PAGE_TOKENS, 0), min(end - index * PAGE_TOKENS, PAGE_TOKENS)
+            if first < past:
+                start = address + (page * self.page_rows + first) * width * NUMPY[self.dtype].itemsize
+                parts.append(self.read(start, past - first, width, log=log))
+        return np.concatenate(parts)
+
+    def activated(self, x):
+        return activate(np.array(x, np.float32, order="C", ndmin=1), ACTIVATIONS[self.activation]).reshape(x.shape)
 
 
 def _softmax(x):
@@ -70,19 +93,22 @@ def _softmax(x):
 
 
 def _gemm(p):
-    hopper = re.fullmatch(r"gemm_(cooperative|pingpong|split)(_gated)?_(?:\d+x)?(\d+)", p.name)
+    hopper = re.fullmatch(r"gemm_(cooperative|pingpong|split)(_gated|_wide)?_(?:\d+x)?(\d+)", p.name)
     assert min(p.m, p.n, p.k, p.batch) > 0
     assert p.dtype == "float32" or p.x % 16 == p.weight % 16 == p.k % 8 == 0
     assert p.batch == 1 or not (hopper or "gemv" in p.name)
     assert p.m <= 8 or "gemv" not in p.name
     if hopper:
-        assert bool(hopper[2]) == p.gated and p.blocks > 0 and p.blocks % p.cluster == 0
+        assert hopper[2] == ("_gated" if p.gated else "_wide" if p.wide else None)
+        assert p.blocks > 0 and p.blocks % p.cluster == 0
     else:
         assert not (p.stats_in or p.stats_out)
     rows = p.n * (2 if p.gated else 1)
     weight = p.read(p.weight, p.batch, rows, p.k, log=p.early_reads if p.weight_is_constant else None)
     y = p.read(p.x, p.batch, p.m, p.k) @ weight.swapaxes(1, 2)
-    residual = p.read(p.residual, p.batch, p.m, p.n, absent=0)
+    assert not (p.wide and (p.activation or p.gated or p.stats_in or p.stats_out))
+    result = "float32" if p.wide else p.dtype
+    residual = p.read(p.residual, p.batch, p.m, p.n, dtype=result, absent=0)
     if p.stats_in:
         parts = p.read(p.stats_in, p.stats_in_parts, p.m, 2, dtype="float32")
         means, variances = parts[..., :1], parts[..., 1:]
@@ -92,19 +118,19 @@ def _gemm(p):
     if p.bias:
         assert not hopper or p.bias % 4 == p.vector_pitch % 2 == 0
         y += p.read(p.bias, rows // p.n, p.n, strides=(p.vector_pitch or p.n, 1)).ravel()
-    y = _activate(p, y[..., : p.n]) * (y[..., p.n :] if p.gated else 1) + residual
+    y = p.activated(y[..., : p.n]) * (y[..., p.n :] if p.gated else 1) + residual
     if p.stats_out:
         tile = int(hopper[3]) // (2 if p.gated else 1)
         chunks = y.reshape(p.m, -1, math.gcd(tile, 64)).swapaxes(0, 1).astype(np.float64)
         means = chunks.mean(-1, keepdims=True) * (NORMS[p.norm] == "layer")
         p.write(p.stats_out, np.concatenate([means, ((chunks - means) ** 2).mean(-1, keepdims=True)], -1), "float32")
         y = y * p.read(p.gain, p.n, absent=1)
-    p.write(p.out, y)
+    p.write(p.out, y, result)
 
 
 def _attention(p):
     family, largest = re.match(r"attention_([a-z]+)(\d+)", p.name).groups()
-    assert p.head_size <= int(largest) and p.blocks > 0
+    assert p.head_size <= int(largest) and p.blocks > 0 and p.name.endswith("paged") == bool(p.pages)
     if family not in ("unaligned", "simt"):
         assert p.q % 16 == p.k % 16 == p.v % 16 == p.q_pitch % 8 == p.kv_pitch % 8 == p.head_size % 8 == 0
     assert "mma" not in family or (p.scale > 0 and not p.relative_bias)
@@ -116,7 +142,13 @@ def _attention(p):
 
     for index, (start, length) in enumerate(p.spans()[0]):
         first, keys = (start, length) if p.table else (index * p.key_length, p.key_length)
-        k, v = (heads(address, first, keys, p.kv_pitch, p.kv_heads) for address in (p.k, p.v))
+        if p.pages:
+            history, pages = p.history(index, p.early_reads)
+            keys = history[LENGTH]
+            stored = (p.paged(address, pages, 0, keys, p.kv_pitch) for address in (p.k, p.v))
+            k, v = (x.reshape(keys, p.kv_heads, -1).swapaxes(0, 1).repeat(p.heads // p.kv_heads, 0) for x in stored)
+        else:
+            k, v = (heads(address, first, keys, p.kv_pitch, p.kv_heads) for address in (p.k, p.v))
         scores = heads(p.q, start, length, p.q_pitch, p.heads) @ k.swapaxes(1, 2) * p.scale
         ahead = np.arange(keys) - np.arange(keys - length, keys)[:, None]
         if p.relative_bias:
@@ -159,7 +191,7 @@ def _map(p):
     if p.combine:
         other = p.view(p.b, shape, source, p.b_strides).astype(wide) if p.b else wide(p.scalar)
         x = getattr(np, COMBINES[p.combine])(x, other)
-    p.write(p.out, _activate(p, x) if p.activation else x, p.dtype or DTYPES[p.out_dtype])
+    p.write(p.out, p.activated(x) if p.activation else x, p.dtype or DTYPES[p.out_dtype])
 
 
 def _copy(p):
@@ -173,11 +205,8 @@ def _repack(p):
     p.write(p.out, np.pad(matrices, ((0, 0), (0, 0), (0, p.pitch - p.columns))))
 
 
-def _rotary(p):
-    x = p.read(p.qkv, p.rows, p.heads, p.head_size)
-    cos, sin = np.split(p.gather(p.table, p.positions, p.rows, p.head_size, "float32"), 2, -1)
-    x[:, : p.rotated_heads] = formulas.rotary(x[:, : p.rotated_heads], cos, sin).values
-    p.write(p.out, x)
+def _clear(p):
+    p.write(p.out, np.zeros(p.count), "int32")
 
 
 def _patches(p):
@@ -187,8 +216,9 @@ def _patches(p):
 
 
 _KERNELS = {"gemv": _gemm, "norm": _rows, "sumnorm": _rows, "softmax": _rows} | {
-    function.__name__[1:]: function for function in (_gemm, _attention, _pool, _map, _copy, _repack, _rotary, _patches)
+    function.__name__[1:]: function for function in (_gemm, _attention, _pool, _map, _copy, _repack, _clear, _patches)
 }
+_KERNELS |= decoder_kernels.KERNELS
 
 
 def _overlap(some, others):
@@ -203,5 +233,5 @@ def run(find, launches, *, dependent):
         with np.errstate(all="ignore"):
             _KERNELS[call.name.partition("_")[0]](call)
         assert not _overlap(call.writes, call.reads + call.early_reads), f"{kernel} overwrites its own input"
-        assert not _overlap(just_written, call.early_reads), f"{kernel} reads too early what the last kernel writes"
-        just_written = call.writes if dependent else []
+        assert not _overlap(just_written, call.early_reads), f"{kernel} reads too early what another is writing"
+        just_written = call.writes + (just_written if call.early else []) if dependent else []

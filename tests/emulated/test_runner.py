@@ -18,9 +18,9 @@ def rows(count, seed=0):
     return np.random.default_rng(seed).integers(-99, 99, (count, 4)).astype(np.float32)
 
 
-@pytest.fixture
-def runner(backend):
-    return backend.runner(lambda factor, x: (x + 1) * factor)
+@pytest.fixture(params=[False, True], ids=["side-by-side", "ordered"])
+def runner(request, backend):
+    return backend.runner(lambda factor, x: (x + 1) * factor, ordered=request.param)
 
 
 def check(runner, count, seed=0, factor=2):
@@ -40,7 +40,8 @@ def test_results_stay_valid_and_inputs_may_be_reused(runner, count):
         assert_array_equal(result, (rows(count, seed)[: count - seed] + 1) * 2)
 
 
-def test_two_submissions_overlap_and_one_at_a_time_needs_one_lane(backend, runner):
+def test_two_submissions_overlap_and_one_at_a_time_needs_one_lane(backend):
+    runner = backend.runner(lambda factor, x: (x + 1) * factor)
     for seed in range(3):
         check(runner, SMALL, seed)
     assert len(backend.gpu.graphs) == 1
@@ -137,10 +138,10 @@ def test_a_batch_that_fits_runs_whatever_ran_before(backend, runner):
 def test_an_interrupt_while_submitting_spoils_nothing(backend, runner, count, started):
     start, interrupts = backend.gpu.start_graph, iter([False, True, False, True, True])
 
-    def start_graph(work, handle):
+    def start_graph(*arguments):
         interrupted = next(interrupts, False)
         if started or not interrupted:
-            start(work, handle)
+            start(*arguments)
         if interrupted:
             raise KeyboardInterrupt
 

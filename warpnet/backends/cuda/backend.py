@@ -8,17 +8,17 @@ import numpy as np
 
 from warpnet.backends.cuda.compiled import Replayer
 from warpnet.backends.cuda.launch import Buffer, Launch, address
-from warpnet.backends.cuda.lower import Lowering
+from warpnet.backends.cuda.lower_decoder import DecoderLowering
+from warpnet.backends.cuda.reservation import CudaReservation
 from warpnet.backends.cuda.runner import CudaRunner
 from warpnet.backends.cuda.settings import Target, allowed
+from warpnet.backends.cuda.staging import Uploader
 from warpnet.backends.cuda.strides import is_contiguous
 from warpnet.core import dtypes
-from warpnet.core.backend import Reservation
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Op
 from warpnet.core.program import Program
 from warpnet.core.tensor import Shape, Symbol, Tensor
-from warpnet.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from warpnet.backends.cuda.device import Device
@@ -36,6 +36,7 @@ class CudaBackend:
         self.name = f"cuda:{gpu.index}"
         self._multiprocessors = multiprocessors
         self._hopper = hopper
+        self._uploader = Uploader(gpu)
 
     @property
     def target(self) -> Target:
@@ -59,9 +60,8 @@ class CudaBackend:
                 self.empty(array.shape, dtypes.NAMES[array.dtype], lasting=lasting),
                 self.gpu.current_stream(),
             )
-            source = np.ascontiguousarray(array)
-            self.gpu.copy(address(tensor), source.ctypes.data, array.nbytes, stream)
-            self.gpu.wait(stream)  # the array may be pinned and change, and the tensor may be used on any stream
+            # That waits, since the array may be pinned and change, and the tensor may be used on any stream.
+            self._uploader.upload(address(tensor), np.ascontiguousarray(array), stream)
             return tensor
 
     def download(self, tensor: Tensor) -> Array:
@@ -74,7 +74,7 @@ class CudaBackend:
         return array
 
     def execute(self, op: Op) -> Tensor:
-        lowering = Lowering(self.target, in_graph=False)
+        lowering = DecoderLowering(self.target, in_graph=False)
         with self.gpu.active():
             out = self.empty(*op.check())
             lowering.add(op, out)
@@ -96,15 +96,14 @@ class CudaBackend:
         return Replayer(self, program)
 
     def runner(self, function: Callable[..., Tensor], *, ordered: bool = False) -> CudaRunner:
-        if ordered:
-            raise UnsupportedError("the GPU cannot run ordered steps; use device='cpu'")
-        return CudaRunner(self, function)
+        return CudaRunner(self, function, ordered=ordered)
 
-    def reserve(self, shape: Shape, dtype: str) -> Reservation:
-        raise UnsupportedError("the GPU cannot reserve memory for a cache; use device='cpu'")
+    def reserve(self, shape: Shape, dtype: str) -> CudaReservation:
+        return CudaReservation(self, shape, dtype)
 
     def free_bytes(self) -> int:
-        raise UnsupportedError("the GPU cannot report its free memory; use device='cpu'")
+        with self.gpu.active():
+            return self.gpu.free_bytes()
 
     def dlpack_device(self) -> tuple[int, int]:
         return _DLPACK_CUDA, self.gpu.index
@@ -121,7 +120,7 @@ class CudaBackend:
             tensor = Tensor(shape, dtypes.resolve(dtype), self, memory)
             if is_contiguous(shape, strides):
                 return tensor
-            out, lowering = self.empty(shape, tensor.dtype), Lowering(self.target, in_graph=False)
+            out, lowering = self.empty(shape, tensor.dtype), DecoderLowering(self.target, in_graph=False)
             lowering.add_strided(out, tensor, strides)
             self._launch(lowering.launches)
             return out

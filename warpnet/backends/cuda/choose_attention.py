@@ -20,6 +20,7 @@ class Attend(NamedTuple):
     window: int = 0
     biased: bool = False  # a relative bias, or a scale that is not positive
     aligned: bool = True  # every head starts on 16 bytes
+    paged: bool = False  # the keys and values are in a decoder's cache
 
 
 class AttentionTile(NamedTuple):
@@ -28,10 +29,11 @@ class AttentionTile(NamedTuple):
     queries: int
     keys: int
     blocks_per_sm: int
+    paged: bool = False
 
     @property
     def kernel(self) -> str:
-        return f"attention_{self.family}{self.size}_{self.queries}x{self.keys}"
+        return f"attention_{self.family}{self.size}_{self.queries}x{self.keys}" + "_paged" * self.paged
 
 
 TILES = tuple(
@@ -57,6 +59,15 @@ TILES = tuple(
         ("unaligned", 32, 64, 64, 3),
         ("unaligned", 128, 64, 32, 2),
         ("simt", 128, 16, 32, 4),
+        ("wgmma", 64, 64, 64, 3, True),
+        ("wgmma", 64, 128, 128, 1, True),
+        ("wgmma", 96, 128, 128, 1, True),
+        ("wgmma", 128, 64, 64, 2, True),
+        ("wgmma", 128, 128, 128, 1, True),
+        ("mma", 64, 64, 64, 3, True),
+        ("mma", 128, 64, 64, 2, True),
+        ("unaligned", 128, 64, 32, 2, True),
+        ("simt", 128, 16, 32, 4, True),
     )
 )
 
@@ -72,7 +83,9 @@ def attention_tiles(problem: Attend, target: Target) -> list[AttentionTile]:
     }
     if problem.dtype == "float32":
         usable = {"simt": True}
-    return [tile for tile in TILES if usable.get(tile.family) and tile.size >= problem.size]
+    return [
+        tile for tile in TILES if usable.get(tile.family) and tile.size >= problem.size and tile.paged == problem.paged
+    ]
 
 
 def _cost(tile: AttentionTile, problem: Attend, target: Target) -> float:

@@ -65,14 +65,33 @@ class Device:
         memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes, runtime.hostAllocPortable), 0)
         return np.frombuffer(memory, np.uint8, nbytes)
 
+    def reserve(self, nbytes: int) -> Any:
+        """A range of addresses without memory, which starts at its `address` and lives as long as the object."""
+        return self._kernels.Reservation(self.index, nbytes)
+
+    def commit(self, reserved: Any, nbytes: int) -> None:
+        """Give memory to at least the first `nbytes` of a range."""
+        try:
+            reserved.commit(nbytes)
+        except MemoryError:
+            cupy.get_default_memory_pool().free_all_blocks()
+            reserved.commit(nbytes)
+
+    def free_bytes(self) -> int:
+        """What the driver has left, and what the pool would give back to it."""
+        return int(runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())
+
     def current_stream(self) -> Any:
         return cupy.cuda.get_current_stream()
 
     def new_stream(self) -> Any:
         return cupy.cuda.Stream(non_blocking=True)
 
+    def new_event(self) -> Any:
+        return cupy.cuda.Event(disable_timing=True)
+
     def wait(self, stream: Any) -> None:
-        """Block until `stream` has finished its work."""
+        """Block until a stream has finished its work, or an event has been reached."""
         try:
             stream.synchronize()
         except RuntimeError as error:
@@ -86,9 +105,9 @@ class Device:
     def launch(self, launches: Sequence[Bound], stream: Any) -> None:
         self._kernels.launch(self.index, launches, stream.ptr)
 
-    def graph(self, launches: Sequence[Bound], dependent: bool) -> Callable[[int], None]:
-        """A function that runs `launches` as one CUDA graph on the stream with the given handle."""
-        launch: Callable[[int], None] = self._kernels.Graph(self.index, launches, dependent).launch
+    def graph(self, launches: Sequence[Bound], dependent: bool) -> Callable[..., None]:
+        """A function that runs `launches` as one CUDA graph, on a stream's handle, then records an event's if given."""
+        launch: Callable[..., None] = self._kernels.Graph(self.index, launches, dependent).launch
         return launch
 
     def lend(self, buffer: Buffer, address: int, shape: Shape, dtype: str, options: dict[str, Any]) -> Any:

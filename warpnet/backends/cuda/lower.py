@@ -11,22 +11,27 @@ from warpnet.backends.cuda.choose_gemm import choose_gemm
 from warpnet.backends.cuda.choose_rows import Rows, choose_rows
 from warpnet.backends.cuda.fold import FoldedLinear
 from warpnet.backends.cuda.gemm_plans import Gemm, ceil_div
-from warpnet.backends.cuda.launch import Launch, is_aligned, is_constant, shifted
+from warpnet.backends.cuda.launch import Launch, is_aligned, is_constant, scratch, shifted
 from warpnet.backends.cuda.settings import Target
 from warpnet.backends.cuda.strides import broadcast_strides, merge_axes
 from warpnet.core import dtypes, ops
-from warpnet.core.operands import Norm, Sequences
+from warpnet.core.operands import MAX_HEAD_SIZE, Heads, Norm, Rotation, Sequences
 from warpnet.core.tensor import Shape, Symbol, Tensor
 from warpnet.errors import UnsupportedError
 
 
-def _scratch(like: Tensor, shape: Shape, dtype: str | None = None) -> Tensor:
-    dtype = dtype or like.dtype
-    return Tensor(shape, dtype, like._backend, Symbol(math.prod(shape) * dtypes.NUMPY[dtype].itemsize, []))
-
-
 def _sequence_params(sequences: Sequences, rows: int) -> dict[str, Any]:
     return {"table": sequences.table, "count": sequences.count, "length": rows // sequences.count}
+
+
+def rotary_params(qkv: Tensor, heads: Heads, rotation: Rotation | None) -> dict[str, Any]:
+    """The fields of `RotaryParams` that say what to read and how to rotate it."""
+    norms = (rotation.query_norm, rotation.key_norm) if rotation else ()
+    params: dict[str, Any] = {"qkv": qkv, "rows": qkv.shape[0], "head_size": heads.size}
+    params.update(heads=heads.count, kv_heads=heads.kv_count, rotated=rotation.table.shape[1] if rotation else 0)
+    params.update(positions=rotation and rotation.positions, angles=rotation and rotation.table)
+    params.update(gains=tuple(norm.weight if norm else 0 for norm in norms))
+    return params | {"eps": tuple(float(norm.eps) if norm else 0.0 for norm in norms)}
 
 
 class Lowering:
@@ -69,7 +74,7 @@ class Lowering:
         pitch = k if wide else ceil_div(k, 8) * 8
         if k and pitch == k and (wide or is_aligned(matrix)) and not (transposed and rows > 1):
             return matrix.reshape(batch, rows, k)
-        out = _scratch(matrix, (batch, rows, pitch or 8))
+        out = scratch(matrix, (batch, rows, pitch or 8))
         sizes = {"batch": batch, "rows": rows, "columns": k, "pitch": pitch or 8, "transposed": transposed}
         self._emit("repack", out.dtype, out=out, **{"in": matrix}, **sizes)
         return out
@@ -99,7 +104,7 @@ class Lowering:
             params.update(stats_in=statistics, stats_in_parts=statistics.shape[0], shift=fold.shift)
             params.update(stats_scale_residual=fold.takes_residual, eps=float(fold.takes.eps))
         if fold.feeds:
-            statistics = self._statistics[out._memory] = _scratch(out, (n // plan.chunk, m, 2), "float32")
+            statistics = self._statistics[out._memory] = scratch(out, (n // plan.chunk, m, 2), "float32")
             params.update(stats_out=statistics, gain=fold.feeds.weight, norm=enums.NORMS.index(fold.feeds.kind))
         self._emit(plan.kernel, dtype, **params)
 
@@ -125,7 +130,7 @@ class Lowering:
     def _broadcast(self, tensor: Tensor, shape: Shape) -> Tensor:
         if tensor.size == math.prod(shape):
             return tensor
-        out = _scratch(tensor, shape)
+        out = scratch(tensor, shape)
         self.add_strided(out, tensor, broadcast_strides(tensor.shape, shape))
         return out
 
@@ -163,9 +168,10 @@ class Lowering:
 
     @_lower.register
     def _embed(self, op: ops.Embed, out: Tensor) -> None:
-        if out.dtype != op.lookups[0][0].dtype:
-            raise UnsupportedError("the GPU cannot embed 16-bit tables in float32; use device='cpu'")
         tables, ids = zip(*op.lookups, strict=True)
+        if out.dtype != tables[0].dtype:
+            rows, width = ids[0].size, out.shape[-1]
+            return self._emit("stream_embed", tables[0].dtype, sources=tables, ids=ids, out=out, rows=rows, width=width)
         self._rows("norm" if len(tables) == 1 else "sumnorm", out, op.norm, sources=tables, ids=ids)
 
     @_lower.register
@@ -178,28 +184,23 @@ class Lowering:
         biased = op.relative_bias is not None or scale < 1e-30
         sizes = (count, ceil_div(rows, count), ceil_div(key_rows, count), heads.count, heads.size)
         problem = Attend(*sizes, out.dtype, op.causal, window, biased, aligned)
-        tile = choose_attention(problem, self._target)
         params = _sequence_params(op.sequences, rows)
-        params.update(q=q, k=k, v=v, out=out, q_pitch=q_pitch, kv_pitch=kv_pitch, key_length=key_rows // count)
-        params.update(backwards=self._turn())
-        params.update(heads=heads.count, kv_heads=heads.kv_count, head_size=heads.size)
-        params.update(
-            scale=scale, causal=op.causal, window=window, blocks=attention_blocks(tile, problem, self._target)
-        )
+        params.update(q=q, k=k, v=v, q_pitch=q_pitch, kv_pitch=kv_pitch, key_length=key_rows // count, scale=scale)
         if op.relative_bias is not None:
             params.update(relative_bias=op.relative_bias, bias_reach=op.relative_bias.shape[1] // 2)
-        self._emit(tile.kernel, out.dtype, **params)
+        self._attend(problem, heads, out, **params)
+
+    def _attend(self, problem: Attend, heads: Heads, out: Tensor, **params: Any) -> None:
+        tile = choose_attention(problem, self._target)
+        params.update(out=out, heads=heads.count, kv_heads=heads.kv_count, head_size=heads.size, backwards=self._turn())
+        params.update(causal=problem.causal, window=problem.window)
+        self._emit(tile.kernel, out.dtype, blocks=attention_blocks(tile, problem, self._target), **params)
 
     @_lower.register
     def _rotary(self, op: ops.Rotary, out: Tensor) -> None:
-        positions, table = op.rotation.positions, op.rotation.table
-        if op.rotation.query_norm or op.rotation.key_norm or table.shape[1] != op.heads.size:
-            raise UnsupportedError("the GPU rotates only whole heads, without norms; use device='cpu'")
-        rotated = op.heads.count + op.heads.kv_count
-        sizes = {"heads": rotated + op.heads.kv_count, "rotated_heads": rotated, "head_size": op.heads.size}
-        self._emit(
-            "rotary", out.dtype, qkv=op.qkv, positions=positions, table=table, out=out, rows=out.shape[0], **sizes
-        )
+        if (op.rotation.query_norm or op.rotation.key_norm) and op.heads.size > MAX_HEAD_SIZE:
+            raise UnsupportedError(f"rotary: the GPU normalises heads of up to {MAX_HEAD_SIZE}, not {op.heads.size}")
+        self._emit("rotary", out.dtype, out=out, **rotary_params(op.qkv, op.heads, op.rotation))
 
     @_lower.register
     def _pool(self, op: ops.Pool, out: Tensor) -> None:

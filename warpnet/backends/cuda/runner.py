@@ -3,23 +3,22 @@
 There are two lanes, each a stream with its own arena, pinned memory and graphs. One lane's upload and download thus
 run under the other's kernels, and no event is needed between them. The second lane is set up only once submissions
 overlap.
+
+The lanes of an ordered runner share one stream and arena instead, and each has an event that marks its graph's end.
 """
 
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
 
 from warpnet.backends.cuda.arena import aligned
 from warpnet.backends.cuda.compiled import Compiled, compile_program
 from warpnet.backends.cuda.fold import NormFolder
-from warpnet.backends.cuda.launch import Buffer, address, is_constant
+from warpnet.backends.cuda.launch import Buffer, Launch, address, is_constant
 from warpnet.backends.cuda.probe import require_same_process
 from warpnet.backends.cuda.settings import allowed
+from warpnet.backends.cuda.staging import stage
 from warpnet.core import dtypes
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Map
@@ -32,7 +31,6 @@ if TYPE_CHECKING:
     from warpnet.backends.cuda.device import Device
 
 _MAX_GRAPHS = 256
-_COPIERS, _COPIER_BYTES = 6, 1 << 20
 # Up to this many bytes, the graph's own kernels read the input from pinned memory and write the output to it.
 # That saves two calls and two hand-overs to the copy engine, which dominate a small batch's transfers.
 _DIRECT_BYTES = 256 * 1024
@@ -46,7 +44,7 @@ class _Plan(NamedTuple):
 
 
 class _Graph(NamedTuple):
-    launch: Callable[[int], None]
+    launch: Callable[..., None]
     inputs: list[Array]  # views of pinned memory, as is the output
     output: Array
     upload: tuple[int, int, int] | None  # to, from and bytes, unless the graph does it
@@ -57,9 +55,9 @@ class _Graph(NamedTuple):
 class _Pending:
     """An output that lies in a lane's pinned memory until its owner, or the lane's next submission, moves it out."""
 
-    def __init__(self, device: "Device", stream: Any, output: Array) -> None:
+    def __init__(self, device: "Device", end: Any, output: Array) -> None:
         self._device = device
-        self._stream = stream
+        self._end = end  # a stream or an event
         self._output = output
         self._lock = threading.Lock()
         self.collected = False
@@ -67,29 +65,10 @@ class _Pending:
     def result(self) -> Array:
         with self._lock:
             if not self.collected:
-                self._device.wait(self._stream)
+                self._device.wait(self._end)
                 self._output = self._output.copy()
                 self.collected = True
         return self._output
-
-
-@cache
-def _copiers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_COPIERS - 1, "warpnet-copy")
-
-
-def _stage(staged: Array, array: Array) -> None:
-    """Copy into pinned memory. One core takes a millisecond over a batch of images, so several share that."""
-    if array.nbytes < 2 * _COPIER_BYTES:
-        staged[...] = array
-        return
-    count = min(_COPIERS, array.nbytes // _COPIER_BYTES)
-    own, *others = zip(np.array_split(staged.reshape(-1), count), np.array_split(array.reshape(-1), count), strict=True)
-    copies = [_copiers().submit(np.copyto, *pair) for pair in others]
-    try:
-        np.copyto(*own)
-    finally:
-        wait(copies)
 
 
 def _remember(recent: "OrderedDict[Hashable, Any]", key: Hashable, value: Any) -> None:
@@ -98,53 +77,80 @@ def _remember(recent: "OrderedDict[Hashable, Any]", key: Hashable, value: Any) -
         recent.popitem(last=False)
 
 
-class _Lane:
-    """A graph keeps the memory that it was built on. Memory grows by doubling, so the old blocks add under half."""
+def _may_follow_upload(launch: Launch) -> bool:
+    """Most kernels that take a table of sequences read it before they wait, so the one before must not write it."""
+    return launch.params.get("table") is None or launch.kernel == "recall"
+
+
+def _may_store_to_host(launch: Launch, output: Tensor) -> bool:
+    """Only plain stores may go to the host: those of sampling, and all that give float32."""
+    plain = output.dtype == "float32" or launch.kernel == "sample_pick"
+    return plain and launch.params["out"]._memory is output._memory
+
+
+class _Workspace:
+    """A stream and its arena. A graph keeps the memory that it was built on. That grows by doubling, so the old blocks
+    add under half."""
 
     def __init__(self, device: "Device") -> None:
+        self.stream = device.new_stream()
+        self.arena, self._nbytes = Buffer(0, None), 0
+        self.users: list[OrderedDict[Hashable, _Graph]] = []
+        self._device = device
+
+    def make_room(self, nbytes: int) -> None:
+        if nbytes <= self._nbytes:
+            return
+        try:
+            self._replace(max(nbytes, 2 * self._nbytes))
+        except OutOfMemoryError:  # it may still fit without room to spare, and without the older graphs
+            for graphs in self.users:
+                graphs.clear()
+            self.arena, self._nbytes = Buffer(0, None), 0
+            self._replace(nbytes)
+
+    def _replace(self, nbytes: int) -> None:
+        with self._device.active():
+            self.arena, self._nbytes = self._device.allocate(nbytes, lasting=True), nbytes
+
+
+class _Lane:
+    """Pinned memory for one submission, and the graphs that use it."""
+
+    def __init__(self, device: "Device", workspace: _Workspace, *, shared: bool) -> None:
         self.graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
         self.pending: _Pending | None = None
-        self.stream = device.new_stream()
+        self.workspace, self.stream = workspace, workspace.stream
+        self.event = device.new_event() if shared else None
         self._device = device
-        self._arena, self._arena_bytes = Buffer(0, None), 0
         self._pinned = device.allocate_pinned(_DIRECT_BYTES)
+        workspace.users.append(self.graphs)
 
     def build(self, plan: _Plan) -> _Graph:
         device, (launches, arena), output = self._device, plan.compiled, plan.output
         in_bytes = sum(aligned(tensor.nbytes) for tensor in plan.inputs)
-        if arena.nbytes > self._arena_bytes:
-            try:
-                self._replace_arena(max(arena.nbytes, 2 * self._arena_bytes))
-            except OutOfMemoryError:  # it may still fit without room to spare, and without the older graphs
-                self.graphs.clear()
-                self._arena, self._arena_bytes = Buffer(0, None), 0
-                self._replace_arena(arena.nbytes)
+        self.workspace.make_room(arena.nbytes)
+        memory = self.workspace.arena
         if (needed := in_bytes + output._memory.nbytes) > self._pinned.nbytes:
             self._pinned = device.allocate_pinned(max(needed, 2 * self._pinned.nbytes))
-        pinned, placed = self._pinned.ctypes.data, arena.at(self._arena.address)
+        pinned, placed = self._pinned.ctypes.data, arena.at(memory.address)
 
-        # Kernels read a table of sequences before they wait, so the kernel just before them must not write it.
-        direct_in = 0 < in_bytes <= _DIRECT_BYTES and bool(launches) and launches[0].params.get("table") is None
-        # Only plain stores may go to the host: those of pooling, of a norm and of the float32 kernels.
-        direct_out = output.dtype == "float32" and output._memory.nbytes <= _DIRECT_BYTES and bool(launches)
-        direct_out = direct_out and launches[-1].params["out"]._memory is output._memory
+        direct_in = 0 < in_bytes <= _DIRECT_BYTES and bool(launches) and _may_follow_upload(launches[0])
+        direct_out = output._memory.nbytes <= _DIRECT_BYTES and bool(launches)
+        direct_out = direct_out and _may_store_to_host(launches[-1], output)
         if direct_out:
             placed[output._memory] = pinned + in_bytes
         bound = [launch.bind(placed) for launch in launches]
         if direct_in:
-            bound.insert(0, ("copy", {"a": pinned, "out": self._arena.address, "count": in_bytes // 16}))
+            bound.insert(0, ("copy", {"a": pinned, "out": memory.address, "count": in_bytes // 16}))
         return _Graph(
             device.graph(bound, plan.dependent),
             [self._view(tensor, arena.offsets[tensor._memory]) for tensor in plan.inputs],
             self._view(output, address(output, {output._memory: in_bytes})),
-            None if direct_in else (self._arena.address, pinned, in_bytes),
+            None if direct_in else (memory.address, pinned, in_bytes),
             None if direct_out else address(output, placed),
-            (self._arena, plan),
+            (memory, plan),
         )
-
-    def _replace_arena(self, nbytes: int) -> None:
-        with self._device.active():
-            self._arena, self._arena_bytes = self._device.allocate(nbytes, lasting=True), nbytes
 
     def _view(self, tensor: Tensor, start: int) -> Array:
         return self._pinned[start : start + tensor.nbytes].view(dtypes.NUMPY[tensor.dtype]).reshape(tensor.shape)
@@ -153,9 +159,10 @@ class _Lane:
 class CudaRunner:
     """The `Runner` of a GPU."""
 
-    def __init__(self, backend: "CudaBackend", function: Callable[..., Tensor]) -> None:
+    def __init__(self, backend: "CudaBackend", function: Callable[..., Tensor], *, ordered: bool = False) -> None:
         self._backend = backend
         self._function = function
+        self._ordered = ordered
         self._folder = NormFolder()
         self._plans: OrderedDict[Hashable, _Plan] = OrderedDict()
         self._lanes: list[_Lane] = []
@@ -175,20 +182,22 @@ class CudaRunner:
                 _remember(lane.graphs, key, graph)
             lane.graphs.move_to_end(key)
             for staged, array in zip(graph.inputs, arrays, strict=True):
-                _stage(staged, array)
+                stage(staged, array)
             output = graph.output[:rows]
             # Noted before the launch, so that after an interrupt the lane still waits before reusing its memory.
-            pending = lane.pending = _Pending(device, lane.stream, output)
-            self._start(graph, output, lane.stream)
+            direct = graph.upload is None and graph.download is None
+            pending = lane.pending = _Pending(device, lane.event if direct and lane.event else lane.stream, output)
+            if direct:
+                try:
+                    graph.launch(lane.stream.ptr, lane.event.ptr if lane.event else 0)
+                except (RuntimeError, MemoryError) as error:
+                    raise device.explain(error) from error
+            else:
+                self._start_with_copies(graph, output, lane.stream)
         return pending
 
-    def _start(self, graph: _Graph, output: Array, stream: Any) -> None:
+    def _start_with_copies(self, graph: _Graph, output: Array, stream: Any) -> None:
         device = self._backend.gpu
-        if graph.upload is None and graph.download is None:
-            try:
-                return graph.launch(stream.ptr)
-            except (RuntimeError, MemoryError) as error:
-                raise device.explain(error) from error
         with device.active():
             if graph.upload:
                 device.copy(*graph.upload, stream)
@@ -203,8 +212,10 @@ class CudaRunner:
                 break
         else:
             if len(self._lanes) < 2:
-                with self._backend.gpu.active():
-                    self._lanes.append(lane := _Lane(self._backend.gpu))
+                device = self._backend.gpu
+                with device.active():
+                    workspace = self._lanes[0].workspace if self._ordered and self._lanes else _Workspace(device)
+                    self._lanes.append(lane := _Lane(device, workspace, shared=self._ordered))
             else:
                 lane = self._lanes[self._lanes[0] is self._latest]
                 if lane.pending:

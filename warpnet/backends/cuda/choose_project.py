@@ -1,0 +1,126 @@
+"""Schedules the projection of a few rows by csrc/decode/project.cu, and the norm of the float32 stream."""
+
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+from warpnet.backends.cuda.gemm_plans import HALF_SHARED_BYTES, ceil_div
+from warpnet.backends.cuda.settings import Target
+
+PORTABLE_SHARED_BYTES = 99 * 1024
+_MAX_ROWS, _MAX_STAGES, _STEP, _NORM_THREADS = 16, 16, 32, 256
+_LEAST_RING_BYTES = 48 * 1024  # with less in flight on each SM, a GEMM reads the weight faster
+
+
+class Projection(NamedTuple):
+    """A problem with a 16-bit weight. `n` counts output columns, and `normed` asks for the norm to be included."""
+
+    m: int
+    n: int
+    k: int
+    gated: bool = False
+    normed: bool = False
+
+
+class NormPlan(NamedTuple):
+    """`threads` threads hold a row of the stream, each `vectors` vectors of four."""
+
+    vectors: int
+    threads: int
+
+    @property
+    def kernel(self) -> str:
+        return f"stream_norm_{self.vectors}"
+
+
+class ProjectPlan(NamedTuple):
+    """A kernel, and the schedule fields of its params."""
+
+    kernel: str
+    row_threads: int
+    blocks: int
+    tile_columns: int
+    chunk: int
+    stages: int
+
+
+def norm_plans(width: int, _: Target) -> list[NormPlan]:
+    """Every way to hold a row, those with the fewest vectors first; none if it is too wide or not whole vectors."""
+    plans = [NormPlan(*shape) for shape in product((1, 2, 4, 8), (32, 64, 128, _NORM_THREADS))]
+    return [plan for plan in plans if width % 4 == 0 and 0 < width <= 4 * plan.vectors * plan.threads]
+
+
+def choose_norm(width: int, target: Target) -> NormPlan | None:
+    """The plan of a norm that is a launch of its own."""
+    return next(iter(norm_plans(width, target)), None)
+
+
+def _pitch(elements: int) -> int:
+    return ceil_div(elements, 64) * 128 + 64
+
+
+def shared_bytes(problem: Projection, tile_columns: int, chunk: int, stages: int) -> int:
+    """`Layout` in csrc/decode/project.cu."""
+    before_ring = ceil_div(512 + problem.m * (2 * 72 * 4 + _pitch(problem.k)), 128) * 128
+    return before_ring + stages * (tile_columns << problem.gated) * _pitch(chunk)
+
+
+def _kernel(problem: Projection, target: Target) -> tuple[str, int] | None:
+    """The kernel that can run `problem`, and the threads that share a row's norm."""
+    if not (problem.m <= _MAX_ROWS and problem.k > 0 and problem.k % _STEP == 0):
+        return None
+    if not problem.normed:
+        return "project_8" if problem.m <= 8 else "project_16", 0
+    fitting = (plan for plan in norm_plans(problem.k, target) if plan.threads * problem.m <= _NORM_THREADS)
+    return next(((f"project_norm_{plan.vectors}", plan.threads) for plan in fitting), None)
+
+
+def schedule(
+    problem: Projection, target: Target, tile_rows: int, stage_bytes: int, blocks: int, most_bytes: int | None = None
+) -> ProjectPlan | None:
+    """The plan with even tiles and stages of at most these sizes, and the deepest ring that is of use and fits."""
+    if not (kernel := _kernel(problem, target)):
+        return None
+    blocks = min(blocks, problem.n)
+    each, steps = ceil_div(problem.n, blocks), problem.k // _STEP
+    tiles = ceil_div(each, tile_rows >> problem.gated)
+    columns = ceil_div(each, tiles)
+    most_steps = max(stage_bytes // (2 * _STEP * columns << problem.gated), 1)
+    if most_steps < steps:  # eight warps share a chunk's steps, and whole lines of memory are best
+        most_steps -= most_steps % 8 if most_steps > 8 else 0
+        most_steps = min(most_steps, ceil_div(steps, 8 * ceil_div(steps, most_steps)) * 8)
+    chunk = _STEP * min(most_steps, steps)
+    wanted, fixed = tiles * ceil_div(problem.k, chunk), shared_bytes(problem, columns, chunk, 0)
+    room = (most_bytes or (HALF_SHARED_BYTES if target.hopper else PORTABLE_SHARED_BYTES)) - fixed
+    stages = min(room // (shared_bytes(problem, columns, chunk, 1) - fixed), wanted, _MAX_STAGES)
+    return ProjectPlan(*kernel, blocks, columns, chunk, stages) if stages >= min(wanted, 2) else None
+
+
+def project_plans(problem: Projection, target: Target) -> list[ProjectPlan]:
+    """A spread of plans that give the right answer."""
+    sms = target.multiprocessors
+    options = product((8, 16, 32), (8 << 10, 16 << 10, 24 << 10, 32 << 10, 48 << 10), (sms, sms // 2, 2 * sms))
+    return list(dict.fromkeys(filter(None, (schedule(problem, target, *option) for option in options))))
+
+
+@lru_cache(maxsize=4096)
+def choose_project(problem: Projection, target: Target) -> ProjectPlan | None:
+    """The plan that should be fastest, or None if a GEMM is better or the only way."""
+    sms = target.multiprocessors
+    rows = ceil_div(problem.n, sms) << problem.gated
+    weight_bytes = 2 * problem.k * rows
+    budget = HALF_SHARED_BYTES if target.hopper else PORTABLE_SHARED_BYTES
+    room = budget - shared_bytes(problem, 0, 0, 0)
+    if room < min(weight_bytes, _LEAST_RING_BYTES):
+        return None
+    # Each tile and each stage adds to the path after the wait, which is what counts while a block's share fits.
+    # Beyond that, long runs of each row are what memory and the copy engine like.
+    if weight_bytes <= 48 << 10:
+        options = [(32, 48 << 10)]
+    elif weight_bytes <= room:
+        options = [(32, 32 << 10)]
+    else:
+        options = [
+            (8 if problem.k >= 2048 else 16 if problem.k >= 512 else 32, 24 << 10 if problem.k < 2048 else 16 << 10)
+        ]
+    return next(filter(None, (schedule(problem, target, *option, sms) for option in [*options, (8, 16 << 10)])), None)
