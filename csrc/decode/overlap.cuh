@@ -10,6 +10,10 @@
 
 namespace warpnet {
 
+// A kernel that asks for any dynamic shared memory gets the SM's largest carve-out. With a smaller one, its neighbours
+// could not start beside it.
+constexpr int kNominalSharedBytes = 16;
+
 // Comes before anything is read.
 DEVICE void begin_overlap(const OverlapParams& p) {
   if (!p.constants) wait_for_previous_kernel();

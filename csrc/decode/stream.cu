@@ -10,6 +10,7 @@ constexpr int kEmbedThreads = 128;
 // A thread takes one vector of a row.
 template <class T>
 __global__ void __launch_bounds__(kEmbedThreads) stream_embed(const RowParams p) {
+  begin_overlap({true, p.early});
   const int across = ceil_div(p.width, 8);
   const int64_t index = int64_t(blockIdx.x) * kEmbedThreads + threadIdx.x, row = index / across;
   const int first = (index - row * across) * 8;
@@ -46,7 +47,8 @@ __global__ void __launch_bounds__(kNormThreads, kVectors > 4 ? 2 : 4)
 
 template <class T, int kVectors>
 void launch_norm(const ProjectParams& p, Queue& queue) {
-  queue.launch(stream_norm<T, kVectors>, {ceil_div(p.m, kNormThreads / p.row_threads), kNormThreads}, p);
+  queue.launch(stream_norm<T, kVectors>,
+               {ceil_div(p.m, kNormThreads / p.row_threads), kNormThreads, kNominalSharedBytes}, p);
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
@@ -57,7 +59,8 @@ const bool registered = for_each_type<half, bfloat16>([](auto value) {
   add_launcher<T>("stream_norm_8", launch_norm<T, 8>);
   add_launcher<T>(
       "stream_embed", +[](const RowParams& p, Queue& queue) {
-        queue.launch(stream_embed<T>, {ceil_div(p.rows * ceil_div(p.width, 8), kEmbedThreads), kEmbedThreads}, p);
+        queue.launch(stream_embed<T>,
+                     {ceil_div(p.rows * ceil_div(p.width, 8), kEmbedThreads), kEmbedThreads, kNominalSharedBytes}, p);
       });
 });
 

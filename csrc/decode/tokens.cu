@@ -287,13 +287,15 @@ __global__ void __launch_bounds__(kPickThreads, 1) sample_pick(const TokenParams
 }
 
 const bool registered = [] {
-  launchers()["recall"] =
-      +[](const TokenParams& p, Queue& queue) { queue.launch(recall, {ceil_div(p.rows, kThreads), kThreads}, p); };
-  launchers()["sample_scan"] = +[](const TokenParams& p, Queue& queue) {
-    queue.launch(sample_scan, {int64_t(p.rows) * ceil_div(p.vocab, kBlockLogits), kThreads}, p);
+  launchers()["recall"] = +[](const TokenParams& p, Queue& queue) {
+    queue.launch(recall, {ceil_div(p.rows, kThreads), kThreads, kNominalSharedBytes}, p);
   };
-  launchers()["sample_pick"] =
-      +[](const TokenParams& p, Queue& queue) { queue.launch(sample_pick, {p.rows, kPickThreads}, p); };
+  launchers()["sample_scan"] = +[](const TokenParams& p, Queue& queue) {
+    queue.launch(sample_scan, {int64_t(p.rows) * ceil_div(p.vocab, kBlockLogits), kThreads, kNominalSharedBytes}, p);
+  };
+  launchers()["sample_pick"] = +[](const TokenParams& p, Queue& queue) {
+    queue.launch(sample_pick, {p.rows, kPickThreads, kNominalSharedBytes}, p);
+  };
   return true;
 }();
 

@@ -60,16 +60,6 @@ DEVICE void finish_tile(const GemmParams& p, const TileGrid<C::kSide, C::kSide>&
     float values[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] = sum[i] + gate_bias[i];
-    if (p.wide) {
-#pragma unroll
-      for (int i = 0; i < 8; i += 4) {
-        const float* residual = static_cast<const float*>(p.residual);
-        const auto more = residual ? Vector<float>::load(residual + offset, column + i, p.n) : Vector<float>{};
-        Vector<float>::from({values[i] + more[0], values[i + 1] + more[1], values[i + 2] + more[2], values[i + 3] + more[3]})
-            .store(static_cast<float*>(p.out) + offset, column + i, p.n);
-      }
-      continue;
-    }
     activate<T>(p.activation, values);
     if (p.gated) {
 #pragma unroll
@@ -81,6 +71,23 @@ DEVICE void finish_tile(const GemmParams& p, const TileGrid<C::kSide, C::kSide>&
       for (int i = 0; i < 8; ++i) values[i] += residual[i];
     }
     Vector<T>::from(values).store(static_cast<T*>(p.out) + offset, column, p.n);
+  }
+}
+
+template <class T, class C>
+DEVICE void finish_wide_tile(const GemmParams& p, const TileGrid<C::kSide, C::kSide>& tile, const float* sums) {
+  constexpr int kAcross = C::kSide / 4;
+  const int within = threadIdx.x % kAcross * 4, column = tile.column + within;
+  if (column >= p.n) return;
+  const auto bias = p.bias ? Vector<T>::load(static_cast<const T*>(p.bias), column, p.n) : Vector<T>{};
+  for (int r = threadIdx.x / kAcross; r < min(C::kSide, p.m - tile.row); r += C::kThreads / kAcross) {
+    const int64_t offset = (int64_t(tile.product) * p.m + tile.row + r) * p.n;
+    const float* residual = static_cast<const float*>(p.residual);
+    const auto added = residual ? Vector<float>::load(residual + offset, column, p.n) : Vector<float>{};
+    float values[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = sums[r * C::kSumPitch + within + i] + bias[i] + added[i];
+    Vector<float>::from(values).store(static_cast<float*>(p.out) + offset, column, p.n);
   }
 }
 
@@ -168,6 +175,7 @@ __global__ void __launch_bounds__(C::kThreads, 2) gemm_wmma(const GemmParams p) 
     }
   }
   __syncthreads();
+  if (p.wide) return finish_wide_tile<T, C>(p, tile, staged);
   finish_tile<T, C>(p, tile, staged);
 }
 

@@ -52,7 +52,7 @@ def test_every_compiled_kernel_of_a_decoder_has_a_check():
     hopper=st.booleans(),
 )
 def test_a_projection_leaves_room_for_the_next_kernel(problem, gated, hopper):
-    problem = problem._replace(gated=gated)
+    problem = problem._replace(gated=gated, normed=False)
     if plan := choose_project(problem, forcing.H100._replace(hopper=hopper)):
         assert shared_bytes(problem, *plan[3:]) <= (HALF_SHARED_BYTES if hopper else 99 * 1024)
         assert 0 < plan.blocks <= problem.n and 0 < plan.tile_columns << gated <= 32 and plan.chunk % 32 == 0

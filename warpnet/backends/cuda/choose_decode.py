@@ -12,6 +12,7 @@ from warpnet.core.paging import PAGE_TOKENS
 GROUP = 8  # the most query heads that a block serves
 _SLICE = 16  # keys that a warp takes at a time
 _UNSPLIT_KEYS = 512  # up to here one block is quicker than several and their merger
+_LONG_KEYS = 1024
 
 
 class Decode(NamedTuple):
@@ -70,4 +71,9 @@ def choose_decode(problem: Decode, target: Target) -> DecodePlan:
     keys = min(problem.pages * PAGE_TOKENS, problem.window or 1 << 31)
     if keys <= _UNSPLIT_KEYS:
         return plan
-    return plan._replace(splits=max(min(sms // problem.blocks, ceil_div(keys, _SLICE * plan.least_slices), 32), 1))
+    if problem.blocks <= sms // 2:
+        return plan._replace(splits=min(sms // problem.blocks, ceil_div(keys, _SLICE * plan.least_slices), 32))
+    # The card is full, but a history far longer than the rest would be left to finish alone. A split that no history
+    # reaches still takes a moment, so they are kept for steps with pages enough for several long ones.
+    uneven = keys > 2 * _LONG_KEYS and problem.pages * PAGE_TOKENS >= problem.sequences * _LONG_KEYS
+    return plan._replace(splits=4, least_slices=_LONG_KEYS // _SLICE) if uneven else plan

@@ -169,9 +169,6 @@ class Lowering:
     @_lower.register
     def _embed(self, op: ops.Embed, out: Tensor) -> None:
         tables, ids = zip(*op.lookups, strict=True)
-        if out.dtype != tables[0].dtype:
-            rows, width = ids[0].size, out.shape[-1]
-            return self._emit("stream_embed", tables[0].dtype, sources=tables, ids=ids, out=out, rows=rows, width=width)
         self._rows("norm" if len(tables) == 1 else "sumnorm", out, op.norm, sources=tables, ids=ids)
 
     @_lower.register

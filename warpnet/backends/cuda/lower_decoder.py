@@ -53,6 +53,10 @@ class DecoderLowering(Lowering):
             self.launches.append(Launch("recall", params | _paging_params(op.histories)))
         elif isinstance(op, Sample):
             self._sample(op, out)
+        elif isinstance(op, ops.Embed) and out.dtype != op.lookups[0][0].dtype:
+            tables, ids = zip(*op.lookups, strict=True)
+            sizes = {"rows": ids[0].size, "width": out.shape[-1], "early": self._overlap(True)["early"]}
+            self._emit("stream_embed", tables[0].dtype, sources=tables, ids=ids, out=out, **sizes)
         else:
             super().add(op, out)
         self._written.add(out._memory)
