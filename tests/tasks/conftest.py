@@ -2,7 +2,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import warpnet as wn
-from tests.tasks import folders
+from tests.tasks import folders, scripted
 
 
 @pytest.fixture(scope="session")
@@ -30,3 +30,19 @@ def bert_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def bert(bert_folder, device):
     return wn.load(bert_folder, device, "float32")
+
+
+@pytest.fixture
+def load_scripted(tmp_path_factory):
+    """Makes a folder from the arguments of `scripted.make_folder`, and loads it in float32."""
+
+    def make_and_load(files=None, device="cpu", dtype="float32", **recipe):
+        return wn.load(scripted.make_folder(tmp_path_factory.mktemp("scripted"), files, **recipe), device, dtype)
+
+    return make_and_load
+
+
+@pytest.fixture(scope="session")
+def parrot(tmp_path_factory, device):
+    """The scripted model as it comes."""
+    return wn.load(scripted.make_folder(tmp_path_factory.mktemp("parrot")), device, "float32")

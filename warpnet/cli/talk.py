@@ -1,10 +1,11 @@
 """`warpnet generate` and `warpnet chat`."""
 
 import argparse
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TextIO
 
 import warpnet as wn
 from warpnet.cli.console import say
@@ -15,7 +16,7 @@ _OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetit
 
 def generate(options: argparse.Namespace) -> None:
     """Writes the continuation of one prompt as it comes."""
-    prompt = sys.stdin.read() if options.prompt == "-" else options.prompt
+    prompt = _standard_input().read() if options.prompt == "-" else options.prompt
     is_chat = options.chat or options.system is not None
     model = _load(options)
     _answer(model, [*_opening(options), {"role": "user", "content": prompt}] if is_chat else prompt, options, [])
@@ -23,7 +24,8 @@ def generate(options: argparse.Namespace) -> None:
 
 def chat(options: argparse.Namespace) -> None:
     """Answers each line of standard input. On a terminal, Ctrl-C or a refusal ends only the turn."""
-    model, on_terminal = _load(options), sys.stdin.isatty()
+    lines = _standard_input()
+    model, on_terminal = _load(options), lines.isatty()
     if not model.can_chat:
         raise wn.UnsupportedError(
             f"{model.name} is not a decoder with a chat template, so it cannot chat; "
@@ -32,7 +34,7 @@ def chat(options: argparse.Namespace) -> None:
     if on_terminal:
         print(f"{model.name} on {model.device}. /clear starts afresh; /exit or Ctrl-D leaves.", file=sys.stderr)
     messages = _opening(options)
-    for line in filter(None, map(str.strip, _typed_lines() if on_terminal else sys.stdin)):
+    for line in filter(None, map(str.strip, _typed_lines() if on_terminal else lines)):
         if line == "/exit":
             return
         if line == "/clear":
@@ -46,13 +48,21 @@ def chat(options: argparse.Namespace) -> None:
             if not on_terminal:
                 raise
             if isinstance(error, wn.InputError):
-                say("error", f"the conversation {error.reason}" if hasattr(error, "reason") else str(error))
+                say("error", str(error))
                 continue
         messages = [*asked, {"role": "assistant", "content": "".join(pieces)}]
 
 
 def _load(options: argparse.Namespace) -> wn.Model:
     return wn.load(options.model, device=options.device, dtype=options.dtype, revision=options.revision)
+
+
+def _standard_input() -> TextIO:
+    """Bytes that cannot be decoded become lone surrogates, as they do in arguments, and fail only their own prompt."""
+    if not isinstance(sys.stdin, io.TextIOWrapper):
+        raise wn.InputError("there is no standard input to read; pipe a text in, or run the command on a terminal")
+    sys.stdin.reconfigure(errors="surrogateescape")
+    return sys.stdin
 
 
 def _opening(options: argparse.Namespace) -> list[dict[str, str]]:
@@ -73,7 +83,13 @@ def _typed_lines() -> Iterator[str]:
 
 def _answer(model: wn.Model, prompt: Any, options: argparse.Namespace, pieces: list[str]) -> None:
     """Shows a reply and then its speed. `pieces` gains what was shown, even if the reply is interrupted."""
-    with model.stream(prompt, **{name: getattr(options, name) for name in _OPTIONS}) as stream:
+    try:
+        stream = model.stream(prompt, **{name: getattr(options, name) for name in _OPTIONS})
+    except wn.InputError as error:
+        if not hasattr(error, "reason"):
+            raise
+        raise wn.InputError(f"the {'prompt' if isinstance(prompt, str) else 'conversation'} {error.reason}") from None
+    with stream:
         try:
             for piece in stream:
                 pieces.append(piece)

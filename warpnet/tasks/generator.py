@@ -1,5 +1,6 @@
 """Runs a decoder on texts, chat messages or token ids."""
 
+import numbers
 import threading
 import time
 import weakref
@@ -7,8 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from queue import SimpleQueue
 from typing import Any
-
-import numpy as np
 
 from warpnet.checkpoint import Checkpoint
 from warpnet.core.backend import Backend
@@ -145,7 +144,7 @@ class Generator:
             return [], False
         if isinstance(items, list) and isinstance(items[0], Mapping):
             return self._encode(self.template.render(items, variables, index), index, special_tokens=False), True
-        if not isinstance(items[0], int | np.number):
+        if not isinstance(items[0], numbers.Number):
             raise blame(InputTypeError, index, f"is {prompt!r:.60}, not {_PROMPT}; generate_batch takes several")
         try:
             ids: list[int] = read_ids([items], self._network.vocab_size, len(items))[0].tolist()

@@ -1,0 +1,104 @@
+"""`generate` and `chat` print the library's text, and their speed apart from it."""
+
+import io
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.tasks import scripted
+from warpnet.cli import main
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return scripted.make_folder(tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture
+def run(capsys, monkeypatch, folder):
+    def run(*arguments, typed=b"", status=0, device="cpu", model=folder):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed), "utf-8"))
+        assert main([*arguments, "-m", str(model), "--device", device, "--dtype", "float32"]) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def prompt_sizes(errors):
+    return [int(size) for size in re.findall(r"prompt of (\d+)", errors)]
+
+
+def test_generate(run, device):
+    output, errors = run("generate", "s", device=device)
+    assert output == "t🌞u\n"
+    assert re.fullmatch(
+        r"\[7 tokens; [\d,.]+ tokens/s; first after [\d,]+ ms; prompt of 3, 0 from the cache\]\n", errors
+    )
+
+
+def test_generate_passes_its_options_on(run):
+    assert run("generate", "-", "--stop", "y", "--stop", "ND", "-q", typed=b"g") == ("xE\n", "")
+    assert run("generate", "g", "--chat").out == run("generate", "g", "--system", "x").out == "a b\n"
+    output, errors = run("generate", "g", "-n", "1")
+    assert (output, errors[:9], errors[-25:]) == ("xE\n", "[1 token;", "cut at the length limit]\n")
+    sampled = ["generate", "d", "-n", "50", "-t", "3", "--top-k", "2", "--seed", "1"]
+    assert run(*sampled).out == run(*sampled).out
+    assert set(run(*sampled).out) == set("ab\n")
+
+
+def test_chat_remembers_until_it_is_cleared(run, device):
+    output, errors = run("chat", typed=b"h" * 70 + b"\n\nhi\n/clear\nhi\n/exit\nhi\n", device=device)
+    assert output == "a b\n" * 3
+    assert prompt_sizes(errors) == [79, 79 + 22, 11]
+    assert errors.count("tokens/s") == 3
+    assert "64 from the cache" in errors.splitlines()[1]
+
+
+def test_refusals_are_one_message(run, tmp_path):
+    no_template = scripted.make_folder(tmp_path, {"tokenizer_config.json": {"chat_template": None}})
+    for message, (output, errors) in {
+        "top_p must be": run("generate", "g", "--top-p", "2", status=1),
+        "the prompt has 302 tokens": run("generate", "g" * 300, status=1),
+        "the conversation has 309 tokens": run("chat", typed=b"g" * 300, status=1),
+        "the conversation holds the lone surrogate": run("chat", typed=b"\xff\n", status=1),
+        "cannot chat": run("chat", status=1, model=no_template),
+        "cannot generate": run("generate", "g", status=1, model=ROOT / "tests/data/tiny/bert"),
+    }.items():
+        assert (output, errors.count("\n")) == ("", 1)
+        assert message in errors
+
+
+def test_on_a_terminal_ctrl_c_and_refusals_end_only_the_turn(tmp_path):
+    template = "{{ messages | map(attribute='content') | join }}"
+    files = {"tokenizer_config.json": {"chat_template": template}, "config.json": {"max_position_embeddings": 200_000}}
+    keyboard, terminal = os.openpty()
+    command = ["-m", "warpnet", "chat", "-m", scripted.make_folder(tmp_path, files), "--device", "cpu", "-n", "99999"]
+    with subprocess.Popen(
+        [sys.executable, *command],
+        cwd=ROOT,
+        stdin=terminal,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            os.write(keyboard, b"\xff\nl\n")
+            assert process.stdout.read(2) == b"ml"
+            process.send_signal(signal.SIGINT)
+            process.stdout.readline()
+            os.write(keyboard, b"g\n\x04")
+            output, errors = process.communicate(timeout=60)
+        finally:
+            process.kill()
+            os.close(keyboard)
+            os.close(terminal)
+    assert (process.returncode, output) == (0, b"xENDyz\n")
+    assert errors.count(b"warpnet: error: ") == 1
+    assert prompt_sizes(errors.decode())[0] > 4
