@@ -93,9 +93,28 @@ EMBEDDERS = {
     "prompt": {"modules": [pooling()], "files": {SAVED: PROMPTS}},
     "prompt not pooled": {"modules": [pooling(MODES, include_prompt=False)], "files": {SAVED: PROMPTS}},
     "truncate_dim": {"modules": [pooling(), NORMALIZE], "files": {SAVED: {"truncate_dim": 10}}},
+    "causal language model": {"base": "decoders/llama"},
+    "other decoder": {"base": "decoders/gpt2"},
+    "bidirectional decoder": {"base": "decoders/llama", "files": {"config.json": {"is_causal": False}}},
+    "last token": {
+        "base": "decoders/qwen3-embedder",
+        "modules": [pooling("lasttoken", embedding_dimension=32), NORMALIZE],
+        "files": {SAVED: PROMPTS},
+    },
 }
 
 CROSS = {"model_type": "CrossEncoder"}
+
+
+def logit_score(**tokens):
+    return {
+        "base": "decoders/llama",
+        "modules": [("LogitScore", tokens)],
+        "packages": {"LogitScore": "sentence_transformers.cross_encoder.modules.logit_score."},
+        "files": {SETTINGS: {"transformer_task": "text-generation"}, SAVED: CROSS},
+    }
+
+
 RERANKERS = {
     "one label": {"base": "roberta"},
     "three labels": {},
@@ -120,6 +139,9 @@ RERANKERS = {
         "modules": [pooling("cls"), dense(64, 1, activation_function=IDENTITY, module_output_name="scores")],
         "files": {SAVED: CROSS},
     },
+    "decoder": {"base": "decoders/qwen3-classifier", "files": {"config.json": {"pad_token_id": 1}}},
+    "true less false": logit_score(true_token_id=9, false_token_id=4),
+    "true alone": logit_score(true_token_id=0),
 }
 
 CLASSIFIERS = {
@@ -170,7 +192,9 @@ def weights(*shape):
 def make_folder(folder, base="bert", modules=None, files=None, packages=None):
     """A tiny checkpoint with a vocabulary, sentence-transformers `modules`, and settings added to `files`."""
     shutil.copytree(TINY / base, folder, ignore=shutil.ignore_patterns("expected.*"), dirs_exist_ok=True)
-    if base == "roberta":
+    if base.startswith("decoders/"):
+        update_json(folder / TOKENIZER, {"tokenizer_class": "RobertaTokenizer"})
+    if base.startswith(("roberta", "decoders/")):
         update_json(folder / "vocab.json", {token: index for index, token in enumerate(BPE_VOCAB)})
         (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *MERGES, ""]), "utf-8")
         update_json(folder / TOKENIZER, {"model_max_length": 38})

@@ -58,6 +58,15 @@ def test_vocabulary_files_give_autotokenizers_ids(tmp_path, answers, name):
     assert np.concatenate(rows).tolist() == answers[f"tokenize/{name}"].tolist()
 
 
+def test_gpt2s_vocabulary_files_encode_and_decode(load):
+    end, vocab = "<|endoftext|>", folders.BPE_VOCAB
+    files = {"vocab.json": {end: len(vocab)}, TOKENIZER: {"tokenizer_class": "GPT2Tokenizer"}}
+    tokenizer = load(base="decoders/gpt2", files=files)._engine.tokenizer
+    ids = tokenizer.ids(f"the cat é{end}", special_tokens=True)
+    assert ids == [*map(vocab.index, ["the", "Ġcat", "Ġ", "Ã", "©"]), len(vocab)]
+    assert tokenizer.decode(ids) == "the cat é"
+
+
 def test_stored_padding_and_truncation_are_ignored(tmp_path):
     padding = {"strategy": {"Fixed": 8}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"}
     make_folder(tmp_path, files={"tokenizer.json": description(padding=padding, truncation=TRUNCATION)})

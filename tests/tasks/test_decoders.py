@@ -1,0 +1,115 @@
+"""Every tiny decoder through `Model`: a reply is the same however it is cached, chunked, batched or interrupted."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import warpnet as wn
+from tests.models import tiny
+from tests.models.cached import sequences_of
+from tests.models.test_families import TOLERANCE, assert_close
+from warpnet.backends import get_backend
+from warpnet.core import dtypes
+from warpnet.engine import loop, memory
+
+GENERATORS = [name for name in tiny.DECODERS if "token_logits" in tiny.expected(name)]
+SAMPLE = ["decoders/gpt2", "decoders/mistral", "decoders/phi3-longrope", "decoders/qwen3"]
+PROMPTS = [np.random.default_rng(length).integers(48, size=length).tolist() for length in (3, 60, 1, 64, 65, 130)]
+# Greedy replies of random weights soon repeat one token, which would hide a mistake.
+SAMPLED = {"temperature": 1.0, "seed": 7, "repetition_penalty": 1.2, "ignore_eos": True, "max_new_tokens": 20}
+
+
+def load(name, device, dtype="float32"):
+    return wn.load(tiny.FOLDER / name, device, dtype)
+
+
+@pytest.mark.parametrize("name", GENERATORS)
+def test_forward_gives_transformers_logits(name, device):
+    model, stored = load(name, device), tiny.expected(name)
+    logits = [model.forward(ids) for ids in sequences_of(stored)]
+    assert {(tensor.dtype, tensor.device) for tensor in logits} == {("float32", model.device)}
+    assert_close(np.concatenate(logits)[stored["rows"]], stored["token_logits"], "float32")
+
+
+@pytest.mark.parametrize("name", ["decoders/qwen3-embedder", "decoders/mistral-bidirectional"])
+def test_without_a_head_forward_gives_hidden_states(name, device):
+    model, stored = load(name, device), tiny.expected(name)
+    hidden = np.concatenate([model.forward(ids) for ids in sequences_of(stored)])
+    assert_close(hidden[stored["rows"]], stored["hidden"], "float32")
+    with pytest.raises(wn.UnsupportedError, match="no language-model head"):
+        model.generate([1])
+
+
+@pytest.mark.parametrize("dtype", dtypes.FLOATS)
+@pytest.mark.parametrize("name", ["decoders/gpt2-classifier", "decoders/qwen3-classifier"])
+def test_a_classifier_reads_the_last_token_that_is_not_padding(name, device, dtype):
+    model, stored = load(name, device, dtype), tiny.expected(name)
+    assert sequences_of(stored)[1][-1] == 1
+    assert_close(model.logits(sequences_of(stored)), stored["logits"], dtype)
+    assert_close(model.logits([1, 1, 1]), model.logits([1]), dtype)
+
+
+@pytest.mark.parametrize("dtype", dtypes.FLOATS)
+@pytest.mark.parametrize("name", GENERATORS)
+def test_each_greedy_token_is_the_best_without_a_cache(name, device, dtype):
+    model = load(name, device, dtype)
+    for reply in model.generate_batch(PROMPTS[:4], max_new_tokens=8, ignore_eos=True):
+        assert len(reply.token_ids) == 8
+        for count, token in enumerate(reply.token_ids):
+            logits = model.forward(reply.prompt_ids + reply.token_ids[:count]).numpy()[-1]
+            assert logits.max() - logits[token] < TOLERANCE[dtype]
+
+
+@pytest.fixture(scope="module", params=SAMPLE)
+def alone(request, device):
+    """A checkpoint, and its reply to each prompt from an empty cache."""
+    return request.param, [load(request.param, device).generate(prompt, **SAMPLED) for prompt in PROMPTS]
+
+
+def test_batched_and_reused_equal_alone(alone, device):
+    name, expected = alone
+    model = load(name, device)
+    assert len({token for reply in expected for token in reply.token_ids}) > 20
+    assert model.generate_batch(PROMPTS, **SAMPLED) == expected
+    again = model.generate_batch(PROMPTS, **SAMPLED)
+    assert again == expected
+    assert [reply.reused_tokens for reply in again] == [0, 0, 0, 0, 64, 128]
+
+
+def test_chunked_equals_whole(alone, device, monkeypatch):
+    for kind in ("CPU", "GPU"):
+        monkeypatch.setattr(loop, f"{kind}_STEP_TOKENS", 23)
+        monkeypatch.setattr(loop, f"{kind}_SLOTS", 3)
+    assert load(alone[0], device).generate_batch(PROMPTS, **SAMPLED) == alone[1]
+
+
+def test_preempted_equals_uninterrupted(alone, device, monkeypatch):
+    monkeypatch.setattr(memory, "_MOST_PAGES", 3)
+    model = load(alone[0], device)
+    assert model.generate_batch(PROMPTS, **SAMPLED) == alone[1]
+    assert model._generator.counters().preemptions or "longrope" in alone[0]
+
+
+def test_threads_equal_alone(alone, device):
+    model = load(alone[0], device)
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda prompt: model.generate(prompt, **SAMPLED), PROMPTS * 3)) == alone[1] * 3
+
+
+def test_a_later_turn_reuses_the_earlier_ones(device):
+    model = load("decoders/llama", device)
+    first = model.generate(PROMPTS[1], **SAMPLED | {"max_new_tokens": 75})
+    second = model.generate(prompt := [*first.prompt_ids, *first.token_ids, 4, 5], **SAMPLED)
+    assert second.reused_tokens == 128
+    assert second == load("decoders/llama", device).generate(prompt, **SAMPLED)
+
+
+def test_what_does_not_fit_is_refused_with_the_numbers(device, monkeypatch):
+    model = load("decoders/gpt2", device)
+    monkeypatch.setattr(type(get_backend(device)), "free_bytes", lambda backend: 150_000)
+    with pytest.raises(wn.OutOfMemoryError, match=r"weights take [\d,]+ bytes .* has 150,000 free"):
+        load("decoders/llama", device)
+    with pytest.raises(wn.OutOfMemoryError, match=r"input 1 .* 130 tokens needs 196,608 bytes .* room for 64 tokens"):
+        model.generate_batch([[1], PROMPTS[-1]], max_new_tokens=2)
+    assert len(model.generate([1], max_new_tokens=2, ignore_eos=True).token_ids) == 2
