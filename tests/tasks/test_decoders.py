@@ -91,6 +91,11 @@ def test_preempted_equals_uninterrupted(alone, device, monkeypatch):
     assert model._generator.counters().preemptions or "longrope" in alone[0]
 
 
+def test_padded_steps_that_run_ahead_equal_alone(alone, device, monkeypatch):
+    monkeypatch.setattr(type(get_backend(device)), "replays_graphs", True)
+    assert load(alone[0], device).generate_batch(PROMPTS, **SAMPLED) == alone[1]
+
+
 def test_threads_equal_alone(alone, device):
     model = load(alone[0], device)
     with ThreadPoolExecutor(8) as pool:
