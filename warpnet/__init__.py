@@ -1,5 +1,7 @@
 """WarpNet runs Hugging Face safetensors models on hand-written CUDA kernels, or on NumPy."""
 
+import typing
+
 from warpnet import nn, ops
 from warpnet.backends.cuda.settings import use_kernels
 from warpnet.checkpoint import load_safetensors, save_safetensors
@@ -18,7 +20,19 @@ from warpnet.errors import (
     WarpNetWarning,
 )
 from warpnet.graph import graph
-from warpnet.tasks import Generation, Model, TruncationWarning, load
+from warpnet.tasks import Model, TruncationWarning, load
+
+if typing.TYPE_CHECKING:
+    from warpnet.tasks.generation import Generation
+else:
+
+    def __getattr__(name):
+        if name != "Generation":
+            raise AttributeError(f"module 'warpnet' has no attribute {name!r}")
+        from warpnet.tasks.generation import Generation
+
+        return Generation
+
 
 __version__ = "0.1.0"
 

@@ -28,6 +28,7 @@ def test_a_text_gets_special_tokens_and_its_continuation_keeps_its_first_space(p
     assert reply(parrot, "?") == (" a b c", ["▁a", "▁b", "<|end|>", "▁c", "</s>"], "stop")
     whole = parrot.generate("?")
     assert whole.prompt_ids == ids("<s>", "▁", "?")
+    assert isinstance(whole, wn.Generation)
     assert 0 < whole.first_token_seconds < whole.seconds
     assert pickle.loads(pickle.dumps(whole)) == whole
     for form in (list, tuple, np.array, iter):

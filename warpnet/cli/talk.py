@@ -106,7 +106,7 @@ def _show(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
-def _speed(reply: wn.Generation) -> str:
+def _speed(reply: "wn.Generation") -> str:
     count = len(reply.token_ids)
     parts = [f"{count:,} token{'s' * (count > 1)}"]
     if count > 1:

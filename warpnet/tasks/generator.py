@@ -18,7 +18,7 @@ from warpnet.tasks.chat import ChatTemplate
 from warpnet.tasks.detokenizer import Speller
 from warpnet.tasks.engine import collection
 from warpnet.tasks.faults import blame
-from warpnet.tasks.generating import Generation
+from warpnet.tasks.generation import Generation
 from warpnet.tasks.options import Choices, Defaults
 from warpnet.tasks.replies import Reply, Stream
 from warpnet.tasks.sequences import read_ids

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from warpnet.engine import Engine, Request
 from warpnet.errors import WarpNetError
 from warpnet.tasks.detokenizer import Speller, StopFilter, Writer
-from warpnet.tasks.generating import Generation
+from warpnet.tasks.generation import Generation
 
 if TYPE_CHECKING:
     from typing_extensions import Self
