@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.models import tiny
+from tests.models.cached import cached_logits, uncached_logits
 from warpnet.backends import get_backend
 from warpnet.checkpoint import Checkpoint
 from warpnet.models import ImageNetwork, load_network
@@ -24,6 +25,7 @@ MODELS = [
     "answerdotai/ModernBERT-base",
     "google/vit-base-patch16-224",
 ]
+DECODERS = ["openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 TEXT = " ".join(
     f"On day {day} the ferry left the harbour {day % 7} minutes late, and nobody minded." for day in range(9)
 )
@@ -55,5 +57,23 @@ def test_real_checkpoint_matches_transformers(name):
         errors = [relative_error(hidden, model.base_model(**call).last_hidden_state[0])]
         if network.head:
             errors.append(relative_error(logits, model(**call).logits))
+    print(name, *(f"{error:.1e}" for error in errors))
+    assert max(errors) < 1e-4
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_real_decoder_matches_transformers(name):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    checkpoint = Checkpoint.open(name)
+    network = load_network(checkpoint, get_backend("cpu"), "float32")
+    ids = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)(TEXT)["input_ids"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
+    with torch.no_grad():
+        wanted = model(torch.tensor([ids])).logits[0]
+    (steps,) = cached_logits(network, [ids], lambda _, done: 60 if done < 120 else 1)
+    errors = [
+        relative_error(uncached_logits(network, [ids])[0], wanted),
+        relative_error(np.array(list(steps.values())), wanted[list(steps)]),
+    ]
     print(name, *(f"{error:.1e}" for error in errors))
     assert max(errors) < 1e-4

@@ -23,7 +23,7 @@ SETTINGS_FILES = [
     for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
 _WITH_WEIGHTS = ("Transformer", "Dense", "LayerNorm")
-_GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "DoubleHeadsModel")
+GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "DoubleHeadsModel")
 _GENERATION_FILES = ("generation_config.json", "chat_template.jinja", "special_tokens_map.json")
 _VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json")
 
@@ -51,7 +51,7 @@ class Manifest:
                 if self.vet:
                     self.vet(config)
                 self._preprocessing(prefix, images="patch_size" in config)
-                if any(name.endswith(_GENERATING_CLASSES) for name in config.texts("architectures")):
+                if any(name.endswith(GENERATING_CLASSES) for name in config.texts("architectures")):
                     for name in _GENERATION_FILES:
                         self.fetch(prefix + name)
                 if modules:

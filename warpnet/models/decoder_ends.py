@@ -4,13 +4,13 @@ import warnings
 from dataclasses import replace
 from typing import NamedTuple
 
+from warpnet.checkpoint.manifest import GENERATING_CLASSES
 from warpnet.core.tensor import Tensor
 from warpnet.errors import OutOfMemoryError, WarpNetWarning
 from warpnet.models.builder import Builder
 from warpnet.models.layers import Head
 
 _HEAD = "lm_head.weight"
-_GENERATING = ("ForCausalLM", "LMHeadModel", "DoubleHeadsModel")
 
 
 class Ends(NamedTuple):
@@ -43,7 +43,7 @@ def read_ends(build: Builder, words: str, vocab_size: int, width: int, *, tied: 
 def _sources(build: Builder, words: str, tied: bool, causal: bool) -> tuple[str, str | None]:
     """The tensors that serve as the word table and as the vocabulary head."""
     weights, classes = build.weights, build.config.texts("architectures")
-    generates = any(name.endswith(_GENERATING) for name in classes)
+    generates = any(name.endswith(GENERATING_CLASSES) for name in classes)
     if tied and words not in weights and _HEAD in weights:
         words = _HEAD
     if not causal:

@@ -54,6 +54,16 @@ def load_network(checkpoint: Checkpoint, backend: Backend, dtype: str) -> Networ
     return network
 
 
+def default_dtype(checkpoint: Checkpoint, backend: Backend) -> str:
+    """Float32 on the CPU. On a GPU, bfloat16 if the config or the files show that the model may need its range."""
+    if backend.name == "cpu":
+        return "float32"
+    config = checkpoint.config
+    check_supported(config)  # a refusal by name says more than one about the files
+    stated = config.text("dtype", config.text("torch_dtype", ""))
+    return "bfloat16" if stated == "bfloat16" or checkpoint.weights().mostly("bfloat16") else "float16"
+
+
 def check_supported(config: Config) -> None:
     """Refuse other families, and settings that change what a network computes, some without changing its tensors."""
     model_type = config.choice("model_type", sorted(_FAMILIES))

@@ -120,9 +120,8 @@ def _window(config: Config, variant: _Variant, index: int, layers: int, max_toke
     """The `window` of one block's attention."""
     if variant.windowed is None:
         return None
-    window = _nullable(config, "sliding_window", variant.sliding_window)
-    if variant.windowed == "chosen" and not config.flag("use_sliding_window", False):
-        window = None
+    in_use = variant.windowed == "all" or config.flag("use_sliding_window", False)
+    window = _nullable(config, "sliding_window", variant.sliding_window) if in_use else None
     if "layer_types" in config:
         kinds = config.texts("layer_types")
         if len(kinds) != layers or kinds[index] not in (_FULL, _SLIDING):

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warpnet.backends import get_backend
-from warpnet.checkpoint import Checkpoint, Config
+from warpnet.checkpoint import Checkpoint
 from warpnet.core import dtypes
 from warpnet.core.backend import Backend
 from warpnet.core.dtypes import Array
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, InputTypeError, UnsupportedError
-from warpnet.models import DecoderNetwork, ImageNetwork, check_supported, load_network
+from warpnet.models import DecoderNetwork, ImageNetwork, check_supported, default_dtype, load_network
 from warpnet.tasks import scores
 from warpnet.tasks.arguments import count, flag
 from warpnet.tasks.engine import Request, Result, collection
@@ -70,9 +70,8 @@ class Model(Generating):
     """
 
     def __init__(self, recipe: _Recipe, layout: Layout, backend: Backend) -> None:
-        config = layout.transformer.config
         self._recipe, self._layout, self._device = recipe, layout, backend.name
-        self._dtype = recipe.dtype or _default_dtype(config, backend)
+        self._dtype = recipe.dtype or default_dtype(layout.transformer, backend)
         self._prompts = Prompts(layout.saved)
         network = load_network(layout.transformer, backend, self._dtype)
         self._pooler = pooler = load_pooler(layout, backend, network)
@@ -263,12 +262,6 @@ class Model(Generating):
         if self.takes_images:
             raise InputError("max_length applies to texts, and this model takes images")
         return count("max_length", max_length, self._engine.positions)
-
-
-def _default_dtype(config: Config, backend: Backend) -> str:
-    if backend.name == "cpu":
-        return "float32"
-    return "bfloat16" if config.text("dtype", config.text("torch_dtype", "")) == "bfloat16" else "float16"
 
 
 def _pairs(query: object, documents: Any) -> list[tuple[str, str]]:

@@ -175,14 +175,15 @@ SHARDED = {"llama-3": "12KB"}
 
 def randomise(model):
     """Weights that keep activations near 1, so that every layer, norm and bias matters to the result."""
+    gain = 0.9 if hasattr(model.config, "rms_norm_eps") else 1.2  # a gate multiplies two layers' gains, and errors
     for name, parameter in model.named_parameters():
         values = torch.randn_like(parameter)
         if parameter.ndim == 1:
             values = 0.3 * values + (("norm" in name.lower() or ".ln_" in name) and name.endswith("weight"))
         elif ".c_" in name:  # GPT-2's matrices are (in, out)
-            values *= 1.2 / len(parameter) ** 0.5
+            values *= gain / len(parameter) ** 0.5
         elif "embeddings" not in name or "projection" in name:
-            values *= 1 if "relative_attention_bias" in name else 1.2 / parameter[0].numel() ** 0.5
+            values *= 1 if "relative_attention_bias" in name else gain / parameter[0].numel() ** 0.5
         parameter.copy_(values.bfloat16().half())
 
 

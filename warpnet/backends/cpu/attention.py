@@ -1,7 +1,6 @@
 """Softmax and attention on float32 arrays."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -32,50 +31,63 @@ def split_heads(heads: Heads, sequences: int, x: Array) -> Array:
     return x.reshape(sequences, len(x) // sequences, heads.kv_count, -1, heads.size).transpose(0, 2, 3, 1, 4)
 
 
-def mask(causal: bool, window: int | None, scores: Array, ahead: Array) -> None:
-    """Hide the keys that a query may not see."""
-    np.copyto(scores, -np.inf, where=(causal & (ahead > 0)) | (abs(ahead) >= (window or math.inf)))
-
-
 def attend(
-    q: Array, k: Array, v: Array, out: Array, scale: float, adjust: Callable[[Array, Array], None] | None
+    q: Array, k: Array, v: Array, out: Array, scale: float, causal: bool, window: int | None, bias: Array | None = None
 ) -> None:
     """Write `softmax(scale * q @ k.T) @ v` to `out`. All are `[sequence, kv head, head of that group, token, size]`.
 
-    `adjust(scores, ahead)` adds bias and masks in place. `ahead` is how far each key lies after each query, when the
-    last query lines up with the last key.
+    The last query lines up with the last key, and the other arguments are as `Attention`'s. `out` must start as zeros.
     """
     heads, queries, keys = math.prod(q.shape[1:3]), q.shape[3], k.shape[3]
     rows = min(queries, max(_FEWEST_QUERIES, _SCORES // (heads * keys)))
     together = max(1, _SCORES // (heads * rows * keys))
+    reach = int(window or keys + queries)
     for first in range(0, len(q), together):
         group = slice(first, first + together)
         scaled_keys = np.multiply(k[group].swapaxes(3, 4), scale, order="C")
         for start in range(0, queries, rows):
-            block = group, ..., slice(start, start + rows), slice(None)
-            scores = q[block] @ scaled_keys
-            if adjust is not None:
-                adjust(scores, np.arange(-keys, 0) - np.arange(-queries, 0)[start : start + rows, None])
-            np.matmul(_weights(scores), v[group], out=out[block])
+            places = range(keys - queries, keys)[start : start + rows]
+            seen = slice(max(places.start + 1 - reach, 0), min(places.stop + (0 if causal else reach - 1), keys))
+            if seen.start < seen.stop:
+                block = group, ..., slice(start, start + rows), slice(None)
+                scores = q[block] @ scaled_keys[..., seen]
+                _bias_and_mask(scores, places.start - seen.start, causal, window, bias)
+                np.matmul(_weights(scores), v[group, ..., seen, :], out=out[block])
+
+
+def _bias_and_mask(scores: Array, diagonal: int, causal: bool, window: int | None, bias: Array | None) -> None:
+    """`diagonal` is the key that lines up with the first query."""
+    if bias is None and window is None:
+        if not causal:
+            return
+        scores, diagonal = scores[..., max(diagonal, 0) :], min(diagonal, 0)  # every query sees the keys before it
+    ahead = np.arange(scores.shape[-1]) - np.arange(diagonal, diagonal + scores.shape[-2])[:, None]
+    if bias is not None:
+        reach = bias.shape[1] // 2
+        scores += bias.take(reach + ahead.clip(-reach, reach), axis=1).reshape(scores.shape[1:])
+    if causal or window:
+        np.copyto(scores, -np.inf, where=(causal & (ahead > 0)) | (abs(ahead) >= (window or math.inf)))
 
 
 def attend_in_pieces(q: Array, pieces: list[Array], keys: int) -> Array:
     """`softmax(q @ k.T) @ v` for one token's `[head, size]`, with the keys and values left where they lie.
 
-    Each piece is `[page, key or value, token, kv head, size]`, and they hold `keys` tokens in all.
+    Each piece is `[page, key or value, token, kv head, size]`, and they hold `keys` tokens in all. Every head makes
+    its own matrix-vector products, since BLAS would repack the keys for a product with a whole group.
     """
     kv_count, size = pieces[0].shape[3:]
-    q = q.reshape(kv_count, -1, size)
-    scores, parts, start = np.empty((*q.shape[:2], keys), np.float32), [], 0
+    q = q.reshape(kv_count, -1, 1, size)
+    scores, terms, start = np.empty((*q.shape[:3], keys), np.float32), [], 0
     for piece in pieces:
         pages, _, tokens = piece.shape[:3]
-        part = scores[..., start : start + pages * tokens].reshape(kv_count, -1, pages, tokens).transpose(2, 0, 1, 3)
-        parts.append(np.matmul(q, piece[:, 0].transpose(0, 2, 3, 1), out=part))
+        part = scores[..., start : start + pages * tokens].reshape(kv_count, -1, 1, pages, tokens)
+        weights = np.matmul(q, piece[:, :1].transpose(0, 3, 1, 4, 2), out=part.transpose(3, 0, 1, 2, 4))
+        terms.append((weights, piece[:, 1:].transpose(0, 3, 1, 2, 4)))
         start += pages * tokens
     scores -= np.maximum.reduce(scores, -1, keepdims=True)
     np.exp(scores, out=scores)
-    sums = [part @ piece[:, 1].swapaxes(1, 2) for part, piece in zip(parts, pieces, strict=True)]
-    total: Array = np.add.reduce(np.concatenate(sums)) / np.add.reduce(scores, -1, keepdims=True)
+    total: Array = np.add.reduce(np.concatenate([weights @ v for weights, v in terms]))
+    total /= np.add.reduce(scores, -1, keepdims=True)
     return total.reshape(-1, size)
 
 

@@ -1,11 +1,10 @@
 """What the ops of `core.decoder_ops` compute."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
-from warpnet.backends.cpu.attention import attend, attend_in_pieces, mask, split_heads
+from warpnet.backends.cpu.attention import attend, attend_in_pieces, split_heads
 from warpnet.backends.cpu.rows import Read, linear, normalize, rotate, rounded, spans, wide
 from warpnet.backends.cpu.sampling import choose, penalise
 from warpnet.core.decoder_ops import CachedAttention, Project, Recall, Sample
@@ -59,7 +58,7 @@ def cached_attention(op: CachedAttention, read: Read) -> Array:
             page, place = _locate(pages, oldest, length)
             operands = queries[span], wide(stored[page, 0, place]), wide(stored[page, 1, place]), out[span]
             q, k, v, result = (split_heads(heads, 1, x) for x in operands)
-            attend(q, k, v, result, op.score_scale, partial(mask, True, op.window))
+            attend(q, k, v, result, op.score_scale, True, op.window)
     return out
 
 

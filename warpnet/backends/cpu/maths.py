@@ -10,7 +10,7 @@ import numpy as np
 
 from warpnet.backends.cpu import decoding
 from warpnet.backends.cpu.activations import activate
-from warpnet.backends.cpu.attention import attend, mask, softmax, split_heads
+from warpnet.backends.cpu.attention import attend, softmax, split_heads
 from warpnet.backends.cpu.rows import Read, as_rows, linear, normalize, rotate, spans, wide
 from warpnet.core import dtypes, ops
 from warpnet.core.dtypes import Array
@@ -87,7 +87,7 @@ def _attention(op: ops.Attention, read: Read) -> Array:
         for (tensor, column), width in zip(op.operands(), heads.widths, strict=True)
     )
     out = np.zeros(q.shape, np.float32)
-    adjust = partial(_bias_and_mask, op, read) if op.causal or op.window or op.relative_bias is not None else None
+    settings = op.score_scale, op.causal, op.window, None if op.relative_bias is None else read(op.relative_bias)
     pairs = zip(spans(op.sequences, len(q), read), spans(op.sequences, len(k), read), strict=True)
     # Neighbours of equal length are attended in one call; batches are sorted by length, so most have some.
     for lengths, equal in groupby(pairs, key=lambda pair: [span.stop - span.start for span in pair]):
@@ -95,16 +95,8 @@ def _attention(op: ops.Attention, read: Read) -> Array:
             run = list(equal)
             queries, keys = (slice(first.start, last.stop) for first, last in zip(run[0], run[-1], strict=True))
             split = partial(split_heads, heads, len(run))
-            attend(split(q[queries]), split(k[keys]), split(v[keys]), split(out[queries]), op.score_scale, adjust)
+            attend(split(q[queries]), split(k[keys]), split(v[keys]), split(out[queries]), *settings)
     return out
-
-
-def _bias_and_mask(op: ops.Attention, read: Read, scores: Array, ahead: Array) -> None:
-    if op.relative_bias is not None:
-        reach = op.relative_bias.shape[1] // 2
-        scores += read(op.relative_bias).take(reach + ahead.clip(-reach, reach), axis=1).reshape(scores.shape[1:])
-    if op.causal or op.window:
-        mask(op.causal, op.window, scores, ahead)
 
 
 @_compute.register
