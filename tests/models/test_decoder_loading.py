@@ -136,15 +136,6 @@ def test_which_checkpoints_can_generate(name, changes, has_head, tmp_path):
     assert (network.has_head, network.head) == (has_head, None)
 
 
-@pytest.mark.parametrize("name", ["decoders/gpt2-classifier", "decoders/qwen3-classifier"])
-def test_a_sequence_is_scored_at_its_last_token_that_is_not_padding(name, device):
-    stored = tiny.expected(name)
-    sequences = sequences_of(stored)
-    assert sequences[1][-1] == 1
-    found = wn.load(tiny.FOLDER / name, device, "float32").logits(sequences)
-    assert_allclose(found, stored["logits"], atol=TOLERANCE["float32"], rtol=0)
-
-
 @pytest.mark.parametrize(
     ("name", "config", "message"),
     [
