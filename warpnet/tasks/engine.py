@@ -1,6 +1,6 @@
 """What `Model` asks of the text and image engines."""
 
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,8 @@ class Result(NamedTuple):
     single: bool
     """Whether the caller gave one input rather than a collection."""
     cut: int = 0
+    lengths: Sequence[int] = ()
+    """The tokens of each input, if they were texts."""
 
 
 def collection(inputs: Any, expected: str) -> list[Any] | Array:

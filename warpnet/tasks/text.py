@@ -114,17 +114,17 @@ class TextEngine:
             if self._is_one_batch(encoded.lengths, request):
                 ids, types = self._join(encoded.rows, encoded.lengths, with_types, range(len(texts)))
                 rows = self._pipeline.run(*self._pack(ids, encoded.lengths, types, request.output, skip), len(texts))
-                return Result(rows, single, encoded.cut)
+                return Result(rows, single, encoded.cut, encoded.lengths)
             chunks = (chunk for chunk in [encoded])
-        cuts: list[int] = []
-        jobs = self._jobs(chunks, cuts.append, with_types, request.output, skip)
+        tallies: list[tuple[int, list[int]]] = []
+        jobs = self._jobs(chunks, tallies.append, with_types, request.output, skip)
         rows = self._pipeline.gather(jobs, len(texts), request.width, request.progress)
-        return Result(rows, single, sum(cuts))
+        return Result(rows, single, sum(cut for cut, _ in tallies), [n for _, lengths in tallies for n in lengths])
 
     def _jobs(
         self,
         chunks: Generator[Encoded, None, None],
-        note_cut: Callable[[int], None],
+        tally: Callable[[tuple[int, list[int]]], None],
         with_types: bool,
         output: str,
         skip: int,
@@ -136,7 +136,7 @@ class TextEngine:
 
         def counted() -> Iterator[tuple[list[Encoding], list[int]]]:
             for chunk in chunks:
-                note_cut(chunk.cut)
+                tally((chunk.cut, chunk.lengths))
                 yield chunk.rows, chunk.lengths
 
         with closing(chunks):

@@ -18,6 +18,7 @@ from warpnet.tasks.faults import blame
 Text = str | tuple[str, str]
 
 _PROBE = "a 1 the"  # any text that gives at least one ordinary token
+_LONG = 2000  # characters; 0.2x holds the GIL while it encodes one text, but not a list
 
 
 class Encoding(Protocol):
@@ -72,7 +73,7 @@ class Tokenizer:
     def encode(self, texts: Sequence[Text], max_length: int, first_index: int = 0) -> Encoded:
         """The tokens of texts or pairs, with special tokens. Errors count inputs from `first_index`."""
         try:
-            alone = len(texts) == 1 and isinstance(texts[0], str)
+            alone = len(texts) == 1 and isinstance(texts[0], str) and len(texts[0]) < _LONG
             rows = [self._source.encode(texts[0])] if alone else self._encode_many(texts)
         except Exception:  # the library raises a bare Exception for a word that its vocabulary cannot spell
             self._find_fault(texts, first_index)
@@ -93,7 +94,10 @@ class Tokenizer:
     def ids(self, text: str, *, special_tokens: bool, index: int = 0) -> list[int]:
         """All the tokens of input `index`, with those that the post-processor adds if `special_tokens`."""
         try:
-            ids: list[int] = self._source.encode(text, add_special_tokens=special_tokens).ids
+            if len(text) < _LONG:
+                ids: list[int] = self._source.encode(text, add_special_tokens=special_tokens).ids
+            else:
+                ids = self._encode_many([text], add_special_tokens=special_tokens)[0].ids
         except Exception:
             self._find_fault([text], index)
             raise
