@@ -177,7 +177,7 @@ class Model(Generating):
         else:
             unit = self._pooler.normalizes if normalize is None else flag("normalize", normalize)
             request = self._embedding_request(unit, prompt, prompt_name, progress, max_length)
-        rows, single, _ = self._run(inputs, request)
+        rows, single, *_ = self._run(inputs, request)
         if width < request.width:
             rows = rows[:, :width].copy()
             if normalize:
@@ -216,13 +216,13 @@ class Model(Generating):
         request = self._logits_request("classify", progress, max_length)
         top_k = None if top_k is None else count("top_k", top_k)
         activation = scores.classify_activation(self._layout.transformer.config, request.width)
-        logits, single, _ = self._run(inputs, request)
+        logits, single, *_ = self._run(inputs, request)
         results = scores.ranked(activation(logits), logits, self._labels, top_k)
         return results[0] if single else results
 
     def logits(self, inputs: Any, *, progress: bool | None = None, max_length: int | None = None) -> Array:
         """The float32 logits behind `classify`, in the order of `labels`: `[labels]` or `[n, labels]`."""
-        rows, single, _ = self._run(inputs, self._logits_request("give logits", progress, max_length))
+        rows, single, *_ = self._run(inputs, self._logits_request("give logits", progress, max_length))
         logits: Array = rows[0] if single else rows
         return logits
 
