@@ -5,6 +5,9 @@ import pytest
 
 from tests.ops import formulas
 from tests.ops.decoder_cases import run_sample
+from tests.ops.inputs import Inputs
+from tests.ops.steps import Step
+from warpnet.core.decoder_ops import Sample
 
 FILTERS = [
     {"temperature": 1.0},
@@ -80,6 +83,44 @@ def test_a_logit_that_is_not_finite_fails_its_row_alone(device, value, temperatu
     logits[0, 0] = logits[2, -1] = logits[3, 5] = value
     tokens, _ = run_sample(device, logits, [{"temperature": temperature, "top_k": 5}] * 4, unsampled=[3])
     assert tokens.tolist() == [-1, 9, -1, 0]
+
+
+@pytest.mark.parametrize("mean", [10.0, -10.0])
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_the_penalty_reaches_each_place_of_the_history_once_and_no_other(device, temperature, mean):
+    """Token 7 leads 8 by less than the penalty takes. It stands at one place, which may be just past the end."""
+    marks = [(1, 0), (64, 63), (65, 64), (3000, 0), (3000, 1500), (3000, 2999), (1, 1), (65, 65), (3000, 3000)]
+    make = Inputs(device, "float32")
+    step, logits = Step(make, [(length - 1, 1) for length, _ in marks] + [(199, 1)]), np.full((10, 50_257), mean - 5)
+    logits[:, [7, 8]] = mean, mean - 0.5
+    for index, (length, place) in enumerate(marks):
+        step.set_sampling(index, temperature, top_k=1, penalty=1.1)
+        step.tokens[step.places(index)] = 50_256 if length > 1 else 0
+        step.tokens[step.pages[index][place // 64], place % 64] = 7
+    step.set_sampling(9, temperature, top_k=1, penalty=1.04)  # too weak to matter, unless it were applied twice
+    step.tokens[step.places(9)] = 7
+    assert Sample(make.tensor(logits), *step.operands()).run().numpy().tolist() == [8] * 6 + [7] * 4
+
+
+@pytest.mark.parametrize(
+    ("filters", "kept"),
+    [
+        ({"top_p": 0.699}, 2),
+        ({"top_p": 0.701}, 3),
+        ({"top_k": 3}, 3),
+        ({"top_k": 3, "top_p": 0.777}, 2),
+        ({"top_k": 3, "top_p": 0.779}, 3),
+        ({"min_p": 0.499}, 3),
+        ({"min_p": 0.501}, 2),
+        ({"top_p": 0.56, "min_p": 0.7, "temperature": 0.5}, 1),
+        ({"top_p": 0.5, "min_p": 0.6}, 2),
+    ],
+    ids=str,
+)
+def test_each_filter_cuts_at_its_threshold(device, filters, kept):
+    tokens, logits = [4000, 3, 4099, 1024], np.full(4100, -40.0)
+    logits[tokens] = np.log([0.4, 0.3, 0.2, 0.1])
+    assert set(draw(device, logits, 128, **{"temperature": 1.0} | filters)) == set(tokens[:kept])
 
 
 def test_extreme_temperatures_give_a_likeliest_or_any_token(device):

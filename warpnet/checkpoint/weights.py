@@ -120,7 +120,8 @@ class Weights:
             for block in _blocks(part):
                 (out.T if transposed else out)[start : start + len(block)] = self.convert(name, block, dtype)
                 start += len(block)
-            release(part)
+                release(block)
+            release(part)  # reading a block can map the end of the one before again
         return out
 
     def equal(self, first: str, second: str) -> bool:
