@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(C::kThreads, 2) gemm_wmma(const GemmParams p) 
   }
   __syncthreads();
   if (p.wide) return finish_wide_tile<T, C>(p, tile, staged);
-  finish_tile<T, C>(p, tile, staged);
+  finish_tile<T, C>(p, TileGrid<C::kSide, C::kSide>(p), staged);
 }
 
 template <class T, class C>
