@@ -89,7 +89,7 @@ DEVICE void store(Vector<T> (&vectors)[kVectors], const Total<T>& total, const R
 }
 
 template <class T, int kVectors>
-__global__ void __launch_bounds__(kMaxRowThreads, 2) softmax(const RowParams p) {
+__global__ void __launch_bounds__(kMaxRowThreads, sizeof(T) * kVectors < 32 ? 2 : 1) softmax(const RowParams p) {
 #if __CUDA_ARCH__ >= 900
   if (p.cluster > 1) cluster_arrive_relaxed();
 #endif
