@@ -178,11 +178,18 @@ DEVICE void copy_rows(const ProjectParams& p, uint32_t to, int pitch, bool live)
   copy_async_wait<0>();
 }
 
+// The blocks whose registers must fit an SM together. Without dependent launch, one has it to itself.
+constexpr int resident_blocks([[maybe_unused]] int vectors, [[maybe_unused]] int halves) {
+#if __CUDA_ARCH__ >= 900
+  return vectors == 8 ? 2 : vectors > 1 || halves > 1 ? 3 : 4;
+#else
+  return 1;
+#endif
+}
+
 // With kVectors, x is the float32 stream, of which each thread holds that many vectors.
 template <class T, int kVectors, int kHalves>
-__global__ void __launch_bounds__(kThreads, kVectors == 8                 ? 2
-                                            : kVectors > 1 || kHalves > 1 ? 3
-                                                                          : 4)
+__global__ void __launch_bounds__(kThreads, resident_blocks(kVectors, kHalves))
     project(const __grid_constant__ ProjectParams p, const __grid_constant__ Layout layout) {
   extern __shared__ __align__(128) char shared[];
   begin_overlap(p.overlap);
