@@ -23,15 +23,17 @@ from warpnet.graph import graph
 from warpnet.tasks import Model, TruncationWarning, load
 
 if typing.TYPE_CHECKING:
+    from warpnet.profiler import profile
     from warpnet.tasks.generation import Generation
 else:
+    _ON_DEMAND = {"Generation": "warpnet.tasks.generation", "profile": "warpnet.profiler"}
 
     def __getattr__(name):
-        if name != "Generation":
+        if name not in _ON_DEMAND:
             raise AttributeError(f"module 'warpnet' has no attribute {name!r}")
-        from warpnet.tasks.generation import Generation
+        from importlib import import_module
 
-        return Generation
+        return getattr(import_module(_ON_DEMAND[name]), name)
 
 
 __version__ = "0.1.0"
@@ -57,6 +59,7 @@ __all__ = [
     "load_safetensors",
     "nn",
     "ops",
+    "profile",
     "save_safetensors",
     "tensor",
     "use_kernels",

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from warpnet.core import checks, ops
 from warpnet.core.program import Program, record
+from warpnet.core.tap import TAP
 from warpnet.core.tensor import Symbol, Tensor
 from warpnet.errors import InputError, InputTypeError
 
@@ -162,12 +163,14 @@ class _Recording:
             _recording.reset(token)
         self.is_current = watch.finish()
         self._lookups = _lookups(program)
-        self._replay = backend.replayer(program)
+        self._program, self._replay = program, backend.replayer(program)
 
     def __call__(self, inputs: Sequence[Tensor]) -> Any:
         for index, ids, count in self._lookups:
             view = inputs[index].reshape(-1).rows(ids._offset, ids._offset + ids.size)
             checks.ids_in_range("embedding", view.numpy(), count)
+        if (tap := TAP.get()) is not None:
+            tap.note_graph(self._program, inputs)
         fresh = iter(self._replay(inputs))
         return _rebuild(self._result, (next(fresh) if _is_stand_in(output) else output for output in self._outputs))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from warpnet import __version__
-from warpnet.cli import commands, info, talk
+from warpnet.cli import commands, info, profile, talk
 from warpnet.cli.inputs import FORMATS
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -74,6 +74,14 @@ def _build() -> argparse.ArgumentParser:
     generate.add_argument("--chat", action="store_true", help="answer the prompt as a user's message")
 
     _add_talk_options(command("chat", talk.chat, "hold a conversation, a line at a time"))
+
+    measure = command("profile", profile.run, "show where a model's time goes, op by op")
+    measure.add_argument("texts", nargs="*", default=[], metavar="TEXT_OR_IMAGE", help="default: made-up inputs")
+    measure.add_argument("-m", "--model", default=EMBEDDER, help=f"a hub name or a folder (default: {EMBEDDER})")
+    measure.add_argument("--revision", help="the model's branch, tag or commit")
+    measure.add_argument("-b", "--batch", type=_at_least(1), metavar="N", help="made-up inputs (default: 1)")
+    measure.add_argument("-l", "--length", type=_at_least(1), metavar="N", help="tokens in each (default: 128)")
+    measure.add_argument("-o", "--output", action="append", default=[], metavar="FILE", help=".html, .json or .svg")
 
     command("info", info.report, "show the build, the driver, the GPUs and the kernels in use")
     return parser

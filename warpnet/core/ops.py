@@ -17,6 +17,7 @@ import numpy as np
 from warpnet.core import checks, dtypes
 from warpnet.core.operands import POOLING_MODES, Heads, Norm, Rotation, Sequences
 from warpnet.core.paging import Cache, Histories
+from warpnet.core.tap import TAP
 from warpnet.core.tensor import Shape, Symbol, Tensor
 from warpnet.errors import InputError, InputTypeError
 
@@ -44,7 +45,7 @@ class Op:
             raise InputError(f"{type(self).__name__.lower()}: tensors are on {devices}; move them with .to(device=...)")
         tapes = [tensor._memory.tape for tensor in inputs if isinstance(tensor._memory, Symbol)]
         if not tapes:
-            return backend.execute(self)
+            return backend.execute(self) if (tap := TAP.get()) is None else tap.execute(backend, self)
         tape = tapes[0]
         if not tape or any(other is not tape for other in tapes):
             raise InputError("a tensor recorded by warpnet.graph was used outside that call; return it instead")

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from warpnet.core.backend import Backend, Pending
 from warpnet.core.paging import Cache, StepCapacity
 from warpnet.core.step import pack_step, unpack_step
+from warpnet.core.tap import OPEN, TAP
 from warpnet.core.tensor import Tensor
 from warpnet.engine.memory import CacheMemory
 from warpnet.engine.pager import Pager
@@ -68,6 +69,7 @@ class Engine:
         rules = Rules(step_tokens, slots, network.position_offset, memory.no_room, partial(_not_finite, dtype))
         self._scheduler = Scheduler(Pager(memory.grow, memory.most_kept), rules)
         self._runner = backend.runner(partial(_step, network, memory.cache), ordered=True)
+        self._unbound_step = partial(_step, network)
         self._inbox: SimpleQueue[tuple[Callable[[Request], None], Sequence[Request]] | None] = SimpleQueue()
         self._cancel = partial(self._scheduler.end, reason="cancelled")
         self._in_flight: tuple[Step, Pending] | None = None
@@ -151,6 +153,8 @@ class Engine:
 
     def _start(self, step: Step) -> tuple[Step, Pending] | None:
         try:
+            if OPEN:
+                self._note(step)
             capacity, packed = pack_step(step.entries, padded=self._on_gpu)
             pending = step.stays[0].request.context.run(self._runner.submit, capacity, packed, rows=len(step.entries))
         except Exception as error:
@@ -158,6 +162,11 @@ class Engine:
             return None
         self._steps += 1
         return step, pending
+
+    def _note(self, step: Step) -> None:
+        """Tell each profile that has a request in the step."""
+        for tap in filter(None, {stay.request.context.get(TAP) for stay in step.stays}):
+            step.stays[0].request.context.run(tap.note_step, self._unbound_step, self._memory.cache, step.entries)
 
     def _end_all(self, reason: str, error: Exception | None = None) -> None:
         for request in [*self._scheduler.running, *self._scheduler.waiting]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from warpnet.core.backend import Backend, Pending
 from warpnet.core.dtypes import Array
+from warpnet.core.tap import TAP
 from warpnet.core.tensor import Tensor
 from warpnet.tasks import threads
 from warpnet.tasks.faults import require_finite
@@ -35,12 +36,13 @@ class Pipeline:
 
     def __init__(self, backend: Backend, function: Callable[..., Tensor], dtype: str) -> None:
         self._runner, self._dtype, self._on_gpu = backend.runner(function), dtype, backend.replays_graphs
+        self._backend, self._function = backend, function
         self.budget = _GPU_TOKENS if self._on_gpu else _CPU_TOKENS
         """The most tokens in a batch of several inputs."""
 
     def run(self, settings: Hashable, array: Array, count: int, rows_each: int = 1) -> Array:
         """The output of one batch of `count` inputs."""
-        rows = self._runner.submit(settings, array, rows=count * rows_each).result()
+        rows = self._start(settings, array, count, count * rows_each).result()
         require_finite(rows, self._dtype, range(count))
         return rows
 
@@ -56,7 +58,13 @@ class Pipeline:
         return out
 
     def _submit(self, job: Job) -> tuple[Array, Pending]:
-        return job.indices, self._runner.submit(job.settings, job.array, rows=len(job.indices))
+        return job.indices, self._start(job.settings, job.array, len(job.indices), len(job.indices))
+
+    def _start(self, settings: Hashable, array: Array, count: int, rows: int) -> Pending:
+        if (tap := TAP.get()) is None:
+            return self._runner.submit(settings, array, rows=rows)
+        with tap.batch(self._backend, self._function, settings, array, count):
+            return self._runner.submit(settings, array, rows=rows)
 
     def _overlapped(self, jobs: Iterator[Job]) -> Generator[tuple[Array, Array], None, None]:
         """Both of a GPU's lanes stay busy while this thread stores one result and packs the next batch."""

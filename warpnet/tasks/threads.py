@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -25,7 +26,7 @@ def ahead(function: Callable[[T], R], items: Iterable[T], threads: int, depth: i
     started: deque[Future[R]] = deque()
     try:
         for item in items:
-            started.append(pool.submit(function, item))
+            started.append(pool.submit(copy_context().run, function, item))
             if len(started) > depth:
                 yield started.popleft().result()
         while started:

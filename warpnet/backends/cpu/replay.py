@@ -1,6 +1,7 @@
 """Runs a recorded program. Its ops were checked when they were recorded, so only their arithmetic is left."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -53,12 +54,13 @@ class Replay:
             for (op, out), done in zip(program.steps, finished, strict=False)
         ]
 
-    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+    def __call__(self, inputs: Sequence[Array], walk: Callable[[list[Any]], Iterator[Any]] = iter) -> list[Array]:
+        """`walk` hands out the steps, which lets the profiler read its clock between them."""
         arrays = _Arrays(self._constants, self._owners)
         arrays.update(zip(self._program.inputs, inputs, strict=True))
         read = arrays.__getitem__
         with np.errstate(all="ignore"):
-            for function, op, out, dtype, done in self._steps:
+            for function, op, out, dtype, done in walk(self._steps):
                 result = function(op, read)
                 if result.dtype is not dtype or not result.flags.c_contiguous:
                     result = dtypes.convert(result, out.dtype)

@@ -1,0 +1,145 @@
+"""`profile`, and the notes that it takes. It keeps one call of each kind and size, and counts the rest."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import Context
+from dataclasses import fields, is_dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from warpnet.backends.cuda.settings import allowed
+from warpnet.core.backend import Backend
+from warpnet.core.dtypes import Array
+from warpnet.core.ops import Embed, Map, Op
+from warpnet.core.paging import Cache
+from warpnet.core.program import Program
+from warpnet.core.step import Entry
+from warpnet.core.tap import OPEN, TAP
+from warpnet.core.tensor import Tensor
+from warpnet.errors import InputError, InputTypeError
+from warpnet.profiler import workloads
+from warpnet.profiler.measure import join_eager, measure
+from warpnet.profiler.records import Pass
+from warpnet.profiler.report import Report
+
+Rebuild = Callable[[], workloads.Workload]
+
+
+class _Key(NamedTuple):
+    call: Hashable
+    kernels: tuple[bool, bool]
+
+
+@contextmanager
+def profile(title: str = "WarpNet profile") -> Iterator[Report]:
+    """Profile the calls that this thread makes inside the block. The report can be read once the block has ended.
+
+    The calls run as they always do. Each kind and size of call is then run a few times more, on the side, to time it.
+    """
+    if not isinstance(title, str):
+        raise InputTypeError(f"profile: the title must be a str, got {type(title).__name__}")
+    if TAP.get() in OPEN:
+        raise InputError("profile: another profile is open in this thread; end that one first")
+    session, report = Session(), Report(title)
+    token = TAP.set(session)
+    OPEN.add(session)
+    started = time.perf_counter()
+    try:
+        yield report
+    finally:
+        seconds = time.perf_counter() - started
+        calls = session.close()
+        TAP.reset(token)
+    report._finish(join_eager([Context().run(_measure, *call) for call in calls]), seconds)
+
+
+def _measure(kernels: tuple[bool, bool], rebuild: Rebuild, count: int) -> Pass:
+    allowed.set(kernels)
+    return measure(rebuild(), count)
+
+
+class Session:
+    """Hears of calls from any thread that has it as its `TAP`, until it is closed."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._calls: dict[_Key, Rebuild] = {}
+        self._counts: Counter[_Key] = Counter()
+
+    def close(self) -> list[tuple[tuple[bool, bool], Rebuild, int]]:
+        """Hand over the notes. A stream may hold the session for longer, and must not hold other models through it."""
+        with self._lock:
+            OPEN.discard(self)
+            calls = [(key.kernels, rebuild, self._counts[key]) for key, rebuild in self._calls.items()]
+            self._calls, self._counts = {}, Counter()
+        return calls
+
+    def execute(self, backend: Backend, op: Op) -> Tensor:
+        """Run an eager op, and note it."""
+        result = backend.execute(op)
+        if result.size and not hasattr(op, "cache"):  # running those again would write a cache that has moved on
+            self._note(_signature(op), lambda: partial(workloads.eager, backend, _with_own_ids(op)))
+        return result
+
+    def note_graph(self, program: Program, inputs: Sequence[Tensor]) -> None:
+        """Note a replay of `warpnet.graph`. The note keeps the program alive, so its id stays its own."""
+        if program.steps:
+            self._note(id(program), lambda: partial(workloads.graph, program, [tensor.numpy() for tensor in inputs]))
+
+    @contextmanager
+    def batch(
+        self, backend: Backend, function: Callable[..., Tensor], settings: Hashable, array: Array, count: int
+    ) -> Iterator[None]:
+        """Note the batch of `count` inputs that the block starts, and none of the ops that it is made of."""
+        token = TAP.set(None)
+        try:
+            yield
+        finally:
+            TAP.reset(token)
+        output = settings[-1] if isinstance(settings, tuple) else settings
+        key = function, output, array.dtype, *_classes(array.size, count)
+        self._note(key, lambda: partial(workloads.batch, backend, function, settings, array.copy(), count))
+
+    def note_step(self, function: Callable[..., Tensor], cache: Cache, entries: Sequence[Entry]) -> None:
+        """Note a decoder's step, which is `function(cache, capacity, packed)`."""
+        tokens, pages = sum(len(entry.ids) for entry in entries), sum(len(entry.pages) for entry in entries)
+        key = function, tokens == len(entries), *_classes(tokens, len(entries), pages)
+        self._note(
+            key, lambda: partial(workloads.step, function, cache, [e._replace(pages=list(e.pages)) for e in entries])
+        )
+
+    def _note(self, call: Hashable, keep: Callable[[], Rebuild]) -> None:
+        key = _Key(call, allowed.get())
+        with self._lock:
+            if self in OPEN:
+                if key not in self._calls:
+                    self._calls[key] = keep()
+                self._counts[key] += 1
+
+
+def _classes(*sizes: int) -> list[int]:
+    """Sizes share a class up to each power of two."""
+    return [(size - 1).bit_length() for size in sizes]
+
+
+def _signature(value: Any) -> Any:
+    """All about an op that can change its time."""
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype, value._backend
+    if isinstance(value, tuple):
+        return tuple(map(_signature, value))
+    if isinstance(value, Map) and not isinstance(value.other, Tensor):
+        return _signature(value.x), value.combine, value.activation, value.dtype
+    if is_dataclass(value):
+        return type(value), *(_signature(getattr(value, field.name)) for field in fields(value))
+    return repr(value)
+
+
+def _with_own_ids(op: Op) -> Op:
+    """Ids were checked for this call only, and their memory may be another library's to change."""
+    if not isinstance(op, Embed):
+        return op
+    return replace(op, lookups=tuple((table, ids._backend.upload(ids.numpy())) for table, ids in op.lookups))
