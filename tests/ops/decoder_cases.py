@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 from tests.ops import formulas
 from tests.ops.formulas import Expected, assert_matches
 from tests.ops.inputs import Inputs, with_nan_rows
+from tests.ops.quantized_cases import random_matrix
 from tests.ops.steps import Step
 from warpnet.core import ops
 from warpnet.core.decoder_ops import CachedAttention, Project, Recall, Sample
@@ -20,7 +21,19 @@ _HEAD_EPS = 1e-3
 
 
 def check_project(
-    device, dtype, m, n, k, kind=None, ending="plain", activation=None, bias=False, stream="unit", padding=0, seed=0
+    device,
+    dtype,
+    m,
+    n,
+    k,
+    kind=None,
+    ending="plain",
+    activation=None,
+    bias=False,
+    stream="unit",
+    padding=0,
+    seed=0,
+    bits=None,
 ):
     """`kind` is the norm's. `ending` is "plain" or "gated", with any activation, or else "float32" or "residual".
 
@@ -30,6 +43,7 @@ def check_project(
     make, gated, wide = Inputs(device, dtype, seed), ending == "gated", ending in ("float32", "residual")
     rows, activation = 2 * n if gated else n, None if wide else activation
     weight, bias = make.normal(rows, k, deviation=k**-0.5), make.normal(rows) if bias else None
+    weight, packed = random_matrix(make, rows, k, bits) if bits else (weight, None)
     residual = _stream(make, m, n, stream) if ending == "residual" else None
     if kind is None:
         x = make.normal(m, k)
@@ -41,7 +55,7 @@ def check_project(
         normalised = formulas.norm(x, kind, 1e-5, gain, shift)
     result = Project(
         make.tensor(with_nan_rows(x, padding), "float32" if norm else dtype),
-        make.tensor(weight),
+        packed or make.tensor(weight),
         make.tensor(bias),
         activation,
         gated,

@@ -130,7 +130,7 @@ def test_a_bad_argument_is_named(bert_folder, call, message):
         call(wn.load(bert_folder, "cpu"))
 
 
-@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"dtype": "int32"}, {"device": "tpu"}])
+@pytest.mark.parametrize("options", [{"quantize": "int3"}, {"dtype": "int32"}, {"device": "tpu"}])
 def test_a_bad_load_argument_is_named(bert_folder, options):
     ((name, value),) = options.items()
     with pytest.raises(wn.WarpNetError, match=f"{name}.'{value}'"):

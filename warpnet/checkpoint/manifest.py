@@ -24,7 +24,7 @@ SETTINGS_FILES = [
 ]
 _WITH_WEIGHTS = ("Transformer", "Dense", "LayerNorm")
 GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "DoubleHeadsModel")
-_GENERATION_FILES = ("generation_config.json", "chat_template.jinja", "special_tokens_map.json")
+GENERATION_FILES = ("generation_config.json", "chat_template.jinja", "special_tokens_map.json")
 _VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json")
 
 
@@ -52,7 +52,7 @@ class Manifest:
                     self.vet(config)
                 self._preprocessing(prefix, images="patch_size" in config)
                 if any(name.endswith(GENERATING_CLASSES) for name in config.texts("architectures")):
-                    for name in _GENERATION_FILES:
+                    for name in GENERATION_FILES:
                         self.fetch(prefix + name)
                 if modules:
                     self._first(prefix, *SETTINGS_FILES)

@@ -48,6 +48,12 @@ def map_file(path: Path) -> dict[str, Array]:
     }
 
 
+def read_metadata(path: Path) -> object:
+    """The free-form part of the file's header."""
+    with opened(path) as (file, size):
+        return _read_header(file, size, path).get("__metadata__") or {}
+
+
 def release(array: Array) -> None:
     """Drop from this process the pages under a contiguous view of a mapped file. Reading it brings them back."""
     owner: object = array

@@ -36,26 +36,32 @@ def load_safetensors(path: str | os.PathLike[str], device: str = "cpu") -> dict[
 
 def save_safetensors(tensors: Mapping[str, Tensor | Array], path: str | os.PathLike[str]) -> None:
     """Write tensors or NumPy arrays by name. A failed or interrupted save leaves any earlier file as it was."""
+    if not isinstance(tensors, Mapping):
+        raise InputTypeError(f"save_safetensors: tensors must map names to tensors, got {type(tensors).__name__}")
+    metadata = {"format": "pt"}  # transformers looks for this mark
+    write_safetensors(tensors, _path("save_safetensors", path), metadata, "save_safetensors")
+
+
+def write_safetensors(tensors: Mapping[str, Tensor | Array], path: Path, metadata: dict[str, str], caller: str) -> None:
+    """As `save_safetensors`, with `metadata` in the header."""
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    if not isinstance(tensors, Mapping):
-        raise InputTypeError(f"save_safetensors: tensors must map names to tensors, got {type(tensors).__name__}")
-    target = Path(os.path.realpath(_path("save_safetensors", path)))
+    target = Path(os.path.realpath(path))
     arrays = {name: _storable(name, value) for name, value in tensors.items()}
     if not target.parent.is_dir():
-        raise MissingFileError(f"save_safetensors: the folder {target.parent} does not exist; create it first")
+        raise MissingFileError(f"{caller}: the folder {target.parent} does not exist; create it first")
     partial = target.with_name(f".{os.urandom(8).hex()}.partial")
     try:
         partial.touch()
         mode = (target if target.exists() else partial).stat().st_mode  # save_file may ignore the umask
-        save_file(arrays, partial, metadata={"format": "pt"})  # transformers looks for this mark
+        save_file(arrays, partial, metadata=metadata)
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.chmod(mode)
         partial.replace(target)
     except (OSError, SafetensorError) as error:
-        raise InputError(f"save_safetensors: cannot write {target}: {error}") from error
+        raise InputError(f"{caller}: cannot write {target}: {error}") from error
     finally:
         with suppress(OSError):
             partial.unlink()

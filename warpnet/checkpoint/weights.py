@@ -103,14 +103,14 @@ class Weights:
 
     def take(self, name: str, shape: tuple[int, ...], dtype: str = "float32") -> Array:
         """The tensor as an aligned array of `dtype`: a read-only view of the file, unless it has to be converted."""
-        return self.convert(name, self._claim(name, shape), dtype)
+        return self.convert(name, self.claim(name, shape), dtype)
 
     def join(self, shapes: Mapping[str, tuple[int, ...]], dtype: str, *, transposed: bool = False) -> Array:
         """As `take`, for the rows of these tensors one after another, or for their columns if `transposed`.
 
         A copy is filled block by block, so neither the file's pages nor a wider form of them pile up beside it.
         """
-        parts = {name: self._claim(name, shape) for name, shape in shapes.items()}
+        parts = {name: self.claim(name, shape) for name, shape in shapes.items()}
         first = next(iter(parts.values()))
         if len(parts) == 1 and not transposed and first.dtype == dtypes.NUMPY[dtype] and first.flags.aligned:
             return first
@@ -136,15 +136,33 @@ class Weights:
         release(b)
         return same
 
-    def unread_bytes(self, dtype: str) -> int:
-        """What the tensors not yet taken or ignored would need in `dtype`."""
-        return sum(self._arrays[name].size for name in self._unread) * dtypes.NUMPY[dtype].itemsize
+    def copy(self, name: str, shape: tuple[int, ...]) -> Array:
+        """The tensor in its stored dtype, in memory of its own."""
+        return self.claim(name, shape).copy()
+
+    def packed(self, name: str, shape: tuple[int, ...]) -> Array:
+        """The bytes of a quantised matrix, as a view of the file."""
+        array = self._find(name, shape)
+        if array.dtype != np.uint8:
+            raise CheckpointError(f"{self.source}: tensor {name!r} is {array.dtype}, not uint8; save the model again")
+        return array
+
+    def unread(self) -> list[Array]:
+        """The tensors not yet taken or ignored."""
+        return [self._arrays[name] for name in self._unread]
 
     def mostly(self, dtype: str) -> bool:
         """Whether most elements are stored in `dtype`."""
         return sum(x.size if x.dtype.name == dtype else -x.size for x in self._arrays.values()) > 0
 
-    def _claim(self, name: str, shape: tuple[int, ...]) -> Array:
+    def claim(self, name: str, shape: tuple[int, ...]) -> Array:
+        """A tensor of floats as it lies in the file, where it may be misaligned."""
+        array = self._find(name, shape)
+        if array.dtype.kind in "iub":
+            raise UnsupportedError(f"{self.source}: tensor {name!r} is {array.dtype}; use an unquantised checkpoint")
+        return array
+
+    def _find(self, name: str, shape: tuple[int, ...]) -> Array:
         array = self._arrays.get(name)
         if array is None:
             raise CheckpointError(
@@ -156,8 +174,6 @@ class Weights:
                 f"{self.source}: tensor {name!r} has shape {array.shape}, but config.json implies {shape}; "
                 "check that both files belong to the same model"
             )
-        if array.dtype.kind in "iub":
-            raise UnsupportedError(f"{self.source}: tensor {name!r} is {array.dtype}; use an unquantised checkpoint")
         self._unread.discard(name)
         return array
 

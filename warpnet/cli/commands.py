@@ -82,7 +82,9 @@ def classify(options: argparse.Namespace) -> None:
 
 def _load(name: str, options: argparse.Namespace) -> tuple[wn.Model, int]:
     """The model, and how many inputs to give it at a time."""
-    model = wn.load(name, device=options.device, dtype=options.dtype, revision=options.revision)
+    model = wn.load(
+        name, device=options.device, dtype=options.dtype, quantize=options.quantize, revision=options.revision
+    )
     return model, CPU_CHUNK if model.device == "cpu" else GPU_CHUNK
 
 

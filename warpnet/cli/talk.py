@@ -54,7 +54,9 @@ def chat(options: argparse.Namespace) -> None:
 
 
 def _load(options: argparse.Namespace) -> wn.Model:
-    return wn.load(options.model, device=options.device, dtype=options.dtype, revision=options.revision)
+    return wn.load(
+        options.model, device=options.device, dtype=options.dtype, quantize=options.quantize, revision=options.revision
+    )
 
 
 def _standard_input() -> TextIO:

@@ -5,7 +5,17 @@ import numbers
 
 from warpnet.core import dtypes
 from warpnet.core.dtypes import Array
-from warpnet.core.operands import ACTIVATIONS, MAX_HEAD_SIZE, Heads, Norm, Rotation
+from warpnet.core.operands import (
+    ACTIVATIONS,
+    FORMATS,
+    MAX_HEAD_SIZE,
+    Heads,
+    Matrix,
+    Norm,
+    Quantized,
+    Rotation,
+    packed_shape,
+)
 from warpnet.core.tensor import Shape, Tensor
 from warpnet.errors import InputError, InputTypeError, UnsupportedError
 
@@ -20,6 +30,16 @@ def tensor(op: str, name: str, value: object, allowed: tuple[str, ...] = dtypes.
         )
     if value.ndim < min_ndim:
         raise InputError(f"{op}: {name} needs at least {min_ndim} axes, got shape {value.shape}")
+    return value
+
+
+def matrix(op: str, name: str, value: object) -> Matrix:
+    """`value`, if it is a float tensor of two axes or more, or a quantised matrix with data of the right shape."""
+    if not isinstance(value, Quantized):
+        return tensor(op, name, value, min_ndim=2)
+    if value.bits not in FORMATS.values() or value.dtype not in dtypes.FLOATS or not all(value.shape):
+        raise InputError(f"{op}: {name} cannot be {value.dtype} {value.shape} in codes of {value.bits} bits")
+    optional(op, f"the data of {name}", value.data, "uint8", packed_shape(value.shape, value.bits))
     return value
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from warpnet.core import checks
-from warpnet.core.operands import Heads, Norm, Rotation
+from warpnet.core.operands import Heads, Matrix, Norm, Rotation
 from warpnet.core.ops import Op
 from warpnet.core.paging import COLUMNS, PAGE_TOKENS, Cache, Histories
 from warpnet.core.tensor import Shape, Tensor
@@ -20,7 +20,7 @@ class Project(Op):
     """
 
     x: Tensor
-    weight: Tensor
+    weight: Matrix
     bias: Tensor | None = None
     activation: str | None = None
     gated: bool = False
@@ -29,7 +29,7 @@ class Project(Op):
     dtype: str | None = None
 
     def check(self) -> tuple[Shape, str]:
-        weight = checks.tensor("project", "weight", self.weight, min_ndim=2)
+        weight = checks.matrix("project", "weight", self.weight)
         x = checks.tensor("project", "x", self.x, ("float32" if self.norm else weight.dtype,), min_ndim=2)
         rows, dtype = weight.shape[0], self.dtype or weight.dtype
         if x.ndim != 2 or weight.shape[1:] != x.shape[1:]:

@@ -11,7 +11,7 @@ Array = npt.NDArray[Any]
 
 FLOATS = ("float32", "float16", "bfloat16")
 PUBLIC = (*FLOATS, "int32")
-ALL = (*PUBLIC, "uint8")  # uint8 carries pixels to the device and is not offered to users
+ALL = (*PUBLIC, "uint8")  # uint8 carries pixels and quantised weights, and is not offered to users
 
 
 class _NumpyDtypes(dict[str, np.dtype[Any]]):
@@ -67,3 +67,8 @@ def convert(array: Array, dtype: str) -> Array:
             raise InputError(f"values from {low} to {high} do not fit int32")
     with np.errstate(over="ignore"):
         return np.require(array, NUMPY[dtype], ["C", "A", "E"])
+
+
+def rounded(x: Array, dtype: str) -> Array:
+    """Float32 `x` with only the precision of `dtype`."""
+    return x if dtype == "float32" else x.astype(NUMPY[dtype]).astype(np.float32)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from warpnet.core.tensor import Tensor
+from warpnet.core.tensor import Shape, Tensor
 
 MAX_HEAD_SIZE = 128
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "tanh")
@@ -10,6 +10,9 @@ POOLING_MODES = ("first", "last", "max", "mean", "mean_sqrt_len", "weighted_mean
 
 # A packed batch's table starts with these three numbers; each sequence's first row follows, then the last one's end.
 LIVE_COUNT, LONGEST, POOL_SKIP, STARTS = range(4)
+
+FORMATS = {"int8": 8, "int4": 4}  # and the bits of their codes
+BAND_ROWS, TILE_COLUMNS, HEADER_BYTES = 16, 64, 64
 
 
 @dataclass(frozen=True)
@@ -64,3 +67,35 @@ class Rotation:
     table: Tensor  # float32 [rows, R]
     query_norm: Norm | None = None  # rms, with a weight as wide as a head and no bias
     key_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A matrix of `dtype`, stored as codes of `bits` bits with a scale and an offset for each group of them.
+
+    A group is `TILE_COLUMNS` of a row with four bits, and a whole row with eight.
+    """
+
+    data: Tensor  # uint8, of `packed_shape`
+    shape: Shape
+    bits: int
+    dtype: str
+
+    @property
+    def device(self) -> str:
+        """Where the data is."""
+        return self.data.device
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that codes, scales and offsets take."""
+        return self.data.nbytes
+
+
+Matrix = Tensor | Quantized
+
+
+def packed_shape(shape: Shape, bits: int) -> Shape:
+    """The bands of a quantised matrix, and the bytes of each."""
+    bands, tiles = -(-shape[0] // BAND_ROWS), -(-shape[1] // TILE_COLUMNS)
+    return bands, tiles * BAND_ROWS * TILE_COLUMNS * bits // 8 + HEADER_BYTES * (tiles if bits == 4 else 1)

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from warpnet.core import checks, dtypes
-from warpnet.core.operands import POOLING_MODES, Heads, Norm, Rotation, Sequences
+from warpnet.core.operands import POOLING_MODES, Heads, Norm, Quantized, Rotation, Sequences
 from warpnet.core.paging import Cache, Histories
 from warpnet.core.tap import TAP
 from warpnet.core.tensor import Shape, Symbol, Tensor
 from warpnet.errors import InputError, InputTypeError
 
-_RECORDS = (Norm, Sequences, Rotation, Cache, Histories)
+_RECORDS = (Norm, Sequences, Rotation, Cache, Histories, Quantized)
 
 
 class Op:

@@ -11,8 +11,8 @@ import numpy as np
 from warpnet.checkpoint import Config, Weights
 from warpnet.checkpoint.mapped import release
 from warpnet.core.backend import Backend
-from warpnet.core.dtypes import Array
-from warpnet.core.operands import MAX_HEAD_SIZE, Heads, Norm
+from warpnet.core.dtypes import NUMPY, Array
+from warpnet.core.operands import MAX_HEAD_SIZE, Heads, Matrix, Norm
 from warpnet.core.tensor import Shape, Tensor
 from warpnet.models.layers import Block, Head, Projection
 
@@ -111,6 +111,14 @@ class Builder:
         tensor = self.backend.upload(array, lasting=True)
         release(array)
         return tensor
+
+    def matrix(self, shapes: Mapping[str, Shape], *, transposed: bool = False, table: bool = False) -> Matrix:
+        """As `joined`, for a decoder's matrices, which may be quantised. A `table` has a row for each token."""
+        return self.joined(shapes, transposed=transposed)
+
+    def needed_bytes(self) -> int:
+        """The memory that loading the unread tensors will take."""
+        return sum(array.size for array in self.weights.unread()) * NUMPY[self.dtype].itemsize
 
     def norm(self, name: str, width: int, eps: float, *, bias: bool = True) -> Norm:
         """A layer norm."""

@@ -1,7 +1,7 @@
 """The decoder that every generating family shares. Its residual stream and its logits are float32."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -10,8 +10,9 @@ from warpnet.core import ops
 from warpnet.core.batch import Batch
 from warpnet.core.decoder_ops import CachedAttention, Project, Recall, Sample
 from warpnet.core.dtypes import Array
-from warpnet.core.operands import Heads, Norm, Rotation, Sequences
+from warpnet.core.operands import Heads, Matrix, Norm, Quantized, Rotation, Sequences
 from warpnet.core.paging import Cache, Histories
+from warpnet.core.quantized import Lookup
 from warpnet.core.tensor import Tensor
 from warpnet.errors import UnsupportedError
 from warpnet.models.layers import Head, Projection
@@ -33,15 +34,17 @@ class DecoderBlock:
     key_norm: Norm | None = None
 
     def __call__(self, stream: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
-        stream = _add(stream, self.out, attend(_read(stream, self.attention_norm, self.qkv)))
-        return _add(stream, self.down, _read(stream, self.mlp_norm, self.up))
+        stream = add_to_stream(stream, self.out, attend(read_stream(stream, self.attention_norm, self.qkv)))
+        return add_to_stream(stream, self.down, read_stream(stream, self.mlp_norm, self.up))
 
 
-def _read(stream: Tensor, norm: Norm, layer: Projection) -> Tensor:
+def read_stream(stream: Tensor, norm: Norm, layer: Projection) -> Tensor:
+    """`layer` of the normalised stream."""
     return Project(stream, layer.weight, layer.bias, layer.activation, layer.gated, norm).run()
 
 
-def _add(stream: Tensor, layer: Projection, x: Tensor) -> Tensor:
+def add_to_stream(stream: Tensor, layer: Projection, x: Tensor) -> Tensor:
+    """The stream plus `layer` of `x`."""
     return Project(x, layer.weight, layer.bias, residual=stream, dtype="float32").run()
 
 
@@ -49,8 +52,8 @@ def _add(stream: Tensor, layer: Projection, x: Tensor) -> Tensor:
 class DecoderNetwork:
     """Token ids to hidden states, logits or next tokens. The caller keeps ids and lengths within the limits here."""
 
-    word_table: Tensor
-    vocabulary_head: Tensor | None
+    word_table: Matrix
+    vocabulary_head: Matrix | None
     """The word table itself where the two are tied, and None in a checkpoint that cannot generate."""
     heads: Heads
     blocks: tuple[DecoderBlock, ...]
@@ -66,6 +69,9 @@ class DecoderNetwork:
     rotary_table: Tensor | None = None
     short_tokens: int | None = None
     """As `rope.Rope`'s."""
+    quantize: str | None = None
+    stored: Mapping[str, Tensor | Array] = field(default_factory=dict, repr=False, compare=False)
+    """What a save of a quantised network writes, by name."""
 
     type_vocab_size = 1
 
@@ -118,23 +124,28 @@ class DecoderNetwork:
             rotation = self._rotation(block, positions)
             return CachedAttention(qkv, self.heads, cache, layer, histories, rotation, block.scale, block.window).run()
 
-        stream = self._embed(Recall(ids, cache, histories).run(), positions)
+        stream = self.embed(Recall(ids, cache, histories).run(), positions)
         for layer, block in enumerate(self.blocks):
             stream = block(stream, partial(attend, layer, block))
         return self._logits(stream if histories.decoding else ops.Pool(stream, histories.sequences, ("last",)).run())
 
     def _uncached(self, batch: Batch) -> Tensor:
-        stream = self._embed(batch.ids, batch.positions)
+        stream = self.embed(batch.ids, batch.positions)
         for block in self.blocks:
-            stream = block(stream, partial(self._attend, block, batch.positions, batch.sequences))
+            stream = block(stream, partial(self.attend, block, batch.positions, batch.sequences))
         return stream
 
-    def _attend(self, block: DecoderBlock, positions: Tensor, sequences: Sequences, qkv: Tensor) -> Tensor:
+    def attend(self, block: DecoderBlock, positions: Tensor, sequences: Sequences, qkv: Tensor) -> Tensor:
+        """A block's attention without a cache."""
         if rotation := self._rotation(block, positions):
             qkv = ops.Rotary(qkv, self.heads, rotation).run()
         return ops.Attention((qkv,), self.heads, sequences, self.causal, block.scale, block.window).run()
 
-    def _embed(self, ids: Tensor, positions: Tensor) -> Tensor:
+    def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
+        """The stream before the first block."""
+        if isinstance(self.word_table, Quantized):
+            words, table = Lookup(self.word_table, ids).run(), self.position_table
+            return words if table is None else words + ops.Embed(((table, positions),), dtype="float32").run()
         tables = (self.word_table, ids), (self.position_table, positions)
         return ops.Embed(tuple((table, rows) for table, rows in tables if table is not None), dtype="float32").run()
 

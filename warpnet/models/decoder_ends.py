@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from warpnet.checkpoint.manifest import GENERATING_CLASSES
-from warpnet.core.tensor import Tensor
+from warpnet.core.dtypes import NUMPY
+from warpnet.core.operands import Matrix
 from warpnet.errors import OutOfMemoryError, WarpNetWarning
 from warpnet.models.builder import Builder
 from warpnet.models.layers import Head
@@ -16,8 +17,8 @@ _HEAD = "lm_head.weight"
 class Ends(NamedTuple):
     """The `DecoderNetwork`'s fields of the same names."""
 
-    word_table: Tensor
-    vocabulary_head: Tensor | None
+    word_table: Matrix
+    vocabulary_head: Matrix | None
     head: Head | None
     causal: bool
     padding_id: int | None
@@ -30,8 +31,9 @@ def read_ends(build: Builder, words: str, vocab_size: int, width: int, *, tied: 
     if _HEAD not in (words, head):
         build.weights.ignore(_HEAD)
     _require_room(build)
-    table = build.tensor(words, vocab_size, width)
-    vocabulary_head = None if head is None else table if head == words else build.tensor(head, vocab_size, width)
+    shape = vocab_size, width
+    table = build.matrix({words: shape}, table=True)
+    vocabulary_head = None if head is None else table if head == words else build.matrix({head: shape}, table=True)
     if not build.classifies():
         return Ends(table, vocabulary_head, None, causal, None)
     padding = config.integer("pad_token_id", minimum=-1) if "pad_token_id" in config else None
@@ -62,10 +64,15 @@ def _sources(build: Builder, words: str, tied: bool, causal: bool) -> tuple[str,
 
 
 def _require_room(build: Builder) -> None:
-    needed, free = build.weights.unread_bytes(build.dtype), build.backend.free_bytes()
+    needed, free = build.needed_bytes(), build.backend.free_bytes()
     if needed > free:
-        halve = build.dtype == "float32" and needed <= 2 * free
+        plain, cure = type(build) is Builder, "a smaller model or another device"
+        if plain and build.dtype == "float32" and needed <= 2 * free:
+            cure = "dtype=bfloat16"
+        elif plain and needed <= 1.25 * NUMPY[build.dtype].itemsize * free:
+            cure = "quantize='int4'"
+        form = f"in {build.dtype}" if plain else "quantised"
         raise OutOfMemoryError(
-            f"{build.weights.source}: the weights take {needed:,} bytes in {build.dtype}, but {build.backend.name} has "
-            f"{free:,} free; free some, or use {'dtype=bfloat16' if halve else 'a smaller model or another device'}"
+            f"{build.weights.source}: the weights take {needed:,} bytes {form}, but {build.backend.name} has "
+            f"{free:,} free; free some, or use {cure}"
         )

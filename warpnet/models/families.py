@@ -1,15 +1,21 @@
 """Chooses a family by `model_type`, since a checkpoint's `architectures` may name a head that it lacks."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from warpnet.checkpoint import Checkpoint, Config
+from warpnet.checkpoint.saved import is_saved, saved_format
 from warpnet.core import dtypes
 from warpnet.core.backend import Backend
+from warpnet.core.operands import FORMATS
+from warpnet.errors import UnsupportedError
 from warpnet.models import bert, gpt2, llama, modernbert, vit
 from warpnet.models.builder import Builder
+from warpnet.models.calibration import Passages, quantize_blocks
 from warpnet.models.decoder import DecoderNetwork
 from warpnet.models.networks import ImageNetwork, TextNetwork
+from warpnet.models.quantizing import PackedBuilder, QuantizingBuilder
 
 Network = TextNetwork | ImageNetwork | DecoderNetwork
 
@@ -40,17 +46,30 @@ _FAMILIES = {
 _COMMON_HEADS = ("pooler.", "qa_outputs.")
 
 
-def load_network(checkpoint: Checkpoint, backend: Backend, dtype: str) -> Network:
-    """The checkpoint's network, with its weights on `backend` in `dtype`."""
+def load_network(
+    checkpoint: Checkpoint, backend: Backend, dtype: str, quantize: str | None = None, passages: Passages = tuple
+) -> Network:
+    """The checkpoint's network, with its weights on `backend` in `dtype`. 4-bit ones are calibrated on `passages`."""
     config = checkpoint.config
-    check_supported(config)
-    family = _FAMILIES[config.text("model_type")]
+    check_supported(config, quantize)
+    family, saved = _FAMILIES[config.text("model_type")], saved_format(checkpoint)
+    if saved and quantize not in (None, saved):
+        raise UnsupportedError(
+            f"{checkpoint.folder} was saved in {saved}; leave quantize out, or load the original for {quantize}"
+        )
+    if (saved or quantize) and backend.name != "cpu":
+        raise UnsupportedError(f"{backend.name} has no kernels for {saved or quantize} weights; use device='cpu'")
     weights = checkpoint.weights((family.prefix, "model."))
-    network = family.build(Builder(config, weights, backend, dtypes.resolve(dtype, dtypes.FLOATS)))
+    form, basics = saved or quantize, (config, weights, backend, dtypes.resolve(dtype, dtypes.FLOATS))
+    build = (PackedBuilder if saved else QuantizingBuilder)(*basics, FORMATS[form]) if form else Builder(*basics)
+    network = family.build(build)
     weights.ignore(*_COMMON_HEADS, *family.other_heads)
     if network.head is None:
         weights.ignore("classifier.", *(["score."] if family.decoder else []))
     weights.finish()
+    if isinstance(build, PackedBuilder) and isinstance(network, DecoderNetwork):
+        network = quantize_blocks(network, build, passages) if isinstance(build, QuantizingBuilder) else network
+        return replace(network, quantize=form, stored=build.stored)
     return network
 
 
@@ -64,11 +83,11 @@ def default_dtype(checkpoint: Checkpoint, backend: Backend) -> str:
     return "bfloat16" if stated == "bfloat16" or checkpoint.weights().mostly("bfloat16") else "float16"
 
 
-def check_supported(config: Config) -> None:
+def check_supported(config: Config, quantize: str | None = None) -> None:
     """Refuse other families, and settings that change what a network computes, some without changing its tensors."""
     model_type = config.choice("model_type", sorted(_FAMILIES))
-    if "quantization_config" in config:
-        raise config.unsupported("quantization_config", "use the unquantised checkpoint")
+    if (is_saved(config) or quantize) and not _FAMILIES[model_type].decoder:
+        raise UnsupportedError(f"{config.source}: only decoders can be quantised, and {model_type} is an encoder")
     if config.values.get("pruned_heads"):
         raise config.unsupported("pruned_heads", "use the unpruned checkpoint")
     if _FAMILIES[model_type].decoder:

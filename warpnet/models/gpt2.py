@@ -22,7 +22,7 @@ def gpt2(build: Builder) -> DecoderNetwork:
     layers = config.integer(_key(config, "num_hidden_layers", "n_layer"), 12)
 
     def linear(name: str, rows: int, columns: int) -> Projection:
-        weight = build.joined({f"{name}.weight": (columns, rows)}, transposed=True)
+        weight = build.matrix({f"{name}.weight": (columns, rows)}, transposed=True)
         return Projection(weight, build.tensor(f"{name}.bias", rows))
 
     def block(index: int) -> DecoderBlock:

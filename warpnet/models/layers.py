@@ -1,23 +1,24 @@
 """The encoder body and the classification head that every family shares."""
 
 from dataclasses import dataclass
+from typing import cast
 
 from warpnet.core import ops
-from warpnet.core.operands import Heads, Norm, Rotation, Sequences
+from warpnet.core.operands import Heads, Matrix, Norm, Rotation, Sequences
 from warpnet.core.tensor import Tensor
 
 
 @dataclass(frozen=True)
 class Projection:
-    """The constant arguments of a `Linear`."""
+    """The constant arguments of a `Linear`, or of a decoder's `Project`, whose weight alone may be quantised."""
 
-    weight: Tensor
+    weight: Matrix
     bias: Tensor | None
     activation: str | None = None
     gated: bool = False
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return ops.Linear(x, self.weight, self.bias, self.activation, residual, self.gated).run()
+        return ops.Linear(x, cast(Tensor, self.weight), self.bias, self.activation, residual, self.gated).run()
 
 
 @dataclass(frozen=True)

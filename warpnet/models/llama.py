@@ -64,7 +64,7 @@ def llama(build: Builder) -> DecoderNetwork:
         return Norm("rms", eps, builder.tensor(f"{name}.weight", size))
 
     def linear(prefix: str, parts: Mapping[str, int], columns: int, bias: bool) -> Projection:
-        weight = build.joined({f"{prefix}.{part}_proj.weight": (rows, columns) for part, rows in parts.items()})
+        weight = build.matrix({f"{prefix}.{part}_proj.weight": (rows, columns) for part, rows in parts.items()})
         biases = {f"{prefix}.{part}_proj.bias": (rows,) for part, rows in parts.items()}
         return Projection(weight, build.joined(biases) if bias else None)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from warpnet.core import ops
+from warpnet.core.backend import Backend
 from warpnet.core.batch import Batch
 from warpnet.core.dtypes import Array
 from warpnet.core.operands import Norm, Sequences
@@ -102,12 +103,14 @@ class ImageNetwork:
             raise InputError(f"the model takes images of height, width and channels {expected}, got {pixels.shape}")
         sequences = Sequences(pixels.shape[0])
         patches = ops.Patches(pixels, self.patch_size, scale, offset, self.projection.weight.dtype).run()
-        return self.encoder(self.projection(patches, self._residual(sequences.count)), sequences), sequences
+        return self.encoder(
+            self.projection(patches, self._residual(sequences.count, pixels._backend)), sequences
+        ), sequences
 
-    def _residual(self, images: int) -> Tensor:
+    def _residual(self, images: int, backend: Backend) -> Tensor:
         """`additions` once for each image. As a constant it costs no pass of its own, and batch sizes share it."""
         rows, repeated = images * self.tokens_per_image, self._repeated_additions
         if repeated is None or repeated.shape[0] < rows:
             array = np.tile(self.additions, (1 << (images - 1).bit_length(), 1))
-            repeated = self._repeated_additions = self.projection.weight._backend.upload(array, lasting=True)
+            repeated = self._repeated_additions = backend.upload(array, lasting=True)
         return repeated.rows(0, rows)

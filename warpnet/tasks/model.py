@@ -11,9 +11,11 @@ import numpy as np
 
 from warpnet.backends import get_backend
 from warpnet.checkpoint import Checkpoint
+from warpnet.checkpoint.saved import save_folder
 from warpnet.core import dtypes
 from warpnet.core.backend import Backend
 from warpnet.core.dtypes import Array
+from warpnet.core.operands import FORMATS
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, InputTypeError, UnsupportedError
 from warpnet.models import DecoderNetwork, ImageNetwork, check_supported, default_dtype, load_network
@@ -23,9 +25,10 @@ from warpnet.tasks.engine import Request, Result, collection
 from warpnet.tasks.faults import TruncationWarning, blame
 from warpnet.tasks.generating import Generating
 from warpnet.tasks.images import ImageEngine
-from warpnet.tasks.layout import Layout, Prompts
+from warpnet.tasks.layout import Layout, Prompts, optional_config
 from warpnet.tasks.pooling import load_pooler
 from warpnet.tasks.text import TextEngine
+from warpnet.tasks.vocabulary import load_tokenizer
 
 
 class _Recipe(NamedTuple):
@@ -34,7 +37,7 @@ class _Recipe(NamedTuple):
     name_or_folder: str
     device: str
     dtype: str | None
-    quantize: None
+    quantize: str | None
     revision: str | None
 
 
@@ -49,17 +52,18 @@ def load(
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". Without a `dtype`, the CPU computes in float32, and a GPU in
     bfloat16 if the checkpoint is stored so and otherwise in float16. `revision` is a hub branch, tag or commit.
+    `quantize` stores a decoder's matrices as "int8" or "int4"; a folder from `Model.save` needs no such argument.
     """
-    if quantize is not None:
-        raise UnsupportedError(f"quantize={quantize!r} is not supported; leave quantize out")
+    if quantize is not None and not (isinstance(quantize, str) and quantize in FORMATS):
+        raise UnsupportedError(f"quantize={quantize!r:.60} is not supported; use 'int8', 'int4' or None")
     asked = None if dtype is None else dtypes.resolve(dtype, dtypes.FLOATS)
     backend = get_backend(device)
-    checkpoint = Checkpoint.open(name_or_folder, revision, vet=check_supported)
+    checkpoint = Checkpoint.open(name_or_folder, revision, vet=partial(check_supported, quantize=quantize))
     if os.path.isdir(os.path.expanduser(name_or_folder)):
-        recipe = _Recipe(str(checkpoint.folder), device, asked, None, None)
+        recipe = _Recipe(str(checkpoint.folder), device, asked, quantize, None)
     else:  # a cached folder is named by its commit, and a branch may move on
-        recipe = _Recipe(str(name_or_folder), device, asked, None, checkpoint.folder.name)
-    return Model(recipe, Layout.read(checkpoint), backend)
+        recipe = _Recipe(str(name_or_folder), device, asked, quantize, checkpoint.folder.name)
+    return Model(recipe, checkpoint, backend)
 
 
 class Model(Generating):
@@ -69,11 +73,13 @@ class Model(Generating):
     An error about one input has its `index`, and a text that is too long is cut with a `TruncationWarning`.
     """
 
-    def __init__(self, recipe: _Recipe, layout: Layout, backend: Backend) -> None:
+    def __init__(self, recipe: _Recipe, checkpoint: Checkpoint, backend: Backend) -> None:
+        self._checkpoint, layout = checkpoint, Layout.read(checkpoint)
         self._recipe, self._layout, self._device = recipe, layout, backend.name
         self._dtype = recipe.dtype or default_dtype(layout.transformer, backend)
         self._prompts = Prompts(layout.saved)
-        network = load_network(layout.transformer, backend, self._dtype)
+        network = load_network(layout.transformer, backend, self._dtype, recipe.quantize, partial(_passages, layout))
+        self._quantized = network if isinstance(network, DecoderNetwork) and network.quantize else None
         self._pooler = pooler = load_pooler(layout, backend, network)
         self._dimension = min(layout.saved.integer("truncate_dim", pooler.width), pooler.width)
         outputs: dict[str, Any] = {
@@ -111,6 +117,11 @@ class Model(Generating):
     def dtype(self) -> str:
         """The dtype of the transformer's weights."""
         return self._dtype
+
+    @property
+    def quantize(self) -> str | None:
+        """`"int8"` or `"int4"` if the weights are quantised."""
+        return self._quantized.quantize if self._quantized else None
 
     @property
     def dimension(self) -> int:
@@ -226,11 +237,21 @@ class Model(Generating):
         logits: Array = rows[0] if single else rows
         return logits
 
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write a quantised model, which `load` then opens on any device without calibrating.
+
+        `folder` must be new, empty or an earlier save of this model. A failed save leaves it as it was.
+        """
+        if not (self._quantized and self.quantize):
+            raise UnsupportedError(f"{self!r} is not quantised, so its checkpoint is its save; load it with quantize")
+        save_folder(folder, self._checkpoint, self._layout.transformer, self.quantize, self._quantized.stored)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return load, tuple(self._recipe)
 
     def __repr__(self) -> str:
-        return f"Model({self.name!r}, device={self.device!r}, dtype={self.dtype!r})"
+        form = f", quantize={self.quantize!r}" if self.quantize else ""
+        return f"Model({self.name!r}, device={self.device!r}, dtype={self.dtype!r}{form})"
 
     def _run(self, inputs: Any, request: Request) -> Result:
         result = self._engine.run(inputs, request)
@@ -262,6 +283,14 @@ class Model(Generating):
         if self.takes_images:
             raise InputError("max_length applies to texts, and this model takes images")
         return count("max_length", max_length, self._engine.positions)
+
+
+def _passages(layout: Layout) -> list[list[int]]:
+    from warpnet.tasks.passages import PASSAGES
+
+    settings = optional_config(layout.transformer, "tokenizer_config.json")
+    tokenizer = load_tokenizer(layout.transformer, settings, lowercase=layout.settings.flag("do_lower_case", False))
+    return [tokenizer.ids(text, special_tokens=True) for text in PASSAGES] if tokenizer else []
 
 
 def _pairs(query: object, documents: Any) -> list[tuple[str, str]]:

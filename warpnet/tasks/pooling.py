@@ -10,7 +10,8 @@ from warpnet.checkpoint import Checkpoint, Config
 from warpnet.core import ops
 from warpnet.core.backend import Backend
 from warpnet.core.dtypes import Array
-from warpnet.core.operands import Norm, Sequences
+from warpnet.core.operands import Matrix, Norm, Quantized, Sequences
+from warpnet.core.quantized import Lookup
 from warpnet.core.tensor import Tensor
 from warpnet.errors import UnsupportedError
 from warpnet.models import DecoderNetwork, ImageNetwork, TextNetwork
@@ -140,11 +141,13 @@ def _with_residual(linear: Projection, shortcut: Projection | None, x: Tensor) -
     return linear(x, x if shortcut is None else shortcut(x))
 
 
-def _logit_score(config: Config, vocabulary_head: Tensor, backend: Backend) -> Step:
+def _logit_score(config: Config, vocabulary_head: Matrix, backend: Backend) -> Step:
     """The true token's logit less the false one's, which takes two rows of the head rather than all of them."""
 
     def row(key: str) -> Array:
         token = config.integer(key, minimum=0, maximum=vocabulary_head.shape[0] - 1)
+        if isinstance(vocabulary_head, Quantized):
+            return Lookup(vocabulary_head, backend.upload(np.array([token], np.int32))).run().numpy()
         return vocabulary_head.rows(token, token + 1).numpy().astype(np.float32)
 
     config.choice("module_input_name", ("causal_logits",), "causal_logits")

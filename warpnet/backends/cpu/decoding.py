@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from warpnet.backends.cpu.attention import attend, attend_in_pieces, split_heads
-from warpnet.backends.cpu.rows import Read, linear, normalize, rotate, rounded, spans, wide
+from warpnet.backends.cpu.rows import Read, linear, normalize, rotate, spans, wide
 from warpnet.backends.cpu.sampling import choose, penalise
 from warpnet.core.decoder_ops import CachedAttention, Project, Recall, Sample
-from warpnet.core.dtypes import Array
+from warpnet.core.dtypes import Array, rounded
 from warpnet.core.paging import (
     FIRST_PAGE,
     LENGTH,

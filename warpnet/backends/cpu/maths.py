@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from warpnet.backends.cpu import decoding
+from warpnet.backends.cpu import decoding, fitting, packing
 from warpnet.backends.cpu.activations import activate
 from warpnet.backends.cpu.attention import attend, softmax, split_heads
 from warpnet.backends.cpu.rows import Read, as_rows, linear, normalize, rotate, spans, wide
 from warpnet.core import dtypes, ops
 from warpnet.core.dtypes import Array
 from warpnet.core.operands import POOL_SKIP
+from warpnet.core.quantized import Lookup, Quantize
 from warpnet.core.tensor import Shape, Tensor
 
 
@@ -77,6 +78,16 @@ def _embed(op: ops.Embed, read: Read) -> Array:
     for rows in others:
         total += rows
     return total if op.norm is None else normalize(total, op.norm, read)
+
+
+@_compute.register
+def _lookup(op: Lookup, read: Read) -> Array:
+    return packing.gather(read(op.ids).reshape(-1), read(op.table.data), op.table)
+
+
+@_compute.register
+def _quantize(op: Quantize, read: Read) -> Array:
+    return fitting.quantize(read(op.weight), op.bits, None if op.importance is None else read(op.importance))
 
 
 @_compute.register

@@ -8,10 +8,11 @@ import numpy as np
 
 from warpnet.backends.cpu.activations import activate
 from warpnet.backends.cpu.attention import row_sums
+from warpnet.backends.cpu.packing import multiply
 from warpnet.core import dtypes
 from warpnet.core.decoder_ops import Project
 from warpnet.core.dtypes import Array
-from warpnet.core.operands import LIVE_COUNT, STARTS, Heads, Norm, Rotation, Sequences
+from warpnet.core.operands import LIVE_COUNT, STARTS, Heads, Norm, Quantized, Rotation, Sequences
 from warpnet.core.ops import Linear
 from warpnet.core.tensor import Tensor
 
@@ -23,11 +24,6 @@ _FLOAT32, _INT32 = dtypes.NUMPY["float32"], dtypes.NUMPY["int32"]
 def wide(x: Array) -> Array:
     """`x` in the dtype that arithmetic uses; a copy only if it has another."""
     return x if x.dtype is _FLOAT32 or x.dtype == _INT32 else x.astype(np.float32, copy=False)
-
-
-def rounded(x: Array, dtype: str) -> Array:
-    """Float32 `x` with only the precision of `dtype`."""
-    return x if dtype == "float32" else x.astype(dtypes.NUMPY[dtype]).astype(np.float32)
 
 
 def as_rows(x: Array) -> Array:
@@ -61,7 +57,8 @@ def normalize(x: Array, norm: Norm, read: Read) -> Array:
 
 def linear(x: Array, op: Linear | Project, read: Read) -> Array:
     """`activation(x @ weight.T + bias) + residual`, or its gated form."""
-    y: Array = x @ wide(read(op.weight)).T
+    weight = op.weight
+    y: Array = multiply(x, read(weight.data), weight) if isinstance(weight, Quantized) else x @ wide(read(weight)).T
     if op.bias is not None:
         y += wide(read(op.bias))
     if op.gated:

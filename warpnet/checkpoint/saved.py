@@ -1,0 +1,110 @@
+"""The folder of a quantised model: the files of the original, with one safetensors file of packed weights.
+
+config.json only marks the folder. The format and its version are in the weights' own header, so that saving again
+replaces one file.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from warpnet.checkpoint.config import Config
+from warpnet.checkpoint.files import opened
+from warpnet.checkpoint.folder import Checkpoint
+from warpnet.checkpoint.manifest import GENERATION_FILES, Manifest
+from warpnet.checkpoint.mapped import read_metadata
+from warpnet.checkpoint.tensors import write_safetensors
+from warpnet.checkpoint.weights import INDEX_FILE, SINGLE_FILE
+from warpnet.core.dtypes import Array
+from warpnet.core.operands import FORMATS
+from warpnet.core.tensor import Tensor
+from warpnet.errors import InputError, InputTypeError
+
+VERSION = 1
+_KEY, _METHOD = "quantization_config", "warpnet"
+_OTHER_METHODS = {"gptq": "GPTQ", "awq": "AWQ"}
+
+
+def is_saved(config: Config) -> bool:
+    """Whether `save_folder` wrote this config. Other libraries' quantised checkpoints are refused."""
+    if _KEY not in config:
+        return False
+    section = config.section(_KEY)
+    method = section.text(
+        "quant_method", "bitsandbytes" if {"load_in_4bit", "load_in_8bit"} & {*section.values} else ""
+    )
+    if method != _METHOD:
+        maker = _OTHER_METHODS.get(method.lower(), method[:40] or "another library")
+        raise config.unsupported(
+            _KEY, f"instead of weights quantised by {maker}, load the original with quantize='int4'"
+        )
+    return True
+
+
+def saved_format(checkpoint: Checkpoint) -> str | None:
+    """The format of a saved model, or None for an ordinary checkpoint."""
+    if not is_saved(checkpoint.config):
+        return None
+    path = checkpoint.path(SINGLE_FILE)
+    header = Config(read_metadata(path), f"the header of {path}")
+    if header.text("warpnet_version") != str(VERSION):
+        raise header.unsupported("warpnet_version", f"this release reads format version {VERSION}, so upgrade WarpNet")
+    return header.choice("warpnet_format", FORMATS)
+
+
+def save_folder(
+    folder: str | os.PathLike[str],
+    source: Checkpoint,
+    transformer: Checkpoint,
+    form: str,
+    tensors: Mapping[str, Tensor | Array],
+) -> None:
+    """Copy `source` with `tensors` as the weights of its `transformer`. One rename makes the result visible."""
+    if not isinstance(folder, str | os.PathLike) or not str(folder) or "\0" in str(folder):
+        raise InputTypeError(f"save: folder must be a folder's path, got {folder!r:.60}")
+    target, inner = Path(os.path.realpath(os.path.expanduser(folder))), transformer.folder.relative_to(source.folder)
+    files, metadata = (
+        _other_files(source, transformer, inner),
+        {"warpnet_format": form, "warpnet_version": str(VERSION)},
+    )
+    partial = target.parent / f".{os.urandom(8).hex()}.partial"
+    try:
+        if target.exists() and any(target.iterdir()):
+            if not all((target / name).is_file() and (target / name).read_bytes() == files[name] for name in files):
+                raise InputError(f"save: {target} holds something other than a save of this model; name a new folder")
+            return write_safetensors(tensors, target / inner / SINGLE_FILE, metadata, "save")
+        for name, content in files.items():
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            with (partial / name).open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        write_safetensors(tensors, partial / inner / SINGLE_FILE, metadata, "save")
+        partial.replace(target)
+    except OSError as error:
+        raise InputError(f"save: cannot write {target}: {error.strerror or error}") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _other_files(source: Checkpoint, transformer: Checkpoint, inner: Path) -> dict[Path, bytes]:
+    """All that loading reads but the transformer's weights, with its config marked."""
+    weights, files = transformer.weights(), {}
+
+    def fetch(name: str) -> bool:
+        path = Path(name)
+        is_weights = path == inner / INDEX_FILE or (path.parent == inner and path.suffix == ".safetensors")
+        if (found := source.has(name)) and not is_weights:
+            with opened(source.path(name)) as (file, _):
+                files[path] = file.read()
+        return found
+
+    Manifest(source.folder, fetch).gather()
+    for name in (*GENERATION_FILES, "LICENSE"):
+        fetch(str(inner / name))
+    config = transformer.config.values | {_KEY: {"quant_method": _METHOD}}
+    if weights.mostly("bfloat16"):  # which decides the default dtype, and packed weights no longer show it
+        config["dtype"] = "bfloat16"
+    return files | {inner / "config.json": json.dumps(config, indent=2).encode() + b"\n"}
