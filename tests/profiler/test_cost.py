@@ -1,5 +1,6 @@
 """FLOPs and bytes against values worked out by hand. Every tensor is float32 unless a test says otherwise."""
 
+import inspect
 from functools import partial
 
 import numpy as np
@@ -9,7 +10,8 @@ import warpnet as wn
 from tests.models.tiny import DECODERS, FOLDER, NAMES
 from warpnet.backends.cpu import CPU
 from warpnet.core.batch import pack
-from warpnet.profiler import workloads
+from warpnet.core.ops import Op
+from warpnet.profiler import cost, workloads
 from warpnet.profiler.cost import costs
 
 
@@ -108,6 +110,20 @@ def test_a_decoder():
         ("rms_norm + linear + gated silu", 2 * 2 * 128 * 128, 4 * (2 * 128 + 128 + 128 * 128 + 2 * 64)),
     ]
     assert work(decode)[-1] == ("sample", 2 * 48, 4 * (2 * 48 + 2))
+
+
+@pytest.mark.parametrize(("quantize", "band"), [("int8", 16 * 128 + 64), ("int4", 16 * 64 + 2 * 64)])
+def test_quantised_weights_count_as_they_are_stored(quantize, band):
+    """`band` is the bytes of 16 rows of 128. The load is profiled too, for the sake of its ops."""
+    with wn.profile() as report:
+        wn.load(FOLDER / "decoders/llama", "cpu", quantize=quantize).generate([5], max_new_tokens=1)
+    expected = f"rms_norm + {quantize} linear", 2 * 256 * 128, 16 * band + 4 * (128 + 128 + 256)
+    assert work(report.passes[-1])[2] == expected
+
+
+def test_every_op_has_a_cost():
+    source = inspect.getsource(cost)
+    assert [op for op in Op.__subclasses__() if f"{op.__name__}()" not in source] == []
 
 
 @pytest.mark.parametrize("name", ["bert", "modernbert", "decoders/llama"])

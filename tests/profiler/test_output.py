@@ -130,6 +130,11 @@ def test_the_command(name, arguments, titles, tmp_path, capsys):
     assert Page((tmp_path / "a.html").read_text()).tags.count("section") == len(titles)
 
 
+def test_the_command_quantises(capsys):
+    assert command("decoders/llama", "--quantize", "int8", "-l", 2) == 0
+    assert "int8 linear" in capsys.readouterr().out
+
+
 def test_the_command_refuses_and_writes_nothing(tmp_path, capsys):
     assert command("bert", "-l", 41, "-o", tmp_path / "a.html") == 1
     assert "room for 40 tokens" in capsys.readouterr().err

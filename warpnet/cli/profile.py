@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> None:
         options.parser.error("--batch and --length size made-up inputs, so they cannot go with inputs typed here")
     with ExitStack() as stack:
         files = [stack.enter_context(open_output(name)) for name in options.output]
-        model = wn.load(options.model, device=options.device, dtype=options.dtype, revision=options.revision)
+        model = wn.load(options.model, options.device, options.dtype, options.quantize, options.revision)
         inputs = options.texts or _made_up(model, options.batch or 1, options.length)
         with wn.profile(model.name) as report:
             if model.can_generate:

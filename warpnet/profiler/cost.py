@@ -11,8 +11,9 @@ import numpy as np
 
 from warpnet.core import dtypes, ops
 from warpnet.core.decoder_ops import CachedAttention, Project, Recall, Sample
-from warpnet.core.operands import Heads, Norm, Rotation
+from warpnet.core.operands import Heads, Norm, Quantized, Rotation
 from warpnet.core.program import Step
+from warpnet.core.quantized import Lookup, Quantize
 from warpnet.core.tensor import Tensor
 from warpnet.errors import UnsupportedError
 from warpnet.profiler.workloads import Workload
@@ -123,6 +124,11 @@ class _Counter:
                 images = len(self._live.lengths) if self._live else op.pixels.shape[0]
                 nbytes = images * _row_bytes(op.pixels) + _whole([op.scale, op.offset]) + self._of_rows(self._out)
                 return self._by_element("patches", 2, nbytes)
+            case Lookup():
+                nbytes = self._of_rows(op.ids, self._out) + self._dims[0] * op.table.nbytes // op.table.shape[0]
+                return self._by_element(f"int{op.table.bits} embed", 0, nbytes)
+            case Quantize():
+                return Cost(f"quantize to int{op.bits}", _shape(*op.weight.shape), "float32", 0, self._moved(op))
             case Recall():
                 return self._by_element("recall", 0, self._of_rows(op.ids, self._out) + self._of_rows(self._out))
             case Sample():
@@ -145,8 +151,9 @@ class _Counter:
     def _linear(self, op: ops.Linear | Project) -> Cost:
         norm = op.norm if isinstance(op, Project) else None
         m, n, k = self._size // max(self._dims[-1], 1), self._dims[-1] * (1 + op.gated), op.x.shape[-1]
+        product = f"int{op.weight.bits} linear" if isinstance(op.weight, Quantized) else "linear"
         activation = f"gated {op.activation or 'product'}" if op.gated else op.activation
-        name = _name(_norm_name(norm), "linear", activation, op.residual and "residual")
+        name = _name(_norm_name(norm), product, activation, op.residual and "residual")
         return Cost(name, _shape(m, n, k), op.weight.dtype, 2 * m * n * k, self._moved(op, op.x, op.residual))
 
     def _embed(self, op: ops.Embed) -> Cost:
