@@ -17,7 +17,7 @@ _TEMPLATE = """<!doctype html>
 @media (prefers-color-scheme: dark) {
   :root { --page: #0e1116; --card: #171b22; --ink: #e6edf3; --soft: #9ba6b2; --line: #2c333d }
 }
-body { margin: 0 auto; max-width: 1180px; padding: 28px 20px; background: var(--page); color: var(--ink);
+body { margin: 0 auto; max-width: 1360px; padding: 28px 20px; background: var(--page); color: var(--ink);
        font: 14px/1.45 system-ui, sans-serif; font-variant-numeric: tabular-nums }
 h1 { margin: 0; font-size: 24px; overflow-wrap: anywhere }
 h2 { margin: 0; font-size: 18px }
@@ -31,13 +31,13 @@ dl div { padding: 12px 14px; border: 1px solid var(--line); border-radius: 8px }
 dt, dd { margin: 0; color: var(--soft); font-size: 13px }
 dd b { display: block; color: var(--ink); font-size: 24px; font-weight: 600 }
 .wide { overflow-x: auto }
-svg { display: block; min-width: 820px; color: var(--soft) }
+svg { display: block; min-width: 820px; max-width: 1180px; color: var(--soft) }
 table { width: 100%; border-collapse: collapse; font-size: 13px }
 th, td { padding: 6px 8px; text-align: right; white-space: nowrap; border-bottom: 1px solid var(--line) }
 th { color: var(--soft); font-weight: 500 }
 tbody tr:hover { background: var(--page) }
 tr > :is(:nth-child(2), :nth-child(3), :nth-child(10), :last-child) { text-align: left }
-td:nth-child(2) { font-weight: 600 }
+td:nth-child(2) { font-weight: 600; white-space: normal; min-width: 130px }
 td:is(:first-child, :nth-child(3), :last-child) { color: var(--soft) }
 td:last-child { white-space: normal; font: 12px ui-monospace, monospace }
 td:nth-child(10) { color: var(--bound) }

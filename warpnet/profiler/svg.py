@@ -40,13 +40,12 @@ def _explain(mark: Element, op: OpProfile) -> None:
     _add(mark, "title", f"{op.name} [{op.shape}]\n{', '.join(op.kernels)}\n{figures}")
 
 
-def _decades(values: list[float]) -> range:
-    """Powers of ten that hold the values with some room."""
-    return range(math.floor(math.log10(min(values) / 1.3)), math.ceil(math.log10(max(values) * 1.5)) + 1)
+def _decades(low: float, high: float) -> list[float]:
+    return [10.0**power for power in range(math.ceil(math.log10(low)), math.floor(math.log10(high)) + 1)]
 
 
-def _log_scale(decades: range, start: float, end: float) -> Callable[[float], float]:
-    return lambda value: start + (end - start) * (math.log10(value) - decades[0]) / (len(decades) - 1)
+def _log_scale(low: float, high: float, start: float, end: float) -> Callable[[float], float]:
+    return lambda value: start + (end - start) * math.log(value / low) / math.log(high / low)
 
 
 def roofline(part: Pass) -> str:
@@ -55,17 +54,18 @@ def roofline(part: Pass) -> str:
     limits, svg = part.ceilings, _canvas(460, f"Roofline of {part.title}")
     peak, bandwidth = limits.flops_per_second[part.dtype], limits.bytes_per_second
     rows = [(number, row) for number, row in enumerate(part.rows, 1) if row.flops]
-    across = _decades([1, 4 * peak / bandwidth, *(row.intensity for _, row in rows)])
-    least = 10.0 ** across[0]
-    up = _decades([peak, 1.3 * least * bandwidth, *(row.flops / row.seconds for _, row in rows)])
-    x, y = _log_scale(across, left, right), _log_scale(up, bottom, top)
+    intensities = [1, peak / bandwidth / 2, 3 * peak / bandwidth, *(row.intensity for _, row in rows)]
+    least = min(intensities) / 2.5
+    rates = [peak, least * bandwidth, *(row.flops / row.seconds for _, row in rows)]
+    across, up = (least, 2 * max(intensities)), (min(rates) / 2, 2.5 * max(rates))
+    x, y = _log_scale(*across, left, right), _log_scale(*up, bottom, top)
 
     _add(svg, "text", part.title, x=left, y=22, font_size=14, font_weight=600)
     _add(svg, "text", limits.hardware, x=_WIDTH - 8, y=22, text_anchor="end")
-    for value in (10.0**power for power in across):
+    for value in _decades(*across):
         _rule(svg, x(value), top, x(value), bottom)
         _add(svg, "text", amount(value), x=x(value), y=bottom + 18, text_anchor="middle")
-    for value in (10.0**power for power in up):
+    for value in _decades(*up):
         _rule(svg, left, y(value), right, y(value))
         _add(svg, "text", amount(value), x=left - 8, y=y(value) + 4, text_anchor="end")
     _add(svg, "text", "FLOPs for each byte", x=(left + right) / 2, y=bottom + 40, text_anchor="middle")
@@ -99,9 +99,9 @@ def roofline(part: Pass) -> str:
 def _number(
     svg: Element, number: int, disc: tuple[float, float, float], taken: list[tuple[float, float, float]]
 ) -> None:
-    """Put a disc's number at the nearest free place, below the roof if it can, with a line to the disc's centre."""
+    """Put a disc's number at the nearest free place below it, with a line to the disc's centre."""
     cx, cy, radius = disc
-    for gap, degrees in product((11, 24, 38, 54), (90, 45, 135, 0, 180, 315, 225, 270)):
+    for gap, degrees in product((11, 26, 42, 58), (90, 55, 125, 20, 160)):
         dx, dy = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
         x, y = cx + (radius + gap) * dx, cy + (radius + gap) * dy
         if all(math.dist((x, y), other[:2]) >= other[2] + 8 for other in taken):
