@@ -16,12 +16,13 @@ from benchmarks import operands, shapes, sweep_encoder, timing
 from benchmarks.operands import Operands
 from benchmarks.sweep_encoder import Shape, log_uniform
 from warpnet.backends import get_backend
-from warpnet.backends.cuda import choose_attention, choose_gemm, choose_rows, lower
+from warpnet.backends.cuda import choose_attention, choose_rows, gemm_cost, lower
 from warpnet.backends.cuda.choose_attention import Attend
 from warpnet.backends.cuda.choose_rows import Rows
 from warpnet.backends.cuda.gemm_plans import Gemm, gemm_plans
 
-_MOST_PLANS = 44
+_MOST_PLANS = 32
+_MOST_PRODUCTS = 10**11
 _MODELS = ((384, 1536), (512, 2048), (576, 1536), (768, 3072), (896, 4864), (1024, 4096), (1280, 5120), (1536, 8960),
            (2048, 8192), (3072, 8192), (3584, 18944), (4096, 14336))  # fmt: skip
 Timings = tuple[tuple[Any, ...], dict[Any, float]]
@@ -43,7 +44,8 @@ def _gemm_plans(problem: Gemm, slack: float) -> list[Any]:
     """The Hopper plans that the present model puts within `slack` of its best, and the matrix-vector kernels."""
     target = get_backend("cuda").target
     plans = gemm_plans(problem, target)
-    costs = {plan: choose_gemm.cost(plan, problem, target) for plan in plans if plan.blocks}
+    hopper = [plan for plan in plans if plan.blocks]
+    costs = dict(zip(hopper, gemm_cost.costs(hopper, problem, target.multiprocessors), strict=True))
     cheapest = sorted(costs, key=costs.__getitem__)[:_MOST_PLANS]
     return [plan for plan in cheapest if costs[plan] <= slack * costs[cheapest[0]]] + [
         plan for plan in plans if "gemv" in plan.family
@@ -58,9 +60,9 @@ def _attention_tiles(problem: Attend) -> list[Any]:
 def _layers(draw: random.Random, count: int) -> Iterator[Gemm]:
     for _ in range(count):
         width, inner = draw.choice(_MODELS)
-        rows = log_uniform(draw, 4, 16384)
         n, k, kind = draw.choice([(3 * width, width, 0), (width, width, 1), (inner, width, 2), (width, inner, 1)])
-        fused = draw.random() < 0.6
+        rows = log_uniform(draw, draw.choice([4, 100, 200]), min(20000, _MOST_PRODUCTS // (n * k)))
+        fused = draw.random() < 0.45
         yield Gemm(rows, n, k, "bfloat16", activated=fused and kind == 2, residual=fused and kind == 1)
 
 
@@ -81,7 +83,7 @@ def gemm(draw: random.Random, count: int) -> Iterator[Timings]:
     for problem in [*listed, *_layers(draw, count)]:
         m, n, k = problem[:3]
         data = Operands((m, k), (n, k), (n,), *[(m, n)] * problem.residual, deviations={1: k**-0.5})
-        plans = _gemm_plans(problem, 1.3 if m * n * k > 3e10 else 1.8)
+        plans = _gemm_plans(problem, 1.25 if m * n * k > 3e10 else 1.5)
         calls = {plan: _with("choose_gemm", plan, data.warpnet(_linear(problem))) for plan in plans}
         calls["peer"] = data.peer(lambda x, weight, *_: x @ weight.T)
         yield problem, timing.device_times(calls, rounds=2, repeats=2)
@@ -91,7 +93,7 @@ def encoder(draw: random.Random, count: int) -> Iterator[Timings]:
     """The launches of whole encoders."""
 
     def rivals(problem: Any) -> list[Any]:
-        return _gemm_plans(problem, 1.6) if isinstance(problem, Gemm) else _attention_tiles(problem)
+        return _gemm_plans(problem, 1.5) if isinstance(problem, Gemm) else _attention_tiles(problem)
 
     drawn = [Shape(*model, *batch) for batch in shapes.ENCODER_BATCHES for model in ((384, 1536, 32), (768, 3072, 64))]
     drawn += [Shape(768, 3072, 64, images, 197, norm_first=True) for images in shapes.VIT_BATCHES]
@@ -136,7 +138,7 @@ def rows(draw: random.Random, count: int) -> Iterator[Timings]:
             yield problem, timing.device_times(calls, rounds=2, repeats=2)
 
 
-KINDS = {"gemm": (gemm, 170), "encoder": (encoder, 50), "attention": (attention, 80), "rows": (rows, 3)}
+KINDS = {"gemm": (gemm, 800), "encoder": (encoder, 80), "attention": (attention, 80), "rows": (rows, 3)}
 
 
 def main() -> None:

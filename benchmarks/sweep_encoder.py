@@ -1,4 +1,4 @@
-"""Times plans where they run: inside an encoder's graph, with cold code and weights, folded norms and dependent launch."""
+"""Times plans where they run: in an encoder's graph, with cold code and weights, folded norms and dependent launch."""
 
 import math
 import statistics
@@ -108,7 +108,7 @@ def times(shape: Shape, rivals: Callable[[Any], Sequence[Any]]) -> Iterator[tupl
         for role, plan in trial.items():
             found[role][plan] = typical(span, role), typical(span, role + 1)
     for role, pairs in found.items():
-        after = statistics.median(following for _, following in pairs.values())
+        after = typical(spans[0], role + 1)
         yield layer[role], {plan: own + following - after for plan, (own, following) in pairs.items()}
 
 

@@ -92,6 +92,7 @@ struct RowParams {
   float eps;
   int row_threads;  // in each block: a power of two up to 32, or a multiple of 32
   int cluster;      // blocks that share a row
+  bool backwards;   // start with the last row
   bool early;       // stream_embed: as in OverlapParams
 };
 

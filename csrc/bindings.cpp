@@ -76,7 +76,7 @@ void read(Fields& f, AttentionParams& p) {
 
 void read(Fields& f, RowParams& p) {
   READ(sources), READ(ids), READ(weight), READ(bias), READ(out), READ(rows), READ(width), READ(norm), READ(eps);
-  READ(row_threads), READ(cluster), READ(early);
+  READ(row_threads), READ(cluster), READ(backwards), READ(early);
 }
 
 void read(Fields& f, PoolParams& p) {

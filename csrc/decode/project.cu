@@ -198,7 +198,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kVectors, kHalves))
   if (threadIdx.x == 0) {
 #pragma unroll 1
     for (int stage = 0; stage < p.stages; ++stage)
-      share.full[stage].init(p.bulk ? 1 : 32), share.empty[stage].init(kWarps);
+      share.full[stage].init(p.bulk ? 1 : 32), share.empty[stage].init(p.bulk ? kWarps : 32 * kWarps);
     publish_stage_barriers();
   }
   __syncthreads();
@@ -251,7 +251,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kVectors, kHalves))
           sums.add(weights + offset, has_weights, x_lane + 2 * k + offset, layout.x_pitch, p.m - lane / 4);
         }
         __syncwarp();
-        if (live && lane == 0) share.empty[cursor.stage].arrive();
+        if (live && (lane == 0 || !p.bulk)) share.empty[cursor.stage].arrive();
       }
       // With two sets, one barrier for each tile is enough.
       float* set = reinterpret_cast<float*>(shared + Layout::kSums) + turn * p.m * kSumPitch;

@@ -20,7 +20,8 @@ struct StageBarrier {
 
   // Arrives once this thread's copy_async calls so far have landed.
   DEVICE void arrive_after_copies() const {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address) : "memory");
+    arrive();
   }
 
   // Arrives, and holds the phase open until this many bytes of bulk copies have landed.

@@ -4,7 +4,7 @@
 namespace warpnet {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 192;
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) patches(const PatchParams p) {
@@ -12,17 +12,20 @@ __global__ void __launch_bounds__(kThreads) patches(const PatchParams p) {
   const int patch = int(blockIdx.x % rows) - 1;  // -1 is the class token's row
   const int64_t image = blockIdx.x / rows;
   T* out = static_cast<T*>(p.out) + int64_t(blockIdx.x) * p.size * line;
+  const int lanes = min(line, kThreads), lines = kThreads / lanes, first_line = threadIdx.x / lanes;
+  const int64_t pitch = p.width * p.channels, corner = (image * p.height + patch / across * p.size) * pitch + patch % across * line;
   wait_for_previous_kernel();
-#pragma unroll 3
-  for (int i = threadIdx.x; i < p.size * line; i += kThreads) {
-    float value = 0;
-    if (patch >= 0) {
-      const int y = patch / across * p.size + i / line, x = patch % across * p.size;
-      const int64_t at = ((image * p.height + y) * p.width + x) * p.channels + i % line;
-      value = p.pixel_dtype == Dtype::kUint8 ? static_cast<const uint8_t*>(p.pixels)[at] : static_cast<const float*>(p.pixels)[at];
-      value = value * p.scale[i % p.channels] + p.offset[i % p.channels];
+  for (int i = threadIdx.x % lanes; i < line && first_line < lines; i += lanes) {
+    const float scale = p.scale[i % p.channels], offset = p.offset[i % p.channels];
+    const auto copy = [&](const auto* pixels) {
+#pragma unroll 4
+      for (int y = first_line; y < p.size; y += lines) out[y * line + i] = T(patch < 0 ? 0 : pixels[corner + y * pitch + i] * scale + offset);
+    };
+    if (p.pixel_dtype == Dtype::kUint8) {
+      copy(static_cast<const uint8_t*>(p.pixels));
+    } else {
+      copy(static_cast<const float*>(p.pixels));
     }
-    out[i] = T(value);
   }
 }
 

@@ -193,8 +193,7 @@ class Consumer {
       }
       const QueryTile& finished = shared_.work(queries_).tile;
       const bool accumulate = blocks > 1;
-      __syncwarp();  // every lane is done with the post before this one, which the release lets the producer reuse
-      shared_.q.release(queries_.stage);
+      shared_.q.empty[queries_.stage].arrive();  // by every lane, since each has read the post before this one
       queries_.advance(2);
       blocks = receive();
       if (!blocks) {
@@ -306,7 +305,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
   const int warp = warp_index();
   if (warp == 0 && elect_one()) {
     shared.q.full.template init_run<Shared<C>::kAllStages>(1);
-    shared.q.empty.template init_run<Shared<C>::kAllStages>(4 * C::kGroups);
+    shared.q.empty.template init_run<2>(128 * C::kGroups);
+    shared.k.empty.template init_run<2 * C::kStages>(4 * C::kGroups);
     publish_barriers();
   } else if (warp == 4 * C::kGroups && elect_one()) {
     prefetch_map(maps.q.map);

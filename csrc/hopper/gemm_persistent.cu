@@ -12,18 +12,13 @@
 #include "hopper/wgmma.cuh"
 #include "hopper/wide_epilogue.cuh"
 
-#ifdef SMALL
-#define PREFIX "S"
-#else
-#define PREFIX ""
-#endif
 namespace warpnet {
 namespace {
 
 constexpr int kThreads = 384;
 constexpr bool kCooperative = false, kPingPong = true;
 
-template <int kM_, int kN, bool kAlternates_, int kPassWidth, bool kBuffered = true, Result kResult = Result::kPlain>
+template <int kM_, int kN, bool kAlternates_, int kPassWidth = 64, bool kBuffered = true, Result kResult = Result::kPlain>
 struct Tile : OutputShape<kN, kResult, kM_ / (kAlternates_ ? 64 : 128), kPassWidth, kBuffered> {
   static constexpr int kM = kM_;
   static constexpr bool kAlternates = kAlternates_;
@@ -129,9 +124,9 @@ DEVICE void produce(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
         start_stage(at.stage, slice);
       }
       if (walk.pair_across) {
-        tma_load_to_pair(ring.x(at.stage) + rank * (C::kXBytes / 2), maps.x, ring.full(at.stage), slice * kSlice, tile.x + rank * (C::kM / 2), p.stages ? 0x12F0000000000000 : 0x1000000000000000);
+        tma_load_to_pair(ring.x(at.stage) + rank * (C::kXBytes / 2), maps.x, ring.full(at.stage), slice * kSlice, tile.x + rank * (C::kM / 2));
       } else {
-        tma_load(ring.x(at.stage), maps.x, ring.full(at.stage), slice * kSlice, tile.x, p.stages ? 0x12F0000000000000 : 0x1000000000000000);
+        tma_load(ring.x(at.stage), maps.x, ring.full(at.stage), slice * kSlice, tile.x);
       }
     }
     if ((index += walk.step) >= walk.end) break;
@@ -227,22 +222,18 @@ void launch(const GemmParams& p, Queue& queue) {
 
 template <class T, class... Tiles>
 void add() {
-  (add_launcher<T>(tile_name(PREFIX + name_of(Tiles::kAlternates ? "gemm_pingpong" : "gemm_cooperative", Tiles::kResult), Tiles::kM, Tiles::kN), launch<T, Tiles>), ...);
+  (add_launcher<T>(tile_name(name_of(Tiles::kAlternates ? "gemm_pingpong" : "gemm_cooperative", Tiles::kResult), Tiles::kM, Tiles::kN), launch<T, Tiles>), ...);
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
-#ifdef SMALL
-  add<decltype(value), Tile<128, 256, kCooperative, 64, false>, Tile<128, 192, kCooperative, 64>, Tile<128, 128, kCooperative, 64>,
-      Tile<128, 128, kPingPong, 64, false>, Tile<64, 256, kPingPong, 64, false>, Tile<64, 192, kPingPong, 64>, Tile<64, 128, kPingPong, 64>>();
-#else
-#define W(n) n
-  add<decltype(value), Tile<256, 192, kCooperative, 64, false>, Tile<256, 160, kCooperative, 160, false>, Tile<256, 96, kCooperative, 96>, Tile<128, 256, kCooperative, 128, false>, Tile<128, 224, kCooperative, 224>, Tile<128, 192, kCooperative, W(192)>,
-      Tile<128, 160, kCooperative, 160>, Tile<128, 144, kCooperative, 144>, Tile<128, 128, kCooperative, W(128)>, Tile<128, 96, kCooperative, 96>,
-      Tile<128, 64, kCooperative, 64>, Tile<128, 192, kPingPong, 64, false>, Tile<128, 128, kPingPong, W(128), W(128) != 64>, Tile<64, 256, kPingPong, W(128), false>,
-      Tile<64, 192, kPingPong, W(192)>, Tile<64, 128, kPingPong, W(128)>, Tile<128, 256, kCooperative, 128, false, Result::kGated>,
-      Tile<128, 128, kPingPong, 64, true, Result::kGated>>();
-  add<decltype(value), WideTile<256>, WideTile<192>, WideTile<128>>();
-#endif
+  using T = decltype(value);
+  add<T, Tile<128, 256, kCooperative, 128, false>, Tile<128, 224, kCooperative, 224>, 
+      Tile<128, 192, kCooperative>, Tile<128, 176, kCooperative, 176>, Tile<128, 160, kCooperative, 160>,
+      Tile<128, 144, kCooperative, 144>, Tile<128, 128, kCooperative>, Tile<128, 96, kCooperative, 96>, Tile<128, 64, kCooperative>>();
+  add<T, Tile<128, 192, kPingPong, 64, false>, Tile<128, 128, kPingPong, 128>, Tile<64, 256, kPingPong, 64, false>,
+      Tile<64, 192, kPingPong>, Tile<64, 128, kPingPong>>();
+  add<T, Tile<128, 256, kCooperative, 128, false, Result::kGated>, Tile<128, 128, kPingPong, 64, true, Result::kGated>>();
+  add<T, WideTile<256>, WideTile<192>, WideTile<128>>();
 });
 
 }  // namespace

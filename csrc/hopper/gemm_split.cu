@@ -13,11 +13,6 @@
 #include "hopper/wgmma.cuh"
 #include "hopper/wide_epilogue.cuh"
 
-#ifdef SMALL
-#define PREFIX "S"
-#else
-#define PREFIX ""
-#endif
 namespace warpnet {
 namespace {
 
@@ -26,11 +21,7 @@ static_assert(2 * (kMaxStages + kMaxWarps) * Barrier::kBytes <= kBarrierBytes);
 constexpr int kPrefetchBytes = 96 * 1024;  // into L2, for each block: about what memory delivers in a kernel's time
 
 template <int kN, Result kResult>
-#ifdef SMALL
 struct Tile : OutputShape<kN, kResult, 1, kResult == Result::kGated ? kN / 2 : kN % 64 ? kN : 64, true> {
-#else
-struct Tile : OutputShape<kN, kResult, 1, kResult == Result::kGated ? kN / 2 : kN, true> {
-#endif
   static constexpr int kMaxGroups = kN > 96 ? 2 : 3;
   static constexpr int kWarpSumBytes = 16 * kN * 4;
 };
@@ -208,17 +199,13 @@ void launch(const GemmParams& p, Queue& queue) {
 
 template <class T, Result kResult, int... kN>
 void add() {
-  (add_launcher<T>(PREFIX + name_of("gemm_split", kResult) + "_" + std::to_string(kN), launch<T, Tile<kN, kResult>>), ...);
+  (add_launcher<T>(name_of("gemm_split", kResult) + "_" + std::to_string(kN), launch<T, Tile<kN, kResult>>), ...);
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
-#ifdef SMALL
-  add<decltype(value), Result::kPlain, 128, 192>();
-#else
-  add<decltype(value), Result::kPlain, 16, 32, 48, 64, 96, 128, 160, 192>();
+  add<decltype(value), Result::kPlain, 16, 32, 48, 64, 96, 128, 192>();
   add<decltype(value), Result::kGated, 32, 64, 128>();
   add<decltype(value), Result::kWide, 16, 32, 64, 128>();
-#endif
 });
 
 }  // namespace

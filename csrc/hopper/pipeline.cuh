@@ -95,18 +95,18 @@ DEVICE void claim_registers() {
 
 DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-DEVICE void tma_load(uint32_t to, const CUtensorMap& map, Barrier full, int column, int row, uint64_t policy = 0x1000000000000000) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(to),
-               "l"(&map), "r"(full.address), "r"(column), "r"(row), "l"(policy)
+DEVICE void tma_load(uint32_t to, const CUtensorMap& map, Barrier full, int column, int row) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::"r"(to),
+               "l"(&map), "r"(full.address), "r"(column), "r"(row)
                : "memory");
 }
 
 // Writes the box, and signals `full`, at the same addresses in both blocks of a pair.
-DEVICE void tma_load_to_pair(uint32_t to, const CUtensorMap& map, Barrier full, int column, int row, uint64_t policy = 0x1000000000000000) {
+DEVICE void tma_load_to_pair(uint32_t to, const CUtensorMap& map, Barrier full, int column, int row) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint "
-      "[%0], [%1, {%3, %4}], [%2], %5, %6;" ::"r"(to),
-      "l"(&map), "r"(full.address), "r"(column), "r"(row), "h"(uint16_t(3)), "l"(policy)
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1, {%3, %4}], [%2], %5;" ::"r"(to),
+      "l"(&map), "r"(full.address), "r"(column), "r"(row), "h"(uint16_t(3))
       : "memory");
 }
 

@@ -59,12 +59,14 @@ class Values {
 
   DEVICE float squares(float mean) {
     float total[2] = {};
-    each([&](int column, const auto& values) {
+    each([&](int column, auto& values) {
+      if (!kAligned && (column < 0 || column + kSize > share_.width)) {
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) {
-        const float distance = values[i] - mean;
-        if (kAligned || unsigned(column + i) < unsigned(share_.width)) total[i % 2] += distance * distance;
+        for (int i = 0; i < kSize; ++i) values[i] = unsigned(column + i) < unsigned(share_.width) ? values[i] : mean;
+        __syncwarp(__activemask());  // keeps this a branch, which most vectors skip
       }
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) total[i % 2] += (values[i] - mean) * (values[i] - mean);
     });
     return total[0] + total[1];
   }

@@ -34,6 +34,7 @@ struct RowShare {
       thread &= p.row_threads - 1;
     }
     width = row < p.rows ? p.width : 0;
+    if (p.backwards) row = p.rows - 1 - row;
     out = static_cast<T*>(p.out) + row * p.width;
     first = thread * Vector<T>::kSize - reinterpret_cast<uintptr_t>(out) % 16 / sizeof(T);
     step = p.row_threads * p.cluster * Vector<T>::kSize;

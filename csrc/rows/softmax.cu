@@ -88,8 +88,17 @@ DEVICE void store(Vector<T> (&vectors)[kVectors], const Total<T>& total, const R
   }
 }
 
+// Two blocks of the widest kernel share an SM wherever their registers allow it.
+#if __CUDA_ARCH__ >= 900
+template <class T>
+constexpr int kWideBlocks = sizeof(T) == 2 ? 2 : 1;
+#else
+template <class T>
+constexpr int kWideBlocks = 1;
+#endif
+
 template <class T, int kVectors>
-__global__ void __launch_bounds__(kMaxRowThreads, sizeof(T) * kVectors < 32 ? 2 : 1) softmax(const RowParams p) {
+__global__ void __launch_bounds__(kMaxRowThreads, kVectors < 8 ? 2 : kWideBlocks<T>) softmax(const RowParams p) {
 #if __CUDA_ARCH__ >= 900
   if (p.cluster > 1) cluster_arrive_relaxed();
 #endif

@@ -54,13 +54,17 @@ class Encoder:
     blocks: tuple[Block, ...]
     final_norm: Norm | None = None
 
-    def __call__(self, x: Tensor, sequences: Sequences, positions: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, sequences: Sequences, positions: Tensor | None = None, *, first_only: bool = False) -> Tensor:
+        """Every row's last hidden state; or each sequence's first alone, which spares most of the last block."""
         for block in self.blocks:
+            mixed = block.attend(_normalize(x, self.final_norm and block.attention_norm), sequences, positions)
+            if first_only and block is self.blocks[-1]:
+                mixed, x = (ops.Pool(rows, sequences, ("first",)).run().to(dtype=x.dtype) for rows in (mixed, x))
+            x = block.out(mixed, x)
             if self.final_norm is None:
-                x = _normalize(block.out(block.attend(x, sequences, positions), x), block.attention_norm)
+                x = _normalize(x, block.attention_norm)
                 x = _normalize(block.down(block.up(x), x), block.mlp_norm)
             else:
-                x = block.out(block.attend(_normalize(x, block.attention_norm), sequences, positions), x)
                 x = block.down(block.up(_normalize(x, block.mlp_norm)), x)
         return _normalize(x, self.final_norm)
 

@@ -93,8 +93,8 @@ class ImageNetwork:
         """The hidden states that one image gives."""
         return len(self.additions)
 
-    def encode(self, pixels: Tensor, scale: Tensor, offset: Tensor) -> tuple[Tensor, Sequences]:
-        """Hidden states `[S * tokens_per_image, hidden_size]` of `pixels * scale + offset`.
+    def encode(self, pixels: Tensor, scale: Tensor, offset: Tensor, *, first_only: bool = False) -> tuple[Tensor, Sequences]:
+        """Hidden states `[S * tokens_per_image, hidden_size]` of `pixels * scale + offset`; or only the class tokens'.
 
         `pixels` is uint8 or float32 `[S, height, width, channels]`; `scale` and `offset` are float32 `[channels]`.
         """
@@ -103,9 +103,8 @@ class ImageNetwork:
             raise InputError(f"the model takes images of height, width and channels {expected}, got {pixels.shape}")
         sequences = Sequences(pixels.shape[0])
         patches = ops.Patches(pixels, self.patch_size, scale, offset, self.projection.weight.dtype).run()
-        return self.encoder(
-            self.projection(patches, self._residual(sequences.count, pixels._backend)), sequences
-        ), sequences
+        x = self.projection(patches, self._residual(sequences.count, pixels._backend))
+        return self.encoder(x, sequences, first_only=first_only), sequences
 
     def _residual(self, images: int, backend: Backend) -> Tensor:
         """`additions` once for each image. As a constant it costs no pass of its own, and batch sizes share it."""

@@ -11,6 +11,8 @@ from warpnet.tasks.pooling import torch_class
 
 Activation = Callable[[Array], Array]
 
+_FEW_LABELS = 16  # up to here, taking the largest again and again is quicker than sorting
+
 
 def _identity(logits: Array) -> Array:
     return logits
@@ -22,7 +24,8 @@ def _sigmoid(logits: Array) -> Array:
 
 
 def _softmax(logits: Array) -> Array:
-    weights: Array = np.exp(logits - logits.max(1, keepdims=True))
+    weights: Array = logits - logits.max(1, keepdims=True)
+    np.exp(weights, weights)
     weights /= weights.sum(1, keepdims=True)
     return weights
 
@@ -63,13 +66,14 @@ def distinct(labels: Sequence[str]) -> tuple[str, ...]:
 
 def ranked(scores: Array, logits: Array, labels: Sequence[str], top_k: int | None) -> list[dict[str, float]]:
     """Each row's best `top_k` labels and their scores. Logits set the order, since scores can round to a tie."""
-    rows = np.arange(len(scores))[:, None]
-    if top_k is not None and top_k < len(labels):
-        best = np.sort(np.argpartition(-logits, top_k)[:, :top_k])
-        order = best[rows, np.argsort(-logits[rows, best], kind="stable")]
+    rows = np.arange(len(scores))
+    if top_k is not None and top_k <= min(_FEW_LABELS, len(labels)):
+        left, order = logits.copy(), np.empty((top_k, len(rows)), np.intp)
+        for best in order:
+            left[rows, left.argmax(1, best)] = -np.inf
     else:
-        order = np.argsort(-logits)
+        order = np.argsort(-logits)[:, :top_k].T
     return [
         dict(zip(map(labels.__getitem__, places), values, strict=True))
-        for places, values in zip(order.tolist(), scores[rows, order].tolist(), strict=True)
+        for places, values in zip(order.T.tolist(), scores[rows, order].T.tolist(), strict=True)
     ]

@@ -8,6 +8,7 @@ from warpnet.backends.cuda.settings import Target
 
 _MAX_THREADS = 512
 _VECTORS = {"norm": (2, 3, 4, 8), "sumnorm": (2, 3, 4), "softmax": (2, 3, 4, 8)}
+_HANDICAPS = {2: 0.12, 3: 0.03, 4: 0, 8: 0.09}  # fewer vectors keep less in flight, and more leave fewer warps
 
 
 class Rows(NamedTuple):
@@ -48,7 +49,7 @@ def _cost(plan: RowPlan, problem: Rows, target: Target) -> float:
     if problem.rows * threads <= target.multiprocessors * 256:
         return plan.vectors / 100 + plan.cluster / 10
     waste = plan.vectors * threads / problem.vectors
-    return waste + 1.5 / plan.vectors + plan.threads / 2000 + plan.cluster / 20
+    return waste + _HANDICAPS[plan.vectors] + plan.threads / 2000 + plan.cluster / 20
 
 
 @lru_cache(maxsize=4096)

@@ -16,6 +16,8 @@ from warpnet.core.ops import Linear, Map, Normalize, Op
 from warpnet.core.program import Program
 from warpnet.core.tensor import Tensor
 
+_MOST_ROWS = 4096  # beyond this the longer epilogues cost more than the launch and the pass over L2 that they save
+
 
 @dataclass(frozen=True)
 class FoldedLinear(Linear):
@@ -78,7 +80,8 @@ class NormFolder:
     def _suits(op: Normalize) -> bool:
         constant = all(is_constant(vector) and is_aligned(vector) for vector in op.inputs()[1:])
         plain = op.norm.kind != "l2" and op.residual is None
-        return constant and plain and op.x.dtype != "float32" and op.x.size > 0 and op.x.shape[-1] % 64 == 0
+        whole = op.x.dtype != "float32" and op.x.size > 0 and op.x.shape[-1] % 64 == 0
+        return constant and plain and whole and op.x.size // op.x.shape[-1] <= _MOST_ROWS
 
     def _taker(self, reader: Op, op: Normalize, result: Tensor) -> FoldedLinear | None:
         """`reader` as it would take the norm's stored input in place of its result, if it can."""

@@ -13,14 +13,14 @@ _MAX_STAGES = 24
 HALF_SHARED_BYTES, _SHARED_BYTES = 113 * 1024, 227 * 1024
 
 PERSISTENT_TILES = {
-    "gemm_cooperative": ((256, 192), (256, 160), (256, 96), (128, 256), (128, 224), (128, 192), (128, 160), (128, 144), (128, 128), (128, 96), (128, 64)),
+    "gemm_cooperative": tuple((128, width) for width in (256, 224, 192, 176, 160, 144, 128, 96, 64)),
     "gemm_pingpong": ((128, 192), (128, 128), (64, 256), (64, 192), (64, 128)),
     "gemm_cooperative_gated": ((128, 256),),
     "gemm_pingpong_gated": ((128, 128),),
     "gemm_cooperative_wide": ((128, 256), (128, 192), (128, 128)),
 }
 SPLIT_WIDTHS = {
-    "gemm_split": (16, 32, 48, 64, 96, 128, 160, 192),
+    "gemm_split": (16, 32, 48, 64, 96, 128, 192),
     "gemm_split_gated": (32, 64, 128),
     "gemm_split_wide": (16, 32, 64, 128),
 }

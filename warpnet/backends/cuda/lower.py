@@ -155,7 +155,7 @@ class Lowering:
         if norm:
             params.update(norm=enums.NORMS.index(norm.kind), eps=float(norm.eps), weight=norm.weight, bias=norm.bias)
         params.update(rows=out.size // width, width=width, row_threads=plan.threads, cluster=plan.cluster)
-        self._emit(plan.kernel, out.dtype, out=out, **params)
+        self._emit(plan.kernel, out.dtype, out=out, backwards=self._turn(), **params)
 
     @_lower.register
     def _softmax(self, op: ops.Softmax, out: Tensor) -> None:

@@ -12,13 +12,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from warpnet.backends.cuda.arena import aligned
 from warpnet.backends.cuda.compiled import Compiled, compile_program
 from warpnet.backends.cuda.fold import NormFolder
 from warpnet.backends.cuda.launch import Buffer, Launch, address, is_constant
 from warpnet.backends.cuda.probe import require_same_process
 from warpnet.backends.cuda.settings import allowed
-from warpnet.backends.cuda.staging import stage
 from warpnet.core import dtypes
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Map
@@ -45,9 +46,9 @@ class _Plan(NamedTuple):
 
 class _Graph(NamedTuple):
     launch: Callable[..., None]
-    inputs: list[Array]  # views of pinned memory, as is the output
+    inputs: list[Array]  # views of pinned memory, as is the output; none if the inputs are uploaded
     output: Array
-    upload: tuple[int, int, int] | None  # to, from and bytes, unless the graph does it
+    uploads: list[int]  # to
     download: int | None  # from
     keep_alive: tuple[Buffer, _Plan]
 
@@ -131,11 +132,12 @@ class _Lane:
         in_bytes = sum(aligned(tensor.nbytes) for tensor in plan.inputs)
         self.workspace.make_room(arena.nbytes)
         memory = self.workspace.arena
+        direct_in = 0 < in_bytes <= _DIRECT_BYTES and bool(launches) and _may_follow_upload(launches[0])
+        in_bytes *= direct_in  # the driver copies a large array from where it lies faster than NumPy would stage it
         if (needed := in_bytes + output._memory.nbytes) > self._pinned.nbytes:
             self._pinned = device.allocate_pinned(max(needed, 2 * self._pinned.nbytes))
         pinned, placed = self._pinned.ctypes.data, arena.at(memory.address)
 
-        direct_in = 0 < in_bytes <= _DIRECT_BYTES and bool(launches) and _may_follow_upload(launches[0])
         direct_out = output._memory.nbytes <= _DIRECT_BYTES and bool(launches)
         direct_out = direct_out and _may_store_to_host(launches[-1], output)
         if direct_out:
@@ -145,9 +147,9 @@ class _Lane:
             bound.insert(0, ("copy", {"a": pinned, "out": memory.address, "count": in_bytes // 16}))
         return _Graph(
             device.graph(bound, plan.dependent),
-            [self._view(tensor, arena.offsets[tensor._memory]) for tensor in plan.inputs],
+            [self._view(tensor, arena.offsets[tensor._memory]) for tensor in plan.inputs if direct_in],
             self._view(output, address(output, {output._memory: in_bytes})),
-            None if direct_in else (memory.address, pinned, in_bytes),
+            [address(tensor, placed) for tensor in plan.inputs if not direct_in],
             None if direct_out else address(output, placed),
             (memory, plan),
         )
@@ -181,11 +183,11 @@ class CudaRunner:
                     graph = lane.build(self._plans.get(key) or self._plan(key, settings, arrays))
                 _remember(lane.graphs, key, graph)
             lane.graphs.move_to_end(key)
-            for staged, array in zip(graph.inputs, arrays, strict=True):
-                stage(staged, array)
+            for staged, array in zip(graph.inputs, arrays, strict=False):
+                staged[...] = array
             output = graph.output[:rows]
             # Noted before the launch, so that after an interrupt the lane still waits before reusing its memory.
-            direct = graph.upload is None and graph.download is None
+            direct = not graph.uploads and graph.download is None
             pending = lane.pending = _Pending(device, lane.event if direct and lane.event else lane.stream, output)
             if direct:
                 try:
@@ -193,14 +195,14 @@ class CudaRunner:
                 except (RuntimeError, MemoryError) as error:
                     raise device.explain(error) from error
             else:
-                self._start_with_copies(graph, output, lane.stream)
+                self._start_with_copies(graph, arrays, output, lane.stream)
         return pending
 
-    def _start_with_copies(self, graph: _Graph, output: Array, stream: Any) -> None:
+    def _start_with_copies(self, graph: _Graph, arrays: tuple[Array, ...], output: Array, stream: Any) -> None:
         device = self._backend.gpu
         with device.active():
-            if graph.upload:
-                device.copy(*graph.upload, stream)
+            for to, array in zip(graph.uploads, map(np.ascontiguousarray, arrays), strict=False):
+                device.copy(to, array.ctypes.data, array.nbytes, stream)
             graph.launch(stream.ptr)
             if graph.download:
                 device.copy(output.ctypes.data, graph.download, output.nbytes, stream)

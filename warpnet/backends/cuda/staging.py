@@ -21,8 +21,8 @@ def _copiers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_COPIERS - 1, "warpnet-copy")
 
 
-def stage(staged: Array, array: Array) -> None:
-    """Copy into pinned memory. One core takes a millisecond over a batch of images, so several share that."""
+def _stage(staged: Array, array: Array) -> None:
+    """Copy into pinned memory. One core is slower than the bus, so several share the work."""
     if array.nbytes < 2 * _COPIER_BYTES:
         staged[...] = array
         return
@@ -57,7 +57,7 @@ class Uploader:
                 for start in range(0, source.size, _PIECE_BYTES):
                     piece = source[start : start + _PIECE_BYTES]
                     staged = self._pinned[start % (2 * _PIECE_BYTES) :][: piece.size]
-                    stage(staged, piece)
+                    _stage(staged, piece)
                     device.wait(stream)  # for the piece before, whose half is written next
                     device.copy(to + start, staged.ctypes.data, piece.size, stream)
             finally:
