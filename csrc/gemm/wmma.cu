@@ -104,12 +104,13 @@ __global__ void __launch_bounds__(C::kThreads, 2) gemm_wmma(const GemmParams p) 
   const T* weight = static_cast<const T*>(p.weight) + int64_t(tile.product) * p.n * p.k;
   // Rows past the edge are filled with zeros. A gated tile's second half comes from n rows further on.
   const int64_t row_step = int64_t(kRowStep) * p.k, half_step = int64_t(p.gated ? p.n : C::kSide / 2) * p.k;
-  const int x_rows = p.m - tile.row - copy_row, weight_rows = p.n - tile.column - copy_row;
+  int x_rows = p.m - tile.row - copy_row, weight_rows = p.n - tile.column - copy_row;
   x += int64_t(tile.row + copy_row) * p.k + copy_column;
   weight += int64_t(tile.column + copy_row) * p.k + copy_column;
   const auto fetch = [&](int slice, int stage) {
     const bool inside = slice * C::kDepth < p.k - copy_column;
     const uint32_t to = shared_address(ring + stage * C::kStageElements + copy_row * C::kPitch + copy_column);
+    asm volatile("" : "+r"(x_rows), "+r"(weight_rows));  // or each row's test would be kept in a register
     const T *x_from = x, *weight_from = weight;
 #pragma unroll
     for (int r = 0; r < C::kSide; r += kRowStep, x_from += row_step, weight_from += row_step) {
@@ -176,7 +177,7 @@ __global__ void __launch_bounds__(C::kThreads, 2) gemm_wmma(const GemmParams p) 
   }
   __syncthreads();
   if (p.wide) return finish_wide_tile<T, C>(p, tile, staged);
-  finish_tile<T, C>(p, TileGrid<C::kSide, C::kSide>(p), staged);
+  finish_tile<T, C>(p, tile, staged);
 }
 
 template <class T, class C>
