@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib
 import itertools
+import shutil
 import sys
 import tempfile
 import time
@@ -17,6 +18,8 @@ from benchmarks.workers import Worker
 
 Job = tuple[Worker, list[Case]]
 
+_SHARED_MEMORY, _AMPLE_BYTES = Path("/dev/shm"), 40e9  # twice the decoders' checkpoints
+
 
 def main() -> int:
     """Run the chosen parts. The exit status is 1 if any row failed."""
@@ -24,10 +27,13 @@ def main() -> int:
     began = time.monotonic()
     rows: list[Row] = []
     with tempfile.TemporaryDirectory(prefix="warpnet-benchmarks-") as scratch, contextlib.ExitStack() as cleanup:
-        setup = Setup(Path(scratch), options.tokenizers_path)
+        roomy = _SHARED_MEMORY.is_dir() and shutil.disk_usage(_SHARED_MEMORY).free > _AMPLE_BYTES
+        decoders = tempfile.TemporaryDirectory(prefix="warpnet-decoders-", dir=_SHARED_MEMORY if roomy else scratch)
+        folders, deadline = (Path(scratch), Path(cleanup.enter_context(decoders))), began + options.prepare_limit
+        setup = Setup(*folders, deadline, options.tokenizers_path, options.skip_tuned_decoders)
         jobs = {part: _start(part, setup, cleanup) for part in dict.fromkeys(options.parts or GPU_PARTS)}
         for worker, _ in itertools.chain(*jobs.values()):
-            worker.wait_until_prepared(began + options.prepare_limit)
+            worker.wait_until_prepared(deadline)
         print(f"Prepared after {time.monotonic() - began:.0f} s", flush=True)
         for part, its_jobs in jobs.items():
             result = Result(part, results.describe_run(gpu=part in GPU_PARTS), _measure(its_jobs))
@@ -43,10 +49,11 @@ def main() -> int:
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all but cpu")
+    add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default those that need a GPU")
     add("--results", type=Path, default=results.FOLDER, metavar="DIR", help="where the JSON files go")
     add("--tokenizers-path", type=Path, metavar="DIR", help="a `pip install --target` of tokenizers 1.x, for texts")
     add("--prepare-limit", type=float, default=180, metavar="SECONDS", help="the time allowed for compiling the peers")
+    add("--skip-tuned-decoders", action="store_true", help="time WarpNet alone in the decoders part")
     options = parser.parse_args()
     if unknown := [part for part in options.parts if part not in PARTS]:
         parser.error(f"unknown part {unknown[0]!r}; choose from {', '.join(PARTS)}")

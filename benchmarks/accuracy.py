@@ -7,6 +7,9 @@ BFLOAT16 = 2e-2
 # Twelve layers in float16 stay within about 0.003.
 FLOAT16_MODEL = 1e-2
 FLOAT32_MODEL = 1e-4
+# In standard deviations of a row of logits. Rounding moves a logit by a few hundredths, and so can swap two that are
+# nearly tied; a token picked at random falls about 4 short.
+GREEDY_SHORTFALL = 0.5
 
 
 class WrongAnswerError(Exception):
@@ -20,3 +23,12 @@ def check(name: str, answer: Any, expected: Any, tolerance: float) -> None:
     worst = float((((answer - expected) ** 2).sum(-1) / (expected**2).sum(-1)).max()) ** 0.5
     if not worst <= tolerance:
         raise WrongAnswerError(f"{name} is wrong: its worst row is off by {worst:.3g}, and {tolerance} is allowed")
+
+
+def check_greedy(name: str, chosen: Any, best: Any, spread: Any) -> None:
+    """Hold the float32 logit of each `chosen` token to the `best` of its row, whose standard deviation is `spread`."""
+    worst = float(((best - chosen) / spread).max())
+    if not worst <= GREEDY_SHORTFALL:
+        raise WrongAnswerError(
+            f"{name} is wrong: a token is {worst:.3g} deviations below the best, and {GREEDY_SHORTFALL} is allowed"
+        )

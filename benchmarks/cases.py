@@ -10,10 +10,16 @@ WARPNET = "WarpNet"
 
 @dataclass(frozen=True)
 class Setup:
-    """What the command line gives every part. `scratch` is a folder that is deleted after the run."""
+    """What the command line gives every part. `scratch` and `decoders` are folders that are deleted after the run."""
 
     scratch: Path
+    decoders: Path
+    prepare_deadline: float
+    """By `time.monotonic`, which is the same in every process."""
     tokenizers_path: Path | None = None
+    skip_tuned_decoders: bool = False
+    device: str = "cuda"
+    """Where the decoders run; their tests use the CPU."""
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class Contest:
     def __init__(self, forward: Forward, inputs: Array, expected: Array) -> None:
         self.inputs = inputs
         self._expected = expected
-        self._tuned = _or_none(partial(Tuned, forward, inputs))
+        self._tuned = or_none(partial(Tuned, forward, inputs))
 
     def check(self, name: str, answer: Array) -> None:
         """Raise unless `answer` agrees with the float32 result."""
@@ -33,7 +33,7 @@ class Contest:
         self, warpnet: Callable[[Array], object], others: Mapping[str, Callable[[Array], Array]]
     ) -> dict[str, float]:
         """Check the peers, then give the median milliseconds of `warpnet`, tuned PyTorch and the `others`."""
-        tuned = self._tuned and _or_none(self._tuned.capture)
+        tuned = self._tuned and or_none(self._tuned.capture)
         peers = {TUNED: tuned, **others} if tuned else others
         for name, peer in peers.items():
             self.check(name, peer(self.inputs))
@@ -42,7 +42,8 @@ class Contest:
         return {WARPNET: math.nan, TUNED: math.nan, **host_times(calls)}
 
 
-def _or_none(function: Callable[[], T]) -> T | None:
+def or_none(function: Callable[[], T]) -> T | None:
+    """What `function` gives, or None once its error is printed."""
     try:
         return function()
     except Exception:

@@ -64,6 +64,12 @@ def _onnx_runtime(folder: str, batch_size: int) -> Embed:
 LIBRARIES = {"WarpNet": _warpnet, "sentence-transformers": _sentence_transformers, "ONNX Runtime": _onnx_runtime}
 
 
+def peak_mb() -> float:
+    """The most memory that this process has held, or NaN where the kernel does not say."""
+    with open("/proc/self/status") as file:  # getrusage's peak starts from the parent's
+        return next((int(line.split()[1]) * 1024 / 1e6 for line in file if line.startswith("VmHWM:")), float("nan"))
+
+
 def main(library: str, model: str, batch_size: str, texts_path: str, vectors_path: str) -> None:
     """Save the vectors, and print the figures as JSON. The monotonic clock is the same in every process."""
     embed = LIBRARIES[library](model, int(batch_size))
@@ -75,12 +81,11 @@ def main(library: str, model: str, batch_size: str, texts_path: str, vectors_pat
     before = time.perf_counter()
     vectors = embed(texts)
     seconds = time.perf_counter() - before
-    with open("/proc/self/status") as file:  # getrusage's peak starts from the parent's
-        peak = next(int(line.split()[1]) * 1024 for line in file if line.startswith("VmHWM:"))
+    peak = peak_mb()
     import numpy as np
 
     np.save(vectors_path, vectors)
-    print(json.dumps({"first_vector_at": first_vector_at, "seconds": seconds, "peak_mb": peak / 1e6}))
+    print(json.dumps({"first_vector_at": first_vector_at, "seconds": seconds, "peak_mb": peak}))
 
 
 if __name__ == "__main__":

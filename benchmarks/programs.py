@@ -9,6 +9,9 @@ from typing import Any
 
 from benchmarks.results import ROOT
 
+# No library's start should include asking the hub for news, or compiling its own source.
+OFFLINE = {"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": ""}
+
 
 def run_module(module: str, *arguments: object, variables: Mapping[str, str], limit_s: float) -> Any:
     """The JSON on the last line that `module` prints, with these environment variables added."""

@@ -17,10 +17,12 @@ _HEADLINE_GROUPS = (
     "One text",
     "Encoders at batch 1",
     "Encoders at large batches",
+    "Decoders at batch 1",
     "GEMM",
     "Attention",
     "CPU, 512 sentences",
     "CPU, process start to first vector",
+    "CPU, decoding",
 )
 
 
@@ -32,12 +34,15 @@ def write_report(measured: Sequence[Result], page: Path) -> None:
     summary, sections = [tables.summary_table(rows)], []
     for group, members in tables.by_group(rows).items():
         summaries = tables.summarise(group, members)
-        bars += [(f"{group} / {found.peer}", found.mean) for found in summaries] or [(group, None)]
+        bars += [(f"{group} / {found.peer}", found.mean) for found in summaries]
+        if not summaries and any(row.figures.error for row in members):
+            bars.append((group, None))
         sections.append(f"### {group}")
         if summaries and len(members) > 1:
             sections.append(_group_plot(group, summaries[0].peer, members, plots))
         sections.append(tables.group_table(members))
-    summary.append(_plot("summary", "Geometric mean of each benchmark against each peer", bars, plots))
+    if bars:
+        summary.append(_plot("summary", "Geometric mean of each benchmark against each peer", bars, plots))
     blocks = {"summary": summary, "tables": sections, "machines": _machines(measured)}
     text = page.read_text(encoding="utf-8")
     for name, paragraphs in blocks.items():

@@ -1,6 +1,7 @@
 """The shapes that are timed. The `OTHER_` lists come from other models, and show how dispatch holds in between."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 
 class Gemm(NamedTuple):
@@ -47,6 +48,39 @@ class Rows(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.count} x {self.width}"
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A published model's settings, under transformers' names."""
+
+    name: str
+    config: dict[str, Any] = field(compare=False)
+
+
+class Workload(NamedTuple):
+    """Timed `calls` after `warm_ups`. Each continues new prompts of `prompt` tokens by `reply` tokens."""
+
+    sequences: int
+    prompt: int
+    reply: int
+    warm_ups: int
+    calls: int
+
+    def __str__(self) -> str:
+        return f"{self.sequences} sequences" if self.sequences > 1 else f"{self.prompt:,}-token prompt"
+
+
+def _llama(name: str, layers: int, width: int, inner: int, heads: int, kv_heads: int, **more: Any) -> Decoder:
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": inner}
+    attention = {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    return Decoder(name, {"model_type": "llama", "rms_norm_eps": 1e-5, **sizes, **attention, **more})
+
+
+def _llama3(rope_factor: float) -> dict[str, Any]:
+    bands = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+    rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": rope_factor, **bands}
+    return {"vocab_size": 128256, "max_position_embeddings": 131072, "rope_parameters": rope}
 
 
 GEMM = (
@@ -127,3 +161,21 @@ BANDWIDTH = tuple(Rows(2**26 // width, width) for width in (384, 896, 1024, 3584
 
 ENCODER_BATCHES = (Rows(1, 16), Rows(1, 128), Rows(64, 128), Rows(32, 512))
 VIT_BATCHES = (1, 64)
+
+_SMOL = {"vocab_size": 49152, "max_position_embeddings": 8192, "rope_theta": 1e5, "tie_word_embeddings": True}
+_LLAMA_1B = _llama("Llama-3.2-1B", 16, 2048, 8192, 32, 8, tie_word_embeddings=True, **_llama3(32.0))
+_LLAMA_8B = _llama("Llama-3.1-8B", 32, 4096, 14336, 32, 8, **_llama3(8.0))
+DECODERS = (
+    Decoder("GPT-2", {"model_type": "gpt2"}),  # transformers' defaults
+    _llama("SmolLM2-135M", 30, 576, 1536, 9, 3, **_SMOL),
+    _LLAMA_1B,
+    _LLAMA_8B,
+)
+
+ONE_SEQUENCE = Workload(1, 128, 128, warm_ups=2, calls=3)
+_FIRST_TOKEN = Workload(1, 2048, 1, warm_ups=3, calls=5)
+_LONG_CONTEXT = Workload(1, 8192, 64, warm_ups=1, calls=3)
+DECODER_WORKLOADS = {
+    _LLAMA_1B: (Workload(64, 128, 128, warm_ups=2, calls=3), _FIRST_TOKEN, _LONG_CONTEXT),
+    _LLAMA_8B: (_FIRST_TOKEN, _LONG_CONTEXT),
+}

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from benchmarks.cases import Figures
 from benchmarks.results import Row
 
 
@@ -52,7 +53,9 @@ def summary_table(rows: Iterable[Row]) -> str:
             cases = str(count) if measured == count else f"{measured} of {count}"
             lines.append([group, peer, ratio_text(mean), ratio_text(worst), worst_name, cases])
         if not summaries:
-            lines.append([group, "failed", "", "", "", f"0 of {len(members)}"])
+            count = sum(not row.figures.error for row in members)
+            cases = str(count) if count == len(members) else f"{count} of {len(members)}"
+            lines.append([group, "no peer" if count else "failed", "", "", "", cases])
     return _table(["Benchmark", "Against", "Geometric mean", "Worst", "Worst case", "Cases"], lines)
 
 
@@ -66,7 +69,7 @@ def group_table(rows: Sequence[Row]) -> str:
             row.name,
             *(_number(row.figures.values[name]) if name in row.figures.values else "" for name in names),
             *(ratio_text(row.figures.ratios[peer]) if peer in row.figures.ratios else "" for peer in against),
-            f"failed: {row.figures.error}".replace("|", "/") if row.figures.error else row.figures.note,
+            _remarks(row.figures),
         ]
         for row in rows
     ]
@@ -76,6 +79,11 @@ def group_table(rows: Sequence[Row]) -> str:
 def ratio_text(ratio: float) -> str:
     """A ratio to two decimals, or one from 10 up. A loss never rounds up to a draw."""
     return f"{min(ratio, 0.99) if ratio < 1 else ratio:.{2 if ratio < 10 else 1}f}x"
+
+
+def _remarks(figures: Figures) -> str:
+    remarks = figures.note, figures.error and f"failed: {figures.error}"
+    return "; ".join(filter(None, remarks)).replace("|", "/")
 
 
 def _number(value: float) -> str:

@@ -1,4 +1,15 @@
 """Each module here is one part, and lists its rows in `cases(setup)`."""
 
-GPU_PARTS = ("gemm", "gemm_gelu", "attention", "rows", "portable", "encoders", "texts", "vit")
-PARTS = (*GPU_PARTS, "cpu")
+GPU_PARTS = (
+    "gemm",
+    "gemm_gelu",
+    "attention",
+    "rows",
+    "portable",
+    "encoders",
+    "texts",
+    "vit",
+    "decoders",
+    "decoder_scale",
+)
+PARTS = (*GPU_PARTS, "cpu", "cpu_decoder")

@@ -11,15 +11,13 @@ import numpy as np
 from benchmarks import accuracy, corpus
 from benchmarks.cases import WARPNET, Case, Figures, Setup, compare
 from benchmarks.cpu_trial import LIBRARIES
-from benchmarks.programs import run_module
+from benchmarks.programs import OFFLINE, run_module
 
 _COUNT = 512
 _TRIALS = 5
 _ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
 _REFERENCE, _ONNX = "sentence-transformers", "ONNX Runtime"
 _BATCH_SIZES = {WARPNET: (0,), _REFERENCE: (8, 32), _ONNX: (1, 4, 8, 32)}
-# No library's start should include asking the hub for news, or compiling its own source.
-_VARIABLES = {"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": ""}
 
 
 def cases(setup: Setup) -> list[Case]:
@@ -51,7 +49,7 @@ def _trial(setup: Setup, library: str, batch_size: int) -> dict[str, float]:
     files = setup.scratch / "sentences.json", setup.scratch / f"{library}.npy"
     arguments = library, _prepare(setup)[library], batch_size, *files
     began = time.monotonic()
-    found = run_module("benchmarks.cpu_trial", *arguments, variables=_VARIABLES, limit_s=300)
+    found = run_module("benchmarks.cpu_trial", *arguments, variables=OFFLINE, limit_s=300)
     return {**found, "start_seconds": found["first_vector_at"] - began}
 
 

@@ -86,3 +86,17 @@ def test_a_program_that_fails_under_a_sanitizer_is_a_failure(tmp_path):
         "memcheck": "FAILED with status 1 (0 errors)",
         "racecheck": "FAILED with status 127 (did not finish)",
     }
+
+
+def test_a_figure_without_a_peer_is_no_failure(tmp_path):
+    page = shutil.copyfile(results.ROOT / "docs" / "performance.md", tmp_path / "performance.md")
+    rows = [Row("Loading", "large", compare("s", {WARPNET: 2.0}, "8 GB/s"))]
+    write_report([Result("decoder_scale", results.describe_run(gpu=False), rows)], page)
+    text = page.read_text(encoding="utf-8")
+    assert "| Loading | no peer |  |  |  | 1 |" in text
+    assert "| large | 2.00 | 8 GB/s |" in text
+
+
+def test_warpnets_figure_and_note_outlast_a_peer_that_failed():
+    rows = [Row("Decoders", "small", compare("µs", {WARPNET: 200.0, "peer": float("nan")}, "5,000 tokens/s"))]
+    assert tables.group_table(rows).endswith("| small | 200.0 | 5,000 tokens/s; failed: peer did not run |")

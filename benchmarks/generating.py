@@ -1,0 +1,68 @@
+"""WarpNet's side of the decoder parts. As a program, it times one model in a process that holds nothing else.
+
+python -m benchmarks.generating FOLDER DEVICE VOCABULARY WORKLOADS_AS_JSON
+"""
+
+import json
+import sys
+import time
+import traceback
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import warpnet as wn
+from benchmarks.cpu_trial import peak_mb
+from benchmarks.shapes import Workload
+
+
+class Run(NamedTuple):
+    """One call. The times are those of the sequence that started last, which has all the others beside it."""
+
+    sequences: list[list[int]]
+    first_token_seconds: float
+    step_seconds: float
+    call_seconds: float
+
+
+def generate(model: Any, prompts: list[list[int]], new_tokens: int) -> Run:
+    """Continue prompts that the model has not seen, greedily."""
+    options = {"max_new_tokens": new_tokens, "temperature": 0}
+    before = time.perf_counter()
+    replies = model.generate_batch(prompts, **options) if len(prompts) > 1 else [model.generate(prompts[0], **options)]
+    seconds = time.perf_counter() - before
+    if any(reply.reused_tokens or len(reply.token_ids) != new_tokens for reply in replies):
+        raise RuntimeError("a reply ended early or found its prompt in the cache, so its time would flatter it")
+    last = replies[-1]
+    step = (last.seconds - last.first_token_seconds) / max(new_tokens - 1, 1)
+    return Run([reply.prompt_ids + reply.token_ids for reply in replies], last.first_token_seconds, step, seconds)
+
+
+def _measure(model: Any, vocabulary: int, work: Workload, random: np.random.Generator) -> dict[str, Any]:
+    prompts = random.integers(vocabulary, size=(work.warm_ups + work.calls, work.sequences, work.prompt)).tolist()
+    try:
+        runs = [generate(model, batch, work.reply) for batch in prompts][work.warm_ups :]
+    except Exception as error:
+        traceback.print_exc(limit=-3)
+        return {"error": f"{type(error).__name__}: {error}"[:300]}
+    times = {field: median(getattr(run, field) for run in runs) for field in Run._fields[1:]}
+    checked = runs if work.reply == 1 else runs[-1:]  # one token alone would prove little
+    return {**times, "sequences": [sequence for run in checked for sequence in run.sequences]}
+
+
+def main(folder: str, device: str, vocabulary: str, workloads: str) -> None:
+    """Print the figures, and the sequences that are to be checked, as JSON."""
+    began = time.perf_counter()
+    wn.tensor([0.0], device=device).numpy()
+    started = time.perf_counter()
+    model = wn.load(folder, device=device, dtype="bfloat16")
+    found: dict[str, Any] = {"start_seconds": started - began, "load_seconds": time.perf_counter() - started}
+    found["load_peak_mb"], random = peak_mb(), np.random.default_rng(0)
+    found["workloads"] = [_measure(model, int(vocabulary), Workload(*work), random) for work in json.loads(workloads)]
+    cache_bytes = model._require_generator().counters().cache_bytes
+    print(json.dumps({**found, "peak_mb": peak_mb(), "cache_mb": cache_bytes / 1e6}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,74 @@
+"""Greedy decoding of one sequence through `generate`, against tuned PyTorch."""
+
+import math
+import sys
+import time
+from functools import cache, partial
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+import warpnet as wn
+from benchmarks import generating, random_decoders, shapes
+from benchmarks.cases import WARPNET, Case, Figures, Setup, compare
+from benchmarks.contest import TUNED, or_none
+from benchmarks.limits import until
+from benchmarks.shapes import Decoder
+from benchmarks.tuned_decoder import TunedDecoder
+
+_WORK = shapes.ONE_SEQUENCE
+_UNWINDING_S = 4  # a peer is given up this long before its whole process would be
+
+
+def cases(setup: Setup) -> list[Case]:
+    """Each model in a process of its own."""
+    return [
+        Case(
+            "Decoders at batch 1",
+            shape.name,
+            partial(_measure, setup, shape),
+            partial(_prepare, setup, shape),
+            process=shape.name,
+            limit_s=60,
+        )
+        for shape in shapes.DECODERS
+    ]
+
+
+@cache
+def _prepare(setup: Setup, shape: Decoder) -> tuple[Any, Any, TunedDecoder | None]:
+    stock = random_decoders.build(shape, setup.device)
+    model = wn.load(random_decoders.checkpoint(setup, shape, lambda: stock), device=setup.device, dtype="bfloat16")
+    return stock, model, None if setup.skip_tuned_decoders else or_none(partial(_tune, setup, shape, stock))
+
+
+def _tune(setup: Setup, shape: Decoder, stock: Any) -> TunedDecoder:
+    before = time.monotonic()
+    with until(setup.prepare_deadline - _UNWINDING_S):
+        peer = TunedDecoder(stock, _WORK.prompt + _WORK.reply, setup.scratch / "tuning.lock")
+    print(f"Compiled {TUNED} for {shape.name} in {time.monotonic() - before:.0f} s", file=sys.stderr, flush=True)
+    return peer
+
+
+def _checked(peer: TunedDecoder, stock: Any, prompt: list[int]) -> TunedDecoder:
+    peer.capture()
+    random_decoders.check_replies(TUNED, stock, [peer.generate(prompt)[0]], _WORK.prompt)
+    return peer
+
+
+def _measure(setup: Setup, shape: Decoder) -> Figures:
+    stock, model, peer = _prepare(setup, shape)
+    size = _WORK.warm_ups + _WORK.calls, _WORK.prompt
+    prompts = np.random.default_rng(0).integers(stock.config.vocab_size, size=size).tolist()
+    warm = [generating.generate(model, [prompt], _WORK.reply).sequences[0] for prompt in prompts[: _WORK.warm_ups]]
+    random_decoders.check_replies(WARPNET, stock, warm, _WORK.prompt)
+    peer = peer and or_none(partial(_checked, peer, stock, prompts[0]))
+    samples: dict[str, list[float]] = {WARPNET: []} if setup.skip_tuned_decoders else {WARPNET: [], TUNED: []}
+    for prompt in prompts[_WORK.warm_ups :]:
+        samples[WARPNET].append(generating.generate(model, [prompt], _WORK.reply).step_seconds)
+        if peer:
+            samples[TUNED].append(peer.generate(prompt)[1])
+    times = {name: 1e6 * median(found) if found else math.nan for name, found in samples.items()}
+    rates = " against ".join(f"{1e6 / times[name]:,.0f}" for name, found in samples.items() if found)
+    return compare("µs a token", times, f"{rates} tokens/s")
