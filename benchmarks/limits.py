@@ -18,7 +18,7 @@ def exclusive(path: Path) -> Iterator[None]:
 
 @contextmanager
 def until(deadline: float) -> Iterator[None]:
-    """Raise `TimeoutError` in the main thread at this `time.monotonic()`, and each second after in case it is caught."""
+    """Raise `TimeoutError` in the main thread at this `time.monotonic()`, then each second in case it is caught."""
 
     def interrupt(*_: object) -> None:
         raise TimeoutError("it ran out of time")

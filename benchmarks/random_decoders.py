@@ -70,12 +70,15 @@ def _write_shard(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
                 file.write(staging[: len(piece)].copy_(piece).numpy())
 
 
+def _widen(value: Any) -> Any:
+    return value.float() if isinstance(value, torch.nn.Parameter) else value
+
+
 class _InFloat32(TorchFunctionMode):
     """Widens each weight as it is used, since a float32 copy of the largest model would not fit beside the rest."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        wide = (it.float() if isinstance(it, torch.nn.Parameter) else it for it in args)
-        return function(*wide, **kwargs or {})
+        return function(*map(_widen, args), **{key: _widen(value) for key, value in (kwargs or {}).items()})
 
 
 def check_replies(name: str, model: Any, sequences: Sequence[Sequence[int]], prompt_length: int) -> None:

@@ -5,6 +5,7 @@ runs the same code, so a deep model compiles as fast as a shallow one, and its k
 in a matrix product that takes in the residual sum, so no fusion is lost between blocks. The graph holds them all.
 """
 
+import inspect
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class _StaticCache:
     values: torch.Tensor
     positions: torch.Tensor
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: object) -> tuple[torch.Tensor, torch.Tensor]:
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, ...]:
         return self.keys.index_copy_(2, self.positions, keys), self.values.index_copy_(2, self.positions, values)
 
 
@@ -41,8 +42,8 @@ def _begin(body: Any, tokens: torch.Tensor, positions: torch.Tensor) -> tuple[to
     return hidden, {**shared, "position_embeddings": body.rotary_emb(hidden, positions[None])}
 
 
-def _block(block: Any, hidden: torch.Tensor, cache: _StaticCache, shared: dict[str, Any]) -> torch.Tensor:
-    return block(hidden, past_key_values=cache, **shared)
+def _block(block: Any, hidden: torch.Tensor, arguments: dict[str, Any]) -> torch.Tensor:
+    return block(hidden, **arguments)
 
 
 def _end(norm: Any, head: Any, hidden: torch.Tensor, tokens: torch.Tensor, position: torch.Tensor) -> None:
@@ -75,6 +76,8 @@ class TunedDecoder:
         for module in self._blocks.modules():
             if hasattr(module, "layer_idx"):
                 module.layer_idx = 0  # or Dynamo would compile each block anew
+        renamed = "cache" in inspect.signature(self._blocks[0].forward).parameters  # by later releases of transformers
+        self._cache_name = "cache" if renamed else "past_key_values"
         size = 1, getattr(config, "num_key_value_heads", heads), length, config.hidden_size // heads
         zeros = partial(torch.zeros, device=model.device)
         self._caches = [(zeros(size, dtype=model.dtype), zeros(size, dtype=model.dtype)) for _ in self._blocks]
@@ -105,5 +108,5 @@ class TunedDecoder:
     def _run(self, positions: torch.Tensor, begin: Any, block: Any, end: Any) -> None:
         hidden, shared = begin(self._body, self._tokens, positions)
         for module, cache in zip(self._blocks, self._caches, strict=True):
-            hidden = block(module, hidden, _StaticCache(*cache, positions), shared)
+            hidden = block(module, hidden, {self._cache_name: _StaticCache(*cache, positions), **shared})
         end(self._norm, self._head, hidden, self._tokens, self._position)

@@ -1,4 +1,4 @@
-"""The decoder parts from end to end, with tiny models on the CPU. Only the CUDA graph and the card's memory are absent."""
+"""The decoder parts from end to end, with tiny models on the CPU. The graph and the card's memory are faked."""
 
 import time
 from dataclasses import replace
