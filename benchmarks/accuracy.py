@@ -7,9 +7,9 @@ BFLOAT16 = 2e-2
 # Twelve layers in float16 stay within about 0.003.
 FLOAT16_MODEL = 1e-2
 FLOAT32_MODEL = 1e-4
-# In standard deviations of a row of logits. Rounding moves a logit by a few hundredths, and so can swap two that are
-# nearly tied; a token picked at random falls about 4 short.
-GREEDY_SHORTFALL = 0.5
+# In standard deviations of a row of logits. Through 32 random layers, PyTorch's bfloat16 moves a logit by 0.07 and so
+# picks tokens that are up to 0.25 short of the best. A token picked at random is about 4 short.
+GREEDY_SHORTFALL = 0.75
 
 
 class WrongAnswerError(Exception):

@@ -19,6 +19,7 @@ import torch
 from benchmarks.limits import exclusive
 
 _OPTIONS = {"coordinate_descent_tuning": True, "compile_threads": 1}
+_MASKED = -6e4  # finite, so that no attention kernel meets a tile of infinities
 
 
 @dataclass
@@ -36,7 +37,7 @@ class _StaticCache:
 def _begin(body: Any, tokens: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, dict[str, Any]]:
     hidden = body.get_input_embeddings()(tokens[positions][None])
     visible = torch.arange(len(tokens), device=tokens.device) <= positions[:, None]
-    shared = {"attention_mask": torch.where(visible, 0.0, -torch.inf).to(hidden.dtype)[None, None]}
+    shared = {"attention_mask": torch.where(visible, 0.0, _MASKED).to(hidden.dtype)[None, None]}
     if hasattr(body, "wpe"):
         return hidden + body.wpe(positions), shared
     return hidden, {**shared, "position_embeddings": body.rotary_emb(hidden, positions[None])}
@@ -56,7 +57,7 @@ def record(step: Callable[[], None]) -> Callable[[], None]:
     torch.cuda.synchronize()
     with torch.cuda.stream(recording):
         step()  # cuBLAS and cuDNN set themselves up for each stream
-    with torch.cuda.graph(graph, stream=recording):
+    with torch.cuda.graph(graph, stream=recording, capture_error_mode="thread_local"):
         step()
     return graph.replay
 
