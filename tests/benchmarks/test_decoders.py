@@ -23,7 +23,7 @@ TINY = {
     "num_hidden_layers": 3,
     "hidden_size": 64,
     "num_attention_heads": 4,
-    "initializer_range": 0.1,
+    "initializer_range": 0.2,
 }
 GPT2 = Decoder("gpt2", {**shapes.DECODERS[0].config, **TINY})
 LLAMA = Decoder("llama", {**shapes.DECODERS[-1].config, **TINY, "intermediate_size": 96, "num_key_value_heads": 2})
