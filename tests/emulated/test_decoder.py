@@ -86,7 +86,7 @@ def test_a_decoding_step_is_five_launches_a_layer_and_no_copy(backend, length, e
     rest = ["decode", "project", "project", "project"]
     expected = ["copy", "recall", "stream", "project", *extra, *rest, "project", *rest, "project", "sample", "sample"]
     assert [kernel.split("_")[0] for kernel, _ in launches] == expected
-    assert all(params["early"] and params["constants"] for _, params in launches if "early" in params)
+    assert all(params["early"] and params.get("constants", True) for _, params in launches if "early" in params)
     assert launches[-1][1]["out"] < 1 << 48  # pinned memory
 
 

@@ -16,6 +16,7 @@ from warpnet.core.decoder_ops import CachedAttention, Project, Recall, Sample
 from warpnet.core.operands import Norm
 from warpnet.core.paging import PAGE_TOKENS, Histories
 from warpnet.core.tensor import Tensor
+from warpnet.errors import UnsupportedError
 
 _SAMPLE_GROUP = 128  # logits that share a peak; see csrc/decode/tokens.cu
 
@@ -70,6 +71,8 @@ class DecoderLowering(Lowering):
         return not any(tensor._memory in self._written for tensor in tensors)
 
     def _project(self, op: Project, out: Tensor) -> None:
+        if not isinstance(op.weight, Tensor):
+            raise UnsupportedError("the GPU has no kernel for quantised weights; use device='cpu'")
         x, norm, (m, n), (rows, k) = op.x, op.norm, out.shape, op.weight.shape
         vectors = _present(norm.weight, norm.bias) if norm else []
         usable = op.weight.dtype != "float32" and is_aligned(op.weight)
