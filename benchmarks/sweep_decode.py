@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks.random_decoder import SHAPES, RandomDecoder, entries
 from warpnet.backends import get_backend
-from warpnet.backends.cuda import choose_attention, choose_decode, choose_project, lower, lower_decoder
+from warpnet.backends.cuda import choose_attention, choose_decode, choose_project, lower, lower_decoder, lower_quantized
 from warpnet.backends.cuda.arena import plan_arena
 from warpnet.backends.cuda.launch import Launch
 from warpnet.core.decoder_ops import CachedAttention, Project, Sample
@@ -29,6 +29,7 @@ SECONDS = 0.012  # for each timing, or two steps if they take longer
 SHORT, LONG, PROMPT, BATCH = 200, 8192, 2048, 64
 RUNNER_STEPS, UPLOAD_BYTES = 40, 1 << 29
 _CHOOSERS = {"choose_project": lower_decoder, "choose_decode": lower_decoder, "choose_attention": lower}
+_CHOOSERS["choose_packed"] = lower_quantized
 _PROJECTIONS = ("qkv", "out", "up", "down")
 _SWITCHES = ("early", "rehearse", "evict_first", "bulk")
 
@@ -49,7 +50,7 @@ class Step:
         self._arena, self._arena_bytes = None, 0
 
     def _lower(self, chosen: Mapping[str, Any]) -> list[tuple[str | None, Launch]]:
-        lowering, roles = lower_decoder.DecoderLowering(self._backend.target, in_graph=True), []
+        lowering, roles = lower_quantized.QuantizedLowering(self._backend.target, in_graph=True), []
 
         def chooser(usual: Callable[..., Any]) -> Callable[..., Any]:
             def choose(problem: Any, target: Any) -> Any:
@@ -59,7 +60,7 @@ class Step:
             return choose
 
         patches = [mock.patch.object(home, name, chooser(getattr(home, name))) for name, home in _CHOOSERS.items()]
-        with patches[0], patches[1], patches[2]:
+        with patches[0], patches[1], patches[2], patches[3]:
             for role, (op, result) in zip(self._roles, self._program.steps, strict=True):
                 lowering.add(op, result)
                 roles += [role] * (len(lowering.launches) - len(roles))

@@ -196,6 +196,17 @@ struct TokenParams {
   OverlapParams overlap;
 };
 
+// To or from a quantised matrix of `rows` and `columns`, whose bytes start on 16. A lookup gives `rows` of its rows.
+// Its projections take ProjectParams: k is then a multiple of 64 and chunk of 512, and tile_columns is a multiple of
+// 16 up to 64. If gated, that is up to 32, and n is a multiple of 16.
+struct PackedParams {
+  const void* in;
+  void* out;
+  int rows, columns;
+  const int* ids;
+  const float* importance;
+};
+
 struct PatchParams {
   const void* pixels;
   const float *scale, *offset;
@@ -209,7 +220,7 @@ using Launcher = void (*)(const Params&, Queue&);
 using AnyLauncher =
     std::variant<Launcher<GemmParams>, Launcher<AttentionParams>, Launcher<RowParams>, Launcher<PoolParams>,
                  Launcher<MapParams>, Launcher<RepackParams>, Launcher<RotaryParams>, Launcher<PatchParams>,
-                 Launcher<ProjectParams>, Launcher<DecodeParams>, Launcher<TokenParams>>;
+                 Launcher<ProjectParams>, Launcher<DecodeParams>, Launcher<TokenParams>, Launcher<PackedParams>>;
 
 // Every compiled kernel, by "name.dtype". Each source file adds its own when the module loads.
 inline std::map<std::string, AnyLauncher>& launchers() {

@@ -116,6 +116,8 @@ void read(Fields& f, TokenParams& p) {
   read(f, p.sequences), read(f, p.paging), read(f, p.overlap);
 }
 
+void read(Fields& f, PackedParams& p) { READ(in), READ(out), READ(rows), READ(columns), READ(ids), READ(importance); }
+
 void read(Fields& f, PatchParams& p) {
   READ(pixels), READ(scale), READ(offset), READ(out), READ(pixel_dtype), READ(images), READ(height), READ(width);
   READ(channels), READ(size);

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from tests.emulated import decoder_kernels
+from tests.emulated import decoder_kernels, quantized_kernels
 from tests.ops import formulas
 from warpnet.backends.cpu.activations import activate
 from warpnet.backends.cuda.launch import ACTIVATIONS, COMBINES, DTYPES, NORMS, POOLINGS
@@ -218,7 +218,7 @@ def _patches(p):
 _KERNELS = {"gemv": _gemm, "norm": _rows, "sumnorm": _rows, "softmax": _rows} | {
     function.__name__[1:]: function for function in (_gemm, _attention, _pool, _map, _copy, _repack, _clear, _patches)
 }
-_KERNELS |= decoder_kernels.KERNELS
+_KERNELS |= decoder_kernels.KERNELS | quantized_kernels.KERNELS
 
 
 def _overlap(some, others):

@@ -20,11 +20,6 @@ CHECKS = {
 }
 
 
-@pytest.fixture(scope="module")
-def device():
-    return "cpu"
-
-
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("op", CHECKS)
 @settings(report_multiple_bugs=False)

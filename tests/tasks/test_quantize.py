@@ -28,11 +28,6 @@ LLAMA, IDS = tiny.FOLDER / "decoders/llama", list(range(2, 42))
 
 
 @pytest.fixture(scope="module")
-def device():
-    return "cpu"
-
-
-@pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     wn.load(LLAMA, "cpu", quantize="int8").save(folder := tmp_path_factory.mktemp("saved"))
     return folder

@@ -57,8 +57,6 @@ def load_network(
         raise UnsupportedError(
             f"{checkpoint.folder} was saved in {saved}; leave quantize out, or load the original for {quantize}"
         )
-    if (saved or quantize) and backend.name != "cpu":
-        raise UnsupportedError(f"{backend.name} has no kernels for {saved or quantize} weights; use device='cpu'")
     weights = checkpoint.weights((family.prefix, "model."))
     form, basics = saved or quantize, (config, weights, backend, dtypes.resolve(dtype, dtypes.FLOATS))
     build = (PackedBuilder if saved else QuantizingBuilder)(*basics, FORMATS[form]) if form else Builder(*basics)

@@ -8,7 +8,7 @@ import numpy as np
 
 from warpnet.backends.cuda.compiled import Replayer
 from warpnet.backends.cuda.launch import Buffer, Launch, address
-from warpnet.backends.cuda.lower_decoder import DecoderLowering
+from warpnet.backends.cuda.lower_quantized import QuantizedLowering
 from warpnet.backends.cuda.reservation import CudaReservation
 from warpnet.backends.cuda.runner import CudaRunner
 from warpnet.backends.cuda.settings import Target, allowed
@@ -18,6 +18,7 @@ from warpnet.core import dtypes
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Op
 from warpnet.core.program import Program
+from warpnet.core.quantized import Quantize
 from warpnet.core.tensor import Shape, Symbol, Tensor
 
 if TYPE_CHECKING:
@@ -74,9 +75,9 @@ class CudaBackend:
         return array
 
     def execute(self, op: Op) -> Tensor:
-        lowering = DecoderLowering(self.target, in_graph=False)
+        lowering = QuantizedLowering(self.target, in_graph=False)
         with self.gpu.active():
-            out = self.empty(*op.check())
+            out = self.empty(*op.check(), lasting=isinstance(op, Quantize))  # which makes weights
             lowering.add(op, out)
             self._launch(lowering.launches)
         return out
@@ -120,7 +121,7 @@ class CudaBackend:
             tensor = Tensor(shape, dtypes.resolve(dtype), self, memory)
             if is_contiguous(shape, strides):
                 return tensor
-            out, lowering = self.empty(shape, tensor.dtype), DecoderLowering(self.target, in_graph=False)
+            out, lowering = self.empty(shape, tensor.dtype), QuantizedLowering(self.target, in_graph=False)
             lowering.add_strided(out, tensor, strides)
             self._launch(lowering.launches)
             return out

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from warpnet.backends.cuda.arena import Arena, plan_arena
 from warpnet.backends.cuda.launch import Buffer, Launch, address, is_constant
-from warpnet.backends.cuda.lower_decoder import DecoderLowering
+from warpnet.backends.cuda.lower_quantized import QuantizedLowering
 from warpnet.backends.cuda.settings import Target
 from warpnet.core.program import Program
 from warpnet.core.tensor import Symbol, Tensor
@@ -23,7 +23,7 @@ class Compiled(NamedTuple):
 
 
 def compile_program(program: Program, target: Target) -> Compiled:
-    lowering = DecoderLowering(target, in_graph=True)
+    lowering = QuantizedLowering(target, in_graph=True)
     for op, result in program.steps:
         lowering.add(op, result)
     inputs = (tensor._memory for tensor in program.inputs)

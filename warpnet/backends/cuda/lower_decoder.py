@@ -34,7 +34,7 @@ def _paging_params(histories: Histories) -> dict[str, Any]:
 
 
 class DecoderLowering(Lowering):
-    """A `Lowering` of every op."""
+    """A `Lowering` of every op on unquantised weights."""
 
     def __init__(self, target: Target, *, in_graph: bool) -> None:
         super().__init__(target, in_graph=in_graph)
@@ -70,6 +70,7 @@ class DecoderLowering(Lowering):
         return not any(tensor._memory in self._written for tensor in tensors)
 
     def _project(self, op: Project, out: Tensor) -> None:
+        assert isinstance(op.weight, Tensor)
         x, norm, (m, n), (rows, k) = op.x, op.norm, out.shape, op.weight.shape
         vectors = _present(norm.weight, norm.bias) if norm else []
         usable = op.weight.dtype != "float32" and is_aligned(op.weight)

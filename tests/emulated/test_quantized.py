@@ -1,0 +1,98 @@
+"""Ops on quantised matrices become launches that compute them, and loading holds little beside its result."""
+
+import gc
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import warpnet as wn
+from benchmarks import sweep_decode, sweep_quantized
+from benchmarks.random_decoder import SHAPES, Shape
+from tests.cuda import forcing, quantized
+from tests.models import tiny
+from tests.ops.test_quantized import CHECKS
+from warpnet.backends.cuda import probe
+from warpnet.backends.cuda.choose_packed import Packed, choose_packed, shared_bytes
+from warpnet.backends.cuda.gemm_plans import HALF_SHARED_BYTES
+from warpnet.core import dtypes
+from warpnet.core.operands import Heads
+
+
+@pytest.mark.parametrize("op", CHECKS)
+@settings(report_multiple_bugs=False)
+@given(dtype=st.sampled_from(dtypes.FLOATS), data=st.data())
+def test_launches_compute_the_op(either_backend, op, dtype, data):
+    check, strategy = CHECKS[op]
+    check("cuda", dtype, **data.draw(strategy))
+
+
+@pytest.mark.parametrize(("check", "pairs"), quantized.CHECKS)
+def test_the_checks_of_each_kernel_reach_it(backend, check, pairs):
+    for kernel, dtype in pairs[::3] + pairs[1::6]:
+        check(kernel, dtype, small=True)
+
+
+def test_every_compiled_projection_has_a_check():
+    pytest.importorskip("warpnet._kernels")
+    compiled = {name for name in probe.extension().names if name.startswith("packed")}
+    assert compiled == set(map(".".join, quantized.PACKED_KERNELS))
+
+
+@settings(max_examples=300)
+@given(
+    st.integers(1, 16),
+    st.integers(1, 12_000),
+    st.integers(1, 900),
+    st.sampled_from([4, 8]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_every_projection_has_a_plan_that_leaves_room_for_the_next(m, bands, tiles, bits, gated, hopper):
+    problem = Packed(m, 16 * bands, 64 * tiles, bits, gated)
+    plan = choose_packed(problem, forcing.H100._replace(hopper=hopper))
+    assert shared_bytes(problem, *plan[3:]) <= (HALF_SHARED_BYTES if hopper else 99 * 1024)
+    assert 0 < plan.blocks <= min(bands, 132) and 0 < plan.tile_columns << gated <= 64 and plan.chunk % 512 == 0
+
+
+@pytest.mark.parametrize(("bits", "lengths", "each"), [(4, [70], 1), (8, [2] * 20, 2)])
+def test_a_decoding_step_unpacks_nothing_to_memory(backend, bits, lengths, each):
+    quantized.check_steps(bits, lengths)
+    families = [kernel.split("_")[0] for kernel, _ in backend.gpu.graphs[1]]
+    assert families.count("packed") == 9 * each and "dequantize" not in families
+
+
+@pytest.mark.parametrize("name", ["decoders/gpt2-awkward", "decoders/qwen3"])
+def test_loading_keeps_only_the_result_and_a_save_opens_anywhere(backend, name, tmp_path):
+    """Without the collector, a cycle would keep the rough copy that generates the tokens."""
+    gc.disable()
+    try:
+        model = wn.load(tiny.FOLDER / name, "cuda", "float16", "int4")
+        held = backend.gpu.used
+    finally:
+        gc.enable()
+    model.save(tmp_path)
+    logits = model.forward([3, 4, 5]).numpy()
+    del model
+    gc.collect()
+    again = wn.load(tmp_path, "cuda", "float16")
+    assert backend.gpu.used == held
+    np.testing.assert_array_equal(again.forward([3, 4, 5]).numpy(), logits)
+    np.testing.assert_allclose(
+        wn.load(tmp_path, "cpu", "float16").forward([3, 4, 5]).numpy(), logits, atol=20 * 2.0**-11
+    )
+
+
+def test_the_sweep_times_every_format(backend, monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(SHAPES, "tiny", Shape(1, 64, 128, Heads(2, 1, 32), 300))
+    monkeypatch.setattr(sweep_decode, "SECONDS", 0)
+    monkeypatch.setattr(sweep_quantized, "SHORT", 9)
+    monkeypatch.setattr(sweep_quantized, "PROMPT", 70)
+    sweep_quantized.main(["tiny", "--output", str(tmp_path / "times.json")])
+    labels = {label for label, *_ in json.loads((tmp_path / "times.json").read_text())}
+    assert {"bf16 1 x 9", "int8 16 x 9", "int4 1 x 70 prefill"} <= labels
+    monkeypatch.setattr(sweep_quantized, "_pooled_bytes", int)
+    sweep_quantized.main(["tiny", "--load"])
+    assert "peak" in capsys.readouterr().out
