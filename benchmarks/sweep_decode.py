@@ -55,7 +55,7 @@ class Step:
         def chooser(usual: Callable[..., Any]) -> Callable[..., Any]:
             def choose(problem: Any, target: Any) -> Any:
                 self.usual[role] = problem, usual(problem, target)
-                return chosen.get(role, self.usual[role][1])
+                return self.usual[role][1] and chosen.get(role, self.usual[role][1])
 
             return choose
 

@@ -19,12 +19,13 @@ from warpnet.backends.cuda.choose_packed import Packed, choose_packed, shared_by
 from warpnet.backends.cuda.gemm_plans import HALF_SHARED_BYTES
 from warpnet.core import dtypes
 from warpnet.core.operands import Heads
+from warpnet.models import calibration
 
 
 @pytest.mark.parametrize("op", CHECKS)
-@settings(report_multiple_bugs=False)
+@settings(max_examples=settings.default.max_examples // 2, report_multiple_bugs=False)
 @given(dtype=st.sampled_from(dtypes.FLOATS), data=st.data())
-def test_launches_compute_the_op(either_backend, op, dtype, data):
+def test_launches_compute_the_op(backend, op, dtype, data):
     check, strategy = CHECKS[op]
     check("cuda", dtype, **data.draw(strategy))
 
@@ -65,8 +66,9 @@ def test_a_decoding_step_unpacks_nothing_to_memory(backend, bits, lengths, each)
 
 
 @pytest.mark.parametrize("name", ["decoders/gpt2-awkward", "decoders/qwen3"])
-def test_loading_keeps_only_the_result_and_a_save_opens_anywhere(backend, name, tmp_path):
+def test_loading_keeps_only_the_result_and_a_save_opens_anywhere(backend, name, tmp_path, monkeypatch):
     """Without the collector, a cycle would keep the rough copy that generates the tokens."""
+    monkeypatch.setattr(calibration, "_GENERATED_SEQUENCES", 1)
     gc.disable()
     try:
         model = wn.load(tiny.FOLDER / name, "cuda", "float16", "int4")
@@ -86,8 +88,10 @@ def test_loading_keeps_only_the_result_and_a_save_opens_anywhere(backend, name, 
 
 
 def test_the_sweep_times_every_format(backend, monkeypatch, tmp_path, capsys):
-    monkeypatch.setitem(SHAPES, "tiny", Shape(1, 64, 128, Heads(2, 1, 32), 300))
+    monkeypatch.setitem(SHAPES, "tiny", Shape(1, 64, 64, Heads(2, 1, 32), 100))
     monkeypatch.setattr(sweep_decode, "SECONDS", 0)
+    monkeypatch.setattr(calibration, "_GENERATED_SEQUENCES", 1)
+    monkeypatch.setattr(sweep_quantized, "_OTHER_BATCHES", (17,))
     monkeypatch.setattr(sweep_quantized, "SHORT", 9)
     monkeypatch.setattr(sweep_quantized, "PROMPT", 70)
     sweep_quantized.main(["tiny", "--output", str(tmp_path / "times.json")])

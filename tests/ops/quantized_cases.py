@@ -82,7 +82,9 @@ def check_quantize(device, dtype, bits, rows, columns, seed=0):
     floor = ((weight * 2.0**-8) ** 2 * costs).sum(1)  # an offset has eight bits
     assert (error <= (steps**2 / 4 * costs).sum(1) + floor).all()
     if bits == 4 and rows * columns > 2000 and columns >= 64:
-        assert error.sum() < 0.6 * (steps**2 / 12 * costs).sum()
+        above = weight - np.concatenate([x.min(1, keepdims=True) + 0 * x for x in groups], axis=1)
+        plain = np.rint(above / np.maximum(steps, 1e-30)) * steps - above
+        assert error.sum() < (plain**2 * costs).sum()
     if device != "cpu":
         expected = fitted("cpu")
         assert abs(error.sum() - expected.sum()) <= 0.01 * expected.sum() + 0.01 * floor.sum()
