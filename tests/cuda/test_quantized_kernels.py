@@ -27,11 +27,15 @@ def test_steps_match_the_cpu(bits, lengths, kernels):
         quantized.check_steps(bits, lengths)
 
 
+@pytest.fixture(scope="module", params=[4, 8])
+def decoder(request):
+    return quantized.decoder("cuda", "bfloat16", request.param, 1024, Heads(8, 2, 128))
+
+
 @pytest.mark.parametrize("lengths", [[70], [3] * 13, [9] * 20], ids=len)
-@pytest.mark.parametrize("bits", [4, 8])
-def test_steps_repeat_their_bits(bits, lengths):
+def test_steps_repeat_their_bits(decoder, lengths):
     """Each step depends on all before it, so one early read anywhere would change the last logits."""
-    decoder, sampling = quantized.decoder("cuda", "bfloat16", bits, 1024, Heads(8, 2, 128)), Sampling(2.0, seed=5)
+    sampling = Sampling(2.0, seed=5)
     with wn.use_kernels(dependent_launch=False):
         tokens, logits = decoder.generate(lengths, 50, sampling)
     assert np.isfinite(logits).all() and len(np.unique(tokens)) > 20
