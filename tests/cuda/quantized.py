@@ -34,6 +34,8 @@ def forced(variant, blocks, bands):
 
     def choose(problem, target):
         plans = packed_plans(problem, target)
+        if not plans:
+            return None
         plan = plans[variant % len(plans)]
         if blocks:
             columns = 16 * max(bands >> problem.gated, 1)

@@ -13,8 +13,9 @@ from benchmarks import sweep_decode, sweep_quantized
 from benchmarks.random_decoder import SHAPES, Shape
 from tests.cuda import forcing, quantized
 from tests.models import tiny
+from tests.ops.decoder_cases import check_project
 from tests.ops.test_quantized import CHECKS
-from warpnet.backends.cuda import probe
+from warpnet.backends.cuda import lower_quantized, probe
 from warpnet.backends.cuda.choose_packed import Packed, choose_packed, shared_bytes
 from warpnet.backends.cuda.gemm_plans import HALF_SHARED_BYTES
 from warpnet.core import dtypes
@@ -63,6 +64,13 @@ def test_a_decoding_step_unpacks_nothing_to_memory(backend, bits, lengths, each)
     quantized.check_steps(bits, lengths)
     families = [kernel.split("_")[0] for kernel, _ in backend.gpu.graphs[1]]
     assert families.count("packed") == 9 * each and "dequantize" not in families
+
+
+def test_a_large_head_is_never_unpacked(backend, monkeypatch):
+    monkeypatch.setattr(lower_quantized, "_MOST_UNPACKED_LOGIT_WEIGHTS", 1000)
+    with quantized.forced(0, None, 0) as used:
+        check_project("cuda", "bfloat16", 70, 20, 64, "rms", "float32", bits=8)
+    assert used[-5:] == 4 * ["packed_int8_16"] + ["packed_int8_8"]
 
 
 @pytest.mark.parametrize("name", ["decoders/gpt2-awkward", "decoders/qwen3"])

@@ -16,6 +16,8 @@ from warpnet.errors import InputError
 
 # Up to this many rows, reading the codes once for every 16 moves fewer bytes than writing the values and reading them.
 _MOST_SLICED_ROWS = 4 * MAX_ROWS
+# A larger vocabulary head is sliced for any number of rows: its values would take much of what quantising has saved.
+_MOST_UNPACKED_LOGIT_WEIGHTS = 1 << 28
 
 
 class QuantizedLowering(DecoderLowering):
@@ -44,7 +46,8 @@ class QuantizedLowering(DecoderLowering):
     def _project_quantized(self, op: Project, weight: Quantized, out: Tensor) -> None:
         m, n = out.shape
         problem = Packed(m, n, weight.shape[1], weight.bits, op.gated)
-        if weight.dtype != "float32" and m <= _MOST_SLICED_ROWS and is_aligned(weight.data):
+        large_head = op.norm and out.dtype == "float32" and n * problem.k > _MOST_UNPACKED_LOGIT_WEIGHTS
+        if weight.dtype != "float32" and (m <= _MOST_SLICED_ROWS or large_head) and is_aligned(weight.data):
             if op.norm:
                 fusable = all(map(is_aligned, _present(op.x, op.norm.weight, op.norm.bias)))
                 if fusable and (plan := choose_packed(problem._replace(normed=True), self._target)):
