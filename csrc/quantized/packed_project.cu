@@ -269,7 +269,7 @@ DEVICE void run_passes(const ProjectParams& p, const Layout& layout, const Share
         x.refill();
       }
       __syncwarp();
-      if (lane_index() == 0) share.empty[cursor.stage].arrive();
+      if (lane_index() == 0 || !p.bulk) share.empty[cursor.stage].arrive();
     }
     finisher.finish(sums, reinterpret_cast<float*>(shared + Layout::kSums), warp);
   }
@@ -287,7 +287,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (threadIdx.x == 0) {
 #pragma unroll 1
     for (int stage = 0; stage < p.stages; ++stage)
-      share.full[stage].init(p.bulk ? 1 : 32), share.empty[stage].init(kWarps);
+      share.full[stage].init(p.bulk ? 1 : 32), share.empty[stage].init(p.bulk ? kWarps : 32 * kWarps);
     publish_stage_barriers();
   }
   __syncthreads();
