@@ -151,7 +151,10 @@ def main() -> None:
         sweep, count = KINDS[kind]
         with (options.output / f"{kind}.jsonl").open("a", buffering=1) as file:
             for problem, times in sweep(random.Random(options.seed), count):
-                print(json.dumps({"kind": type(problem).__name__, "problem": problem, "times": list(times.items())}), file=file)
+                print(
+                    json.dumps({"kind": type(problem).__name__, "problem": problem, "times": list(times.items())}),
+                    file=file,
+                )
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.trace import MARKER, Activity, call_times
+from benchmarks.trace import MARKER, Activity, call_times, split_calls
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -47,6 +47,17 @@ def launch_times(calls: Sequence[Callable[[], object]], launches: int) -> list[l
         if len(ends) == len(calls) * launches:
             return (np.diff(np.reshape(ends, (-1, launches)) - ends[0], prepend=np.nan) / 1000).tolist()
     raise RuntimeError(f"the profiler saw {len(ends)} of {len(calls) * launches} kernels")
+
+
+def kernel_records(call: Callable[[], object], calls: int, kernels: int) -> list[list[Activity]]:
+    """For each of `calls` runs of a function that waits for its own work, its `kernels` kernels in order."""
+    call()
+    for pause, markers in _MARGINS:
+        activities = _trace([call] * calls, pause, markers)
+        if found := split_calls(activities, calls, kernels):
+            return found
+    names = [activity.name[:60] for activity in sorted(activities) if MARKER not in activity.name]
+    raise RuntimeError(f"the profiler saw {len(names)} records in {calls} calls of {kernels} kernels: {names[:4]}")
 
 
 @functools.cache

@@ -68,7 +68,7 @@ class EmulatedDevice:
 
     def __init__(self):
         self.capacity = 1 << 32
-        self.graphs = []
+        self.graphs, self.ranges = [], []
         self.streams, self._events = {}, {}
         self.current = self.new_stream()
         self._serials = itertools.count(1)
@@ -203,6 +203,11 @@ class EmulatedDevice:
         _check_names(launches)
         self.graphs.append(launches)
         return partial(self.start_graph, partial(kernels.run, self.find, launches, dependent=dependent))
+
+    @contextmanager
+    def nvtx_range(self, name):
+        self.ranges.append(name)
+        yield
 
     def start_graph(self, work, handle, event=0):
         self.streams[handle].work.append(work)

@@ -141,12 +141,3 @@ def test_nothing_is_imported_until_it_is_asked_for():
         "assert 'warpnet.profiler' not in sys.modules; from warpnet import profile"
     )
     subprocess.run([sys.executable, "-c", code, FOLDER / "decoders/llama"], check=True, cwd=Path(__file__).parents[2])
-
-
-def test_a_gpu_is_refused(monkeypatch):
-    from tests.emulated.device import EmulatedDevice
-    from warpnet.backends.cuda.backend import CudaBackend
-
-    x = CudaBackend(EmulatedDevice(), 132, hopper=True).upload(np.ones(4, np.float32))
-    with pytest.raises(wn.UnsupportedError, match="cuda:0 cannot be profiled"), wn.profile():
-        x + x

@@ -9,6 +9,7 @@ import numpy as np
 
 from warpnet.core import dtypes
 from warpnet.core.backend import Backend
+from warpnet.core.decoder_ops import Project
 from warpnet.core.ops import Linear, Op
 from warpnet.core.program import record
 from warpnet.core.tensor import Tensor
@@ -16,6 +17,7 @@ from warpnet.profiler.records import Ceilings
 from warpnet.profiler.timing import Timer
 from warpnet.profiler.workloads import Workload, eager, noise
 
+_KIND = "ceiling"
 _ROW, _CHAIN = 4096, 64
 
 _known: dict[tuple[str, str, str], float] = {}
@@ -37,7 +39,7 @@ def ceilings(backend: Backend, timer: Timer, arithmetic: Iterable[str]) -> Ceili
 
 
 def _best(backend: Backend, timer: Timer, op: Op) -> float:
-    return float(timer.time(eager(backend, op)).each.min())
+    return float(timer.time(eager(backend, op)._replace(kind=_KIND)).each.min())
 
 
 def _flops(dtype: str, backend: Backend, timer: Timer) -> float:
@@ -50,7 +52,8 @@ def _bandwidth(backend: Backend, timer: Timer) -> float:
     dtype = timer.arithmetic("float16")
     rows = min(timer.streamed_bytes(), backend.free_bytes() // 2) // (_ROW * dtypes.NUMPY[dtype].itemsize)
     matrix = noise(backend, (max(rows // 256, 1) * 256, _ROW), dtype)
-    return matrix.nbytes / _best(backend, timer, Linear(noise(backend, (1, _ROW), dtype), matrix))
+    vector = noise(backend, (1, _ROW), dtype)
+    return matrix.nbytes / min(_best(backend, timer, op(vector, matrix)) for op in (Linear, Project))
 
 
 def _launch(backend: Backend, timer: Timer) -> float:
@@ -62,4 +65,4 @@ def _launch(backend: Backend, timer: Timer) -> float:
         return [x]
 
     program = record(chain, backend, [((4,), "float32")])
-    return float(timer.time(Workload("chain", backend, program, [np.zeros(4, np.float32)])).each.mean(1).min())
+    return float(timer.time(Workload(_KIND, backend, program, [np.zeros(4, np.float32)])).each.mean(1).min())

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from warpnet.backends.cuda.fold import FoldedLinear
 from warpnet.core import dtypes, ops
 from warpnet.core.decoder_ops import CachedAttention, Project, Recall, Sample
 from warpnet.core.operands import Heads, Norm, Rotation
@@ -146,7 +147,11 @@ class _Counter:
         norm = op.norm if isinstance(op, Project) else None
         m, n, k = self._size // max(self._dims[-1], 1), self._dims[-1] * (1 + op.gated), op.x.shape[-1]
         activation = f"gated {op.activation or 'product'}" if op.gated else op.activation
-        name = _name(_norm_name(norm), "linear", activation, op.residual and "residual")
+        before, residual, after = _norm_name(norm), op.residual and "residual", None
+        if isinstance(op, FoldedLinear):
+            before, residual = (None, "normed residual") if op.takes_residual else (_norm_name(op.takes), residual)
+            after = op.feeds and "stats"
+        name = _name(before, "linear", activation, residual, after)
         return Cost(name, _shape(m, n, k), op.weight.dtype, 2 * m * n * k, self._moved(op, op.x, op.residual))
 
     def _embed(self, op: ops.Embed) -> Cost:

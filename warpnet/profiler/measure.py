@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from warpnet.backends.cuda.backend import CudaBackend
 from warpnet.core import dtypes
 from warpnet.core.backend import Backend
-from warpnet.errors import UnsupportedError
 from warpnet.profiler.ceilings import ceilings
 from warpnet.profiler.cost import Cost, costs
 from warpnet.profiler.cpu import CpuTimer
+from warpnet.profiler.cuda import CudaTimer
 from warpnet.profiler.records import Ceilings, OpProfile, Pass
 from warpnet.profiler.timing import Timer
 from warpnet.profiler.workloads import EAGER, Workload
@@ -20,9 +21,7 @@ _TICK = 1e-9  # no time is taken for less, so that rates stay finite
 
 def timer_of(backend: Backend) -> Timer:
     """The timer of `backend`'s device."""
-    if backend.name != "cpu":
-        raise UnsupportedError(f"profile: calls on {backend.name} cannot be profiled; use device='cpu'")
-    return CpuTimer()
+    return CudaTimer(backend) if isinstance(backend, CudaBackend) else CpuTimer()
 
 
 def measure(workload: Workload, calls: int) -> Pass:

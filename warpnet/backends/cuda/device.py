@@ -8,7 +8,7 @@ from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import runtime
+from cupy.cuda import nvtx, runtime
 
 from warpnet.backends.cuda.launch import Bound, Buffer
 from warpnet.backends.cuda.probe import require_same_process
@@ -109,6 +109,15 @@ class Device:
         """A function that runs `launches` as one CUDA graph, on a stream's handle, then records an event's if given."""
         launch: Callable[..., None] = self._kernels.Graph(self.index, launches, dependent).launch
         return launch
+
+    @contextmanager
+    def nvtx_range(self, name: str) -> Iterator[None]:
+        """Name the block's launches for Nsight."""
+        nvtx.RangePush(name)
+        try:
+            yield
+        finally:
+            nvtx.RangePop()
 
     def lend(self, buffer: Buffer, address: int, shape: Shape, dtype: str, options: dict[str, Any]) -> Any:
         """A DLPack capsule of part of `buffer`; the consumer's stream waits for the current one."""
