@@ -10,9 +10,11 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -21,6 +23,7 @@ import warpnet as wn
 from benchmarks.random_decoder import SHAPES, RandomDecoder, Shape, entries
 from benchmarks.trace import Activity
 from warpnet.backends import get_backend
+from warpnet.backends.cuda import runner as runners
 from warpnet.core.paging import PAGE_TOKENS
 from warpnet.core.step import Sampling, pack_step
 from warpnet.engine import Engine
@@ -28,7 +31,7 @@ from warpnet.engine.request import Request
 from warpnet.profiler import Report
 
 SHARE, MICROSECONDS = 0.1, 2  # two times agree if they are within either; the second is for each kernel's gap
-CALLS = 8
+CALLS = 48  # enough to warm the card as the profiler's own runs do
 Watch = Callable[[Callable[[], object], int, int], list[list[Activity]]]
 
 
@@ -61,13 +64,13 @@ def bert_cases(folder: Path, layers: int = 12, width: int = 768, batches: Sequen
     config = {"model_type": "bert", "vocab_size": vocab, "hidden_size": width, "intermediate_size": 4 * width}
     config |= {"num_hidden_layers": layers, "num_attention_heads": width // 64}
     (folder / "config.json").write_text(json.dumps(config))
-    model = wn.load(folder, "cuda")
+    model, watched = wn.load(folder, "cuda"), cache(lambda: wn.load(folder, "cuda"))  # its graphs come after CUPTI
 
     def case(batch: int) -> Case:
         ids = random.integers(vocab, size=(batch, 128))
         with wn.profile(f"BERT-base's shape, {batch} x 128 tokens") as report:
             model.embed(ids)
-        return Case(f"bert-{batch}x128", report, lambda: model.embed(ids))
+        return Case(f"bert-{batch}x128", report, lambda: watched().embed(ids))
 
     return [case(batch) for batch in batches]
 
@@ -92,7 +95,8 @@ def compare(case: Case, watch: Watch) -> list[dict[str, Any]]:
     """Microseconds by both, for each row of the table and then the whole graph. `watch` is `timing.kernel_records`."""
     part = case.report.passes[-1]
     ends = [0, *accumulate(len(op.kernels) for op in part.ops)]
-    with wn.use_kernels(dependent_launch=False):
+    # A small result's last kernel would store it to the host, and the profiler leaves out the way there.
+    with wn.use_kernels(dependent_launch=False), mock.patch.object(runners, "_may_store_to_host", return_value=False):
         serial = watch(case.call, CALLS, ends[-1])
     lasted = np.median([[kernel.end - kernel.start for kernel in call] for call in serial], axis=0) / 1000
     by_op = [lasted[start:stop].sum() for start, stop in pairwise(ends)]
@@ -116,13 +120,8 @@ def save(case: Case, folder: Path) -> None:
     (folder / f"{case.name}.svg").write_text(case.report.roofline_svg(-1), encoding="utf-8")
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path("build/profile"), metavar="FOLDER")
-    folder = parser.parse_args().output
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        cases = [*bert_cases(Path(scratch)), decoder_case()]
+def run(cases: list[Case], folder: Path) -> bool:
+    """Write the profiles, then compare them. Returns whether all times agree."""
     for case in cases:
         save(case, folder)
     (folder / "tables.txt").write_text("\n\n".join(str(case.report) for case in cases) + "\n", encoding="utf-8")
@@ -130,6 +129,7 @@ def main() -> int:
 
     from benchmarks import timing  # only now, so that CUPTI is no part of the profiler's times
 
+    timing.start()
     found = {}
     for case in cases:
         found[case.name] = lines = compare(case, timing.kernel_records)
@@ -137,7 +137,16 @@ def main() -> int:
         print(f"\n{case.name:<60}profiler us   CUPTI us")
         for name, ours, theirs, agrees in map(dict.values, lines):
             print(f"{name:<60}{ours:11.2f}{theirs:11.2f}{'' if agrees else '  DIFFERS'}", flush=True)
-    return int(not all(line["agrees"] for lines in found.values() for line in lines))
+    return all(line["agrees"] for lines in found.values() for line in lines)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("build/profile"), metavar="FOLDER")
+    folder = parser.parse_args().output
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        return 0 if run([*bert_cases(Path(scratch)), decoder_case()], folder) else 1
 
 
 if __name__ == "__main__":

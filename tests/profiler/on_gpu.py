@@ -26,7 +26,7 @@ def encoder(name):
         reference.logits(INPUTS[name])
     assert np.array_equal(found, before) and np.array_equal(model.logits(INPUTS[name]), before)
     gpu, cpu = report.passes
-    assert (gpu.ceilings.device, gpu.dtype, gpu.title) == ("cuda:0", "float16", cpu.title)
+    assert (gpu.ceilings.device, gpu.dtype, gpu.title) == ("cuda:0", model.dtype, cpu.title)
     assert products(gpu) == products(cpu)
     assert all(op.kernels and 1e-7 < op.seconds < 1e-2 for op in gpu.ops)
     return gpu
