@@ -11,9 +11,10 @@ from benchmarks.random_decoder import Shape
 from benchmarks.trace import Activity, split_calls
 from tests.emulated import kernels
 from tests.profiler import on_gpu
+from warpnet.backends.cpu import CPU
 from warpnet.backends.cuda import probe
 from warpnet.core.operands import Heads
-from warpnet.profiler import ceilings, timing
+from warpnet.profiler import ceilings, timing, workloads
 from warpnet.profiler.cpu import CpuTimer
 from warpnet.profiler.cuda import CudaTimer
 
@@ -41,6 +42,7 @@ def trace(monkeypatch):
     monkeypatch.setattr(probe, "gpus", lambda: [{"name": "An emulated card"}])
     monkeypatch.setattr(timing, "_FEWEST_RUNS", 1)
     monkeypatch.setattr(timing, "_SECONDS", 0)
+    monkeypatch.setattr(benchmark, "CALLS", 2)
     monkeypatch.setattr(ceilings, "_known", {})
     for timer in CpuTimer, CudaTimer:
         monkeypatch.setattr(timer, "square_product", lambda *_: (128, 128, 128))
@@ -83,6 +85,12 @@ def test_eager_ops_a_graph_and_the_ceilings(backend):
     assert backend.gpu.used < 1 << 16
 
 
+@pytest.mark.parametrize("shape", [(3,), (7, 50_001)])
+def test_noise_is_the_cpus(backend, shape):
+    found, expected = (workloads.noise(device, shape, "bfloat16").numpy() for device in (backend, CPU))
+    assert found.tobytes() == expected.tobytes()
+
+
 def test_each_op_runs_in_a_range(backend):
     x = wn.tensor([[1.0] * 8] * 2, "float16", "cuda")
     with wn.profile():
@@ -107,6 +115,7 @@ def test_no_room_to_time_a_call_leaves_its_result(backend):
 
 def test_the_comparison_with_cupti(backend, trace, tmp_path):
     def watch(call, calls, kernels, slower=""):
+        call()
         start = len(trace)
         for _ in range(calls):
             call()

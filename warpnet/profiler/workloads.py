@@ -9,6 +9,8 @@ import numpy as np
 
 from warpnet.backends.cpu.replay import view
 from warpnet.backends.cpu.rows import spans
+from warpnet.backends.cuda.backend import CudaBackend
+from warpnet.backends.cuda.launch import address
 from warpnet.core import dtypes
 from warpnet.core.backend import Backend
 from warpnet.core.dtypes import Array
@@ -91,7 +93,17 @@ def step(function: Callable[..., Tensor], cache: Cache, entries: Sequence[Entry]
 def noise(backend: Backend, shape: Shape, dtype: str) -> Tensor:
     """Random numbers near 1 in size. Zeros would flatter a card, which clocks higher when few bits change."""
     values = np.random.default_rng(0).standard_normal(65521, np.float32).astype(dtypes.NUMPY[dtype])
-    return backend.upload(np.resize(values, shape), lasting=True)
+    if not isinstance(backend, CudaBackend):
+        return backend.upload(np.resize(values, shape))
+    with backend.gpu.active():  # doubling on the card spares the host a gigabyte
+        tensor, device, stream = backend.empty(shape, dtype, lasting=True), backend.gpu, backend.gpu.current_stream()
+        start, done = address(tensor), min(values.nbytes, tensor.nbytes)
+        device.copy(start, values.ctypes.data, done, stream)
+        while done < tensor.nbytes:
+            device.copy(start + done, start, min(done, tensor.nbytes - done), stream)
+            done *= 2
+        device.wait(stream)
+    return tensor
 
 
 def _recorded(backend: Backend, function: Callable[[Tensor], Tensor], array: Array) -> Program:
