@@ -89,11 +89,11 @@ INSTALL = WARPNET_CUDA_ARCHS=none $(@D)/bin/python -m pip install --quiet --disa
 	@touch $@
 
 .venv/has-dev: $(BASE_SETUP)
-	$(INSTALL) "tokenizers>=1; python_version >= '3.11'" --editable ".[dev,ray]"
+	$(INSTALL) "tokenizers>=1; python_version >= '3.11'" --editable ".[dev,ray,serve]"
 	@touch $@
 
 .venv-bench/has-bench: .venv-bench/created pyproject.toml
-	$(INSTALL) --editable ".[bench,cuda]"
+	$(INSTALL) --editable ".[bench,cuda,serve]"
 	@touch $@
 
 # transformers holds tokenizers at 0.2x, whose API differs from 1.x's. First on PYTHONPATH, this copy wins.

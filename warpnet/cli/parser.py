@@ -8,6 +8,7 @@ from typing import NoReturn
 from warpnet import __version__
 from warpnet.cli import commands, info, profile, talk
 from warpnet.cli.inputs import FORMATS
+from warpnet.serve import command as serving
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -83,6 +84,8 @@ def _build() -> argparse.ArgumentParser:
     measure.add_argument("-b", "--batch", type=_at_least(1), metavar="N", help="made-up inputs (default: 1)")
     measure.add_argument("-l", "--length", type=_at_least(1), metavar="N", help="tokens in each (default: 128)")
     measure.add_argument("-o", "--output", action="append", default=[], metavar="FILE", help=".html, .json or .svg")
+
+    serving.add_options(command("serve", serving.serve, "serve models over HTTP, with a dashboard"), _at_least)
 
     command("info", info.report, "show the build, the driver, the GPUs and the kernels in use")
     return parser

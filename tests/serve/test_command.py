@@ -1,0 +1,50 @@
+"""`warpnet serve` refuses bad options with one message, and costs the other commands nothing."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.serve.running import HELLO, ROOT, Server
+from warpnet.cli import main
+from warpnet.serve.command import _sources
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["-m", "a", "-m", "a=b"], "two models are called 'a'"),
+        (["-m", "=b"], "NAME=MODEL"),
+        (["-m", "a", "--api-key", ""], "not empty"),
+        (["-m", "a", "--port", "70000"], "0 to 65535"),
+    ],
+)
+def test_bad_options(capsys, options, words):
+    assert main(["serve", *options]) == 1
+    assert words in capsys.readouterr().err
+
+
+def test_a_taken_port_is_found_before_a_model_loads(capsys, server):
+    assert main(["serve", "-m", "./absent", "--port", str(server.port)]) == 1
+    assert f"cannot listen on 127.0.0.1 port {server.port}" in capsys.readouterr().err
+
+
+def test_quantize(tmp_path, paths):
+    with Server(tmp_path, {"parrot": paths["parrot"]}, "--quantize=int8") as server:
+        assert server.client.models.retrieve("parrot").quantize == "int8"
+        assert server.client.chat.completions.create(model="parrot", messages=HELLO).choices[0].message.content == "a b"
+
+
+def test_names(tmp_path):
+    (odd := tmp_path / "lr=3").mkdir()
+    expected = {"owner/model": "owner/model", "short": "./a=b", str(odd): str(odd)}
+    assert _sources(["owner/model", "short=./a=b", str(odd)]) == expected
+
+
+def test_the_extra_is_imported_only_to_serve_and_named_if_absent():
+    program = (
+        "import sys; sys.modules.update(dict.fromkeys(['fastapi', 'uvicorn', 'orjson', 'asyncio']));"
+        "from warpnet.cli import main; sys.exit(main(['serve', '-m', 'a']))"
+    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n"), "pip install '.[serve]'" in done.stderr) == (1, 1, True)

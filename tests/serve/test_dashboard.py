@@ -1,0 +1,186 @@
+"""The dashboard in headless Chromium. Any error in its console, or request to another place, fails the test."""
+
+import re
+import shutil
+from contextlib import contextmanager
+
+import pytest
+
+from tests.serve.running import Server
+from tests.tasks import folders, scripted
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+expect.set_options(timeout=30_000)
+
+MARKUP = "<img src=x onerror=alert(1)>"
+QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None:
+        pytest.skip("needs Chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=program, args=QUIET)
+
+
+@contextmanager
+def opened(browser, server):
+    problems = []
+    with browser.new_page(viewport={"width": 1280, "height": 900}) as page:
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("dialog", lambda dialog: problems.append(dialog))
+        page.on("request", lambda request: request.url.startswith(server.url) or problems.append(request.url))
+        page.on("console", lambda note: re.search("Failed to load|WebSocket", note.text) or problems.append(note.text))
+        page.goto(server.url)
+        yield page
+    assert not problems
+
+
+@pytest.fixture(scope="module")
+def rigged(tmp_path_factory, paths):
+    """Its parrot says "<b>" in a chat where it would say "b"."""
+    parrot = scripted.make_folder(tmp_path_factory.mktemp("markup"))
+    tokenizer = scripted.sentencepiece()
+    tokenizer["decoder"]["decoders"].insert(0, {"type": "Replace", "pattern": {"String": "b"}, "content": "<b>"})
+    folders.update_json(parrot / "tokenizer.json", tokenizer)
+    models = {
+        "parrot": parrot,
+        MARKUP.replace("=", " "): paths["bert"],
+        "ranker": paths["org/ranker"],
+        "vit": paths["vit"],
+    }
+    with Server(tmp_path_factory.mktemp("rigged"), models, rig="twin nvml") as server:
+        yield server
+
+
+@pytest.fixture
+def page(browser, rigged):
+    with opened(browser, rigged) as page:
+        expect(page.locator("#link")).to_have_text("Live")
+        yield page
+        assert page.locator("main img, .said b, .score span b").count() == 0
+
+
+def attempt(page, model, task, text=None):
+    page.locator("#trial-model").select_option(index=model)
+    page.get_by_role("button", name=task, exact=True).click()
+    if text:
+        page.locator("#trial-text").fill(text)
+    page.get_by_role("button", name="Run").click()
+
+
+def test_charts_and_hardware(page, rigged):
+    for reading in ("Test card", "61 °C", "312 W of 700 W", "12 GiB of 80 GiB", "Busy\u2013"):
+        expect(page.locator("#hardware")).to_contain_text(reading)
+    rigged.client.completions.create(model="parrot", prompt="l", max_tokens=30)
+    latency = page.locator(".chart", has_text="Latency")
+    expect(latency.locator("b").first).to_have_text(re.compile(r"[\d.]+ m?s"))
+    expect(latency.locator(".curve").first).to_be_attached()
+    expect(page.locator("#log tbody tr").first).to_contain_text("/v1/completionsparrot1330")
+    page.locator("#filter").select_option("vit")
+    expect(latency.locator(".curve")).to_have_count(0)
+
+
+def test_a_chat_stays_text(page):
+    page.locator("#trial-text").fill("hi")
+    page.keyboard.press("Enter")
+    expect(page.locator(".said")).to_have_text(["hi", "a <b>"])
+    expect(page.locator("#trial-figures")).to_contain_text("3 tokens")
+    page.locator("#trial-text").fill(MARKUP)  # which the parrot has no tokens for
+    with page.expect_request("**/chat/completions") as sent:
+        page.keyboard.press("Enter")
+    assert [message["content"] for message in sent.value.post_data_json["messages"]] == ["hi", "a <b>", MARKUP]
+    expect(page.locator(".said").last).to_have_text(MARKUP)
+    expect(page.locator("#trial-output .error")).to_contain_text("has token id")
+
+
+def test_a_reply_streams_and_can_be_stopped(page, rigged):
+    attempt(page, 0, "generate", "l")
+    expect(page.locator(".said")).to_contain_text("lmlml")
+    rigged.gate.touch()
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("#log tbody tr").first).to_contain_text("499 client left")
+    rigged.gate.unlink()
+
+
+def test_each_encoder_task(page, library, tmp_path):
+    attempt(page, 1, "classify", "the cat")
+    expected = [f"{label}{score:.4f}" for label, score in library["bert"].classify("the cat").items()]
+    expect(page.locator(".score")).to_have_text(expected)
+    attempt(page, 1, "embed", f"the cat\n{MARKUP}")
+    expect(page.locator(".score")).to_contain_text(["the cat1.0000", MARKUP])
+    page.locator("#trial-model").select_option("ranker")
+    page.locator("#trial-query").fill("cat")
+    attempt(page, 2, "rerank", "a\nthe cat")
+    order = (-library["org/ranker"].rerank("cat", ["a", "the cat"])).argsort()
+    expect(page.locator(".score > div > span")).to_have_text([["a", "the cat"][index] for index in order])
+    folders.pictures()[0].save(picture := tmp_path / "cat.png")
+    page.locator("#trial-model").select_option("vit")
+    page.locator("#trial-file").set_input_files(picture)
+    attempt(page, 3, "classify")
+    expect(page.locator(".score").first).to_contain_text(next(iter(library["vit"].classify(picture))))
+
+
+def test_the_log_shows_text_only_when_asked(page, rigged):
+    def ask():
+        rigged.ask("/classify", {"model": "ranker", "input": f"cat {MARKUP}"})
+        expect(page.locator("#log tbody tr").first).to_contain_text("/classifyranker")
+
+    ask()
+    expect(page.locator("#log")).not_to_contain_text("onerror=")
+    with page.expect_response("**/log-text"):
+        page.get_by_label("Keep users' text").click()
+    ask()
+    expect(page.locator("#log")).to_contain_text(f"cat {MARKUP}")
+    page.get_by_label("Keep users' text").click()
+    expect(page.locator("#log")).not_to_contain_text("onerror=")
+
+
+def test_moving_a_model(page, rigged):
+    devices = page.get_by_role("group", name="Device of ranker")
+    devices.get_by_text("cuda:1").click()
+    expect(page.locator("#move-error")).to_have_text("ranker stays on cpu: cuda:1 is broken")
+    for device in ("cuda:0", "cpu"):
+        devices.get_by_text(device).click()
+        expect(devices.get_by_role("button", pressed=True, disabled=False)).to_have_text(device)
+        assert rigged.client.models.retrieve("ranker").device == device
+
+
+def test_kernels_and_roofline_outlast_a_reload(page):
+    page.get_by_role("button", name="Profile").click()
+    expect(page.locator("#profile svg")).to_contain_text("Decode step")
+    page.reload()
+    page.get_by_role("button", name="Prefill step").click()
+    expect(page.locator("#profile svg")).to_contain_text("Prefill step: 128 tokens")
+    expect(page.locator("#profile table")).to_contain_text("attention")
+    page.set_viewport_size({"width": 380, "height": 800})
+    assert page.locator("html").evaluate("node => node.scrollWidth") == 380
+
+
+def test_it_asks_for_the_key(browser, strict):
+    with opened(browser, strict) as page:
+        page.get_by_label("API key").fill("wrong")
+        page.keyboard.press("Enter")
+        expect(page.locator("#key-error")).to_have_text("That is not the key.")
+        page.get_by_label("API key").fill(strict.key)
+        page.keyboard.press("Enter")
+        attempt(page, 0, "classify", "a")
+        expect(page.locator(".score")).to_have_count(3)
+
+
+def test_it_follows_a_restart(browser, paths, tmp_path):
+    with Server(tmp_path, {"before": paths["bert"]}) as first, opened(browser, first) as page:
+        expect(page.locator("#hardware")).to_contain_text("This process")
+        first.process.terminate()
+        assert first.process.wait(30) == 0  # with the socket still open
+        expect(page.locator("#link")).to_have_text("Reconnecting")
+        with Server(tmp_path, {"after": paths["parrot"]}, f"--port={first.port}"):
+            expect(page.locator("#models b")).to_have_text(["after"])

@@ -1,0 +1,156 @@
+"""Embeddings, rerank and classify give what the library gives."""
+
+import base64
+import io
+
+import numpy as np
+import openai
+import pytest
+from numpy.testing import assert_allclose
+
+import warpnet as wn
+from tests.tasks import folders
+
+TEXTS = ["the cat sat", "a", "cats : 1 2 é"]
+CLOSE = {"rtol": 0, "atol": 1e-5}  # float32 sums, in a batch of another shape
+
+
+def vectors(response):
+    assert [item.index for item in response.data] == list(range(len(response.data)))
+    return np.array([item.embedding for item in response.data], np.float32)
+
+
+def encoded(image, kind="PNG"):
+    image.save(file := io.BytesIO(), kind)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def test_models_are_listed_under_their_names(server, paths):
+    assert [model.id for model in server.client.models.list()] == list(paths)
+    assert server.client.models.retrieve("org/ranker").tasks == ["rerank", "classify", "embed"]
+    with pytest.raises(openai.NotFoundError, match="choose from bert"):
+        server.client.models.retrieve("other")
+    assert server.ask("/health")[:2] == (200, {"status": "ok"})
+
+
+@pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}])
+def test_embeddings(server, library, options):
+    response = server.client.embeddings.create(model="bert", input=TEXTS, **options)
+    assert_allclose(vectors(response), library["bert"].embed(TEXTS), **CLOSE)
+    assert (response.model, response.usage.prompt_tokens, response.usage.total_tokens) == ("bert", 16, 16)
+
+
+def test_base64_is_little_endian_float32_and_floats_lose_nothing(server):
+    packed, plain = (
+        server.ask("/v1/embeddings", {"model": "bert", "input": "a", "encoding_format": form}).body["data"][0]
+        for form in ("base64", "float")
+    )
+    assert base64.b64decode(packed["embedding"]) == np.array(plain["embedding"], "<f4").tobytes()
+
+
+@pytest.mark.parametrize(
+    ("given", "count", "tokens"), [("a b", 1, 4), (["a b"], 1, 4), ([1, 2], 1, 2), ([[1, 2], [3]], 2, 3)]
+)
+def test_each_form_of_input(server, library, given, count, tokens):
+    response = server.client.embeddings.create(model="bert", input=given)
+    assert_allclose(vectors(response), library["bert"].embed(given).reshape(count, -1), **CLOSE)
+    assert response.usage.total_tokens == tokens
+
+
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_dimensions_cut_and_then_normalise(server, library, name):
+    cut = library[name].embed(TEXTS[:2])[:, :8]
+    response = server.client.embeddings.create(model=name, input=TEXTS[:2], dimensions=8)
+    assert_allclose(vectors(response), cut / np.linalg.norm(cut, axis=1, keepdims=True), **CLOSE)
+
+
+def test_a_long_request_keeps_its_order_and_its_indices(server, library):
+    texts = [" ".join(folders.WORDS[: 1 + index % 7] * (1 + index % 4)) for index in range(300)]
+    response = server.client.embeddings.create(model="bert", input=texts)
+    assert_allclose(vectors(response), library["bert"].embed(texts), **CLOSE)
+    assert response.usage.total_tokens == sum(len(text.split()) + 2 for text in texts)
+    assert (
+        "input 290 has token id 9999"
+        in server.ask("/v1/embeddings", {"model": "bert", "input": [[1]] * 290 + [[9999]]}).message
+    )
+
+
+def test_a_cut_text_is_named_or_refused(server, library):
+    limit = library["bert"].max_length
+    texts = ["a", "a " * (limit - 2), "a " * (limit - 1), "cat " * 5000]
+    response = server.client.embeddings.create(model="bert", input=texts)
+    with pytest.warns(wn.TruncationWarning):
+        assert_allclose(vectors(response), library["bert"].embed(texts), **CLOSE)
+    assert (response.truncated, response.usage.total_tokens) == ([2, 3], 3 + 3 * limit)
+    with pytest.raises(openai.BadRequestError, match=f"input 2 has over {limit} tokens"):
+        server.client.embeddings.create(model="bert", input=texts, extra_body={"truncate": False})
+    assert (
+        "truncated" not in server.ask("/v1/embeddings", {"model": "bert", "input": texts[:2], "truncate": False}).body
+    )
+
+
+@pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank"])
+def test_rerank(server, library, path):
+    documents = ["the cat", "sat", "a b c", "cats sat"]
+    scores = library["org/ranker"].rerank("cat", documents)
+    order = np.argsort(-scores).tolist()
+    results = server.ask(path, {"query": "cat", "documents": documents}).body["results"]
+    assert [list(result) for result in results] == [["index", "relevance_score"]] * 4
+    assert [result["index"] for result in results] == order
+    assert_allclose([result["relevance_score"] for result in results], scores[order], **CLOSE)
+    body = {"model": "org/ranker", "query": "cat", "documents": [{"text": text} for text in documents]}
+    results = server.ask(path, body | {"top_n": 2, "return_documents": True}).body["results"]
+    assert [result["document"]["text"] for result in results] == [documents[index] for index in order[:2]]
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("the cat", ["the cat"]),
+        (["a", "b"], ["a", "b"]),
+        ([["a", "b"], "c", {"text": "d", "text_pair": "e"}], [("a", "b"), "c", ("d", "e")]),
+        ({"text": "d", "text_pair": "e"}, [("d", "e")]),
+        ([2, 7, 3], [[2, 7, 3]]),
+    ],
+)
+def test_classify(server, library, given, meant):
+    data = server.ask("/classify", {"model": "bert", "input": given, "top_k": 2}).body["data"]
+    for item, expected in zip(data, library["bert"].classify(meant, top_k=2), strict=True):
+        assert [item["label"], *item["scores"]] == [next(iter(expected)), *expected]
+        assert item["scores"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_images_come_as_base64(server, library):
+    images = folders.pictures()[:2]
+    given = [encoded(images[0]), f"data:image/png;base64,{encoded(images[1])}"]
+    data = server.ask("/classify", {"model": "vit", "input": given}).body["data"]
+    assert [item["scores"] for item in data] == [
+        pytest.approx(row, abs=1e-5) for row in library["vit"].classify(images)
+    ]
+    response = server.client.embeddings.create(model="vit", input=given)
+    assert_allclose(vectors(response), library["vit"].embed(images), **CLOSE)
+
+
+def test_no_request_opens_a_path_or_a_link(server, paths, tmp_path):
+    from PIL import Image
+
+    image = folders.pictures()[0]
+    image.save(path := tmp_path / "cat.png")
+    for given in (str(path), path.as_uri(), f"{server.url}/health", encoded(image, "EPS"), [1, 2], [["a", "b"]]):
+        answer = server.ask("/classify", {"model": "vit", "input": given})
+        assert (answer.status, "paths and links are not followed" in answer.message) == (400, True)
+    assert server.ask("/classify", {"model": "vit", "input": encoded(image)[:400]}).status == 400
+    assert (
+        "scale it down"
+        in server.ask("/classify", {"model": "vit", "input": encoded(Image.new("1", (6000, 6000)))}).message
+    )
+    assert server.ask("/v1/embeddings", {"model": str(paths["bert"]), "input": "a"}).status == 404
+    assert server.ask("/../pyproject.toml").status == 404
+
+
+def test_a_nan_is_an_error(server):
+    for path in ("/v1/embeddings", "/classify"):
+        answer = server.ask(path, {"model": "damaged bert", "input": ["a", "z"]})
+        assert (answer.status, answer.body["error"]["code"]) == (500, "not_finite")
+        assert "input 1 has no finite result" in answer.message
+        assert answer.headers["x-should-retry"] == "false"

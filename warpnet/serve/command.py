@@ -1,0 +1,66 @@
+"""`warpnet serve`: its options, and the models that they name."""
+
+import argparse
+import os
+from collections.abc import Callable
+
+from warpnet.errors import InputError, UnsupportedError
+from warpnet.serve.settings import Settings
+
+_KEY_VARIABLE = "WARPNET_API_KEY"
+_LIMITS = {
+    "max_body": ("BYTES", "the largest request body"),
+    "max_inputs": ("N", "the most texts, documents, prompts or messages in a request"),
+    "max_queue": ("N", "the most requests that one model holds, running or waiting"),
+    "body_timeout": ("SECONDS", "the time that a client has to send a body"),
+    "grace": ("SECONDS", "the time that requests have to finish after SIGTERM"),
+}
+
+
+def add_options(sub: argparse.ArgumentParser, at_least: Callable[[int], Callable[[str], int]]) -> None:
+    """Declares the command's options."""
+    usual, add = Settings(), sub.add_argument
+    add("-m", "--model", action="append", required=True, metavar="[NAME=]MODEL", help="a hub name or a folder; repeat")
+    add("--host", default=usual.host, help=f"the address to listen on (default: {usual.host})")
+    add("--port", type=at_least(0), default=usual.port, help=f"0 takes any free port (default: {usual.port})")
+    add("--api-key", metavar="KEY", help=f"require this bearer token (default: ${_KEY_VARIABLE})")
+    add("--allow-host", action="append", default=[], metavar="NAME", help="a DNS name that clients use; repeat")
+    add("--log-text", action="store_true", help="show users' text in the dashboard's request log")
+    limits = sub.add_argument_group("limits")
+    for name, (unit, words) in _LIMITS.items():
+        flag, value = f"--{name.replace('_', '-')}", getattr(usual, name)
+        limits.add_argument(flag, type=at_least(1), default=value, metavar=unit, help=f"{words} (default: {value})")
+
+
+def serve(options: argparse.Namespace) -> None:
+    """Serves until SIGTERM or Ctrl-C."""
+    sources = _sources(options.model)
+    key = os.environ.get(_KEY_VARIABLE) if options.api_key is None else options.api_key
+    if key is not None and not (key and all("!" <= character <= "~" for character in key)):
+        raise InputError(f"--api-key or {_KEY_VARIABLE} must be printable ASCII without spaces, and not empty")
+    if options.port > 65535:
+        raise InputError(f"--port must be from 0 to 65535, got {options.port}")
+    settings = Settings._make(getattr(options, name) for name in Settings._fields)
+    settings = settings._replace(api_key=key, allow_host=tuple(map(str.lower, options.allow_host)))
+    try:
+        from warpnet.serve.process import run
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(
+            f"serving needs {error.name}; in WarpNet's folder, run: pip install '.[serve]'"
+        ) from None
+    run(sources, options.device, options.dtype, options.quantize, settings)
+
+
+def _sources(arguments: list[str]) -> dict[str, str]:
+    """What to load, by the name that clients use."""
+    sources: dict[str, str] = {}
+    for argument in arguments:
+        name, named, source = argument.partition("=")
+        if not named or os.path.isdir(argument):
+            name = source = argument
+        if not (name.isprintable() and name and source):
+            raise InputError(f"-m takes MODEL or NAME=MODEL, got {argument!r}")
+        if name in sources:
+            raise InputError(f"two models are called {name!r}; give one another name with -m NAME=MODEL")
+        sources[name] = source
+    return sources

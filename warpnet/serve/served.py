@@ -1,0 +1,81 @@
+"""A model under its name: its bounded queue, and its moves between devices."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from warpnet.serve.instance import Instance
+from warpnet.serve.refusals import Refusal
+
+_DRAIN_SECONDS = 0.05
+
+
+class Served:
+    """It belongs to the event loop."""
+
+    def __init__(self, name: str, instance: Instance, max_queue: int) -> None:
+        self.name, self.instance, self.max_queue = name, instance, max_queue
+        self.created = int(time.time())
+        self.held = 0
+        """The places in the queue that are taken."""
+        self.moving_to: str | None = None
+        self._leaving: list[Instance] = []
+        self._earlier = Counter[str]()
+        self._earlier.subtract(_totals(instance))  # warming up is nobody's work
+
+    @contextmanager
+    def admit(self, places: int = 1) -> Iterator[Instance]:
+        """Hold places in the queue, and an instance that stays loaded until the block ends."""
+        if self.held + places > self.max_queue:
+            message = f"{self.name} holds {self.held:,} requests and has room for {self.max_queue:,}; try again shortly"
+            raise Refusal(429, "queue_full", message)
+        instance = self.instance
+        self.held += places
+        instance.users += 1
+        try:
+            yield instance
+        finally:
+            self.held -= places
+            instance.users -= 1
+
+    def gauges(self) -> Counter[str]:
+        """What is running, waiting and cached now."""
+        found = Counter[str]()
+        for instance in (self.instance, *self._leaving):
+            engine, batcher = instance.counters(), instance.batcher
+            found.update(running=engine.running + batcher.running, waiting=engine.waiting + batcher.waiting)
+            found.update(cache_pages=engine.held_pages, cache_bytes=engine.cache_bytes)
+        return found
+
+    def totals(self) -> Counter[str]:
+        """The work done so far, on every device that the model has been on."""
+        found = self._earlier.copy()
+        for instance in (self.instance, *self._leaving):
+            found.update(_totals(instance))
+        return found
+
+    async def move(self, device: str) -> None:
+        """Load a second instance, send new requests to it, and drop the first when its last request has ended."""
+        if self.moving_to:
+            raise Refusal(409, "already_moving", f"{self.name} is on its way to {self.moving_to}; wait for that")
+        old = self.instance
+        if device == old.model.device:
+            return
+        self.moving_to = device
+        try:
+            self.instance = await asyncio.to_thread(old.on, device)
+            self._earlier.subtract(_totals(self.instance))
+            self._leaving.append(old)
+            while old.users:
+                await asyncio.sleep(_DRAIN_SECONDS)
+            self._earlier.update(_totals(self._leaving.pop()))
+            await asyncio.to_thread(old.close)
+        finally:
+            self.moving_to = None
+
+
+def _totals(instance: Instance) -> dict[str, int]:
+    engine = instance.counters()
+    return {"batches": engine.steps + instance.batcher.batches, "generated_tokens": engine.generated_tokens}

@@ -1,0 +1,18 @@
+"""What the operator chooses."""
+
+from typing import NamedTuple
+
+
+class Settings(NamedTuple):
+    """The options of `warpnet serve` that are not about models, with their defaults."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = None
+    allow_host: tuple[str, ...] = ()
+    max_body: int = 8 << 20
+    max_inputs: int = 2048
+    max_queue: int = 512
+    body_timeout: int = 30
+    grace: int = 300
+    log_text: bool = False
