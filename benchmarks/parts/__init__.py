@@ -11,5 +11,6 @@ GPU_PARTS = (
     "vit",
     "decoders",
     "decoder_scale",
+    "server",
 )
 PARTS = (*GPU_PARTS, "cpu", "cpu_decoder")

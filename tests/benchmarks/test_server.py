@@ -1,0 +1,23 @@
+"""The server's benchmarks, at a small size on the CPU."""
+
+import asyncio
+
+import warpnet as wn
+from benchmarks import mixed_load, served_models
+from benchmarks.loopback import serving
+from benchmarks.parts import server
+
+
+def test_each_row(tmp_path):
+    scale = server.CPU._replace(tokens=4)
+    assert server.one_embedding(tmp_path, scale, rounds=1, turn=5).ratios["the library call"] > 0
+    assert server.streaming_chats(tmp_path, scale, warm_ups=0, rounds=1).ratios["generate_batch"] > 0
+    assert server.mixed_requests(tmp_path, scale, 400).note.endswith("20 bad, 20 abandoned; no wrong answer, no 5xx")
+
+
+def test_the_mixed_load_notices_another_models_answers(tmp_path):
+    folders = server._prepare(tmp_path, "cpu")
+    served = {"encoder": served_models.bert(tmp_path / "other", 1, 64, 2, 1000), "decoder": folders["tiny decoder"]}
+    models = [wn.load(folders[name], "cpu") for name in ("tiny encoder", "tiny decoder")]
+    with serving(served, "cpu", 120) as port:
+        assert asyncio.run(mixed_load.run(port, *models, 1000, 40)).faults["wrong answers"] > 20
