@@ -14,7 +14,7 @@ from warpnet.backends.cuda.arena import plan_arena
 from warpnet.backends.cuda.backend import CudaBackend
 from warpnet.backends.cuda.fold import NormFolder
 from warpnet.backends.cuda.launch import Bound, Launch, address, is_constant
-from warpnet.backends.cuda.lower_decoder import DecoderLowering
+from warpnet.backends.cuda.lower_quantized import QuantizedLowering
 from warpnet.backends.cuda.settings import Target
 from warpnet.core.dtypes import Array
 from warpnet.core.program import Program
@@ -63,7 +63,7 @@ class CudaTimer:
 
 def _lowered(program: Program, target: Target, in_graph: bool) -> list[list[Launch]]:
     """The launches of each step."""
-    lowering, groups = DecoderLowering(target, in_graph=in_graph), []
+    lowering, groups = QuantizedLowering(target, in_graph=in_graph), []
     for op, result in program.steps:
         done = len(lowering.launches)
         lowering.add(op, result)

@@ -90,9 +90,14 @@ def attention_tiles(problem: Attend, target: Target) -> list[AttentionTile]:
 
 def _cost(tile: AttentionTile, problem: Attend, target: Target) -> float:
     tiles = problem.sequences * problem.heads * ceil_div(problem.queries, tile.queries)
-    steps = ceil_div(problem.keys, tile.keys)
-    rate = {"wgmma": 1, "mma": 1.7}.get(tile.family, 3) * (0.86 if tile.queries == 192 else 1) * (1 + 6 / tile.keys)
-    return ceil_div(tiles, target.multiprocessors) * (steps + 0.3) * tile.queries * tile.keys * (tile.size + 40) * rate
+    steps = ceil_div(problem.keys, tile.keys) + 0.6  # a tile's start and end cost part of a step
+    if problem.causal:  # tiles differ in length, so they even out, but for some tail
+        mean = steps - max(problem.queries - tile.queries, 0) / (2 * tile.keys)
+        busiest = max(tiles / target.multiprocessors * mean + 0.2 * steps, steps)
+    else:
+        busiest = ceil_div(tiles, target.multiprocessors) * steps
+    rate = {"wgmma": 1, "mma": 1.7}.get(tile.family, 4) * {64: 1.1, 192: 0.85}.get(tile.queries, 1)
+    return busiest * tile.queries * (tile.keys + 6) * (tile.size + 40) * rate
 
 
 @lru_cache(maxsize=4096)

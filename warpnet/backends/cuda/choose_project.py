@@ -10,6 +10,7 @@ from warpnet.backends.cuda.settings import Target
 PORTABLE_SHARED_BYTES = 99 * 1024
 _MAX_ROWS, _MAX_STAGES, _STEP, _NORM_THREADS = 16, 16, 32, 256
 _LEAST_RING_BYTES = 48 * 1024  # with less in flight on each SM, a GEMM reads the weight faster
+_LARGE_SHARE_BYTES = 400 * 1024
 
 
 class Projection(NamedTuple):
@@ -113,14 +114,14 @@ def choose_project(problem: Projection, target: Target) -> ProjectPlan | None:
     room = budget - shared_bytes(problem, 0, 0, 0)
     if room < min(weight_bytes, _LEAST_RING_BYTES):
         return None
+    if target.hopper and problem.m > (8 if weight_bytes <= room else 2):  # wgmma takes further rows at no cost
+        return None
     # Each tile and each stage adds to the path after the wait, which is what counts while a block's share fits.
-    # Beyond that, long runs of each row are what memory and the copy engine like.
-    if weight_bytes <= 48 << 10:
-        options = [(32, 48 << 10)]
-    elif weight_bytes <= room:
-        options = [(32, 32 << 10)]
+    # Beyond that memory likes long runs of each row, and for the largest shares a deep ring is worth the whole SM.
+    if weight_bytes <= room:
+        best = schedule(problem, target, 32, (48 if weight_bytes <= 48 << 10 else 32) << 10, sms)
+    elif target.hopper and weight_bytes > _LARGE_SHARE_BYTES:
+        best = schedule(problem, target, 16, 32 << 10, sms, 2 * HALF_SHARED_BYTES)
     else:
-        options = [
-            (8 if problem.k >= 2048 else 16 if problem.k >= 512 else 32, 24 << 10 if problem.k < 2048 else 16 << 10)
-        ]
-    return next(filter(None, (schedule(problem, target, *option, sms) for option in [*options, (8, 16 << 10)])), None)
+        best = schedule(problem, target, 8 if problem.k >= 8192 else 16, (16 if problem.k >= 8192 else 32) << 10, sms)
+    return best or schedule(problem, target, 8, 16 << 10, sms)
