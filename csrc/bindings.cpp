@@ -58,7 +58,8 @@ void read(Fields& f, GemmParams& p) {
   READ(x), READ(weight), READ(bias), READ(residual), READ(out), READ(m), READ(n), READ(k), READ(activation);
   READ(gated), READ(wide), READ(weight_is_constant), READ(batch), READ(blocks), READ(cluster), READ(band), READ(stages);
   READ(stats_in), READ(shift), READ(stats_in_parts), READ(stats_scale_residual), READ(norm), READ(eps);
-  READ(stats_out), READ(gain), READ(side_by_side), READ(tile_rows), READ(rows_aligned), READ(backwards), READ(vector_pitch);
+  READ(stats_out), READ(gain), READ(side_by_side), READ(tile_rows), READ(rows_aligned), READ(backwards),
+      READ(vector_pitch);
 }
 
 void read(Fields& f, SequenceParams& p) { READ(table), READ(count), READ(length); }
@@ -70,7 +71,8 @@ void read(Fields& f, OverlapParams& p) { READ(constants), READ(early), READ(rehe
 void read(Fields& f, AttentionParams& p) {
   read(f, p.paging);
   READ(q), READ(k), READ(v), READ(out), READ(q_pitch), READ(kv_pitch), READ(key_length), READ(heads), READ(kv_heads);
-  READ(head_size), READ(scale), READ(causal), READ(window), READ(relative_bias), READ(bias_reach), READ(backwards), READ(blocks);
+  READ(head_size), READ(scale), READ(causal), READ(window), READ(relative_bias), READ(bias_reach), READ(backwards),
+      READ(blocks);
   read(f, p.sequences);
 }
 

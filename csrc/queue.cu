@@ -36,12 +36,17 @@ void check(cudaError_t status) {
 }
 
 void Queue::submit(void* kernel, const Grid& grid, void** args) {
-  if (grid.blocks > INT_MAX) throw std::runtime_error("a grid of " + std::to_string(grid.blocks) + " blocks is too large");
+  if (grid.blocks > INT_MAX)
+    throw std::runtime_error("a grid of " + std::to_string(grid.blocks) + " blocks is too large");
   if (grid.shared_bytes) allow_shared_memory(kernel);
   cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {unsigned(grid.cluster), 1, 1};
-  const cudaLaunchConfig_t config{dim3(grid.blocks, grid.blocks_y, grid.blocks_z), dim3(grid.threads), size_t(grid.shared_bytes),
-                                  stream_,           &cluster,           grid.cluster > 1};
+  const cudaLaunchConfig_t config{dim3(grid.blocks, grid.blocks_y, grid.blocks_z),
+                                  dim3(grid.threads),
+                                  size_t(grid.shared_bytes),
+                                  stream_,
+                                  &cluster,
+                                  grid.cluster > 1};
   if (graph_) {
     add_node(kernel, config, args);
   } else {

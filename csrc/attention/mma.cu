@@ -14,7 +14,7 @@ constexpr int kThreads = 128;
 template <int kSize_, int kQueries_, int kKeys_, int kBlocksPerSm_>
 struct Tile {
   static constexpr int kSize = kSize_, kQueries = kQueries_, kKeys = kKeys_, kBlocksPerSm = kBlocksPerSm_;
-  static constexpr int kSlices = kQueries / 64;    // of 16 queries, for each warp
+  static constexpr int kSlices = kQueries / 64;     // of 16 queries, for each warp
   static constexpr int kRowBytes = 2 * kSize + 16;  // the padding keeps ldmatrix free of bank conflicts
   static constexpr int kSharedBytes = (kQueries + 2 * kKeys) * kRowBytes;
 };
@@ -147,10 +147,12 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerSm) attention_mma(const
 
 template <class T, class C, bool kAligned = true, bool kBiased = false, bool kPaged = false>
 void add(const std::string& name = "attention_mma") {
-  const std::string sized = tile_name(name + std::to_string(C::kSize), C::kQueries, C::kKeys) + (kPaged ? "_paged" : "");
-  add_launcher<T>(sized, +[](const AttentionParams& p, Queue& queue) {
-    queue.launch(attention_mma<T, C, kAligned, kBiased, kPaged>, {p.blocks, kThreads, C::kSharedBytes}, p);
-  });
+  const std::string sized =
+      tile_name(name + std::to_string(C::kSize), C::kQueries, C::kKeys) + (kPaged ? "_paged" : "");
+  add_launcher<T>(
+      sized, +[](const AttentionParams& p, Queue& queue) {
+        queue.launch(attention_mma<T, C, kAligned, kBiased, kPaged>, {p.blocks, kThreads, C::kSharedBytes}, p);
+      });
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {

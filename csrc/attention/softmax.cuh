@@ -74,7 +74,8 @@ struct OnlineSoftmax {
     }
     uint32_t packed[kCount / 2];
 #pragma unroll
-    for (int i = 0; i < kCount; i += 2) packed[i / 2] = pack<T>(out[i] * inverse[half_of(i)], out[i + 1] * inverse[half_of(i)]);
+    for (int i = 0; i < kCount; i += 2)
+      packed[i / 2] = pack<T>(out[i] * inverse[half_of(i)], out[i + 1] * inverse[half_of(i)]);
     const int64_t pitch = p.heads * p.head_size;
     T* corner = static_cast<T*>(p.out) + (tile.queries.start + tile.first + row) * pitch + tile.head * p.head_size;
     store_fragment<2 * kCount, kAligned>(packed, corner, pitch, tile.queries.length - tile.first - row, p.head_size);

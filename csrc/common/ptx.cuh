@@ -48,7 +48,10 @@ DEVICE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.
 // A word, or 0 without reading. As one predicated load it costs no branch, and nothing waits until it is used.
 DEVICE uint32_t load_word_if(bool wanted, const void* pointer) {
   uint32_t word = 0;
-  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p ld.global.u32 %0, [%2];\n}" : "+r"(word) : "r"(int(wanted)), "l"(pointer) : "memory");
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p ld.global.u32 %0, [%2];\n}"
+               : "+r"(word)
+               : "r"(int(wanted)), "l"(pointer)
+               : "memory");
   return word;
 }
 
@@ -91,10 +94,10 @@ DEVICE void load_matrices_transposed(uint32_t* r, uint32_t address) {
 // d[16 x 8] += a[16 x 16] b[16 x 8]
 template <class T>
 DEVICE void mma(float* d, const uint32_t* a, uint32_t b0, uint32_t b1) {
-#define WARPNET_MMA(type)                                                   \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                \
+#define WARPNET_MMA(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                      \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (kIsHalf<T>) {
     WARPNET_MMA("f16");

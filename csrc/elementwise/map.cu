@@ -1,7 +1,8 @@
 // Element-by-element arithmetic, bound by memory bandwidth.
 //
 // map moves 16 bytes a thread between contiguous tensors of one float dtype. map_strided takes one element a thread and
-// covers the rest: broadcasts, views, conversions and integers. copy moves aligned bytes, to or from pinned host memory.
+// covers the rest: broadcasts, views, conversions and integers. copy moves aligned bytes, to or from pinned host
+// memory.
 #include "common/activation.cuh"
 
 namespace warpnet {
@@ -71,7 +72,8 @@ __global__ void __launch_bounds__(kThreads) map_strided(const __grid_constant__ 
 // `count` is in units of 16 bytes.
 __global__ void __launch_bounds__(kThreads) copy(const MapParams p) {
   wait_for_previous_kernel();
-  if (thread_index() < p.count) static_cast<uint4*>(p.out)[thread_index()] = static_cast<const uint4*>(p.a)[thread_index()];
+  if (thread_index() < p.count)
+    static_cast<uint4*>(p.out)[thread_index()] = static_cast<const uint4*>(p.a)[thread_index()];
 }
 
 // `count` is in words.

@@ -23,7 +23,9 @@ __global__ void __launch_bounds__(kThreads) repack(const RepackParams p) {
     const int slow = step + threadIdx.x / kSide, fast = threadIdx.x % kSide;
     const int r = p.transposed ? fast : slow, c = p.transposed ? slow : fast;
     const int64_t row = top + r, column = left + c;
-    tile[r][c] = row < p.rows && column < p.columns ? in[p.transposed ? column * p.rows + row : row * p.columns + column] : T(0.f);
+    tile[r][c] = row < p.rows && column < p.columns
+                     ? in[p.transposed ? column * p.rows + row : row * p.columns + column]
+                     : T(0.f);
   }
   __syncthreads();
   for (int r = threadIdx.x / kAcross; r < min(kSide, p.rows - top); r += kThreads / kAcross) {
@@ -37,9 +39,10 @@ __global__ void __launch_bounds__(kThreads) repack(const RepackParams p) {
 
 const bool registered = for_each_type<float, half, bfloat16>([](auto value) {
   using T = decltype(value);
-  add_launcher<T>("repack", +[](const RepackParams& p, Queue& queue) {
-    queue.launch(repack<T>, {int64_t(p.batch) * ceil_div(p.rows, kSide) * ceil_div(p.pitch, kSide), kThreads}, p);
-  });
+  add_launcher<T>(
+      "repack", +[](const RepackParams& p, Queue& queue) {
+        queue.launch(repack<T>, {int64_t(p.batch) * ceil_div(p.rows, kSide) * ceil_div(p.pitch, kSide), kThreads}, p);
+      });
 });
 
 }  // namespace

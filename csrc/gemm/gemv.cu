@@ -10,7 +10,7 @@ namespace warpnet {
 namespace {
 
 constexpr int kRows = 16;
-constexpr int kLoads = 4;            // of each weight row, in flight for each lane
+constexpr int kLoads = 4;           // of each weight row, in flight for each lane
 constexpr int kTurn = 32 * kLoads;  // elements of k that a warp takes at a time
 
 template <class T, int kWarps>
@@ -64,9 +64,10 @@ __global__ void __launch_bounds__(32 * kWarps, 24 / kWarps) gemv(const GemmParam
 template <class T, int kWarps>
 void add() {
   static_assert(32 * kWarps >= 8 * kRows, "one thread finishes each output");
-  add_launcher<T>("gemv_" + std::to_string(kWarps), +[](const GemmParams& p, Queue& queue) {
-    queue.launch(gemv<T, kWarps>, {ceil_div(p.n, output_width<kRows>(p)), 32 * kWarps}, p);
-  });
+  add_launcher<T>(
+      "gemv_" + std::to_string(kWarps), +[](const GemmParams& p, Queue& queue) {
+        queue.launch(gemv<T, kWarps>, {ceil_div(p.n, output_width<kRows>(p)), 32 * kWarps}, p);
+      });
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {

@@ -55,7 +55,8 @@ DEVICE float warp_dot(const float* a, const float* b, int count) {
 
 __global__ void __launch_bounds__(kThreads) gemv_simt(const GemmParams p) {
   wait_for_previous_kernel();
-  const int64_t output = int64_t(blockIdx.x) * (kThreads / 32) + warp_index(), row = output % p.m, column = output / p.m;
+  const int64_t output = int64_t(blockIdx.x) * (kThreads / 32) + warp_index(), row = output % p.m,
+                column = output / p.m;
   if (column >= p.n) return;
   const float *x = static_cast<const float*>(p.x) + row * p.k, *weight = static_cast<const float*>(p.weight);
   const float sum = warp_dot(x, weight + column * p.k, p.k);
@@ -64,12 +65,14 @@ __global__ void __launch_bounds__(kThreads) gemv_simt(const GemmParams p) {
 }
 
 const bool registered = for_each_type<float>([](float) {
-  add_launcher<float>("gemm_simt", +[](const GemmParams& p, Queue& queue) {
-    queue.launch(gemm_simt, {TileGrid<kSide, kSide>::blocks(p), kThreads}, p);
-  });
-  add_launcher<float>("gemv_simt", +[](const GemmParams& p, Queue& queue) {
-    queue.launch(gemv_simt, {ceil_div(int64_t(p.m) * p.n, kThreads / 32), kThreads}, p);
-  });
+  add_launcher<float>(
+      "gemm_simt", +[](const GemmParams& p, Queue& queue) {
+        queue.launch(gemm_simt, {TileGrid<kSide, kSide>::blocks(p), kThreads}, p);
+      });
+  add_launcher<float>(
+      "gemv_simt", +[](const GemmParams& p, Queue& queue) {
+        queue.launch(gemv_simt, {ceil_div(int64_t(p.m) * p.n, kThreads / 32), kThreads}, p);
+      });
 });
 
 }  // namespace

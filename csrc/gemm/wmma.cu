@@ -34,10 +34,10 @@ DEVICE void load_shared(Fragment& fragment, const half* from, int pitch) {
 template <class Use, class Layout>
 DEVICE void load_shared(wmma::fragment<Use, 16, 16, 16, bfloat16, Layout>& fragment, const bfloat16* from, int pitch) {
   auto* r = reinterpret_cast<uint32_t*>(fragment.x);
-#define WARPNET_LOAD(operand)                                                                 \
+#define WARPNET_LOAD(operand)                                                                         \
   asm volatile("wmma.load." operand ".sync.aligned.m16n16k16.shared.bf16 {%0, %1, %2, %3}, [%4], %5;" \
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                               \
-               : "r"(shared_address(from)), "r"(pitch)                                        \
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                                       \
+               : "r"(shared_address(from)), "r"(pitch)                                                \
                : "memory")
   if constexpr (std::is_same_v<Use, wmma::matrix_a>) {
     WARPNET_LOAD("a.row");
@@ -116,7 +116,8 @@ __global__ void __launch_bounds__(C::kThreads, 2) gemm_wmma(const GemmParams p) 
     for (int r = 0; r < C::kSide; r += kRowStep, x_from += row_step, weight_from += row_step) {
       if (r == C::kSide / 2) weight_from = weight + half_step;
       copy_async(to + r * C::kPitch * 2, x_from, inside && r < x_rows);
-      copy_async(to + (C::kSide + r) * C::kPitch * 2, weight_from, inside && r - (r >= C::kSide / 2 && p.gated ? C::kSide / 2 : 0) < weight_rows);
+      copy_async(to + (C::kSide + r) * C::kPitch * 2, weight_from,
+                 inside && r - (r >= C::kSide / 2 && p.gated ? C::kSide / 2 : 0) < weight_rows);
     }
     copy_async_commit();
     x += C::kDepth, weight += C::kDepth;
@@ -135,7 +136,8 @@ __global__ void __launch_bounds__(C::kThreads, 2) gemm_wmma(const GemmParams p) 
     }
   };
 #pragma unroll
-  for (int i = 0; i < C::kFragments * C::kFragments; ++i) wmma::fill_fragment(sums[i / C::kFragments][i % C::kFragments], 0);
+  for (int i = 0; i < C::kFragments * C::kFragments; ++i)
+    wmma::fill_fragment(sums[i / C::kFragments][i % C::kFragments], 0);
 
   wait_for_previous_kernel();
 #pragma unroll
@@ -182,9 +184,10 @@ __global__ void __launch_bounds__(C::kThreads, 2) gemm_wmma(const GemmParams p) 
 
 template <class T, class C>
 void add() {
-  add_launcher<T>(tile_name("gemm_wmma", C::kSide, C::kSide), +[](const GemmParams& p, Queue& queue) {
-    queue.launch(gemm_wmma<T, C>, {TileGrid<C::kSide, C::kSide>::blocks(p), C::kThreads, C::kSharedBytes}, p);
-  });
+  add_launcher<T>(
+      tile_name("gemm_wmma", C::kSide, C::kSide), +[](const GemmParams& p, Queue& queue) {
+        queue.launch(gemm_wmma<T, C>, {TileGrid<C::kSide, C::kSide>::blocks(p), C::kThreads, C::kSharedBytes}, p);
+      });
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {

@@ -17,7 +17,8 @@ namespace {
 
 template <int kSize_, int kQueries_, int kKeys_, int kStages_, int kBlocksPerSm_ = 1>
 struct Tile {
-  static constexpr int kSize = kSize_, kQueries = kQueries_, kKeys = kKeys_, kStages = kStages_, kBlocksPerSm = kBlocksPerSm_;
+  static constexpr int kSize = kSize_, kQueries = kQueries_, kKeys = kKeys_, kStages = kStages_,
+                       kBlocksPerSm = kBlocksPerSm_;
   static constexpr int kGroups = kQueries / 64, kThreads = kGroups == 1 ? 160 : 128 * (kGroups + 1);
   // A tile in shared memory is slabs of kSlab columns, each as wide as its swizzle.
   static constexpr int kSlab = kSize % 64 ? 32 : 64, kRowBytes = 2 * kSlab;
@@ -77,7 +78,8 @@ struct Shared {
 template <class C>
 class Producer {
  public:
-  DEVICE Producer(const AttentionParams& p, const Maps& maps, const Shared<C>& shared) : p_(p), maps_(maps), shared_(shared) {}
+  DEVICE Producer(const AttentionParams& p, const Maps& maps, const Shared<C>& shared)
+      : p_(p), maps_(maps), shared_(shared) {}
 
   // Under a causal mask a block takes a head's i-th tile from the end and then its i-th, so that all get equal work
   // while those running together still share a few heads' keys in L2.
@@ -91,7 +93,8 @@ class Producer {
       const int early = index % per_head, late = tiles.per_head - 1 - early;
 #pragma unroll 1
       for (int turn = 0; turn < (paired && early != late ? 2 : 1); ++turn) {
-        const QueryTile tile = tiles(p_.backwards ? tiles.head_count - 1 - index / per_head : index / per_head, turn ? early : late);
+        const QueryTile tile =
+            tiles(p_.backwards ? tiles.head_count - 1 - index / per_head : index / per_head, turn ? early : late);
         if (!tile.exists()) continue;
         if (!waited) wait_for_previous_kernel(), waited = true;
         feed(tile);
@@ -172,7 +175,8 @@ class Producer {
 template <class T, class C>
 class Consumer {
  public:
-  // The arrays stay the caller's: as members they would make one object too large for the compiler to keep in registers.
+  // The arrays stay the caller's: as members they would make one object too large for the compiler to keep in
+  // registers.
   DEVICE Consumer(const AttentionParams& p, const Shared<C>& shared, int warp, float (&scores)[C::kKeys / 2],
                   uint32_t (&weights)[C::kKeys / 4], float (&out)[C::kSize / 2])
       : p_(p), shared_(shared), warp_(warp), scores_(scores), weights_(weights), out_(out) {}
@@ -336,12 +340,15 @@ void launch(const AttentionParams& p, Queue& queue) {
 
 template <class T, class... Tiles>
 void add() {
-  (add_launcher<T>(tile_name("attention_wgmma" + std::to_string(Tiles::kSize), Tiles::kQueries, Tiles::kKeys) + (Tiles::kPaged ? "_paged" : ""), launch<T, Tiles>), ...);
+  (add_launcher<T>(tile_name("attention_wgmma" + std::to_string(Tiles::kSize), Tiles::kQueries, Tiles::kKeys) +
+                       (Tiles::kPaged ? "_paged" : ""),
+                   launch<T, Tiles>),
+   ...);
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
-  add<decltype(value), Tile<32, 64, 64, 4, 3>, Tile<32, 64, 128, 3, 2>, Tile<32, 192, 128, 4>,
-      Tile<64, 64, 64, 3, 3>, Tile<64, 64, 128, 2, 2>, Tile<64, 128, 128, 4>, Tile<64, 192, 128, 4>, Tile<64, 128, 208, 3>,
+  add<decltype(value), Tile<32, 64, 64, 4, 3>, Tile<32, 64, 128, 3, 2>, Tile<32, 192, 128, 4>, Tile<64, 64, 64, 3, 3>,
+      Tile<64, 64, 128, 2, 2>, Tile<64, 128, 128, 4>, Tile<64, 192, 128, 4>, Tile<64, 128, 208, 3>,
       Tile<96, 128, 128, 3>, Tile<128, 64, 64, 2, 2>, Tile<128, 128, 128, 2>>();
   add<decltype(value), Paged<Tile<64, 64, 64, 3, 3>>, Paged<Tile<64, 128, 128, 4>>, Paged<Tile<96, 128, 128, 3>>,
       Paged<Tile<128, 64, 64, 2, 2>>, Paged<Tile<128, 128, 128, 2>>>();

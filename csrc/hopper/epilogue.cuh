@@ -26,7 +26,8 @@ struct OutputShape {
   static constexpr bool kGated = kResult == Result::kGated;
   static constexpr int kN = kN_, kOutN = kGated ? kN / 2 : kN, kSlabs = kSlabs_, kPassWidth = kPassWidth_;
   static constexpr int kChunk = kOutN % 32 ? 16 : kOutN % 64 ? 32 : 64;  // the widest swizzle that divides a row
-  static constexpr int kSlabPasses = kOutN / kPassWidth, kPasses = kSlabs * kSlabPasses, kBuffers = kBuffered ? kPasses : 1;
+  static constexpr int kSlabPasses = kOutN / kPassWidth, kPasses = kSlabs * kSlabPasses,
+                       kBuffers = kBuffered ? kPasses : 1;
   using Stage = OutputStage<kChunk, kPassWidth / kChunk, kPasses, kBuffers>;
   static constexpr int kWarpOutputBytes = kResult == Result::kWide ? 0 : Stage::kBytes;
   static_assert(kSlabs <= 2 && (kSlabPasses == 1 || (!kGated && kPassWidth % 64 == 0 && kOutN % kPassWidth == 0)));
@@ -39,7 +40,8 @@ class Epilogue {
   using Slab = float[S::kN / 2];
 
  public:
-  DEVICE Epilogue(const GemmParams& p, const OutputMaps& maps, char* buffers, Barrier landed) : p_(p), output_(p, maps, buffers, landed) {}
+  DEVICE Epilogue(const GemmParams& p, const OutputMaps& maps, char* buffers, Barrier landed)
+      : p_(p), output_(p, maps, buffers, landed) {}
 
   // Starts fetching what `finish` will read, so that it arrives during the main loop.
   DEVICE void prepare(int row, int column) {
@@ -48,7 +50,8 @@ class Epilogue {
     load_vector(bias_, p_.bias);
     load_vector(shift_, p_.shift);
     if constexpr (!S::kGated) load_vector(gain_, p_.gain);
-    if (p_.stats_in) norm_ = read_statistics<2 / S::kSlabs>(p_, row + lane_index() % 16 + lane_index() / 16 % S::kSlabs * 64);
+    if (p_.stats_in)
+      norm_ = read_statistics<2 / S::kSlabs>(p_, row + lane_index() % 16 + lane_index() / 16 % S::kSlabs * 64);
   }
 
   DEVICE void finish(Slab (&sums)[S::kSlabs]) {
@@ -59,7 +62,8 @@ class Epilogue {
       if (S::kBuffers == 1 && p_.residual) output_.fetch_residual([&](int) { return pass(index); });
       constexpr int kStep = kHalves * kValues, kSlab = S::kN / 2;
 #pragma unroll
-      for (int i = 0; i < S::kSlabs * kSlab - kStep; ++i) sums[i / kSlab][i % kSlab] = moved(sums[(i + kStep) / kSlab][(i + kStep) % kSlab]);
+      for (int i = 0; i < S::kSlabs * kSlab - kStep; ++i)
+        sums[i / kSlab][i % kSlab] = moved(sums[(i + kStep) / kSlab][(i + kStep) % kSlab]);
       if constexpr (S::kSlabPasses > 1) rotate(bias_), rotate(shift_), rotate(gain_);
     }
   }
@@ -121,11 +125,13 @@ class Epilogue {
     }
     output_.write(pass, [&](int c, auto& packed) {
 #pragma unroll
-      for (int i = 0; i < kChunkValues; i += 2) packed[i / 2] = pack<T>(values[c * kChunkValues + i], values[c * kChunkValues + i + 1]);
+      for (int i = 0; i < kChunkValues; i += 2)
+        packed[i / 2] = pack<T>(values[c * kChunkValues + i], values[c * kChunkValues + i + 1]);
     });
     if (feeds_norm) {  // after the output's fence, which would wait for these stores
 #pragma unroll
-      for (int c = 0; c < kChunks; ++c) write_statistics<S::kChunk>(p_, statistics[c], pass.row, pass.column + c * S::kChunk);
+      for (int c = 0; c < kChunks; ++c)
+        write_statistics<S::kChunk>(p_, statistics[c], pass.row, pass.column + c * S::kChunk);
     }
   }
 

@@ -56,7 +56,8 @@ DEVICE float2 take_statistics(const GemmParams& p, const float* values) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) sums[i % 4] = i < 4 ? values[i] : sums[i % 4] + values[i];
 #pragma unroll
-  for (int h = 0; h < 2; ++h) mean[h] = quad_sum(sums[2 * h] + sums[2 * h + 1]) * (p.norm == NormKind::kLayer ? 1.f / kWidth : 0);
+  for (int h = 0; h < 2; ++h)
+    mean[h] = quad_sum(sums[2 * h] + sums[2 * h + 1]) * (p.norm == NormKind::kLayer ? 1.f / kWidth : 0);
 #pragma unroll
   for (int i = 0; i < kCount; ++i) squares[i % 4] += (values[i] - mean[half_of(i)]) * (values[i] - mean[half_of(i)]);
   const float2 top{mean[0], quad_sum(squares[0] + squares[1]) * (1.f / kWidth)};

@@ -18,7 +18,8 @@ namespace {
 constexpr int kThreads = 384;
 constexpr bool kCooperative = false, kPingPong = true;
 
-template <int kM_, int kN, bool kAlternates_, int kPassWidth = 64, bool kBuffered = true, Result kResult = Result::kPlain>
+template <int kM_, int kN, bool kAlternates_, int kPassWidth = 64, bool kBuffered = true,
+          Result kResult = Result::kPlain>
 struct Tile : OutputShape<kN, kResult, kM_ / (kAlternates_ ? 64 : 128), kPassWidth, kBuffered> {
   static constexpr int kM = kM_;
   static constexpr bool kAlternates = kAlternates_;
@@ -26,7 +27,8 @@ struct Tile : OutputShape<kN, kResult, kM_ / (kAlternates_ ? 64 : 128), kPassWid
   static constexpr int kOutputBytes = 8 * Tile::kWarpOutputBytes, kBarrierBytes = 1024;
   static constexpr int kStages = (kMaxSharedBytes - kOutputBytes - kBarrierBytes) / kStageBytes;
   static constexpr int kSharedBytes = kStages * kStageBytes + kOutputBytes + kBarrierBytes;
-  static constexpr int kProducerRegisters = Tile::kSlabs * kN > 256 ? 24 : 40, kConsumerRegisters = (504 - kProducerRegisters) / 2;
+  static constexpr int kProducerRegisters = Tile::kSlabs * kN > 256 ? 24 : 40,
+                       kConsumerRegisters = (504 - kProducerRegisters) / 2;
   static_assert(kStages >= 3 && (2 * kStages + 8) * Barrier::kBytes <= kBarrierBytes);
 };
 
@@ -79,7 +81,8 @@ struct Walk {
     const bool last = top + band.value > down;
     const int column = last ? last_band.divide(within) : band.divide(within);
     const int row = top + within - column * (last ? last_band.value : band.value);
-    return make_int2(((row << pair_down) + (blockIdx.x & pair_down)) * C::kM, ((column << pair_across) + (blockIdx.x & pair_across)) * C::kOutN);
+    return make_int2(((row << pair_down) + (blockIdx.x & pair_down)) * C::kM,
+                     ((column << pair_across) + (blockIdx.x & pair_across)) * C::kOutN);
   }
 };
 
@@ -103,7 +106,8 @@ DEVICE void produce(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
     const Barrier full = ring.full(stage);
     full.expect(C::kStageBytes);
     if (walk.pair_down) {
-      tma_load_to_pair(ring.weight(stage) + rank * kHalfBytes, maps.weight, full, slice * kSlice, tile.y + rank * second_half);
+      tma_load_to_pair(ring.weight(stage) + rank * kHalfBytes, maps.weight, full, slice * kSlice,
+                       tile.y + rank * second_half);
     } else {
       tma_load(ring.weight(stage), maps.weight, full, slice * kSlice, tile.y);
       if (C::kGated) tma_load(ring.weight(stage) + kHalfBytes, maps.weight, full, slice * kSlice, tile.y + second_half);
@@ -124,7 +128,8 @@ DEVICE void produce(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
         start_stage(at.stage, slice);
       }
       if (walk.pair_across) {
-        tma_load_to_pair(ring.x(at.stage) + rank * (C::kXBytes / 2), maps.x, ring.full(at.stage), slice * kSlice, tile.x + rank * (C::kM / 2));
+        tma_load_to_pair(ring.x(at.stage) + rank * (C::kXBytes / 2), maps.x, ring.full(at.stage), slice * kSlice,
+                         tile.x + rank * (C::kM / 2));
       } else {
         tma_load(ring.x(at.stage), maps.x, ring.full(at.stage), slice * kSlice, tile.x);
       }
@@ -140,8 +145,8 @@ DEVICE void produce(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
 template <class T, class C>
 DEVICE void consume(const GemmParams& p, const Maps& maps, const Walk<C>& walk, Ring<C> ring, char* shared, int warp) {
   const int group = warp / 4, slices = ceil_div(p.k, kSlice), group_row = C::kAlternates ? 0 : group * (C::kM / 2);
-  EpilogueOf<T, C> epilogue(
-      p, maps.output, shared + C::kStages * C::kStageBytes + warp * C::kWarpOutputBytes, ring.residual_landed(warp));
+  EpilogueOf<T, C> epilogue(p, maps.output, shared + C::kStages * C::kStageBytes + warp * C::kWarpOutputBytes,
+                            ring.residual_landed(warp));
   const auto release = [&](int stage) {
     if (lane_index() < p.cluster) ring.empty(stage).arrive_at_peer(lane_index());
   };
@@ -187,7 +192,8 @@ DEVICE void consume(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
 
 template <class T, class C>
 __global__ void __launch_bounds__(kThreads, 1)
-    gemm_persistent(const __grid_constant__ GemmParams p, const __grid_constant__ Walk<C> walk, const __grid_constant__ Maps maps) {
+    gemm_persistent(const __grid_constant__ GemmParams p, const __grid_constant__ Walk<C> walk,
+                    const __grid_constant__ Maps maps) {
   extern __shared__ __align__(1024) char shared[];
   const Ring<C> ring{shared_address(shared)};
   const int warp = warp_index();
@@ -222,17 +228,21 @@ void launch(const GemmParams& p, Queue& queue) {
 
 template <class T, class... Tiles>
 void add() {
-  (add_launcher<T>(tile_name(name_of(Tiles::kAlternates ? "gemm_pingpong" : "gemm_cooperative", Tiles::kResult), Tiles::kM, Tiles::kN), launch<T, Tiles>), ...);
+  (add_launcher<T>(tile_name(name_of(Tiles::kAlternates ? "gemm_pingpong" : "gemm_cooperative", Tiles::kResult),
+                             Tiles::kM, Tiles::kN),
+                   launch<T, Tiles>),
+   ...);
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
   using T = decltype(value);
-  add<T, Tile<128, 256, kCooperative, 128, false>, Tile<128, 224, kCooperative, 224>, 
-      Tile<128, 192, kCooperative>, Tile<128, 176, kCooperative, 176>, Tile<128, 160, kCooperative, 160>,
-      Tile<128, 144, kCooperative, 144>, Tile<128, 128, kCooperative>, Tile<128, 96, kCooperative, 96>, Tile<128, 64, kCooperative>>();
+  add<T, Tile<128, 256, kCooperative, 128, false>, Tile<128, 224, kCooperative, 224>, Tile<128, 192, kCooperative>,
+      Tile<128, 176, kCooperative, 176>, Tile<128, 160, kCooperative, 160>, Tile<128, 144, kCooperative, 144>,
+      Tile<128, 128, kCooperative>, Tile<128, 96, kCooperative, 96>, Tile<128, 64, kCooperative>>();
   add<T, Tile<128, 192, kPingPong, 64, false>, Tile<128, 128, kPingPong, 128>, Tile<64, 256, kPingPong, 64, false>,
       Tile<64, 192, kPingPong>, Tile<64, 128, kPingPong>>();
-  add<T, Tile<128, 256, kCooperative, 128, false, Result::kGated>, Tile<128, 128, kPingPong, 64, true, Result::kGated>>();
+  add<T, Tile<128, 256, kCooperative, 128, false, Result::kGated>,
+      Tile<128, 128, kPingPong, 64, true, Result::kGated>>();
   add<T, WideTile<256>, WideTile<192>, WideTile<128>>();
 });
 

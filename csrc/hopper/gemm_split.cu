@@ -21,7 +21,11 @@ static_assert(2 * (kMaxStages + kMaxWarps) * Barrier::kBytes <= kBarrierBytes);
 constexpr int kPrefetchBytes = 96 * 1024;  // into L2, for each block: about what memory delivers in a kernel's time
 
 template <int kN, Result kResult>
-struct Tile : OutputShape<kN, kResult, 1, kResult == Result::kGated ? kN / 2 : kN % 64 ? kN : 64, true> {
+struct Tile : OutputShape<kN, kResult, 1,
+                          kResult == Result::kGated ? kN / 2
+                          : kN % 64                 ? kN
+                                                    : 64,
+                          true> {
   static constexpr int kMaxGroups = kN > 96 ? 2 : 3;
   static constexpr int kWarpSumBytes = 16 * kN * 4;
 };
@@ -39,7 +43,8 @@ struct Layout {
   int reciprocal;  // of the cluster's size, times 256 and rounded up: exact for dividing a warp's index
 
   template <class C>
-  Layout(const GemmParams& p, C) : slices(ceil_div(p.k, kSlice)), slices_each(ceil_div(slices, p.cluster)), reciprocal(ceil_div(256, p.cluster)) {
+  Layout(const GemmParams& p, C)
+      : slices(ceil_div(p.k, kSlice)), slices_each(ceil_div(slices, p.cluster)), reciprocal(ceil_div(256, p.cluster)) {
     x_rows = std::min(ceil_div(p.m, 8) * 8, p.tile_rows);
     const int owned = ceil_div(ceil_div(x_rows, 16), p.cluster);  // warps that finish rows, in one block
     stage_bytes = (x_rows + C::kN) * kSliceBytes;
@@ -56,8 +61,12 @@ struct Block {
   int row, column, first_slice, slices;
 
   DEVICE Block(const GemmParams& p, const Layout& layout, uint32_t base, int out_n)
-      : layout(layout), base(base), row(blockIdx.y * p.tile_rows), column(blockIdx.z * out_n),
-        first_slice(blockIdx.x * layout.slices_each), slices(min(layout.slices_each, layout.slices - first_slice)) {}
+      : layout(layout),
+        base(base),
+        row(blockIdx.y * p.tile_rows),
+        column(blockIdx.z * out_n),
+        first_slice(blockIdx.x * layout.slices_each),
+        slices(min(layout.slices_each, layout.slices - first_slice)) {}
 
   DEVICE uint32_t x(int stage) const { return base + layout.ring + stage * layout.stage_bytes; }
   DEVICE uint32_t weight(int stage) const { return x(stage) + layout.x_rows * kSliceBytes; }
@@ -73,14 +82,17 @@ DEVICE void produce(const GemmParams& p, const Maps& maps, const Block& block) {
   const auto start_stage = [&](int stage, int slice) {
     block.full(stage).expect(block.layout.stage_bytes);
     tma_load(block.weight(stage), maps.weight, block.full(stage), depth(slice), block.column);
-    if (C::kGated) tma_load(block.weight(stage) + C::kOutN * kSliceBytes, maps.weight, block.full(stage), depth(slice), p.n + block.column);
+    if (C::kGated)
+      tma_load(block.weight(stage) + C::kOutN * kSliceBytes, maps.weight, block.full(stage), depth(slice),
+               p.n + block.column);
   };
   int started = 0;
   if (p.weight_is_constant) {
 #pragma unroll 1
     for (; started < min(block.slices, p.stages); ++started) start_stage(started, started);
 #pragma unroll 1
-    for (int slice = started; blockIdx.y == 0 && slice < min(block.slices, started + kPrefetchBytes / (C::kN * kSliceBytes)); ++slice) {
+    for (int slice = started;
+         blockIdx.y == 0 && slice < min(block.slices, started + kPrefetchBytes / (C::kN * kSliceBytes)); ++slice) {
       tma_prefetch_to_l2(maps.weight, depth(slice), block.column);
       if (C::kGated) tma_prefetch_to_l2(maps.weight, depth(slice), p.n + block.column);
     }
@@ -98,8 +110,10 @@ DEVICE void produce(const GemmParams& p, const Maps& maps, const Block& block) {
 
 // Leaves the cluster's total in the block `owner`, of whose finishing warps this is the `place`-th.
 template <class C>
-DEVICE void add_across_cluster(const GemmParams& p, const Block& block, char* shared, int warp, int owner, int place, float (&sums)[C::kN / 2]) {
-  const int rank = blockIdx.x, inbox = block.layout.inboxes + place * (p.cluster - 1) * C::kWarpSumBytes + 16 * lane_index();
+DEVICE void add_across_cluster(const GemmParams& p, const Block& block, char* shared, int warp, int owner, int place,
+                               float (&sums)[C::kN / 2]) {
+  const int rank = blockIdx.x,
+            inbox = block.layout.inboxes + place * (p.cluster - 1) * C::kWarpSumBytes + 16 * lane_index();
   if (rank != owner) {
     const uint32_t to = peer_address(block.base + inbox + (rank - (rank > owner)) * C::kWarpSumBytes, owner);
     const uint32_t landed = peer_address(block.sums_landed(warp).address, owner);
@@ -113,7 +127,8 @@ DEVICE void add_across_cluster(const GemmParams& p, const Block& block, char* sh
   for (int peer = 0; peer < p.cluster - 1; ++peer) {
 #pragma unroll
     for (int i = 0; i < C::kN / 2; i += 4) {
-      const auto part = Vector<float>::load(reinterpret_cast<const float*>(shared + inbox + peer * C::kWarpSumBytes + 128 * i));
+      const auto part =
+          Vector<float>::load(reinterpret_cast<const float*>(shared + inbox + peer * C::kWarpSumBytes + 128 * i));
 #pragma unroll
       for (int j = 0; j < 4; ++j) sums[i + j] += part[j];
     }
@@ -125,7 +140,7 @@ DEVICE void consume(const GemmParams& p, const Maps& maps, const Block& block, c
   const int row = block.row + 16 * warp, place = warp * block.layout.reciprocal >> 8, owner = warp - place * p.cluster;
   const bool finishes = row < p.m && owner == blockIdx.x;
   EpilogueOf<T, C> epilogue(p, maps.output, shared + kBarrierBytes + place * C::kWarpOutputBytes,
-                                                        block.residual_landed(warp));
+                            block.residual_landed(warp));
   float sums[1][C::kN / 2];
   clear(sums);
   named_barrier_wait(0, blockDim.x);
@@ -157,7 +172,8 @@ DEVICE void consume(const GemmParams& p, const Maps& maps, const Block& block, c
 
 template <class T, class C>
 __global__ void __launch_bounds__(128 * C::kMaxGroups + 32, 1)
-    gemm_split(const __grid_constant__ GemmParams p, const __grid_constant__ Layout layout, const __grid_constant__ Maps maps) {
+    gemm_split(const __grid_constant__ GemmParams p, const __grid_constant__ Layout layout,
+               const __grid_constant__ Maps maps) {
   extern __shared__ __align__(1024) char shared[];
   const Block block(p, layout, shared_address(shared), C::kOutN);
   const int warp = warp_index(), consumers = p.tile_rows / 16;
@@ -193,7 +209,8 @@ void launch(const GemmParams& p, Queue& queue) {
   }
   const Maps maps{matrix_map(p.x, p.m, p.k, layout.x_rows, kSlice),
                   matrix_map(p.weight, C::kGated ? 2 * p.n : p.n, p.k, C::kOutN, kSlice), OutputMaps(p, C::kChunk)};
-  const Grid grid{p.cluster, 2 * p.tile_rows + 32, layout.bytes, p.cluster, ceil_div(p.m, p.tile_rows), ceil_div(p.n, C::kOutN)};
+  const Grid grid{p.cluster, 2 * p.tile_rows + 32,       layout.bytes,
+                  p.cluster, ceil_div(p.m, p.tile_rows), ceil_div(p.n, C::kOutN)};
   queue.launch(gemm_split<T, C>, grid, p, layout, maps);
 }
 

@@ -52,7 +52,8 @@ class OutputStage {
 #pragma unroll 1
     for (int buffer = 0; buffer < kBuffers; ++buffer) {
       const Pass pass = pass_of(buffer);
-      each_chunk(pass, [&](int c, uint32_t at) { tma_load(at, maps_.residual, landed_, pass.column + c * kChunk, pass.row); });
+      each_chunk(
+          pass, [&](int c, uint32_t at) { tma_load(at, maps_.residual, landed_, pass.column + c * kChunk, pass.row); });
     }
   }
 
@@ -84,7 +85,8 @@ class OutputStage {
 #pragma unroll
       for (int column = 0; column < kChunk; column += 16) store_matrices(at + lane_offset(column), &packed[column / 4]);
     });
-    if (!p_.rows_aligned) return each_element(pass, [&](uint16_t staged, int64_t at) { static_cast<uint16_t*>(p_.out)[at] = staged; });
+    if (!p_.rows_aligned)
+      return each_element(pass, [&](uint16_t staged, int64_t at) { static_cast<uint16_t*>(p_.out)[at] = staged; });
     fence_for_copy_engine();
     __syncwarp();
     if (elect_one()) {

@@ -16,7 +16,9 @@ struct Barrier {
 
   DEVICE Barrier operator[](int index) const { return {address + kBytes * index}; }
 
-  DEVICE void init(int arrivals) const { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)); }
+  DEVICE void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
+  }
 
   // For one thread to call. The instruction takes a uniform address, so lanes that shared out the barriers would only
   // take turns, with a fence each.
@@ -70,7 +72,9 @@ DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.clust
 // Orders this thread's ordinary accesses to shared memory before those of the copy engine.
 DEVICE void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-DEVICE void named_barrier_wait(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void named_barrier_wait(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
 DEVICE void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
@@ -96,9 +100,11 @@ DEVICE void claim_registers() {
 DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 DEVICE void tma_load(uint32_t to, const CUtensorMap& map, Barrier full, int column, int row) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::"r"(to),
-               "l"(&map), "r"(full.address), "r"(column), "r"(row)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::"r"(
+          to),
+      "l"(&map), "r"(full.address), "r"(column), "r"(row)
+      : "memory");
 }
 
 // Writes the box, and signals `full`, at the same addresses in both blocks of a pair.
@@ -119,12 +125,13 @@ DEVICE void tma_load(uint32_t to, const CUtensorMap& map, Barrier full, int c0, 
 }
 
 DEVICE void tma_prefetch_to_l2(const CUtensorMap& map, int column, int row) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row) : "memory");
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row)
+               : "memory");
 }
 
 DEVICE void tma_store(const CUtensorMap& map, uint32_t from, int column, int row) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];" ::"l"(&map), "r"(from), "r"(column),
-               "r"(row)
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];" ::"l"(&map), "r"(from),
+               "r"(column), "r"(row)
                : "memory");
 }
 
@@ -138,9 +145,10 @@ DEVICE void tma_store_wait() {
 
 // Writes 16 bytes to another block and counts them on its barrier; both addresses come from peer_address.
 DEVICE void send_to_peer(uint32_t to, const float* values, uint32_t barrier) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
-               "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
-               : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+      "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
+      : "memory");
 }
 
 DEVICE void store_matrices(uint32_t address, const uint32_t* r) {

@@ -136,7 +136,8 @@ DEVICE void multiply_slice(float (&sums)[kSlabs][kCount], uint32_t x, uint32_t w
 #pragma unroll
   for (int k = 0; k < kSlice; k += 16) {
 #pragma unroll
-    for (int s = 0; s < kSlabs; ++s) wgmma<T>(sums[s], advanced(a, s * 64 * kSliceBytes + 2 * k), advanced(b, 2 * k), true);
+    for (int s = 0; s < kSlabs; ++s)
+      wgmma<T>(sums[s], advanced(a, s * 64 * kSliceBytes + 2 * k), advanced(b, 2 * k), true);
   }
   wgmma_commit();
 }

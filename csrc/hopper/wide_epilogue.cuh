@@ -46,16 +46,21 @@ class WideEpilogue {
       uint32_t bias[kBatch / 4];
 #pragma unroll
       for (int i = 0; i < kBatch; i += kStep) {
-        if (i % 4 == 0) bias[i / 4] = load_word_if(p_.bias && inside(first + i), static_cast<const T*>(p_.bias) + column + column_of(first + i));
+        if (i % 4 == 0)
+          bias[i / 4] = load_word_if(p_.bias && inside(first + i),
+                                     static_cast<const T*>(p_.bias) + column + column_of(first + i));
         if (p_.residual && inside(first + i)) {
-          reinterpret_cast<Unit&>(values[i]) = reinterpret_cast<const Unit&>(static_cast<const float*>(p_.residual)[offset(first + i)]);
+          reinterpret_cast<Unit&>(values[i]) =
+              reinterpret_cast<const Unit&>(static_cast<const float*>(p_.residual)[offset(first + i)]);
         }
       }
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) values[i] += sums[first + i] + (i % 2 ? unpack<T>(bias[i / 4]).y : unpack<T>(bias[i / 4]).x);
+      for (int i = 0; i < kBatch; ++i)
+        values[i] += sums[first + i] + (i % 2 ? unpack<T>(bias[i / 4]).y : unpack<T>(bias[i / 4]).x);
 #pragma unroll
       for (int i = 0; i < kBatch; i += kStep) {
-        if (inside(first + i)) reinterpret_cast<Unit&>(static_cast<float*>(p_.out)[offset(first + i)]) = reinterpret_cast<Unit&>(values[i]);
+        if (inside(first + i))
+          reinterpret_cast<Unit&>(static_cast<float*>(p_.out)[offset(first + i)]) = reinterpret_cast<Unit&>(values[i]);
       }
     }
   }

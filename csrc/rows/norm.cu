@@ -34,7 +34,8 @@ class Values {
 
  public:
   DEVICE Values(const RowParams& p, const RowShare<T>& share, int first) : share_(share), first_(first) {
-    const T* rows[] = {share.source(p, 0), kSummed ? share.source(p, 1) : nullptr, kSummed ? share.source(p, 2) : nullptr};
+    const T* rows[] = {share.source(p, 0), kSummed ? share.source(p, 1) : nullptr,
+                       kSummed ? share.source(p, 2) : nullptr};
     load_all(stored_, rows[0]);
     if constexpr (kSummed) {
       Vector<T> second[kVectors] = {}, third[kVectors] = {};
@@ -120,7 +121,8 @@ class Values {
 };
 
 template <class T, int kVectors, bool kSummed, bool kAligned>
-__global__ void __launch_bounds__(kMaxRowThreads, kAligned || (!kSummed && kVectors <= 4) ? 2 : 1) norm(const RowParams p) {
+__global__ void __launch_bounds__(kMaxRowThreads, kAligned || (!kSummed && kVectors <= 4) ? 2 : 1)
+    norm(const RowParams p) {
   const RowShare<T> share(p);
   wait_for_previous_kernel();
   Values<T, kVectors, kSummed, kAligned> row(p, share, share.first);
@@ -134,7 +136,8 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1) norm_streaming(const RowPar
   wait_for_previous_kernel();
   float mean = 0, total = 0, squares = 0;
   const auto pass = [&](auto use) {
-    for (int first = share.first; first < share.width; first += 2 * share.step) use(Values<T, 2, true, false>(p, share, first));
+    for (int first = share.first; first < share.width; first += 2 * share.step)
+      use(Values<T, 2, true, false>(p, share, first));
   };
   if (p.norm == NormKind::kLayer) {
     pass([&](auto part) { total += part.sum(); });
@@ -148,14 +151,18 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1) norm_streaming(const RowPar
 template <class T, int kVectors, bool kSummed>
 void launch(const RowParams& p, Queue& queue) {
   bool aligned = p.width % Vector<T>::kSize == 0;
-  for (const void* pointer : {p.sources[0], p.sources[1], p.sources[2], p.weight, p.bias}) aligned &= is_aligned(pointer, 16);
-  queue.launch(aligned && is_aligned(p.out, 16) ? norm<T, kVectors, kSummed, true> : norm<T, kVectors, kSummed, false>, row_grid(p), p);
+  for (const void* pointer : {p.sources[0], p.sources[1], p.sources[2], p.weight, p.bias})
+    aligned &= is_aligned(pointer, 16);
+  queue.launch(aligned && is_aligned(p.out, 16) ? norm<T, kVectors, kSummed, true> : norm<T, kVectors, kSummed, false>,
+               row_grid(p), p);
 }
 
 template <class T, bool kSummed, int... kVectors>
 void add(const std::string& family) {
   (add_launcher<T>(family + "_" + std::to_string(kVectors), launch<T, kVectors, kSummed>), ...);
-  add_launcher<T>(family + "_streaming", +[](const RowParams& p, Queue& queue) { queue.launch(norm_streaming<T>, row_grid(p), p); });
+  add_launcher<T>(
+      family + "_streaming",
+      +[](const RowParams& p, Queue& queue) { queue.launch(norm_streaming<T>, row_grid(p), p); });
 }
 
 const bool registered = for_each_type<float, half, bfloat16>([](auto value) {

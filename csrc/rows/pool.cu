@@ -33,11 +33,13 @@ __global__ void __launch_bounds__(kAcross* kDown) pool(const PoolParams p) {
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
       const T* row = static_cast<const T*>(p.x) + int64_t(span.start + start + r * kDown) * p.width;
-      rows[r] = start + r * kDown < end ? Vector<T>::load(row, first + across, p.width) : Vector<T>::filled(takes_max ? -INFINITY : 0);
+      rows[r] = start + r * kDown < end ? Vector<T>::load(row, first + across, p.width)
+                                        : Vector<T>::filled(takes_max ? -INFINITY : 0);
     }
 #pragma unroll
     for (int i = 0; i < 4 * kSize; ++i) {
-      values[i % kSize] = combine(values[i % kSize], rows[i / kSize][i % kSize] * (weighted ? start + i / kSize * kDown + 1 : 1));
+      values[i % kSize] =
+          combine(values[i % kSize], rows[i / kSize][i % kSize] * (weighted ? start + i / kSize * kDown + 1 : 1));
     }
   }
 #pragma unroll
@@ -57,9 +59,11 @@ __global__ void __launch_bounds__(kAcross* kDown) pool(const PoolParams p) {
 
 const bool registered = for_each_type<float, half, bfloat16>([](auto value) {
   using T = decltype(value);
-  add_launcher<T>("pool", +[](const PoolParams& p, Queue& queue) {
-    queue.launch(pool<T>, {int64_t(p.sequences.count) * ceil_div(p.width, kAcross * Vector<T>::kSize), kAcross * kDown}, p);
-  });
+  add_launcher<T>(
+      "pool", +[](const PoolParams& p, Queue& queue) {
+        queue.launch(pool<T>,
+                     {int64_t(p.sequences.count) * ceil_div(p.width, kAcross * Vector<T>::kSize), kAcross * kDown}, p);
+      });
 });
 
 }  // namespace

@@ -53,7 +53,8 @@ class RaggedRow {
 
  public:
   // Every column that is asked for lies a whole number of vectors from `first`.
-  DEVICE RaggedRow(const T* row, int first, int width) : row_(row), width_(width), skew_(reinterpret_cast<uintptr_t>(row + first) % 16 / sizeof(T)) {}
+  DEVICE RaggedRow(const T* row, int first, int width)
+      : row_(row), width_(width), skew_(reinterpret_cast<uintptr_t>(row + first) % 16 / sizeof(T)) {}
 
   // Elements outside the row hold arbitrary bits.
   DEVICE Vector<T> at(int column) const { return shifted(aligned(column), aligned(column + kSize)); }
@@ -71,7 +72,8 @@ class RaggedRow {
     first = opaque(first);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (const int column = first + v * step; column < 0 || column + kSize > width_) fill_outside(vectors[v], column, fill);
+      if (const int column = first + v * step; column < 0 || column + kSize > width_)
+        fill_outside(vectors[v], column, fill);
     }
   }
 
@@ -89,7 +91,8 @@ class RaggedRow {
 
   DEVICE Vector<T> shifted(Vector<T> low, Vector<T> high) const {
     const int bytes = skew_ * sizeof(T);
-    uint32_t w[] = {low.words[0], low.words[1], low.words[2], low.words[3], high.words[0], high.words[1], high.words[2], high.words[3]};
+    uint32_t w[] = {low.words[0],  low.words[1],  low.words[2],  low.words[3],
+                    high.words[0], high.words[1], high.words[2], high.words[3]};
 #pragma unroll
     for (int i = 0; i < 6; ++i) w[i] = bytes & 8 ? w[i + 2] : w[i];
 #pragma unroll

@@ -54,7 +54,8 @@ struct Total {
     } else {
 #if __CUDA_ARCH__ >= 900
       cluster_wait();  // every block has started, so its shared memory exists
-      if (lane_index() < p.cluster) store_to_peer(peer_address(shared_address(&partial[slot]), lane_index()), {peak, sum});
+      if (lane_index() < p.cluster)
+        store_to_peer(peer_address(shared_address(&partial[slot]), lane_index()), {peak, sum});
       cluster_arrive();
       cluster_wait();
 #endif
@@ -131,11 +132,13 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2) softmax_streaming(const Row
 
 template <class T, int... kVectors>
 void add() {
-  (add_launcher<T>("softmax_" + std::to_string(kVectors),
-                   +[](const RowParams& p, Queue& queue) { queue.launch(softmax<T, kVectors>, row_grid(p), p); }),
+  (add_launcher<T>(
+       "softmax_" + std::to_string(kVectors),
+       +[](const RowParams& p, Queue& queue) { queue.launch(softmax<T, kVectors>, row_grid(p), p); }),
    ...);
-  add_launcher<T>("softmax_streaming",
-                  +[](const RowParams& p, Queue& queue) { queue.launch(softmax_streaming<T>, row_grid(p), p); });
+  add_launcher<T>(
+      "softmax_streaming",
+      +[](const RowParams& p, Queue& queue) { queue.launch(softmax_streaming<T>, row_grid(p), p); });
 }
 
 const bool registered = for_each_type<float, half, bfloat16>([](auto value) { add<decltype(value), 2, 3, 4, 8>(); });
