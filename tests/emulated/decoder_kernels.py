@@ -27,7 +27,7 @@ def project(p):
     size, tile_rows = int(p.name.rpartition("_")[2]), p.tile_columns << p.gated
     assert 0 < p.blocks <= p.n and 0 < tile_rows <= 32 and 0 < p.stages <= 16
     assert p.k % 32 == p.chunk % 32 == p.x % 16 == p.weight % 16 == 0 < p.chunk
-    assert p.m * pitch(p.k) + p.stages * tile_rows * pitch(p.chunk) + 10_000 <= _SHARED_BYTES
+    assert p.m * pitch(p.k) + p.stages * tile_rows * pitch(p.chunk) + 640 * (p.m + 1) <= _SHARED_BYTES
     assert ("norm" in p.name) == bool(p.norm) and (p.norm or p.m <= size) and (p.wide or not p.residual)
     x = _normalised(p, size, p.m) if p.norm else p.read(p.x, p.m, p.k)
     y = x @ p.read(p.weight, p.n << p.gated, p.k, log=p.constant_reads).T

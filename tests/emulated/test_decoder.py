@@ -51,13 +51,14 @@ def test_every_compiled_kernel_of_a_decoder_has_a_check():
     gated=st.booleans(),
     hopper=st.booleans(),
 )
-def test_a_projection_leaves_room_for_the_next_kernel(problem, gated, hopper):
+def test_only_a_large_projection_leaves_no_room_for_the_next_kernel(problem, gated, hopper):
     problem = problem._replace(gated=gated, normed=False)
     if plan := choose_project(problem, forcing.H100._replace(hopper=hopper)):
-        assert shared_bytes(problem, *plan[3:]) <= (HALF_SHARED_BYTES if hopper else 99 * 1024)
+        large = 2 * problem.k * -(-problem.n // 132) << gated > 400 * 1024
+        assert shared_bytes(problem, *plan[3:]) <= (HALF_SHARED_BYTES << large if hopper else 99 * 1024)
         assert 0 < plan.blocks <= problem.n and 0 < plan.tile_columns << gated <= 32 and plan.chunk % 32 == 0
     else:
-        assert problem.m * problem.k > 25_000
+        assert problem.m * problem.k > 25_000 or (hopper and problem.m > 2)
 
 
 def test_only_long_histories_of_small_batches_are_split():

@@ -54,7 +54,9 @@ class Encoder:
     blocks: tuple[Block, ...]
     final_norm: Norm | None = None
 
-    def __call__(self, x: Tensor, sequences: Sequences, positions: Tensor | None = None, *, first_only: bool = False) -> Tensor:
+    def __call__(
+        self, x: Tensor, sequences: Sequences, positions: Tensor | None = None, *, first_only: bool = False
+    ) -> Tensor:
         """Every row's last hidden state; or each sequence's first alone, which spares most of the last block."""
         for block in self.blocks:
             mixed = block.attend(_normalize(x, self.final_norm and block.attention_norm), sequences, positions)

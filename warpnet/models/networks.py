@@ -93,7 +93,9 @@ class ImageNetwork:
         """The hidden states that one image gives."""
         return len(self.additions)
 
-    def encode(self, pixels: Tensor, scale: Tensor, offset: Tensor, *, first_only: bool = False) -> tuple[Tensor, Sequences]:
+    def encode(
+        self, pixels: Tensor, scale: Tensor, offset: Tensor, *, first_only: bool = False
+    ) -> tuple[Tensor, Sequences]:
         """Hidden states `[S * tokens_per_image, hidden_size]` of `pixels * scale + offset`; or only the class tokens'.
 
         `pixels` is uint8 or float32 `[S, height, width, channels]`; `scale` and `offset` are float32 `[channels]`.

@@ -91,7 +91,8 @@ class Correction(NamedTuple):
 
     def inputs(self, features: Array) -> Array:
         """Standardised features. A problem unlike any that was timed counts as the nearest."""
-        return np.clip((features - self.centre) / self.spread, -3.5, 3.5)
+        inputs: Array = np.clip((features - self.centre) / self.spread, -3.5, 3.5)
+        return inputs
 
     def __call__(self, features: Array) -> Array:
         logs: Array = np.tanh(self.inputs(features) @ self.weights + self.biases) @ self.outputs

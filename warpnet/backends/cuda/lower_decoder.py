@@ -16,7 +16,6 @@ from warpnet.core.decoder_ops import CachedAttention, Project, Recall, Sample
 from warpnet.core.operands import Norm
 from warpnet.core.paging import PAGE_TOKENS, Histories
 from warpnet.core.tensor import Tensor
-from warpnet.errors import UnsupportedError
 
 _SAMPLE_GROUP = 128  # logits that share a peak; see csrc/decode/tokens.cu
 
