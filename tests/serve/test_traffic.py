@@ -122,6 +122,10 @@ def test_a_client_still_sending_gets_its_413(server):
         server.client.embeddings.create(model="bert", input="a" * (20 << 20))
 
 
+def test_a_large_prompt_is_refused_like_any_other(server):
+    assert "has 200,001 tokens" in server.ask("/v1/completions", {"model": "parrot", "prompt": "a" * 200_000}).message
+
+
 def test_a_query_counts_once_for_each_document(server):
     assert server.ask("/v1/rerank", {"query": "a" * 10_000, "documents": ["b"] * 1000}).status == 413
 
@@ -144,6 +148,16 @@ def test_metrics_count_requests_and_never_hold_a_clients_words(strict):
     strict.ask("/v1/completions", {"model": "private words", "prompt": "s"})
     assert [strict.metric(name, model="parrot") - old for name, old in zip(names, before, strict=True)] == [1, 1, 3, 7]
     assert "private" not in strict.ask("/metrics").body
+
+
+def test_the_wait_after_a_signal_is_bounded(tmp_path, paths):
+    with Server(tmp_path, {"parrot": paths["parrot"]}, "--grace=1", rig="gate") as server:
+        response = server.send("/v1/completions", ENDLESS | {"stream": True}).getresponse()
+        server.gate.touch()
+        server.process.terminate()
+        assert b'"code":"stopping"' in response.read()
+        server.gate.unlink()
+        assert server.process.wait(30) == 0
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

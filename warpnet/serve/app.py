@@ -1,8 +1,5 @@
 """The routes."""
 
-import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from functools import partial
 
 from fastapi import FastAPI, Request, Response
@@ -30,18 +27,10 @@ _HANDLERS: dict[str, Handler] = {
 }
 
 
-def make_app(site: Site) -> ASGIApp:
+def make_app(site: Site, monitor: Monitor) -> ASGIApp:
     """The whole server but for its socket."""
-    monitor = Monitor(site)
     dashboard = Dashboard(site, monitor)
-
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        sampling = asyncio.ensure_future(monitor.run())
-        yield
-        sampling.cancel()
-
-    app = FastAPI(openapi_url=None, redirect_slashes=False, lifespan=lifespan)
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.router.routes += [Route(path, Endpoint(site, path, work), methods=["POST"]) for path, work in _HANDLERS.items()]
     for kind in (HTTPException, WarpNetError, ClientLeft):
         app.add_exception_handler(kind, _explain)

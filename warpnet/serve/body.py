@@ -20,9 +20,9 @@ def shown(value: object) -> str:
 class Body:
     """A field that is null counts as absent. Each getter refuses a value of the wrong kind, and converts none."""
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+    def __init__(self, values: Mapping[str, Any], prefix: str = "", nbytes: int = 0) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
-        self._prefix = prefix
+        self._prefix, self.nbytes = prefix, nbytes
 
     @classmethod
     def parse(cls, data: bytes) -> "Body":
@@ -33,7 +33,7 @@ class Body:
             raise Refusal(400, "invalid_json", f"the body is not valid JSON: {error}") from None
         if not isinstance(values, dict):
             raise Refusal(400, "invalid_json", f"the body must be a JSON object, got {shown(values)}")
-        return cls(values)
+        return cls(values, nbytes=len(data))
 
     def allow(self, names: Collection[str], neutral: Mapping[str, Collection[object]] | None = None) -> None:
         """Refuse every field but `names`, and those in `neutral` at a value that asks for nothing."""

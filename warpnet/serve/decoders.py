@@ -5,6 +5,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -12,12 +13,15 @@ from warpnet.serve import prompts
 from warpnet.serve.body import Body
 from warpnet.serve.exchange import Exchange, event, to_json
 from warpnet.serve.refusals import invalid
+from warpnet.serve.served import Served
 from warpnet.tasks.generation import Generation
 from warpnet.tasks.replies import Reply
 
-# A stream's pieces are joined for this long. A GPU writes tens of thousands a second, and an event for each would take
-# the GIL from the engine.
-_PAUSE_SECONDS = 0.025
+# An event holds the GIL, which the engine needs, for about 50 µs, and a GPU writes tens of thousands of pieces a
+# second. So a stream joins its pieces for a while, and for longer when there are many streams.
+_LEAST_PAUSE, _PAUSE_EACH, _MOST_PAUSE = 0.025, 0.001, 0.1
+# Tokenising can take a hundred times a text's size in memory, and seconds. Large bodies take turns in one thread.
+_LARGE_BYTES, _SLOW_LANE = 1 << 17, ThreadPoolExecutor(1, "warpnet-large-prompts")
 
 
 class _Mailbox:
@@ -125,10 +129,11 @@ async def complete(exchange: Exchange, body: Body, *, chat: bool) -> bytes:
                 for index, item in enumerate(items)
             ]
 
-        replies = await asyncio.to_thread(prepare)
+        threads = _SLOW_LANE if body.nbytes > _LARGE_BYTES else None
+        replies = await asyncio.get_running_loop().run_in_executor(threads, prepare)
         generator.submit(replies)
         try:
-            results, last = await _collect(exchange, mailbox, len(replies), shape if stream else None)
+            results, last = await _collect(exchange, served, mailbox, len(replies), shape if stream else None)
         except BaseException:
             generator.cancel(replies)
             raise
@@ -138,12 +143,12 @@ async def complete(exchange: Exchange, body: Body, *, chat: bool) -> bytes:
     exchange.entry.first_token_seconds = min(result.first_token_seconds for result in results)
     if not stream:
         return shape.whole(results)
-    await exchange.stream(last)
-    return (shape.totals(results) if counts else b"") + b"data: [DONE]\n\n"
+    await exchange.begin_stream()
+    return last + (shape.totals(results) if counts else b"") + b"data: [DONE]\n\n"
 
 
 async def _collect(
-    exchange: Exchange, mailbox: _Mailbox, count: int, shape: _Shape | None
+    exchange: Exchange, served: Served, mailbox: _Mailbox, count: int, shape: _Shape | None
 ) -> tuple[list[Generation], bytes]:
     """The replies, streamed in `shape` but for their last events. Until the first piece, an error gets its status."""
     results: dict[int, Generation] = {}
@@ -164,4 +169,4 @@ async def _collect(
             return [results[index] for index in range(count)], b"".join(events)
         if shape:
             await exchange.stream(b"".join(events))
-            events, pause = [], _PAUSE_SECONDS
+            events, pause = [], min(max(_LEAST_PAUSE, served.held * _PAUSE_EACH), _MOST_PAUSE)

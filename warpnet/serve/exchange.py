@@ -103,11 +103,15 @@ class Exchange:
         if self.site.records.keeps_text:
             self.entry.text = sample[:LOG_CHARACTERS] if isinstance(sample, str) else shown(sample)
 
-    async def stream(self, events: bytes, *, more: bool = True) -> None:
-        """Send events. The first call commits the response to status 200."""
+    async def begin_stream(self) -> None:
+        """Commit the response to status 200 and to events, unless that is done."""
         if not self._streaming:
             self._streaming = True
             await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+
+    async def stream(self, events: bytes, *, more: bool = True) -> None:
+        """Send events."""
+        await self.begin_stream()
         await self._send({"type": "http.response.body", "body": events, "more_body": more})
 
     async def finish(self, data: bytes, status: int = 200, headers: Headers | None = None) -> None:
@@ -137,6 +141,8 @@ class Endpoint:
             await exchange.finish(await _unless_left(self._handler(exchange, body), receive))
         except ClientLeft:
             entry.status, entry.code = ABANDONED, "client_left"
+        except asyncio.CancelledError:  # by uvicorn, which will wait no longer
+            await exchange.refuse(Refusal(503, "stopping", "the server stopped before this request was finished"))
         except Exception as error:
             await exchange.refuse(refusal_for(error))
             error.__traceback__ = None  # its frames hold it, and the body with it, until a collection

@@ -40,7 +40,7 @@ class Guard:
         self._private = is_loopback(settings.host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = None if scope["type"] == "lifespan" else self._refusal(scope)
+        refusal = self._refusal(scope)
         if refusal is None:
             return await self._app(scope, receive, send)
         self._records.add(Entry("", status=refusal.status, code=refusal.code))

@@ -1,5 +1,6 @@
 """Takes the port, loads the models, and serves until a signal."""
 
+import asyncio
 import gc
 import signal
 import socket
@@ -15,6 +16,7 @@ from warpnet.serve.app import make_app
 from warpnet.serve.exchange import Site
 from warpnet.serve.guard import is_loopback
 from warpnet.serve.instance import Instance
+from warpnet.serve.monitor import Monitor
 from warpnet.serve.records import Records
 from warpnet.serve.served import Served
 from warpnet.serve.settings import Settings
@@ -25,8 +27,13 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, s
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, monitor: Monitor) -> None:
+        super().__init__(config)
+        self._monitor = monitor
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        self._sampling = asyncio.ensure_future(self._monitor.run())
         assert sockets
         host, port = sockets[0].getsockname()[:2]
         _say(f"serving on http://{f'[{host}]' if ':' in host else host}:{port}")
@@ -48,8 +55,11 @@ def run(sources: Mapping[str, str], device: str, dtype: str | None, quantize: st
             models[name] = served = Served(name, Instance(load(source, device, dtype, quantize)), settings.max_queue)
             _say(f"{name} is on {served.instance.model.device}: {', '.join(served.instance.tasks)}")
         sys.setswitchinterval(_SWITCH_SECONDS)
+        site = Site(settings, models, Records(models, settings.log_text))
+        monitor = Monitor(site)
         config = uvicorn.Config(
-            make_app(Site(settings, models, Records(models, settings.log_text))),
+            make_app(site, monitor),
+            lifespan="off",
             log_level="warning",
             access_log=False,
             proxy_headers=False,
@@ -59,7 +69,7 @@ def run(sources: Mapping[str, str], device: str, dtype: str | None, quantize: st
             ws_max_size=1024,
             ws_per_message_deflate=False,
         )
-        _Server(config).run([listener])
+        _Server(config, monitor).run([listener])
 
 
 def _bind(settings: Settings) -> socket.socket:

@@ -8,7 +8,7 @@ function drawModels() {
     $("models").replaceChildren(...state.models.map(model => {
       const move = device => attempt("move-error", "dashboard/move", {model: model.id, device});
       const labels = state.devices.map(device => [device, device === model.moving_to ? `${device}…` : device]);
-      const facts = `${model.tasks.join(", ")} · ${model.quantize ?? model.dtype} · ${model.max_tokens.toLocaleString()} tokens`;
+      const facts = `${model.tasks.join(", ")} · ${model.quantize ?? model.dtype} · ${model.max_tokens.toLocaleString()}\u00a0tokens`;
       return html("div", {class: "model"},
         html("div", {}, html("b", {}, model.id), html("div", {class: "faint"}, facts)),
         html("div", {class: "rate"}),
