@@ -16,7 +16,7 @@ from warpnet.backends.cuda.gemm_cost import FITTED, Correction, CostModel, Rates
 from warpnet.backends.cuda.gemm_plans import Gemm, GemmPlan
 from warpnet.core.dtypes import Array
 
-_HIDDEN, _DECAY, _STEPS = 24, 0.1, 600
+_HIDDEN, _DECAY, _STEPS = 32, 0.05, 1500
 _NOISE = 0.03  # errors in a time's logarithm count by their square up to here, and linearly beyond
 _FORGIVEN = 0.9  # only the ranking within a problem matters, so this share of its mean error is let off
 

@@ -14,6 +14,8 @@ import warpnet as wn
 from benchmarks import timing
 from warpnet.backends import get_backend
 from warpnet.backends.cuda import lower
+from warpnet.backends.cuda.choose_attention import Attend
+from warpnet.backends.cuda.choose_rows import Rows
 from warpnet.backends.cuda.compiled import compile_program
 from warpnet.backends.cuda.fold import NormFolder
 from warpnet.core.operands import Heads, Norm, Sequences
@@ -21,7 +23,6 @@ from warpnet.core.program import Program, record
 from warpnet.models.layers import Block, Encoder, Projection
 
 _LAYERS = 5
-_TURNS = ((0, 2), (1, 4), (3,))  # of a layer's five launches, those that vary together; no two are neighbours
 
 
 class Shape(NamedTuple):
@@ -89,19 +90,21 @@ def times(shape: Shape, rivals: Callable[[Any], Sequence[Any]]) -> Iterator[tupl
     """The microseconds of each of a layer's problems under each of its `rivals`, with any delay to the next launch."""
     folded = NormFolder().fold(program(shape))
     usual, problems = graph(folded, {})
-    first = 5 + shape.norm_first  # the second layer, since the first takes no folded norm
-    layer = problems[first : first + 5]
-    candidates = [rivals(problem) for problem in layer]
+    # Start at the second layer, since the first takes no folded norm.
+    _, first, third, *_ = (index - 1 for index, problem in enumerate(problems) if isinstance(problem, Attend))
+    layer = problems[first:third]
+    candidates = [[] if isinstance(problem, Rows) else rivals(problem) for problem in layer]
+    turns = (range(0, len(layer) - 1, 2), range(1, len(layer), 2), [len(layer) - 1])  # neighbours never vary together
     trials = [
         {role: candidates[role][rank] for role in turn if rank < len(candidates[role])}
-        for turn in _TURNS
+        for turn in turns
         for rank in range(max(len(candidates[role]) for role in turn))
     ]
     replays = [graph(folded, {layer[role]: plan for role, plan in trial.items()})[0] for trial in trials]
     spans = timing.launch_times([replay for replay in [usual, *replays] for _ in range(2)], len(problems))[1::2]
 
     def typical(span: Sequence[float], role: int) -> float:
-        return statistics.median(span[first + role : first + role + 15 : 5])
+        return statistics.median(span[first + role :: len(layer)][:3])
 
     found: dict[int, dict[Any, tuple[float, float]]] = defaultdict(dict)
     for trial, span in zip(trials, spans[1:], strict=True):

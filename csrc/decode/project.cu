@@ -59,6 +59,7 @@ DEVICE void feed(const ProjectParams& p, const Layout& layout, const Share& shar
   const uint64_t policy = l2_policy(p.evict_first);
   const int64_t row_bytes = 2ll * p.k;
   StageCursor cursor;
+  LaggedArrivals arrivals;
   for (int column = share.begin; column < share.end; column += p.tile_columns) {
     const int columns = min(p.tile_columns, share.end - column);
     for (int k = 0; k < p.k; k += p.chunk, cursor.advance(p.stages)) {
@@ -80,10 +81,10 @@ DEVICE void feed(const ProjectParams& p, const Layout& layout, const Share& shar
           }
         }
       }
-      if (!kBulk) full.arrive_after_copies();
+      if (!kBulk) arrivals.started(full);
     }
   }
-  if (!kBulk) copy_async_commit(), copy_async_wait<0>();  // a thread must outlive its copies
+  if (!kBulk) arrivals.finish();
 }
 
 // A warp's sums for eight weight rows and 8 * kHalves rows of x. This and `feed` are all that know the weight's format.

@@ -1,8 +1,8 @@
 // The GEMM for problems that fill the card: one resident block for each SM, walking tiles until none is left.
 //
 // One thread feeds a ring of 64-deep slices of x and the weight through the copy engine, running ahead into the next
-// tile. Two warpgroups consume it with wgmma, in one of two ways:
-//   cooperative: each takes half the rows of one tile. Large tiles move the fewest bytes, but the tensor cores idle
+// tile. Two or three warpgroups consume it with wgmma, in one of two ways:
+//   cooperative: each takes 64 rows of one tile. Large tiles move the fewest bytes, but the tensor cores idle
 //                during the epilogue.
 //   ping-pong:   each takes a tile of its own and they alternate, so one's epilogue runs under the other's products.
 // In a cluster of two the blocks take neighbouring tiles, and each fetches half of the operand that they share.
@@ -15,21 +15,21 @@
 namespace warpnet {
 namespace {
 
-constexpr int kThreads = 384;
 constexpr bool kCooperative = false, kPingPong = true;
 
 template <int kM_, int kN, bool kAlternates_, int kPassWidth = 64, bool kBuffered = true,
           Result kResult = Result::kPlain>
-struct Tile : OutputShape<kN, kResult, kM_ / (kAlternates_ ? 64 : 128), kPassWidth, kBuffered> {
-  static constexpr int kM = kM_;
+struct Tile : OutputShape<kN, kResult, kAlternates_ ? kM_ / 64 : 1, kPassWidth, kBuffered> {
+  static constexpr int kM = kM_, kWarps = kAlternates_ ? 8 : kM / 16, kThreads = 32 * kWarps + 128;  // kWarps consume
   static constexpr bool kAlternates = kAlternates_;
   static constexpr int kXBytes = kM * kSliceBytes, kStageBytes = kXBytes + kN * kSliceBytes;
-  static constexpr int kOutputBytes = 8 * Tile::kWarpOutputBytes, kBarrierBytes = 1024;
+  static constexpr int kOutputBytes = kWarps * Tile::kWarpOutputBytes, kBarrierBytes = 1024;
   static constexpr int kStages = (kMaxSharedBytes - kOutputBytes - kBarrierBytes) / kStageBytes;
   static constexpr int kSharedBytes = kStages * kStageBytes + kOutputBytes + kBarrierBytes;
-  static constexpr int kProducerRegisters = Tile::kSlabs * kN > 256 ? 24 : 40,
-                       kConsumerRegisters = (504 - kProducerRegisters) / 2;
-  static_assert(kStages >= 3 && (2 * kStages + 8) * Barrier::kBytes <= kBarrierBytes);
+  static constexpr int kProducerRegisters = kWarps > 8 ? 32 : Tile::kSlabs * kN > 256 ? 24 : 40;
+  static constexpr int kConsumerRegisters =
+      (65536 / kThreads / 8 * 8 * kThreads - 128 * kProducerRegisters) / (32 * kWarps);
+  static_assert(kStages >= 3 && (2 * kStages + kWarps) * Barrier::kBytes <= kBarrierBytes);
 };
 
 template <int kN>
@@ -144,7 +144,7 @@ DEVICE void produce(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
 
 template <class T, class C>
 DEVICE void consume(const GemmParams& p, const Maps& maps, const Walk<C>& walk, Ring<C> ring, char* shared, int warp) {
-  const int group = warp / 4, slices = ceil_div(p.k, kSlice), group_row = C::kAlternates ? 0 : group * (C::kM / 2);
+  const int group = warp / 4, slices = ceil_div(p.k, kSlice), group_row = C::kAlternates ? 0 : 64 * group;
   EpilogueOf<T, C> epilogue(p, maps.output, shared + C::kStages * C::kStageBytes + warp * C::kWarpOutputBytes,
                             ring.residual_landed(warp));
   const auto release = [&](int stage) {
@@ -191,26 +191,26 @@ DEVICE void consume(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
 }
 
 template <class T, class C>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(C::kThreads, 1)
     gemm_persistent(const __grid_constant__ GemmParams p, const __grid_constant__ Walk<C> walk,
                     const __grid_constant__ Maps maps) {
   extern __shared__ __align__(1024) char shared[];
   const Ring<C> ring{shared_address(shared)};
   const int warp = warp_index();
-  if (warp == 8 && elect_one()) {
+  if (warp == C::kWarps && elect_one()) {
     prefetch_map(maps.weight);
     prefetch_map(maps.x);
-  } else if (warp == 9 && elect_one()) {
+  } else if (warp == C::kWarps + 1 && elect_one()) {
     ring.full(0).template init_run<C::kStages>(1);
-    ring.empty(0).template init_run<C::kStages>((C::kAlternates ? 4 : 8) * p.cluster);
+    ring.empty(0).template init_run<C::kStages>((C::kAlternates ? 4 : C::kWarps) * p.cluster);
     publish_barriers();
   }
   if (p.cluster > 1) cluster_arrive_relaxed(), cluster_wait();
   __syncthreads();
 
-  if (warp >= 8) {
+  if (warp >= C::kWarps) {
     give_up_registers<C::kProducerRegisters>();
-    if (warp == 8 && elect_one()) produce<C>(p, maps, walk, ring);
+    if (warp == C::kWarps && elect_one()) produce<C>(p, maps, walk, ring);
   } else {
     claim_registers<C::kConsumerRegisters>();
     consume<T, C>(p, maps, walk, ring, shared, warp);
@@ -223,7 +223,7 @@ void launch(const GemmParams& p, Queue& queue) {
   const Maps maps{matrix_map(p.x, p.m, p.k, C::kM >> walk.pair_across, kSlice),
                   matrix_map(p.weight, C::kGated ? 2 * p.n : p.n, p.k, C::kN >> (C::kGated | walk.pair_down), kSlice),
                   OutputMaps(p, C::kChunk)};
-  queue.launch(gemm_persistent<T, C>, {p.blocks, kThreads, C::kSharedBytes, p.cluster}, p, walk, maps);
+  queue.launch(gemm_persistent<T, C>, {p.blocks, C::kThreads, C::kSharedBytes, p.cluster}, p, walk, maps);
 }
 
 template <class T, class... Tiles>
@@ -243,6 +243,7 @@ const bool registered = for_each_type<half, bfloat16>([](auto value) {
       Tile<64, 192, kPingPong>, Tile<64, 128, kPingPong>>();
   add<T, Tile<128, 256, kCooperative, 128, false, Result::kGated>,
       Tile<128, 128, kPingPong, 64, true, Result::kGated>>();
+  add<T, Tile<192, 192, kCooperative, 64, false>, Tile<192, 160, kCooperative, 160>, Tile<192, 128, kCooperative>>();
   add<T, WideTile<256>, WideTile<192>, WideTile<128>>();
 });
 

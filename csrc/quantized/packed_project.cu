@@ -61,6 +61,7 @@ DEVICE void feed(const ProjectParams& p, const Layout& layout, const Share& shar
   const uint64_t policy = l2_policy(p.evict_first);
   const int64_t band_bytes = Format::band_bytes(layout.tiles);
   StageCursor cursor;
+  LaggedArrivals arrivals;
   for (int unit = share.begin; unit < share.end; unit += layout.pass_units) {
     const int bands = min(layout.pass_units, share.end - unit) << p.gated;
     for (int tile = 0; tile < layout.tiles; tile += layout.chunk_tiles, cursor.advance(p.stages)) {
@@ -88,10 +89,10 @@ DEVICE void feed(const ProjectParams& p, const Layout& layout, const Share& shar
           copy(to + kHeaderBytes, from + Format::codes(tile), bytes - kHeaderBytes);
         }
       }
-      if (!kBulk) full.arrive_after_copies();
+      if (!kBulk) arrivals.started(full);
     }
   }
-  if (!kBulk) copy_async_commit(), copy_async_wait<0>();  // a thread must outlive its copies
+  if (!kBulk) arrivals.finish();
 }
 
 // Lane 4g + t's part of one tile of x: for rows 8h + g, the columns from 32j + 8t.

@@ -79,7 +79,7 @@ async def classify(exchange: Exchange, body: Body) -> bytes:
         result = await _run(exchange, body, instance, "logits", await _inputs(exchange, body, instance, pairs=True))
 
     def write() -> bytes:
-        ranked = scores.ranked(activation(result.rows), result.rows, labels, top_k)
+        ranked = scores.ranked(result.rows, activation, labels, top_k)
         data = [{"index": index, "label": next(iter(row)), "scores": row} for index, row in enumerate(ranked)]
         return to_json({"object": "list", "model": served.name, "data": data, **_usage(result)})
 

@@ -228,7 +228,7 @@ class Model(Generating):
         top_k = None if top_k is None else count("top_k", top_k)
         activation = scores.classify_activation(self._layout.transformer.config, request.width)
         logits, single, *_ = self._run(inputs, request)
-        results = scores.ranked(activation(logits), logits, self._labels, top_k)
+        results = scores.ranked(logits, activation, self._labels, top_k)
         return results[0] if single else results
 
     def logits(self, inputs: Any, *, progress: bool | None = None, max_length: int | None = None) -> Array:

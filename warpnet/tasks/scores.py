@@ -10,6 +10,7 @@ from warpnet.tasks.layout import Layout
 from warpnet.tasks.pooling import torch_class
 
 Activation = Callable[[Array], Array]
+"""It may overwrite its argument: fresh memory for a batch of 1,000 labels costs more than the arithmetic."""
 
 _FEW_LABELS = 16  # up to here, taking the largest again and again is quicker than sorting
 
@@ -24,10 +25,10 @@ def _sigmoid(logits: Array) -> Array:
 
 
 def _softmax(logits: Array) -> Array:
-    weights: Array = logits - logits.max(1, keepdims=True)
-    np.exp(weights, weights)
-    weights /= weights.sum(1, keepdims=True)
-    return weights
+    logits -= logits.max(1, keepdims=True)
+    np.exp(logits, logits)
+    logits /= logits.sum(1, keepdims=True)
+    return logits
 
 
 _ACTIVATIONS: dict[str, Activation] = {"Identity": _identity, "Sigmoid": _sigmoid, "Softmax": _softmax, "Tanh": np.tanh}
@@ -64,16 +65,18 @@ def distinct(labels: Sequence[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def ranked(scores: Array, logits: Array, labels: Sequence[str], top_k: int | None) -> list[dict[str, float]]:
+def ranked(logits: Array, activation: Activation, labels: Sequence[str], top_k: int | None) -> list[dict[str, float]]:
     """Each row's best `top_k` labels and their scores. Logits set the order, since scores can round to a tie."""
-    rows = np.arange(len(scores))
+    rows = np.arange(len(logits))
     if top_k is not None and top_k <= min(_FEW_LABELS, len(labels)):
-        left, order = logits.copy(), np.empty((top_k, len(rows)), np.intp)
+        order, taken = np.empty((top_k, len(rows)), np.intp), []
         for best in order:
-            left[rows, left.argmax(1, best)] = -np.inf
+            taken.append(logits[rows, logits.argmax(1, best)])
+            logits[rows, best] = -np.inf
+        logits[rows, order] = taken
     else:
         order = np.argsort(-logits)[:, :top_k].T
     return [
         dict(zip(map(labels.__getitem__, places), values, strict=True))
-        for places, values in zip(order.T.tolist(), scores[rows, order].T.tolist(), strict=True)
+        for places, values in zip(order.T.tolist(), activation(logits)[rows, order].T.tolist(), strict=True)
     ]

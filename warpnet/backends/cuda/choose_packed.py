@@ -87,6 +87,10 @@ def packed_plans(problem: Packed, target: Target) -> list[PackedPlan]:
 def choose_packed(problem: Packed, target: Target) -> PackedPlan | None:
     """The plan that should be fastest, or None if no kernel takes the problem.
 
-    A pass of more bands reads x less often, but its stages are larger, and a ring of few drains unevenly.
+    Unpacking needs more warps than one block has, so two blocks share an SM. A long, narrow weight has too few
+    columns for that, and takes one block with a ring as deep as the SM allows.
     """
-    return schedule(problem, target, 4 if problem.bits == 4 else 2, _STAGE_BYTES, target.multiprocessors)
+    sms = target.multiprocessors
+    if target.hopper and problem.k > 2 * problem.n:
+        return schedule(problem, target, 4, 2 * _STAGE_BYTES, sms, 2 * HALF_SHARED_BYTES)
+    return schedule(problem, target, 4 if problem.bits == 4 else 2, _STAGE_BYTES, 2 * sms)
