@@ -25,9 +25,9 @@ def check(name: str, answer: Any, expected: Any, tolerance: float) -> None:
         raise WrongAnswerError(f"{name} is wrong: its worst row is off by {worst:.3g}, and {tolerance} is allowed")
 
 
-def check_greedy(name: str, chosen: Any, best: Any, spread: Any) -> None:
-    """Hold the float32 logit of each `chosen` token to the `best` of its row, whose standard deviation is `spread`."""
-    worst = float(((best - chosen) / spread).max())
+def check_greedy(name: str, shortfalls: Any) -> None:
+    """Hold each chosen token's float32 logit to the best of its row; `shortfalls` are in standard deviations."""
+    worst = float(shortfalls.max())
     if not worst <= GREEDY_SHORTFALL:
         raise WrongAnswerError(
             f"{name} is wrong: a token is {worst:.3g} deviations below the best, and {GREEDY_SHORTFALL} is allowed"

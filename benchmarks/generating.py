@@ -1,6 +1,6 @@
 """WarpNet's side of the decoder parts. As a program, it times one model in a process that holds nothing else.
 
-python -m benchmarks.generating FOLDER DEVICE VOCABULARY WORKLOADS_AS_JSON
+python -m benchmarks.generating FOLDER DEVICE VOCABULARY WORKLOADS_AS_JSON [int8 | int4]
 """
 
 import json
@@ -51,12 +51,12 @@ def _measure(model: Any, vocabulary: int, work: Workload, random: np.random.Gene
     return {**times, "sequences": [sequence for run in checked for sequence in run.sequences]}
 
 
-def main(folder: str, device: str, vocabulary: str, workloads: str) -> None:
+def main(folder: str, device: str, vocabulary: str, workloads: str, quantize: str = "") -> None:
     """Print the figures, and the sequences that are to be checked, as JSON."""
     began = time.perf_counter()
     wn.tensor([0.0], device=device).numpy()
     started = time.perf_counter()
-    model = wn.load(folder, device=device, dtype="bfloat16")
+    model = wn.load(folder, device=device, dtype="bfloat16", quantize=quantize or None)
     found: dict[str, Any] = {"start_seconds": started - began, "load_seconds": time.perf_counter() - started}
     found["load_peak_mb"], random = peak_mb(), np.random.default_rng(0)
     found["workloads"] = [_measure(model, int(vocabulary), Workload(*work), random) for work in json.loads(workloads)]

@@ -81,20 +81,28 @@ class _InFloat32(TorchFunctionMode):
         return function(*map(_widen, args), **{key: _widen(value) for key, value in (kwargs or {}).items()})
 
 
-def check_replies(name: str, model: Any, sequences: Sequence[Sequence[int]], prompt_length: int) -> None:
-    """Hold what follows the prompt in each of these equally long sequences to `model`'s logits in float32."""
+def shortfalls(model: Any, sequences: Sequence[Sequence[int]], prompt_length: int) -> torch.Tensor:
+    """For each token after the prompt of these equally long sequences, the deviations that its logit is below the best
+    of `model`'s in float32."""
     ids = torch.tensor(sequences, device=model.device)
     length = ids.shape[1]
     # Without a mask of its own, float32 attention over grouped heads would keep every score in memory.
     mask = torch.full((1, 1, length, length), -torch.inf, device=ids.device).triu_(1)
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high")  # TF32 holds the weights exactly, and is many times faster
+    found = []
     try:
         for rows in ids.split(max(_CHECKED_TOKENS // length, 1)):
             with _InFloat32():
                 output = model(rows, attention_mask=mask, use_cache=False, logits_to_keep=length - prompt_length + 1)
             logits = output.logits[:, :-1]
             chosen = logits.gather(-1, rows[:, prompt_length:, None])[..., 0]
-            accuracy.check_greedy(name, chosen, logits.amax(-1), logits.std(-1))
+            found.append((logits.amax(-1) - chosen) / logits.std(-1))
     finally:
         torch.set_float32_matmul_precision(precision)
+    return torch.cat(found)
+
+
+def check_replies(name: str, model: Any, sequences: Sequence[Sequence[int]], prompt_length: int) -> None:
+    """Raise unless each reply is greedy, but for rounding."""
+    accuracy.check_greedy(name, shortfalls(model, sequences, prompt_length))

@@ -11,6 +11,7 @@ GPU_PARTS = (
     "vit",
     "decoders",
     "decoder_scale",
+    "quantized",
     "server",
 )
 PARTS = (*GPU_PARTS, "cpu", "cpu_decoder")

@@ -1,7 +1,9 @@
 """The decoder parts from end to end, with tiny models on the CPU. The graph and the card's memory are faked."""
 
+import itertools
 import time
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -16,7 +18,7 @@ pytest.importorskip("transformers")
 
 from benchmarks import random_decoders, tuned_decoder  # noqa: E402
 from benchmarks.contest import TUNED  # noqa: E402
-from benchmarks.parts import decoder_scale, decoders  # noqa: E402
+from benchmarks.parts import decoder_scale, decoders, quantized  # noqa: E402
 
 TINY = {
     "vocab_size": 500,
@@ -84,3 +86,12 @@ def test_a_workload_that_fails_costs_only_its_own_row(setup, monkeypatch):
     assert "200,000 tokens" in failed.error
     assert [figures.unit for figures in rest if figures.values[WARPNET] > 0] == ["ms a step", "ms", "s", "MB", "MB"]
     assert rest[3].values == {WARPNET: 2000}
+
+
+def test_each_quantised_format_is_compared_with_bfloat16(setup, monkeypatch):
+    monkeypatch.setattr(shapes, "DECODERS", (LLAMA,))
+    monkeypatch.setattr(shapes, "QUANTIZED_WORKLOADS", (Workload(3, 70, 5, 1, 2), Workload(1, 130, 1, 1, 2)))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", partial(next, ([-reading] for reading in itertools.count())))
+    rows = [case.measure() for case in quantized.cases(setup)]
+    assert [figures.unit for figures in rows[::2]] == ["ms a step", "ms", "s", "MB"]
+    assert all(figures.ratios["bfloat16"] > 0 and not figures.error for figures in rows)

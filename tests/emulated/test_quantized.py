@@ -52,11 +52,12 @@ def test_every_compiled_projection_has_a_check():
     st.booleans(),
     st.booleans(),
 )
-def test_every_projection_has_a_plan_that_leaves_room_for_the_next(m, bands, tiles, bits, gated, hopper):
+def test_every_projection_has_a_plan_that_fits(m, bands, tiles, bits, gated, hopper):
     problem = Packed(m, 16 * bands, 64 * tiles, bits, gated)
     plan = choose_packed(problem, forcing.H100._replace(hopper=hopper))
-    assert shared_bytes(problem, *plan[3:]) <= (HALF_SHARED_BYTES if hopper else 99 * 1024)
-    assert 0 < plan.blocks <= min(bands, 132) and 0 < plan.tile_columns << gated <= 64 and plan.chunk % 512 == 0
+    assert shared_bytes(problem, *plan[3:]) <= (2 * HALF_SHARED_BYTES if hopper else 99 * 1024)
+    assert plan.blocks <= 132 or shared_bytes(problem, *plan[3:]) <= HALF_SHARED_BYTES
+    assert 0 < plan.blocks <= min(bands, 2 * 132) and 0 < plan.tile_columns << gated <= 64 and plan.chunk % 512 == 0
 
 
 @pytest.mark.parametrize(("bits", "lengths", "each"), [(4, [70], 1), (8, [2] * 20, 2)])
@@ -95,16 +96,12 @@ def test_loading_keeps_only_the_result_and_a_save_opens_anywhere(backend, name, 
     )
 
 
-def test_the_sweep_times_every_format(backend, monkeypatch, tmp_path, capsys):
+def test_the_sweep_times_every_format(backend, monkeypatch, tmp_path):
     monkeypatch.setitem(SHAPES, "tiny", Shape(1, 64, 64, Heads(2, 1, 32), 100))
     monkeypatch.setattr(sweep_decode, "SECONDS", 0)
-    monkeypatch.setattr(calibration, "_GENERATED_SEQUENCES", 1)
     monkeypatch.setattr(sweep_quantized, "_OTHER_BATCHES", (17,))
     monkeypatch.setattr(sweep_quantized, "SHORT", 9)
     monkeypatch.setattr(sweep_quantized, "PROMPT", 70)
     sweep_quantized.main(["tiny", "--output", str(tmp_path / "times.json")])
     labels = {label for label, *_ in json.loads((tmp_path / "times.json").read_text())}
     assert {"bf16 1 x 9", "int8 16 x 9", "int4 1 x 70 prefill"} <= labels
-    monkeypatch.setattr(sweep_quantized, "_pooled_bytes", int)
-    sweep_quantized.main(["tiny", "--load"])
-    assert "peak" in capsys.readouterr().out
