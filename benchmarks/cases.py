@@ -19,7 +19,7 @@ class Setup:
     tokenizers_path: Path | None = None
     skip_tuned_decoders: bool = False
     device: str = "cuda"
-    """Where the decoders run; their tests use the CPU."""
+    """Where the decoders and `start` run; their tests use the CPU."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ _WIN, _LOSS, _INK, _GRID = "#1f6fb2", "#d1490e", "#222", "#ddd"
 def ratio_chart(title: str, bars: Sequence[tuple[str, float | None]]) -> str:
     """One labelled bar for each ratio; `None` marks a row that failed."""
     reach = max([math.log(1.25), *(abs(math.log(ratio)) for _, ratio in bars if ratio)])
-    width = max(200, *(_LETTER_WIDTH * len(label) for label, _ in bars)) + _PLOT_WIDTH + 2 * _MARGIN
+    width = max([200, *(_LETTER_WIDTH * len(label) for label, _ in bars)]) + _PLOT_WIDTH + 2 * _MARGIN
     middle = width - _MARGIN - _PLOT_WIDTH // 2
     bottom = _TOP + _PITCH * len(bars)
 

@@ -10,11 +10,14 @@ from benchmarks import results, tables
 from benchmarks.plots import ratio_chart
 from benchmarks.results import Result, Row
 
+Bars = list[tuple[str, float | None]]
+
 _PAGE, _README = results.ROOT / "docs" / "performance.md", results.ROOT / "README.md"
 _HEADLINE_GROUPS = (
     "20,000 texts",
     "20,000 texts, tokenizers 1.x",
     "One text",
+    "Process start to first vector",
     "Encoders at batch 1",
     "Encoders at large batches",
     "Decoders at batch 1",
@@ -30,36 +33,33 @@ def write_report(measured: Sequence[Result], page: Path) -> None:
     """Fill the `summary`, `tables` and `machines` blocks of `page`, and draw its plots beside it."""
     rows = [row for result in measured for row in result.rows]
     plots: dict[str, str] = {}
-    bars: list[tuple[str, float | None]] = []
     summary, sections = [tables.summary_table(rows)], []
     for group, members in tables.by_group(rows).items():
         summaries = tables.summarise(group, members)
-        bars += [(f"{group} / {found.peer}", found.mean) for found in summaries]
-        if not summaries and any(row.figures.error for row in members):
-            bars.append((group, None))
         sections.append(f"### {group}")
         if summaries and len(members) > 1:
             sections.append(_group_plot(group, summaries[0].peer, members, plots))
         sections.append(tables.group_table(members))
-    if bars:
+    if bars := _mean_bars(rows):
         summary.append(_plot("summary", "Geometric mean of each benchmark against each peer", bars, plots))
     blocks = {"summary": summary, "tables": sections, "machines": _machines(measured)}
     text = page.read_text(encoding="utf-8")
     for name, paragraphs in blocks.items():
         text = replace_block(text, name, "\n\n".join(paragraphs))
-    for name, svg in plots.items():
-        (page.parent / "plots").mkdir(exist_ok=True)
-        (page.parent / "plots" / name).write_text(svg, encoding="utf-8")
+    _save(plots, page.parent)
     page.write_text(text, encoding="utf-8")
 
 
 def write_headline(measured: Sequence[Result], readme: Path) -> None:
-    """Fill the `headline` block of `readme` with the main benchmarks and the hardware that they ran on."""
-    rows = [row for result in measured for row in result.rows]
-    table = tables.summary_table(row for group in _HEADLINE_GROUPS for row in rows if row.group == group)
+    """Fill the `headline` block of `readme` with a chart and a table of the main benchmarks, and their hardware."""
+    rows = [row for group in _HEADLINE_GROUPS for result in measured for row in result.rows if row.group == group]
+    plots: dict[str, str] = {}
+    chart = _plot("headline", "Speed against the peers, as geometric means", _mean_bars(rows), plots, "docs/")
     hardware = dict.fromkeys(result.context.get("card", result.context["host"]) for result in measured)
-    content = f"{table}\n\nMeasured on {' and on '.join(hardware)}."
-    readme.write_text(replace_block(readme.read_text(encoding="utf-8"), "headline", content), encoding="utf-8")
+    content = f"{chart}\n\n{tables.summary_table(rows)}\n\nMeasured on {' and on '.join(hardware)}."
+    text = replace_block(readme.read_text(encoding="utf-8"), "headline", content)
+    _save(plots, readme.parent / "docs")
+    readme.write_text(text, encoding="utf-8")
 
 
 def replace_block(text: str, name: str, content: str) -> str:
@@ -72,15 +72,32 @@ def replace_block(text: str, name: str, content: str) -> str:
     return f"{before}{opening}\n\n{content}\n\n{closing}{after}"
 
 
+def _mean_bars(rows: Sequence[Row]) -> Bars:
+    """A bar for each group and peer, and a mark for each group that failed."""
+    bars: Bars = []
+    for group, members in tables.by_group(rows).items():
+        summaries = tables.summarise(group, members)
+        bars += [(f"{group} / {found.peer}", found.mean) for found in summaries]
+        if not summaries and any(row.figures.error for row in members):
+            bars.append((group, None))
+    return bars
+
+
+def _save(plots: dict[str, str], docs: Path) -> None:
+    for name, svg in plots.items():
+        (docs / "plots").mkdir(parents=True, exist_ok=True)
+        (docs / "plots" / name).write_text(svg, encoding="utf-8")
+
+
 def _group_plot(group: str, peer: str, rows: Sequence[Row], plots: dict[str, str]) -> str:
     return _plot(group, f"{group}, against {peer}", [(row.name, row.figures.ratios.get(peer)) for row in rows], plots)
 
 
-def _plot(name: str, title: str, bars: Sequence[tuple[str, float | None]], plots: dict[str, str]) -> str:
-    """Add a chart to `plots`, and give the Markdown that shows it."""
+def _plot(name: str, title: str, bars: Bars, plots: dict[str, str], docs: str = "") -> str:
+    """Add a chart to `plots`, and give the Markdown that shows it. `docs` leads from the page to that folder."""
     file = "-".join(re.findall(r"\w+", name.lower())) + ".svg"
     plots[file] = ratio_chart(title, bars)
-    return f"![{title}](plots/{file})"
+    return f"![{title}]({docs}plots/{file})"
 
 
 def _machines(measured: Sequence[Result]) -> list[str]:

@@ -8,6 +8,7 @@ GPU_PARTS = (
     "portable",
     "encoders",
     "texts",
+    "start",
     "vit",
     "decoders",
     "decoder_scale",

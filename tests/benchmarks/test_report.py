@@ -54,7 +54,9 @@ def test_the_readme_gets_the_main_benchmarks_and_their_hardware(tmp_path):
     readme = shutil.copyfile(results.ROOT / "README.md", tmp_path / "README.md")
     write_headline([Result("gemm", {"card": "a card", "host": "a host"}, ROWS)], readme)
     block = readme.read_text(encoding="utf-8").partition("<!-- headline -->")[2].partition("<!-- /headline -->")[0]
-    assert block.strip().splitlines()[2:] == [
+    chart = (tmp_path / re.search(r"!\[.+\]\((.+)\)", block)[1]).read_text(encoding="utf-8")
+    assert {"GEMM / cuBLAS", "2.00x"} <= set(ElementTree.fromstring(chart).itertext())
+    assert block.strip().splitlines()[4:] == [
         "| GEMM | cuBLAS | 2.00x | 0.50x | lost | 2 of 3 |",
         "",
         "Measured on a card.",
