@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import random_decoders
+from benchmarks import stock_decoder
 from benchmarks.cases import Setup
 from benchmarks.programs import run_module
 from benchmarks.shapes import Decoder, Workload
@@ -20,13 +20,13 @@ _POLL_S = 0.02
 
 @cache
 def stock(setup: Setup, shape: Decoder) -> Any:
-    return random_decoders.build(shape, setup.device)
+    return stock_decoder.build(shape, setup.device)
 
 
 @cache
 def prepare(setup: Setup, shape: Decoder) -> str:
     """Save the checkpoint, unless another part has."""
-    folder = random_decoders.checkpoint(setup, shape, partial(stock, setup, shape))
+    folder = stock_decoder.checkpoint(setup, shape, partial(stock, setup, shape))
     stock.cache_clear()  # other parts need the room until this one's turn
     torch.cuda.empty_cache()
     return str(folder)

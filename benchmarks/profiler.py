@@ -20,7 +20,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import warpnet as wn
-from benchmarks.random_decoder import SHAPES, RandomDecoder, Shape, entries
+from benchmarks.synthetic_network import SHAPES, RandomDecoder, Shape, entries
 from benchmarks.trace import Activity
 from warpnet.backends import get_backend
 from warpnet.backends.cuda import runner as runners

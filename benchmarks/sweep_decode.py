@@ -15,7 +15,7 @@ from unittest import mock
 
 import numpy as np
 
-from benchmarks.random_decoder import SHAPES, RandomDecoder, entries
+from benchmarks.synthetic_network import SHAPES, RandomDecoder, entries
 from warpnet.backends import get_backend
 from warpnet.backends.cuda import choose_attention, choose_decode, choose_project, lower, lower_decoder, lower_quantized
 from warpnet.backends.cuda.arena import plan_arena

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.random_decoder import SHAPES, RandomDecoder, Shape, entries
 from benchmarks.sweep_decode import PROMPT, SHORT, Step
+from benchmarks.synthetic_network import SHAPES, RandomDecoder, Shape, entries
 from warpnet.backends import get_backend
 from warpnet.backends.cuda.choose_packed import packed_plans
 from warpnet.core.operands import FORMATS, Quantized

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from benchmarks import decoder_trials, random_decoders, shapes
+from benchmarks import decoder_trials, shapes, stock_decoder
 from benchmarks.cases import WARPNET, Case, Figures, Setup, compare
 from benchmarks.shapes import Decoder, Workload
 
@@ -41,7 +41,7 @@ def _speed(setup: Setup, shape: Decoder, work: Workload) -> Figures:
     found = _trial(setup, shape)["workloads"][shapes.DECODER_WORKLOADS[shape].index(work)]
     if "error" in found:
         return Figures(error=found["error"])
-    random_decoders.check_replies(WARPNET, decoder_trials.stock(setup, shape), found["sequences"], work.prompt)
+    stock_decoder.check_replies(WARPNET, decoder_trials.stock(setup, shape), found["sequences"], work.prompt)
     if work.reply == 1:
         return compare("ms", {WARPNET: 1000 * found["first_token_seconds"]})
     note = f"{work.sequences / found['step_seconds']:,.0f} tokens/s"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import warpnet as wn
-from benchmarks import generating, random_decoders, shapes
+from benchmarks import generating, shapes, stock_decoder
 from benchmarks.cases import WARPNET, Case, Figures, Setup, compare
 from benchmarks.contest import TUNED, or_none
 from benchmarks.limits import until
@@ -38,8 +38,8 @@ def cases(setup: Setup) -> list[Case]:
 
 @cache
 def _prepare(setup: Setup, shape: Decoder) -> tuple[Any, Any, TunedDecoder | None]:
-    stock = random_decoders.build(shape, setup.device)
-    model = wn.load(random_decoders.checkpoint(setup, shape, lambda: stock), device=setup.device, dtype="bfloat16")
+    stock = stock_decoder.build(shape, setup.device)
+    model = wn.load(stock_decoder.checkpoint(setup, shape, lambda: stock), device=setup.device, dtype="bfloat16")
     return stock, model, None if setup.skip_tuned_decoders else or_none(partial(_tune, setup, shape, stock))
 
 
@@ -53,7 +53,7 @@ def _tune(setup: Setup, shape: Decoder, stock: Any) -> TunedDecoder:
 
 def _checked(peer: TunedDecoder, stock: Any, prompt: list[int]) -> TunedDecoder:
     peer.capture()
-    random_decoders.check_replies(TUNED, stock, [peer.generate(prompt)[0]], _WORK.prompt)
+    stock_decoder.check_replies(TUNED, stock, [peer.generate(prompt)[0]], _WORK.prompt)
     return peer
 
 
@@ -62,7 +62,7 @@ def _measure(setup: Setup, shape: Decoder) -> Figures:
     size = _WORK.warm_ups + _WORK.calls, _WORK.prompt
     prompts = np.random.default_rng(0).integers(stock.config.vocab_size, size=size).tolist()
     warm = [generating.generate(model, [prompt], _WORK.reply).sequences[0] for prompt in prompts[: _WORK.warm_ups]]
-    random_decoders.check_replies(WARPNET, stock, warm, _WORK.prompt)
+    stock_decoder.check_replies(WARPNET, stock, warm, _WORK.prompt)
     peer = peer and or_none(partial(_checked, peer, stock, prompts[0]))
     samples: dict[str, list[float]] = {WARPNET: []} if setup.skip_tuned_decoders else {WARPNET: [], TUNED: []}
     for prompt in prompts[_WORK.warm_ups :]:

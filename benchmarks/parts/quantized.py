@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from benchmarks import accuracy, decoder_trials, random_decoders, shapes
+from benchmarks import accuracy, decoder_trials, shapes, stock_decoder
 from benchmarks.cases import WARPNET, Case, Figures, Setup, compare
 from benchmarks.shapes import Workload
 
@@ -35,7 +35,7 @@ def _speed(setup: Setup, name: str, work: Workload) -> Figures:
     if error := ours.get("error") or plain.get("error"):
         return Figures(error=error)
     stock = decoder_trials.stock(setup, shapes.DECODERS[-1])
-    if not (mean := random_decoders.shortfalls(stock, ours["sequences"], work.prompt).mean()) <= _MEAN_SHORTFALL[name]:
+    if not (mean := stock_decoder.shortfalls(stock, ours["sequences"], work.prompt).mean()) <= _MEAN_SHORTFALL[name]:
         raise accuracy.WrongAnswerError(f"{name}'s tokens are {mean:.2f} deviations below the best, on average")
     if work.reply == 1:
         return compare("ms", {WARPNET: 1000 * ours["first_token_seconds"], _PLAIN: 1000 * plain["first_token_seconds"]})

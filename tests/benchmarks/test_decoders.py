@@ -16,7 +16,7 @@ from benchmarks.shapes import Decoder, Workload
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
-from benchmarks import random_decoders, tuned_decoder  # noqa: E402
+from benchmarks import stock_decoder, tuned_decoder  # noqa: E402
 from benchmarks.contest import TUNED  # noqa: E402
 from benchmarks.parts import decoder_scale, decoders, quantized  # noqa: E402
 
@@ -66,13 +66,13 @@ def test_warpnet_keeps_its_figure_without_the_peer(setup, fault, monkeypatch):
 
 @pytest.mark.parametrize("shape", [GPT2, LLAMA], ids=lambda shape: shape.name)
 def test_a_reply_to_another_prompt_is_wrong_and_a_cached_prompt_is_refused(setup, shape):
-    stock = random_decoders.build(shape, "cpu")
-    model = wn.load(random_decoders.checkpoint(setup, shape, lambda: stock), device="cpu")
+    stock = stock_decoder.build(shape, "cpu")
+    model = wn.load(stock_decoder.checkpoint(setup, shape, lambda: stock), device="cpu")
     prompt = list(range(70))
     (sequence,) = generating.generate(model, [prompt], 30).sequences
-    random_decoders.check_replies(WARPNET, stock, [sequence], 70)
+    stock_decoder.check_replies(WARPNET, stock, [sequence], 70)
     with pytest.raises(WrongAnswerError):
-        random_decoders.check_replies(WARPNET, stock, [[*range(100, 169), *sequence[69:]]], 70)
+        stock_decoder.check_replies(WARPNET, stock, [[*range(100, 169), *sequence[69:]]], 70)
     with pytest.raises(RuntimeError, match="in the cache"):
         generating.generate(model, [prompt], 1)
 

@@ -7,7 +7,7 @@ import pytest
 
 import warpnet as wn
 from benchmarks import profiler as benchmark
-from benchmarks.random_decoder import Shape
+from benchmarks.synthetic_network import Shape
 from benchmarks.trace import Activity, split_calls
 from tests.emulated import kernels
 from tests.profiler import on_gpu

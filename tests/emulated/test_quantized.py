@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import warpnet as wn
 from benchmarks import sweep_decode, sweep_quantized
-from benchmarks.random_decoder import SHAPES, Shape
+from benchmarks.synthetic_network import SHAPES, Shape
 from tests.cuda import forcing, quantized
 from tests.models import tiny
 from tests.ops.decoder_cases import check_project

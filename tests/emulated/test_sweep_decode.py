@@ -5,7 +5,7 @@ import json
 import pytest
 
 from benchmarks import sweep_decode
-from benchmarks.random_decoder import SHAPES, Shape
+from benchmarks.synthetic_network import SHAPES, Shape
 from warpnet.core.operands import Heads
 
 
