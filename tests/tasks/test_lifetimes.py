@@ -148,6 +148,19 @@ def test_python_exits_cleanly_in_the_middle_of_a_reply(tmp_path, device):
     assert python(code, scripted.make_folder(tmp_path, LONG_CONTEXT), device) == "m\n"
 
 
+def test_generating_while_python_exits_does_not_hang(tmp_path):
+    code = """import atexit
+def late():
+    try:
+        model.generate("g")
+    except wn.DeviceError as error:
+        print(error)
+atexit.register(late)
+model = wn.load(sys.argv[1], "cpu")
+model.generate("g")"""
+    assert "Python is exiting" in python(code, scripted.make_folder(tmp_path))
+
+
 def test_an_encoder_imports_neither_the_engine_nor_jinja(bert_folder):
     code = "wn.load(sys.argv[1], 'cpu').embed('a'); print({'jinja2', 'warpnet.engine'} & set(sys.modules))"
     assert python(code, bert_folder) == "set()\n"

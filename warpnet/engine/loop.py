@@ -73,13 +73,15 @@ class Engine:
         self._inbox: SimpleQueue[tuple[Callable[[Request], None], Sequence[Request]] | None] = SimpleQueue()
         self._cancel = partial(self._scheduler.end, reason="cancelled")
         self._in_flight: tuple[Step, Pending] | None = None
-        self._steps, self._process = 0, os.getpid()
+        self._steps, self._process, self._closed = 0, os.getpid(), False
         self._thread = threading.Thread(target=self._serve, name="warpnet-engine", daemon=True)
         self._thread.start()
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue requests, which can then share their first step."""
         self.require_same_process()
+        if self._closed:  # no one would answer
+            raise DeviceError("Python is exiting, and the model has stopped; generate before atexit's functions run")
         self._inbox.put((self._scheduler.add, requests))
 
     def cancel(self, requests: Sequence[Request]) -> None:
@@ -88,6 +90,7 @@ class Engine:
 
     def close(self) -> None:
         """Cancel every request and end the thread."""
+        self._closed = True
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join(_CLOSING_SECONDS)
