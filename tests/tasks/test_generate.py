@@ -57,6 +57,14 @@ def test_stop_strings(parrot):
     assert list(parrot.stream("g", stop="ENz")) == ["x", "ENDy", "z"]
 
 
+def test_a_stop_string_may_be_a_special_token(parrot):
+    assert reply(parrot, "?", stop="<|end|>") == (" a b", ["▁a", "▁b", "<|end|>"], "stop")
+    assert reply(parrot, "g", stop=["a", "</s>"], ignore_eos=True)[::2] == ("xENDyz", "stop")
+    assert reply(parrot, "?", stop="▁a")[0] == " a b c"  # an ordinary token's name is not its text
+    with pytest.raises(wn.InputError, match="stop holds a lone surrogate"):
+        parrot.generate("?", stop="\ud800")
+
+
 def test_a_stream_never_splits_a_character(parrot):
     assert list(parrot.stream("s")) == ["t", "🌞", "u"]
     assert reply(parrot, "s", max_new_tokens=3) == ("t\ufffd\ufffd", ["t", *SUN[:2]], "length")

@@ -47,7 +47,7 @@ class Instance:
     def speaker(self) -> Generator:
         """The way in for replies. They go out as text, which would be empty without a tokenizer."""
         generator = self.model._require_generator()
-        generator._require_tokenizer()
+        generator.require_tokenizer()
         return generator
 
     def counters(self) -> Counters:

@@ -58,7 +58,7 @@ class Generator:
         """Check and tokenise input `index`. `choices` come from `defaults.choose`; `Reply` describes the callbacks."""
         started, context = time.perf_counter(), self._network.max_tokens
         if on_text or choices.stop:
-            self._require_tokenizer()
+            self.require_tokenizer()
         ids, is_chat = self._read(prompt, choices.template_variables, index)
         if not ids:
             raise blame(InputError, index, "has no tokens; give the model something to continue")
@@ -71,7 +71,7 @@ class Generator:
             ids,
             min(self.defaults.most_tokens(choices, len(ids)), context),
             choices.fresh_sampling(),
-            frozenset() if choices.ignore_eos else end_ids,
+            self._stop_ids(choices.stop) | (frozenset() if choices.ignore_eos else end_ids),
             speller=speller,
             continues_text=not is_chat and speller is not None and bool(speller.spell(ids[-8:], True)),
             stop=choices.stop,
@@ -88,6 +88,12 @@ class Generator:
         """End those of the replies that have not ended, and free their pages."""
         if self._engine is not None:
             self._engine.cancel([reply.request for reply in replies])
+
+    def require_tokenizer(self) -> Tokenizer:
+        """The tokenizer, or an error that names its files."""
+        if self._tokenizer is None:
+            raise no_tokenizer(self._checkpoint)
+        return self._tokenizer
 
     def counters(self) -> Counters:
         """What the engine holds and has done."""
@@ -124,6 +130,14 @@ class Generator:
     def _speller(self) -> Speller | None:
         return Speller(self._tokenizer, self._network.vocab_size) if self._tokenizer else None
 
+    def _stop_ids(self, stops: Sequence[str]) -> frozenset[int]:
+        """The stop strings that are special tokens, which a reply's text never shows."""
+        tokenizer, speller = self._tokenizer, self._speller
+        if not (stops and tokenizer and speller):
+            return frozenset()
+        ids = map(tokenizer.token_id, stops)
+        return frozenset(token for token in ids if token is not None and not speller.spell([token], True))
+
     def _start(self) -> Engine:
         with self._starting:
             if self._engine is None:
@@ -153,13 +167,8 @@ class Generator:
         return ids, False
 
     def _encode(self, text: str, index: int, *, special_tokens: bool) -> list[int]:
-        ids = self._require_tokenizer().ids(text, special_tokens=special_tokens, index=index)
+        ids = self.require_tokenizer().ids(text, special_tokens=special_tokens, index=index)
         if (largest := max(ids, default=0)) >= (size := self._network.vocab_size):
             reason = f"has token id {largest}, outside the model's 0 to {size - 1}"
             raise blame(InputError, index, f"{reason}; the tokenizer has tokens that the weights lack")
         return ids
-
-    def _require_tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
-            raise no_tokenizer(self._checkpoint)
-        return self._tokenizer

@@ -118,6 +118,8 @@ def _stops(name: str, value: object) -> tuple[str, ...]:
         raise InputTypeError(f"{name} must be a text or a list of texts, got {value!r:.60}")
     if "" in stops:
         raise InputError(f"{name} holds an empty text, which would end every reply at once; leave it out")
+    if any("\ud800" <= character <= "\udfff" for stop in stops for character in stop):
+        raise InputError(f"{name} holds a lone surrogate, which no reply can contain; remove it")
     return tuple(stops)
 
 
