@@ -99,15 +99,15 @@ def test_a_pickle_gives_the_same_weights(saved):
         assert_array_equal(copy.forward(IDS).numpy(), model.forward(IDS).numpy())
 
 
-def test_a_save_keeps_the_tokenizer_and_needs_no_calibration(tmp_path, tmp_path_factory, monkeypatch, capsys):
+def test_a_save_keeps_the_tokenizer_and_needs_no_source_or_calibration(tmp_path, tmp_path_factory, monkeypatch, capsys):
     source = scripted.make_folder(tmp_path_factory.mktemp("source"))
     monkeypatch.setattr(calibration, "_generated", None)
     model = wn.load(source, "cpu", quantize="int4")
-    model.save(tmp_path / "saved")
     expected = model.generate("a", max_new_tokens=5, temperature=0)
     assert main(["generate", "a", "-m", str(source), "--device=cpu", "--quantize=int4", "-n5", "-t0"]) == 0
     assert capsys.readouterr().out.strip() == expected.text.strip()
     shutil.rmtree(source)
+    model.save(tmp_path / "saved")
     monkeypatch.setattr(calibration, "_calibrated", None)
     again = wn.load(tmp_path / "saved", "cpu", quantize="int4")
     assert again.generate("a", max_new_tokens=5, temperature=0) == expected and again.can_chat == model.can_chat

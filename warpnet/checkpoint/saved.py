@@ -9,6 +9,7 @@ import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from warpnet.checkpoint.config import Config
 from warpnet.checkpoint.files import opened
@@ -25,6 +26,13 @@ from warpnet.errors import InputError, InputTypeError
 VERSION = 1
 _KEY, _METHOD = "quantization_config", "warpnet"
 _OTHER_METHODS = {"gptq": "GPTQ", "awq": "AWQ"}
+
+
+class Companions(NamedTuple):
+    """What a save holds beside the transformer's weights, which go in its subfolder `inner`."""
+
+    files: Mapping[Path, bytes]
+    inner: Path
 
 
 def is_saved(config: Config) -> bool:
@@ -55,20 +63,13 @@ def saved_format(checkpoint: Checkpoint) -> str | None:
 
 
 def save_folder(
-    folder: str | os.PathLike[str],
-    source: Checkpoint,
-    transformer: Checkpoint,
-    form: str,
-    tensors: Mapping[str, Tensor | Array],
+    folder: str | os.PathLike[str], companions: Companions, form: str, tensors: Mapping[str, Tensor | Array]
 ) -> None:
-    """Copy `source` with `tensors` as the weights of its `transformer`. One rename makes the result visible."""
+    """Write `companions` with `tensors` as the transformer's weights. One rename makes the result visible."""
     if not isinstance(folder, str | os.PathLike) or not str(folder) or "\0" in str(folder):
         raise InputTypeError(f"save: folder must be a folder's path, got {folder!r:.60}")
-    target, inner = Path(os.path.realpath(os.path.expanduser(folder))), transformer.folder.relative_to(source.folder)
-    files, metadata = (
-        _other_files(source, transformer, inner),
-        {"warpnet_format": form, "warpnet_version": str(VERSION)},
-    )
+    target, (files, inner) = Path(os.path.realpath(os.path.expanduser(folder))), companions
+    metadata = {"warpnet_format": form, "warpnet_version": str(VERSION)}
     partial = target.parent / f".{os.urandom(8).hex()}.partial"
     try:
         if target.exists() and any(target.iterdir()):
@@ -89,9 +90,9 @@ def save_folder(
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _other_files(source: Checkpoint, transformer: Checkpoint, inner: Path) -> dict[Path, bytes]:
+def read_companions(source: Checkpoint, transformer: Checkpoint) -> Companions:
     """All that loading reads but the transformer's weights, with its config marked."""
-    weights, files = transformer.weights(), {}
+    weights, inner, files = transformer.weights(), transformer.folder.relative_to(source.folder), {}
 
     def fetch(name: str) -> bool:
         path = Path(name)
@@ -107,4 +108,4 @@ def _other_files(source: Checkpoint, transformer: Checkpoint, inner: Path) -> di
     config = transformer.config.values | {_KEY: {"quant_method": _METHOD}}
     if weights.mostly("bfloat16"):  # which decides the default dtype, and packed weights no longer show it
         config["dtype"] = "bfloat16"
-    return files | {inner / "config.json": json.dumps(config, indent=2).encode() + b"\n"}
+    return Companions(files | {inner / "config.json": json.dumps(config, indent=2).encode() + b"\n"}, inner)

@@ -11,7 +11,7 @@ import numpy as np
 
 from warpnet.backends import get_backend
 from warpnet.checkpoint import Checkpoint
-from warpnet.checkpoint.saved import save_folder
+from warpnet.checkpoint.saved import read_companions, save_folder
 from warpnet.core import dtypes
 from warpnet.core.backend import Backend
 from warpnet.core.dtypes import Array
@@ -80,6 +80,8 @@ class Model(Generating):
         self._prompts = Prompts(layout.saved)
         network = load_network(layout.transformer, backend, self._dtype, recipe.quantize, partial(_passages, layout))
         self._quantized = network if isinstance(network, DecoderNetwork) and network.quantize else None
+        # Read now, since the folder may have changed or gone by the time of a save.
+        self._companions = read_companions(checkpoint, layout.transformer) if self._quantized else None
         self._pooler = pooler = load_pooler(layout, backend, network)
         self._dimension = min(layout.saved.integer("truncate_dim", pooler.width), pooler.width)
         outputs: dict[str, Any] = {
@@ -242,9 +244,9 @@ class Model(Generating):
 
         `folder` must be new, empty or an earlier save of this model. A failed save leaves it as it was.
         """
-        if not (self._quantized and self.quantize):
+        if not (self._quantized and self._companions and self.quantize):
             raise UnsupportedError(f"{self!r} is not quantised, so its checkpoint is its save; load it with quantize")
-        save_folder(folder, self._checkpoint, self._layout.transformer, self.quantize, self._quantized.stored)
+        save_folder(folder, self._companions, self.quantize, self._quantized.stored)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load, tuple(self._recipe)
