@@ -1,4 +1,4 @@
-"""One model on one device. No other module of the server reaches inside `Model`."""
+"""One model on one device."""
 
 import gc
 from contextlib import suppress
@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from warpnet.backends import get_backend
 from warpnet.engine import Counters
 from warpnet.errors import InputError
 from warpnet.serve.batcher import Batcher, Rows
 from warpnet.tasks import Model, scores
-from warpnet.tasks.engine import Request
 from warpnet.tasks.generator import Generator
+from warpnet.tasks.model import load_again, parts_of
 from warpnet.tasks.text import TextEngine
 
 _GPU_INPUTS, _CPU_INPUTS = 1024, 64  # in one run: enough to fill the device, and few enough to keep turns short
@@ -22,22 +21,17 @@ class Instance:
     """Making one runs the model once, so that no request pays for its start and a device that cannot run it says so."""
 
     def __init__(self, model: Model) -> None:
-        self.model = model
+        self.model, self._parts = model, parts_of(model)
         self.users = 0
         """The requests that hold it."""
-        self.width: int = model._pooler.width
-        self._requests: dict[str, Request] = {}
-        if not model._pooler.gives_scores:
-            self._requests["vectors"] = model._plain_embedding._replace(progress=False)
-        if model.labels:
-            self._requests["logits"] = model._logits_request("classify", False, None)
+        self.width = self._parts.width
         texts = not model.takes_images
         abilities = {
             "chat": model.can_chat,
             "generate": model.can_generate,
             "rerank": texts and len(model.labels) == 1,
             "classify": bool(model.labels),
-            "embed": "vectors" in self._requests,
+            "embed": "vectors" in self._parts.requests,
         }
         self.tasks = tuple(task for task, able in abilities.items() if able)
         """The most particular comes first."""
@@ -46,17 +40,18 @@ class Instance:
 
     def speaker(self) -> Generator:
         """The way in for replies. They go out as text, which would be empty without a tokenizer."""
-        generator = self.model._require_generator()
+        generator = self._parts.generator
+        assert generator
         generator.require_tokenizer()
         return generator
 
     def counters(self) -> Counters:
         """Those of the generation engine, or zeros."""
-        return self.model._require_generator().counters() if self.model.can_generate else Counters()
+        return self._parts.generator.counters() if self._parts.generator else Counters()
 
     def activation(self, task: str) -> scores.Activation:
         """What `rerank` or `classify` does to logits."""
-        layout, labels = self.model._layout, len(self.model.labels)
+        layout, labels = self._parts.layout, len(self.model.labels)
         if task == "rerank":
             return scores.rerank_activation(layout, labels)
         return scores.classify_activation(layout.transformer.config, labels)
@@ -67,17 +62,17 @@ class Instance:
 
     def on(self, device: str) -> "Instance":
         """Another instance, from the folder that this one was read from."""
-        return Instance(Model(self.model._recipe._replace(device=device), self.model._checkpoint, get_backend(device)))
+        return Instance(load_again(self.model, device))
 
     def close(self) -> None:
         """Give back the threads and the memory. It waits for them, and nothing works afterwards."""
         self.batcher.close()
-        del self.model
+        del self.model, self._parts
         gc.collect()
 
     def _compute(self, key: tuple[str, bool], inputs: list[Any]) -> Rows:
         (output, are_ids), model = key, self.model
-        engine, request = model._engine, self._requests[output]
+        engine, request = self._parts.engine, self._parts.requests[output]
         result, cut = engine.run(inputs, request), [False] * len(inputs)
         if are_ids or not isinstance(engine, TextEngine):
             return Rows(result.rows, [len(item) if are_ids else model.max_length for item in inputs], cut)
@@ -93,7 +88,7 @@ class Instance:
         if model.can_generate:
             model.generate([0], max_new_tokens=2, ignore_eos=True)
             return
-        for output in self._requests:
+        for output in self._parts.requests:
             with suppress(InputError):  # an image model may refuse to resize
                 self._compute((output, True), [np.zeros((8, 8, 3), np.uint8) if model.takes_images else [0]])
 

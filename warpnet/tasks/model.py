@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,9 @@ from warpnet.tasks.layout import Layout, Prompts, optional_config
 from warpnet.tasks.pooling import load_pooler
 from warpnet.tasks.text import TextEngine
 from warpnet.tasks.vocabulary import load_tokenizer
+
+if TYPE_CHECKING:
+    from warpnet.tasks.generator import Generator
 
 
 class _Recipe(NamedTuple):
@@ -285,6 +288,31 @@ class Model(Generating):
         if self.takes_images:
             raise InputError("max_length applies to texts, and this model takes images")
         return count("max_length", max_length, self._engine.positions)
+
+
+class Parts(NamedTuple):
+    """What a server needs of a model, to batch requests itself. It is not public."""
+
+    engine: TextEngine | ImageEngine
+    requests: dict[str, Request]
+    """The default ones for "vectors" and "logits", where the model gives them."""
+    width: int
+    """Of a vector before any cut."""
+    layout: Layout
+    generator: Generator | None
+
+
+def parts_of(model: Model) -> Parts:
+    """The model's own, not copies."""
+    requests = {} if model._pooler.gives_scores else {"vectors": model._plain_embedding._replace(progress=False)}
+    if model.labels:
+        requests["logits"] = model._logits_request("classify", False, None)
+    return Parts(model._engine, requests, model._pooler.width, model._layout, model._generator)
+
+
+def load_again(model: Model, device: str) -> Model:
+    """Another model, from the folder that this one was read from."""
+    return Model(model._recipe._replace(device=device), model._checkpoint, get_backend(device))
 
 
 def _passages(layout: Layout) -> list[list[int]]:
