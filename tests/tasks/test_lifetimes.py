@@ -161,6 +161,7 @@ model.generate("g")"""
     assert "Python is exiting" in python(code, scripted.make_folder(tmp_path))
 
 
-def test_an_encoder_imports_neither_the_engine_nor_jinja(bert_folder):
-    code = "wn.load(sys.argv[1], 'cpu').embed('a'); print({'jinja2', 'warpnet.engine'} & set(sys.modules))"
+def test_an_encoder_imports_no_engine_jinja_or_other_family(bert_folder):
+    unwanted = {"jinja2", "warpnet.engine", *(f"warpnet.models.{name}" for name in ("llama", "gpt2", "quantizing"))}
+    code = f"wn.load(sys.argv[1], 'cpu').embed('a'); print({unwanted} & set(sys.modules))"
     assert python(code, bert_folder) == "set()\n"

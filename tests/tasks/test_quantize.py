@@ -92,6 +92,22 @@ def test_a_tied_head_is_held_and_saved_once(tmp_path):
     assert "lm_head.weight" not in load_file(tmp_path / "model.safetensors")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_large_steady_channel_does_not_magnify_the_heads_rounding(tmp_path, device, dtype):
+    def as_in_gpt2(tensors):
+        bias = tensors["transformer.ln_f.bias"].copy()
+        bias[5] = 512
+        return tensors | {"transformer.ln_f.bias": bias}
+
+    def error(folder):
+        exact, rough = (wn.load(folder, device, dtype, form).forward(IDS).numpy() for form in (None, "int8"))
+        return np.linalg.norm(rough - exact)
+
+    assert error(tiny.altered("decoders/gpt2", tmp_path, tensors=as_in_gpt2)) < 1.5 * error(
+        tiny.FOLDER / "decoders/gpt2"
+    )
+
+
 def test_a_pickle_gives_the_same_weights(saved):
     for model in wn.load(LLAMA, "cpu", quantize="int4"), wn.load(saved, "cpu"):
         copy = pickle.loads(pickle.dumps(model))
@@ -212,8 +228,11 @@ def test_a_model_too_large_to_load_plainly_loads_quantised(monkeypatch):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(("form", "limit"), [("int8", 0.01), ("int4", 0.14)])
-def test_a_real_model_is_faithful(form, limit, device):
+@pytest.mark.parametrize(
+    ("name", "form", "limit"),
+    [(faithfulness.MODEL, "int8", 0.01), (faithfulness.MODEL, "int4", 0.14), ("distilbert/distilgpt2", "int8", 0.01)],
+)
+def test_a_real_model_is_faithful(name, form, limit, device):
     texts = faithfulness.held_out()[:3]
-    models = wn.load(faithfulness.MODEL, "cpu"), wn.load(faithfulness.MODEL, device, quantize=form)
+    models = wn.load(name, "cpu"), wn.load(name, device, quantize=form)
     assert faithfulness.divergence(*(faithfulness.log_probabilities(model, texts) for model in models))[0] < limit

@@ -8,32 +8,65 @@ import numpy as np
 
 from warpnet.core import ops
 from warpnet.core.backend import Backend
-from warpnet.core.batch import pack, unpack
+from warpnet.core.batch import Batch, pack, unpack
+from warpnet.core.decoder_ops import Project
 from warpnet.core.dtypes import Array
 from warpnet.core.operands import Norm, Sequences
 from warpnet.core.paging import PAGE_TOKENS, Cache, StepCapacity
 from warpnet.core.step import Entry, Sampling, pack_step, unpack_step
 from warpnet.core.tensor import Tensor
 from warpnet.errors import NumericError
+from warpnet.models.builder import Builder
 from warpnet.models.decoder import DecoderNetwork, add_to_stream, read_stream
 from warpnet.models.layers import Projection
-from warpnet.models.quantizing import QuantizingBuilder, Unread
+from warpnet.models.quantizing import PackedBuilder, QuantizingBuilder, Unread
 
 Passages = Callable[[], Sequence[Sequence[int]]]
 """Gives the token ids of some texts, or nothing if there is no tokenizer."""
 
+_CORRECTION = "lm_head.correction"
 _PASSAGE_TOKENS = 320
 _GENERATED_SEQUENCES = 32  # of one page each
 _FLOOR = 0.01  # of the mean importance: a channel that the text left quiet may not always be
 
 
-def quantize_blocks(network: DecoderNetwork, build: QuantizingBuilder, passages: Passages) -> DecoderNetwork:
-    """`network`, whose blocks' matrices are `Unread`, with them quantised."""
-    if build.bits == 8:
+def complete(network: DecoderNetwork, build: PackedBuilder, passages: Passages) -> DecoderNetwork:
+    """What `build` gave, ready to run: with any `Unread` matrices quantised, and its head corrected if need be."""
+    corrects = network.has_head and network.final_norm.kind == "layer"
+    if not isinstance(build, QuantizingBuilder):
+        return replace(network, head_correction=build.tensor(_CORRECTION, network.vocab_size)) if corrects else network
+    if build.bits == 8 and not corrects:
         return _uncalibrated(network)
     most = min(_PASSAGE_TOKENS, network.max_tokens)
     sequences = [[token for token in ids if token < network.vocab_size][:most] for ids in passages()]
-    return _calibrated(network, build.backend, list(filter(None, sequences)) or _generated(network, build))
+    sequences = list(filter(None, sequences)) or _generated(network, build)
+    network = _uncalibrated(network) if build.bits == 8 else _calibrated(network, build.backend, sequences)
+    return _corrected(network, build, sequences[:2]) if corrects else network
+
+
+def _corrected(network: DecoderNetwork, build: QuantizingBuilder, sequences: list[list[int]]) -> DecoderNetwork:
+    """`network` with what its head's rounding takes from the logits of the mean hidden state added back.
+
+    A few channels of GPT-2's last state are hundreds of times the others at every token, and magnify that rounding.
+    """
+    assert network.vocabulary_head
+    hidden = network.encode(_batch(network, build.backend, sequences))
+    mean = ops.Pool(hidden, Sequences(1), ("mean",)).run().to(dtype=build.dtype)
+    heads = Builder.joined(build, build.tables[-1]), network.vocabulary_head
+    exact, rough = (Project(mean, head, dtype="float32").run().numpy()[0] for head in heads)
+    if not np.isfinite([exact, rough]).all():
+        raise NumericError(
+            f"while calibrating, the logits are not finite in {build.dtype}; "
+            "use a dtype with a wider range, or check the weights"
+        )
+    correction = build.stored[_CORRECTION] = exact - rough
+    return replace(network, head_correction=build.upload(_CORRECTION, correction))
+
+
+def _batch(network: DecoderNetwork, backend: Backend, sequences: list[list[int]]) -> Batch:
+    ids, lengths = np.concatenate(sequences), list(map(len, sequences))
+    capacity, packed = pack(ids, lengths, padded=False, positions=network.positions(ids, lengths))
+    return unpack(capacity, backend.upload(packed))
 
 
 def _uncalibrated(network: DecoderNetwork) -> DecoderNetwork:
@@ -49,9 +82,7 @@ def _uncalibrated(network: DecoderNetwork) -> DecoderNetwork:
 
 
 def _calibrated(network: DecoderNetwork, backend: Backend, sequences: list[list[int]]) -> DecoderNetwork:
-    ids, lengths = np.concatenate(sequences), list(map(len, sequences))
-    capacity, packed = pack(ids, lengths, padded=False, positions=network.positions(ids, lengths))
-    batch = unpack(capacity, backend.upload(packed))
+    batch = _batch(network, backend, sequences)
     stream, blocks = network.embed(batch.ids, batch.positions), []
     for block in network.blocks:
         qkv, x = _reading(block.qkv, stream, block.attention_norm)
@@ -92,10 +123,10 @@ def _fit(layer: Projection, x: Tensor) -> tuple[Projection, Projection]:
 
 
 def _generated(network: DecoderNetwork, build: QuantizingBuilder) -> list[list[int]]:
-    """What a roughly quantised copy samples after random first tokens. If it cannot generate, all are random."""
+    """What a rough 4-bit copy samples after random first tokens. For 8 bits or with no head, all are random."""
     backend, count, length = build.backend, _GENERATED_SEQUENCES, min(PAGE_TOKENS, network.max_tokens)
     ids = np.random.default_rng(0).integers(network.vocab_size, size=(count, length))
-    if network.has_head:
+    if network.has_head and build.bits == 4:
         rough, offset = _uncalibrated(network), network.position_offset(length)
         stored = backend.reserve((count, network.layers, 2, PAGE_TOKENS, network.heads.widths[1]), build.dtype)
         stored.commit(stored.tensor.nbytes)

@@ -70,6 +70,8 @@ class DecoderNetwork:
     short_tokens: int | None = None
     """As `rope.Rope`'s."""
     quantize: str | None = None
+    head_correction: Tensor | None = None
+    """Added to the logits of a quantised head."""
     stored: Mapping[str, Tensor | Array] = field(default_factory=dict, repr=False, compare=False)
     """What a save of a quantised network writes, by name."""
 
@@ -156,4 +158,4 @@ class DecoderNetwork:
     def _logits(self, stream: Tensor) -> Tensor:
         if self.vocabulary_head is None:
             raise UnsupportedError("this checkpoint has no language-model head (lm_head.weight); use it with embed")
-        return Project(stream, self.vocabulary_head, norm=self.final_norm, dtype="float32").run()
+        return Project(stream, self.vocabulary_head, self.head_correction, norm=self.final_norm, dtype="float32").run()

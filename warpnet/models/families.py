@@ -1,8 +1,10 @@
 """Chooses a family by `model_type`, since a checkpoint's `architectures` may name a head that it lacks."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
 from dataclasses import replace
-from typing import NamedTuple
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
 
 from warpnet.checkpoint import Checkpoint, Config
 from warpnet.checkpoint.saved import is_saved, saved_format
@@ -10,18 +12,19 @@ from warpnet.core import dtypes
 from warpnet.core.backend import Backend
 from warpnet.core.operands import FORMATS
 from warpnet.errors import UnsupportedError
-from warpnet.models import bert, gpt2, llama, modernbert, vit
 from warpnet.models.builder import Builder
-from warpnet.models.calibration import Passages, quantize_blocks
 from warpnet.models.decoder import DecoderNetwork
 from warpnet.models.networks import ImageNetwork, TextNetwork
-from warpnet.models.quantizing import PackedBuilder, QuantizingBuilder
+
+if TYPE_CHECKING:
+    from warpnet.models.calibration import Passages
 
 Network = TextNetwork | ImageNetwork | DecoderNetwork
 
 
 class _Family(NamedTuple):
-    build: Callable[[Builder], Network]
+    build: str
+    """A function from a `Builder` to a network, after its module, which is imported only if it is needed."""
     prefix: str
     """What a checkpoint with a head puts before the body's names."""
     other_heads: tuple[str, ...]
@@ -29,19 +32,19 @@ class _Family(NamedTuple):
     decoder: bool = False
 
 
-_ROBERTA = _Family(bert.roberta, "roberta.", ("lm_head.",))
-_LLAMA = _Family(llama.llama, "model.", (), decoder=True)
+_ROBERTA = _Family("bert.roberta", "roberta.", ("lm_head.",))
+_LLAMA = _Family("llama.llama", "model.", (), decoder=True)
 _FAMILIES = {
-    "bert": _Family(bert.bert, "bert.", ("cls.",)),
+    "bert": _Family("bert.bert", "bert.", ("cls.",)),
     "camembert": _ROBERTA,
-    "distilbert": _Family(bert.distilbert, "distilbert.", ("vocab_", "pre_classifier.")),
-    "gpt2": _Family(gpt2.gpt2, "transformer.", ("multiple_choice_head.",), decoder=True),
-    "modernbert": _Family(modernbert.modernbert, "model.", ("head.", "decoder.")),
-    "mpnet": _Family(bert.mpnet, "mpnet.", ("lm_head.",)),
+    "distilbert": _Family("bert.distilbert", "distilbert.", ("vocab_", "pre_classifier.")),
+    "gpt2": _Family("gpt2.gpt2", "transformer.", ("multiple_choice_head.",), decoder=True),
+    "modernbert": _Family("modernbert.modernbert", "model.", ("head.", "decoder.")),
+    "mpnet": _Family("bert.mpnet", "mpnet.", ("lm_head.",)),
     "roberta": _ROBERTA,
-    "vit": _Family(vit.vit, "vit.", ("decoder.",)),
+    "vit": _Family("vit.vit", "vit.", ("decoder.",)),
     "xlm-roberta": _ROBERTA,
-    **dict.fromkeys(llama.VARIANTS, _LLAMA),
+    **dict.fromkeys(("llama", "mistral", "phi3", "qwen2", "qwen3"), _LLAMA),
 }
 _COMMON_HEADS = ("pooler.", "qa_outputs.")
 
@@ -49,7 +52,7 @@ _COMMON_HEADS = ("pooler.", "qa_outputs.")
 def load_network(
     checkpoint: Checkpoint, backend: Backend, dtype: str, quantize: str | None = None, passages: Passages = tuple
 ) -> Network:
-    """The checkpoint's network, with its weights on `backend` in `dtype`. 4-bit ones are calibrated on `passages`."""
+    """The checkpoint's network, with its weights on `backend` in `dtype`. Quantising calibrates on `passages`."""
     config = checkpoint.config
     check_supported(config, quantize)
     family, saved = _FAMILIES[config.text("model_type")], saved_format(checkpoint)
@@ -59,15 +62,23 @@ def load_network(
         )
     weights = checkpoint.weights((family.prefix, "model."))
     form, basics = saved or quantize, (config, weights, backend, dtypes.resolve(dtype, dtypes.FLOATS))
-    build = (PackedBuilder if saved else QuantizingBuilder)(*basics, FORMATS[form]) if form else Builder(*basics)
-    network = family.build(build)
+    packed = None
+    if form:
+        from warpnet.models.quantizing import PackedBuilder, QuantizingBuilder
+
+        packed = (PackedBuilder if saved else QuantizingBuilder)(*basics, FORMATS[form])
+    module, function = family.build.split(".")
+    network: Network = getattr(import_module(f"warpnet.models.{module}"), function)(packed or Builder(*basics))
     weights.ignore(*_COMMON_HEADS, *family.other_heads)
     if network.head is None:
         weights.ignore("classifier.", *(["score."] if family.decoder else []))
+    if packed and isinstance(network, DecoderNetwork):
+        from warpnet.models.calibration import complete
+
+        if not saved:
+            weights.finish()  # before the long part
+        network = replace(complete(network, packed, passages), quantize=form, stored=packed.stored)
     weights.finish()
-    if isinstance(build, PackedBuilder) and isinstance(network, DecoderNetwork):
-        network = quantize_blocks(network, build, passages) if isinstance(build, QuantizingBuilder) else network
-        return replace(network, quantize=form, stored=build.stored)
     return network
 
 

@@ -43,9 +43,14 @@ class PackedBuilder(Builder):
 class QuantizingBuilder(PackedBuilder):
     """Quantises tables at once, and leaves the matrices of blocks `Unread`."""
 
+    tables: list[Mapping[str, Shape]] = field(default_factory=list)
+    """What each table was read from. A vocabulary head is the last."""
+
     def matrix(self, shapes: Mapping[str, Shape], *, transposed: bool = False, table: bool = False) -> Matrix:
         for name, shape in shapes.items():
             self.weights.claim(name, shape)
+        if table:
+            self.tables.append(shapes)
         unread = Unread(self, shapes, transposed, _TABLE_BITS if table else self.bits)
         return unread.quantized(unread.read()) if table else unread
 
