@@ -85,6 +85,11 @@ def test_results(vit):
     assert [len(row) for row in vit.classify([RGB, RGB], top_k=2)] == [2, 2]
 
 
+class OnADevice:
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("copy it first")
+
+
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
@@ -97,8 +102,9 @@ def test_results(vit):
         (np.zeros((0, 8, 3), np.uint8), "shape"),
         (RGB / 127.5 - 1, "only `forward` takes normalised"),
         (np.full((8, 8), np.nan), "nan"),
+        (OnADevice(), "on the host: copy it first"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_image_is_named(vit, bad, message):
     with pytest.raises(wn.WarpNetError, match=f"input 1 .*{message}") as caught:

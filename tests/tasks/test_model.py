@@ -23,11 +23,18 @@ def test_forms_of_token_ids(bert):
     expected = bert.embed(["the cat", "sat query"])
     arrays = [np.array(IDS, dtype) for dtype in (np.int64, np.int32, np.uint8, ">i4")]
     mixed = [IDS[0], np.array(IDS[1], np.uint64)]
-    for inputs in (IDS, *arrays, np.asfortranarray(IDS), wn.tensor(IDS), mixed, map(tuple, IDS)):
+    for inputs in (IDS, *arrays, np.asfortranarray(IDS), wn.tensor(IDS), mixed, map(tuple, IDS), map(wn.tensor, IDS)):
         assert_allclose(bert.embed(inputs), expected, atol=1e-5)
     for one in (IDS[0], tuple(IDS[0]), arrays[0][0], list(arrays[0][0]), "the cat"):
         assert bert.embed(one).shape == (64,)
         assert_allclose(bert.embed(one), expected[0], atol=1e-5)
+
+
+def test_only_a_tokenizers_padding_is_refused(bert, load):
+    assert bert.embed([[0, 0], [2, 0], [5, 3, 0], [2, 0, 3]]).shape == (4, 64)
+    assert bert.forward([2, 5, 3, 0]).shape == (4, 64)
+    with pytest.raises(wn.InputError, match=r"input 1 ends in padding \(id 1\)"):
+        load(base="roberta").logits([[0, 9, 1, 2], [0, 9, 2, 1]])
 
 
 def test_forms_of_texts(bert):
@@ -91,7 +98,10 @@ def test_forward_takes_a_text(bert):
         (["a", b"b"], 1, "not a text"),
         ([None, "a"], 0, "None"),
         ([b"a"], 0, "b'a'"),
+        ([bytearray(b"\n")], 0, "bytearray"),
         ([("a", "b")], 0, "not a text"),
+        ([2, 5, 3, 0], 0, "ends in padding"),
+        (np.array([[2, 5, 6, 3], [2, 3, 0, 0]]), 1, "ends in padding"),
     ],
 )
 def test_a_bad_input_is_named_and_the_next_call_works(bert, inputs, index, message):
@@ -114,6 +124,7 @@ def test_a_bad_input_is_named_and_the_next_call_works(bert, inputs, index, messa
         (lambda model: model.embed("a", dimensions=2.0), "dimensions must be an integer"),
         (lambda model: model.embed("a", normalize="no"), "normalize"),
         (lambda model: model.embed("a", prompt=1), "prompt"),
+        (lambda model: model.classify("a", progress="no"), "progress"),
         (lambda model: model.embed("a", max_length=41), "max_length"),
         (lambda model: model.embed("a", max_length=2), "max_length"),
         (lambda model: model.embed([1] * 9, max_length=8), "9 token ids"),

@@ -42,6 +42,16 @@ def test_embed_in_float16_on_the_gpu():
     assert np.vecdot(model.embed(texts * 300), np.tile(expected, (300, 1))).min() >= 0.9999
 
 
+@pytest.mark.parametrize("name", [MINILM, "cross-encoder/ms-marco-MiniLM-L6-v2"])
+def test_a_short_name_finds_its_owner_unless_it_is_a_folder(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    short = name.partition("/")[2]
+    assert wn.load(short, "cpu").name == name
+    Path(short).mkdir()
+    with pytest.raises(wn.WarpNetError, match=r"has no config\.json"):
+        wn.load(short, "cpu")
+
+
 def test_rerank():
     model = wn.load(name := "cross-encoder/ms-marco-MiniLM-L6-v2", "cpu")
     for case in cases(name):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -33,6 +34,12 @@ from warpnet.tasks.vocabulary import load_tokenizer
 if TYPE_CHECKING:
     from warpnet.tasks.generator import Generator
 
+# sentence-transformers lets users leave out these owners.
+_OWNERS = {
+    "sentence-transformers": r"(all|paraphrase|multi-qa|msmarco|distiluse)-[\w.-]+|LaBSE",
+    "cross-encoder": r"ms-marco-[\w.-]+",
+}
+
 
 class _Recipe(NamedTuple):
     """The arguments of `load` that give the same model in another process."""
@@ -61,6 +68,7 @@ def load(
         raise UnsupportedError(f"quantize={quantize!r:.60} is not supported; use 'int8', 'int4' or None")
     asked = None if dtype is None else dtypes.resolve(dtype, dtypes.FLOATS)
     backend = get_backend(device)
+    name_or_folder = _with_owner(name_or_folder)
     checkpoint = Checkpoint.open(name_or_folder, revision, vet=partial(check_supported, quantize=quantize))
     if os.path.isdir(os.path.expanduser(name_or_folder)):
         recipe = _Recipe(str(checkpoint.folder), device, asked, quantize, None)
@@ -259,6 +267,8 @@ class Model(Generating):
         return f"Model({self.name!r}, device={self.device!r}, dtype={self.dtype!r}{form})"
 
     def _run(self, inputs: Any, request: Request) -> Result:
+        if request.progress is not None:
+            flag("progress", request.progress)
         result = self._engine.run(inputs, request)
         if result.cut:
             warnings.warn(TruncationWarning(result.cut, request.max_length or self.max_length), stacklevel=3)
@@ -313,6 +323,12 @@ def parts_of(model: Model) -> Parts:
 def load_again(model: Model, device: str) -> Model:
     """Another model, from the folder that this one was read from."""
     return Model(model._recipe._replace(device=device), model._checkpoint, get_backend(device))
+
+
+def _with_owner(name: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    if isinstance(name, str) and "/" not in name and not os.path.exists(name):
+        return next((f"{owner}/{name}" for owner, names in _OWNERS.items() if re.fullmatch(names, name)), name)
+    return name
 
 
 def _passages(layout: Layout) -> list[list[int]]:

@@ -137,7 +137,10 @@ def _upright(pillow: Any, index: int, source: Any) -> Any:
     if not hasattr(source, "__array__"):
         reason = f"is {source!r:.60}, not an image; pass a path, bytes, a Pillow image or an array"
         raise blame(InputTypeError, index, reason)
-    array = np.asarray(source)
+    try:
+        array = np.asarray(source)
+    except (TypeError, RuntimeError) as error:
+        raise blame(InputTypeError, index, f"cannot be read as an array on the host: {error!s:.200}") from error
     if array.ndim == 3 and array.shape[2] not in _CHANNELS and array.shape[0] in _CHANNELS:
         array = array.transpose(1, 2, 0)
     if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in _CHANNELS)):

@@ -4,7 +4,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ def read_ids(sequences: Sequence[Any] | Array, vocab_size: int, max_length: int)
     if isinstance(sequences, np.ndarray) and sequences.ndim == 2 and sequences.dtype.kind in "iu":
         ids, lengths = sequences.reshape(-1), [sequences.shape[1]] * len(sequences)
     else:
-        ids, lengths = _concatenate(sequences), list(map(len, sequences))
+        ids, lengths = _concatenate(sequences)
     if 0 in lengths:
         raise blame(InputError, lengths.index(0), "has no token ids; leave out empty sequences")
     if (longest := max(lengths)) > max_length:
@@ -28,6 +28,26 @@ def read_ids(sequences: Sequence[Any] | Array, vocab_size: int, max_length: int)
         sequence, reason = find_stray(ids, lengths, vocab_size)
         raise blame(InputError, sequence, f"{reason}; use this model's tokenizer")
     return ids, lengths
+
+
+class Marks(NamedTuple):
+    """The ids that a tokenizer puts before a text and after it, and pads with."""
+
+    opening: int
+    closing: int
+    padding: int
+
+
+def refuse_padding(ids: Array, lengths: list[int], marks: Marks) -> None:
+    """Refuse a tokenizer's padded output. It comes without its mask, so the padding would change the result."""
+    if len(lengths) == 1 and ids.item(-1) != marks.padding:
+        return
+    ends = np.fromiter(accumulate(lengths), np.intp, len(lengths))
+    for index in (ids[ends - 1] == marks.padding).nonzero()[0].tolist():
+        row = ids[ends[index] - lengths[index] : ends[index]]
+        if row[0] == marks.opening and row[row != marks.padding][-1] == marks.closing:
+            reason = f"ends in padding (id {marks.padding}), which would be attended to; tokenise without padding"
+            raise blame(InputError, index, reason)
 
 
 def in_range(ids: Array, count: int) -> bool:
@@ -44,15 +64,16 @@ def find_stray(ids: Array, lengths: list[int], count: int) -> tuple[int, str]:
     return sequence, f"has token id {ids[place]} at position {position}, outside the model's 0 to {count - 1}"
 
 
-def _concatenate(sequences: Sequence[Any] | Array) -> Array:
+def _concatenate(sequences: Sequence[Any] | Array) -> tuple[Array, list[int]]:
     try:
         ids = array("I")
         for sequence in sequences:
             ids.fromlist(sequence)
-        return np.frombuffer(ids, np.uint32)
+        return np.frombuffer(ids, np.uint32), list(map(len, sequences))
     except (TypeError, OverflowError):
         rows = [_as_array(index, sequence) for index, sequence in enumerate(sequences)]
-        return rows[0] if len(rows) == 1 else np.concatenate(rows, dtype=np.int64, casting="unsafe")
+        joined = rows[0] if len(rows) == 1 else np.concatenate(rows, dtype=np.int64, casting="unsafe")
+        return joined, list(map(len, rows))
 
 
 def _as_array(index: int, sequence: Any) -> Array:
@@ -60,7 +81,7 @@ def _as_array(index: int, sequence: Any) -> Array:
         row = np.asarray(sequence)
     except (ValueError, TypeError, RuntimeError):
         row = np.empty(())
-    if row.ndim != 1 or (row.size and row.dtype.kind not in "iu"):
+    if row.ndim != 1 or (row.size and row.dtype.kind not in "iu") or isinstance(sequence, bytearray | memoryview):
         reason = f"is {sequence!r:.60}, which is not a sequence of integer token ids; pass all texts or all token ids"
         raise blame(InputTypeError, index, reason)
     return row

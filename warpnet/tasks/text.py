@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from warpnet.checkpoint import Config
 from warpnet.core.backend import Backend
 from warpnet.core.batch import Capacity, pack, unpack
 from warpnet.core.dtypes import Array
@@ -18,7 +19,7 @@ from warpnet.tasks.engine import Outputs, Request, Result, collection
 from warpnet.tasks.faults import blame
 from warpnet.tasks.layout import Layout, optional_config
 from warpnet.tasks.pipeline import Job, Pipeline
-from warpnet.tasks.sequences import find_stray, in_range, read_ids
+from warpnet.tasks.sequences import Marks, find_stray, in_range, read_ids, refuse_padding
 from warpnet.tasks.tokenizer import Encoded, Encoding, Text, Tokenizer, join
 from warpnet.tasks.vocabulary import load_tokenizer, no_tokenizer
 
@@ -52,6 +53,8 @@ class TextEngine:
         self.positions = network.max_tokens
         fields = settings.texts("model_input_names")
         self._reads_types = network.type_vocab_size > 1 and (not fields or "token_type_ids" in fields)
+        marked = self.tokenizer if isinstance(network, TextNetwork) else None
+        self._marks = marked and _marks(marked, settings, self._checkpoint.config)
         self._network, self._vocab_size, self._backend = network, network.vocab_size, backend
         self._pipeline = Pipeline(backend, partial(_forward, network, outputs), dtype)
         self._budget = self._pipeline.budget
@@ -91,6 +94,8 @@ class TextEngine:
 
     def _run_ids(self, sequences: Sequence[Any] | Array, request: Request) -> Array:
         ids, lengths = read_ids(sequences, self._vocab_size, request.max_length or self.positions)
+        if self._marks:
+            refuse_padding(ids, lengths, self._marks)
         if self._is_one_batch(lengths, request):
             return self._pipeline.run(*self._pack(ids, lengths, None, request.output, 0), len(lengths))
         rows = np.split(ids, np.cumsum(lengths[:-1], dtype=np.intp))
@@ -179,6 +184,16 @@ class TextEngine:
         if max_length <= (specials := self.tokenizer.most_special_tokens):
             raise InputError(f"max_length {max_length} leaves no room beside {specials} special tokens; raise it")
         return self.tokenizer
+
+
+def _marks(tokenizer: Tokenizer, settings: Config, config: Config) -> Marks | None:
+    """None unless special tokens enclose every text, since padding cannot be told from text otherwise."""
+    named, enclosing = settings.values.get("pad_token"), tokenizer.ids("", special_tokens=True)
+    named = named.get("content") if isinstance(named, dict) else named
+    padding = tokenizer.token_id(named) if isinstance(named, str) else config.values.get("pad_token_id")
+    if len(enclosing) != 2 or not isinstance(padding, int) or padding in enclosing:
+        return None
+    return Marks(enclosing[0], enclosing[1], padding)
 
 
 def _without_final_padding(ids: Array, lengths: list[int], network: DecoderNetwork) -> tuple[Array, list[int]]:
