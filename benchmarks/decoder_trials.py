@@ -1,7 +1,9 @@
 """Loads and times a decoder in a fresh process, which never imports PyTorch, while this one watches GPU memory."""
 
 import json
+import math
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -33,13 +35,13 @@ def prepare(setup: Setup, shape: Decoder) -> str:
 
 
 @contextmanager
-def _free_memory() -> Iterator[list[int]]:
-    """The card's free bytes before, during and after the block, as the driver counts them."""
-    readings, done = [torch.cuda.mem_get_info()[0]], threading.Event()
+def _free_memory() -> Iterator[dict[float, int]]:
+    """The card's free bytes before, during and after the block, as the driver counts them, by `time.monotonic`."""
+    readings, done = {time.monotonic(): torch.cuda.mem_get_info()[0]}, threading.Event()
 
     def poll() -> None:
         while not done.wait(_POLL_S):
-            readings.append(torch.cuda.mem_get_info()[0])
+            readings[time.monotonic()] = torch.cuda.mem_get_info()[0]
 
     thread = threading.Thread(target=poll)
     thread.start()
@@ -48,7 +50,7 @@ def _free_memory() -> Iterator[list[int]]:
     finally:
         done.set()
         thread.join()
-        readings.append(torch.cuda.mem_get_info()[0])
+        readings[time.monotonic()] = torch.cuda.mem_get_info()[0]
 
 
 @cache
@@ -64,11 +66,13 @@ def _attempt(
     except Exception as error:
         return error
     weights = sum(path.stat().st_size for path in (setup.decoders / shape.name).glob("*.safetensors"))
-    return {**found, "gpu_mb": (max(free) - min(free)) / 1e6, "weights_mb": weights / 1e6}
+    used = {when: (max(free.values()) - left) / 1e6 for when, left in free.items()}
+    first_mb = max(mb for when, mb in used.items() if when <= found["workloads"][0].get("first_ended", math.inf))
+    return {**found, "gpu_mb": max(used.values()), "first_call_gpu_mb": first_mb, "weights_mb": weights / 1e6}
 
 
 def trial(setup: Setup, shape: Decoder, workloads: tuple[Workload, ...], quantize: str = "") -> dict[str, Any]:
-    """What `benchmarks.generating` found, with the peak GPU memory and the size of the checkpoint."""
+    """What `benchmarks.generating` found, the checkpoint's size, and peak GPU memory in all and to the first reply."""
     if isinstance(found := _attempt(setup, shape, workloads, quantize), Exception):
         raise found
     return found

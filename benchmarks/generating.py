@@ -24,6 +24,7 @@ class Run(NamedTuple):
     first_token_seconds: float
     step_seconds: float
     call_seconds: float
+    ended: float  # by `time.monotonic`, which is the same in every process
 
 
 def generate(model: Any, prompts: list[list[int]], new_tokens: int) -> Run:
@@ -36,19 +37,36 @@ def generate(model: Any, prompts: list[list[int]], new_tokens: int) -> Run:
         raise RuntimeError("a reply ended early or found its prompt in the cache, so its time would flatter it")
     last = replies[-1]
     step = (last.seconds - last.first_token_seconds) / max(new_tokens - 1, 1)
-    return Run([reply.prompt_ids + reply.token_ids for reply in replies], last.first_token_seconds, step, seconds)
+    return Run(
+        [reply.prompt_ids + reply.token_ids for reply in replies],
+        last.first_token_seconds,
+        step,
+        seconds,
+        time.monotonic(),
+    )
 
 
 def _measure(model: Any, vocabulary: int, work: Workload, random: np.random.Generator) -> dict[str, Any]:
     prompts = random.integers(vocabulary, size=(work.warm_ups + work.calls, work.sequences, work.prompt)).tolist()
     try:
-        runs = [generate(model, batch, work.reply) for batch in prompts][work.warm_ups :]
+        runs = [generate(model, batch, work.reply) for batch in prompts]
     except Exception as error:
         traceback.print_exc(limit=-3)
         return {"error": f"{type(error).__name__}: {error}"[:300]}
-    times = {field: median(getattr(run, field) for run in runs) for field in Run._fields[1:]}
+    first_ended, runs = runs[0].ended, runs[work.warm_ups :]
+    times = {field: median(getattr(run, field) for run in runs) for field in Run._fields[1:-1]}
     checked = runs if work.reply == 1 else runs[-1:]  # one token alone would prove little
-    return {**times, "sequences": [sequence for run in checked for sequence in run.sequences]}
+    return {
+        **times,
+        "first_ended": first_ended,
+        "sequences": [sequence for run in checked for sequence in run.sequences],
+    }
+
+
+def _shortfalls(model: Any, sequence: list[int], prompt: int) -> list[float]:
+    """How many deviations each token of a reply is below the best of `forward`, which runs other kernels."""
+    logits = model.forward(sequence[:-1]).numpy()[prompt - 1 :]
+    return ((logits.max(1) - logits[np.arange(len(logits)), sequence[prompt:]]) / logits.std(1)).tolist()
 
 
 def main(folder: str, device: str, vocabulary: str, workloads: str, quantize: str = "") -> None:
@@ -60,6 +78,10 @@ def main(folder: str, device: str, vocabulary: str, workloads: str, quantize: st
     found: dict[str, Any] = {"start_seconds": started - began, "load_seconds": time.perf_counter() - started}
     found["load_peak_mb"], random = peak_mb(), np.random.default_rng(0)
     found["workloads"] = [_measure(model, int(vocabulary), Workload(*work), random) for work in json.loads(workloads)]
+    if quantize:
+        for work, result in zip(json.loads(workloads), found["workloads"], strict=True):
+            if "error" not in result and Workload(*work).reply > 1:
+                result["own_shortfalls"] = _shortfalls(model, result["sequences"][-1], Workload(*work).prompt)
     cache_bytes = model._require_generator().counters().cache_bytes
     print(json.dumps({**found, "peak_mb": peak_mb(), "cache_mb": cache_bytes / 1e6}))
 

@@ -140,12 +140,12 @@ async def _settled_mb(port: int, faults: Counter[str]) -> float:
 
 
 async def run(port: int, encoder: Any, decoder: Any, vocabulary: int, count: int) -> Outcome:
-    """A quarter of `count` requests to warm the server, then `count` between two readings of its memory."""
+    """`count` requests, in which a GPU records its graphs; then as many again between two readings of its memory."""
     random, faults = np.random.default_rng(0), Counter[str]()
     pools = {"good": list(_good(encoder, decoder, vocabulary, random)), "bad": _bad(vocabulary), "left": _abandoned()}
     readings = []
-    for size in (count // 4, count):
-        kinds = Counter(good=size - 2 * (size // 20), bad=size // 20, left=size // 20)
+    kinds = Counter(good=count - 2 * (count // 20), bad=count // 20, left=count // 20)
+    for _ in range(2):
         asks = [pools[kind][random.integers(len(pools[kind]))] for kind in random.permutation(list(kinds.elements()))]
         began = time.perf_counter()
         await _send_all(port, asks, faults)

@@ -176,9 +176,9 @@ ONE_SEQUENCE = Workload(1, 128, 128, warm_ups=2, calls=3)
 _FIRST_TOKEN = Workload(1, 2048, 1, warm_ups=3, calls=5)
 _LONG_CONTEXT = Workload(1, 8192, 64, warm_ups=1, calls=3)
 QUANTIZED_WORKLOADS = (
+    _FIRST_TOKEN._replace(warm_ups=2, calls=3),  # first, since peak memory is read after the first call
     Workload(1, 128, 48, warm_ups=1, calls=2),
     Workload(16, 128, 48, warm_ups=1, calls=2),
-    _FIRST_TOKEN._replace(warm_ups=2, calls=3),
 )
 DECODER_WORKLOADS = {
     _LLAMA_1B: (Workload(64, 128, 128, warm_ups=2, calls=3), _FIRST_TOKEN, _LONG_CONTEXT),

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "api.h"
+#include "host_copy.h"
 #include "reservation.h"
 
 namespace py = pybind11;
@@ -209,6 +210,10 @@ PYBIND11_MODULE(_kernels, module) {
     OnDevice scope(device);
     Queue queue(reinterpret_cast<cudaStream_t>(stream));
     enqueue(launches, &queue);
+  });
+  module.def("copy_on_host", [](uintptr_t to, uintptr_t from, size_t bytes) {
+    py::gil_scoped_release released;
+    copy_on_host(reinterpret_cast<char*>(to), reinterpret_cast<const char*>(from), bytes);
   });
   py::class_<Graph>(module, "Graph")
       .def(py::init<int, const Launches&, bool>())

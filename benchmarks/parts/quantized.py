@@ -3,14 +3,17 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from benchmarks import accuracy, decoder_trials, shapes, stock_decoder
 from benchmarks.cases import WARPNET, Case, Figures, Setup, compare
 from benchmarks.shapes import Workload
 
 _PLAIN = "bfloat16"
-# Random weights quantise far worse than trained ones, so this only tells a working model from a broken one: a token
-# picked at random is over four deviations below the best. `benchmarks.faithfulness` measures quality.
-_MEAN_SHORTFALL = {"int8": 0.25, "int4": 1.5}
+# A deep network of random weights amplifies every error: in NumPy too, int4 leaves its tokens over half as far below
+# the best as tokens picked at random, which are 4.4 deviations below. So these limits catch only a broken model, and
+# replies are also held closely to the quantised model's own `forward`. `benchmarks.faithfulness` measures quality.
+_MEAN_SHORTFALL = {"int8": 0.25, "int4": 3.3}
 
 
 def cases(setup: Setup) -> list[Case]:
@@ -39,6 +42,7 @@ def _speed(setup: Setup, name: str, work: Workload) -> Figures:
         raise accuracy.WrongAnswerError(f"{name}'s tokens are {mean:.2f} deviations below the best, on average")
     if work.reply == 1:
         return compare("ms", {WARPNET: 1000 * ours["first_token_seconds"], _PLAIN: 1000 * plain["first_token_seconds"]})
+    accuracy.check_greedy(name, np.array(ours["own_shortfalls"]))
     times = {WARPNET: 1000 * ours["step_seconds"], _PLAIN: 1000 * plain["step_seconds"]}
     return compare("ms a step", times, f"{work.sequences / ours['step_seconds']:,.0f} tokens/s")
 
@@ -48,4 +52,6 @@ def _loading(setup: Setup, name: str) -> Figures:
 
 
 def _memory(setup: Setup, name: str) -> Figures:
-    return compare("MB", {WARPNET: _trial(setup, name)["gpu_mb"], _PLAIN: _trial(setup)["gpu_mb"]})
+    ours, plain = _trial(setup, name), _trial(setup)
+    note = f"loading and one prompt of 2,048 tokens; {ours['gpu_mb']:,.0f} once all these rows' prompts are cached"
+    return compare("MB", {WARPNET: ours["first_call_gpu_mb"], _PLAIN: plain["first_call_gpu_mb"]}, note)

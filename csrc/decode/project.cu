@@ -59,7 +59,6 @@ DEVICE void feed(const ProjectParams& p, const Layout& layout, const Share& shar
   const uint64_t policy = l2_policy(p.evict_first);
   const int64_t row_bytes = 2ll * p.k;
   StageCursor cursor;
-  LaggedArrivals arrivals;
   for (int column = share.begin; column < share.end; column += p.tile_columns) {
     const int columns = min(p.tile_columns, share.end - column);
     for (int k = 0; k < p.k; k += p.chunk, cursor.advance(p.stages)) {
@@ -81,10 +80,10 @@ DEVICE void feed(const ProjectParams& p, const Layout& layout, const Share& shar
           }
         }
       }
-      if (!kBulk) arrivals.started(full);
+      if (!kBulk) full.arrive_after_copies();
     }
   }
-  if (!kBulk) arrivals.finish();
+  if (!kBulk) copy_async_commit(), copy_async_wait<0>();  // a thread must outlive its copies
 }
 
 // A warp's sums for eight weight rows and 8 * kHalves rows of x. This and `feed` are all that know the weight's format.
@@ -199,7 +198,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kVectors, kHalves))
   if (threadIdx.x == 0) {
 #pragma unroll 1
     for (int stage = 0; stage < p.stages; ++stage)
-      share.full[stage].init(p.bulk ? 1 : 32), share.empty[stage].init(p.bulk ? kWarps : 32 * kWarps);
+      share.full[stage].init(p.bulk ? 1 : 32), share.empty[stage].init(32 * kWarps);
     publish_stage_barriers();
   }
   __syncthreads();
@@ -251,8 +250,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kVectors, kHalves))
           const int offset = 2 * kStep * step << part_shift;
           sums.add(weights + offset, has_weights, x_lane + 2 * k + offset, layout.x_pitch, p.m - lane / 4);
         }
-        __syncwarp();
-        if (live && (lane == 0 || !p.bulk)) share.empty[cursor.stage].arrive();
+        if (live) share.empty[cursor.stage].arrive();
       }
       // With two sets, one barrier for each tile is enough.
       float* set = reinterpret_cast<float*>(shared + Layout::kSums) + turn * p.m * kSumPitch;

@@ -18,6 +18,12 @@ struct StageBarrier {
 
   DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory"); }
 
+  // Arrives once this thread's copy_async calls so far have landed.
+  DEVICE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address) : "memory");
+    arrive();
+  }
+
   // Arrives, and holds the phase open until this many bytes of bulk copies have landed.
   DEVICE void expect([[maybe_unused]] int bytes) const {
 #if __CUDA_ARCH__ >= 900
@@ -41,7 +47,7 @@ struct StageBarrier {
 };
 
 // A place in the ring. Readers wait for `full` at this parity and the writer for `empty` at the other, so its first
-// lap passes freely.
+// lap passes freely. Every reading lane arrives for itself, since racecheck cannot follow one that speaks for its warp.
 struct StageCursor {
   int stage = 0;
   uint32_t parity = 0;
@@ -49,27 +55,6 @@ struct StageCursor {
   DEVICE void advance(int stages) {
     if (++stage == stages) stage = 0, parity ^= 1;
   }
-};
-
-// Signals stages that a thread fills by copy_async, each once the next is under way. An arrival made by the copies
-// themselves would come sooner, but racecheck cannot follow it.
-class LaggedArrivals {
- public:
-  DEVICE void started(StageBarrier full) {
-    copy_async_commit();
-    copy_async_wait<1>();
-    if (any_) last_.arrive();
-    last_ = full, any_ = true;
-  }
-
-  DEVICE void finish() const {
-    copy_async_wait<0>();
-    if (any_) last_.arrive();
-  }
-
- private:
-  StageBarrier last_{};
-  bool any_ = false;
 };
 
 // Makes initialised barriers visible to the copy engine.

@@ -61,7 +61,6 @@ DEVICE void feed(const ProjectParams& p, const Layout& layout, const Share& shar
   const uint64_t policy = l2_policy(p.evict_first);
   const int64_t band_bytes = Format::band_bytes(layout.tiles);
   StageCursor cursor;
-  LaggedArrivals arrivals;
   for (int unit = share.begin; unit < share.end; unit += layout.pass_units) {
     const int bands = min(layout.pass_units, share.end - unit) << p.gated;
     for (int tile = 0; tile < layout.tiles; tile += layout.chunk_tiles, cursor.advance(p.stages)) {
@@ -89,10 +88,10 @@ DEVICE void feed(const ProjectParams& p, const Layout& layout, const Share& shar
           copy(to + kHeaderBytes, from + Format::codes(tile), bytes - kHeaderBytes);
         }
       }
-      if (!kBulk) arrivals.started(full);
+      if (!kBulk) full.arrive_after_copies();
     }
   }
-  if (!kBulk) arrivals.finish();
+  if (!kBulk) copy_async_commit(), copy_async_wait<0>();  // a thread must outlive its copies
 }
 
 // Lane 4g + t's part of one tile of x: for rows 8h + g, the columns from 32j + 8t.
@@ -269,8 +268,7 @@ DEVICE void run_passes(const ProjectParams& p, const Layout& layout, const Share
         }
         x.refill();
       }
-      __syncwarp();
-      if (lane_index() == 0 || !p.bulk) share.empty[cursor.stage].arrive();
+      share.empty[cursor.stage].arrive();
     }
     finisher.finish(sums, reinterpret_cast<float*>(shared + Layout::kSums), warp);
   }
@@ -288,7 +286,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (threadIdx.x == 0) {
 #pragma unroll 1
     for (int stage = 0; stage < p.stages; ++stage)
-      share.full[stage].init(p.bulk ? 1 : 32), share.empty[stage].init(p.bulk ? kWarps : 32 * kWarps);
+      share.full[stage].init(p.bulk ? 1 : 32), share.empty[stage].init(32 * kWarps);
     publish_stage_barriers();
   }
   __syncthreads();

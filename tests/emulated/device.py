@@ -195,6 +195,10 @@ class EmulatedDevice:
     def _copy(self, to, source, nbytes, data):
         self.find(to, nbytes)[:] = self.find(source, nbytes) if data is None else np.frombuffer(data, np.uint8)
 
+    def stage(self, pinned, array):
+        assert array.flags.c_contiguous and array.nbytes <= pinned.nbytes
+        ctypes.memmove(pinned.ctypes.data, array.ctypes.data, array.nbytes)
+
     def launch(self, launches, stream):
         _check_names(launches)
         stream.work.append(partial(kernels.run, self.find, launches, dependent=False))

@@ -25,9 +25,9 @@ class Runner(Protocol):
     def submit(self, settings: Hashable, *arrays: Array, rows: int | None = None) -> Pending:
         """Start `function(settings, *tensors)` and keep the first `rows` rows of its output.
 
-        `arrays` must be contiguous, and may be reused as soon as this returns unless they are pinned. A GPU records
-        the function once for each distinct `settings` and set of shapes. It overlaps two submissions, so submit the
-        next batch before taking the result of the last. Dropping a `Pending` unread is harmless.
+        `arrays` must be contiguous, and may be reused as soon as this returns. A GPU records the function once for
+        each distinct `settings` and set of shapes. It overlaps two submissions, so submit the next batch before
+        taking the result of the last. Dropping a `Pending` unread is harmless.
         """
 
 

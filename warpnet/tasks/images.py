@@ -3,7 +3,7 @@
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import islice, pairwise
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,8 @@ _EXPECTED = "an image (a path, bytes, a Pillow image or an array) or a list of t
 def _forward(
     network: ImageNetwork, outputs: Outputs, affine: dict[str, tuple[Tensor, Tensor]], output: str, pixels: Tensor
 ) -> Tensor:
-    first_only = outputs[output] is network.head and pixels.shape[0] > 2  # else gathering costs what it saves
+    first_only = output in ("logits", "probabilities") and outputs["logits"] is network.head
+    first_only &= pixels.shape[0] > 2  # or gathering the class tokens would cost what it saves
     return outputs[output](*network.encode(pixels, *affine[pixels.dtype], first_only=first_only))
 
 
@@ -53,7 +54,7 @@ class ImageEngine:
             raise InputError("a prompt applies to texts, and this model takes images")
         images, single = _listed(inputs)
         count, jobs = len(images), self._jobs(images, request.output)
-        if len(self._batches(count)) == 1 and not request.progress:
+        if 0 < count <= self._batch_size and not request.progress:
             (job,) = jobs
             return Result(self._pipeline.run(job.settings, job.array, count), single)
         return Result(self._pipeline.gather(jobs, count, request.width, request.progress), single)
@@ -79,24 +80,18 @@ class ImageEngine:
 
     def _jobs(self, images: Sequence[Any] | Array, output: str) -> Generator[Job, None, None]:
         processor, size = self._processor, self._batch_size
-        batches = self._batches(len(images))
+        starts = range(0, len(images), size)
         if processor.is_ready(images, leading_axes=1) or all(map(processor.is_ready, images)):
-            for start, stop in batches:
-                yield self._job(start, images[start:stop], output)
+            for start in starts:
+                yield self._job(start, images[start : start + size], output)
         elif len(images) == 1:
             yield self._job(0, processor.prepare(0, images[0])[None], output)
         else:
             cores = threads.cores()
             prepared = threads.ahead(lambda item: processor.prepare(*item), enumerate(images), cores, size + cores)
             with closing(prepared):
-                for start, stop in batches:
-                    yield self._job(start, list(islice(prepared, stop - start)), output)
-
-    def _batches(self, count: int) -> list[tuple[int, int]]:
-        """Where each starts and stops. A GPU gets a small one first, to work on while the next is uploaded."""
-        size = self._batch_size
-        first = size // 4 if self._backend.replays_graphs and count > size // 2 > 1 else size
-        return list(pairwise([0, *range(first, count, size), count])) if count else []
+                for start in starts:
+                    yield self._job(start, list(islice(prepared, size)), output)
 
     def _job(self, start: int, images: Sequence[Array] | Array, output: str) -> Job:
         return Job(np.arange(start, start + len(images)), output, self._padded(images))

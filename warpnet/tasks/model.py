@@ -17,6 +17,7 @@ from warpnet.core import dtypes
 from warpnet.core.backend import Backend
 from warpnet.core.dtypes import Array
 from warpnet.core.operands import FORMATS
+from warpnet.core.ops import Softmax
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, InputTypeError, UnsupportedError
 from warpnet.models import DecoderNetwork, ImageNetwork, check_supported, default_dtype, load_network
@@ -39,6 +40,8 @@ _OWNERS = {
     "sentence-transformers": r"(all|paraphrase|multi-qa|msmarco|distiluse)-[\w.-]+|LaBSE",
     "cross-encoder": r"ms-marco-[\w.-]+",
 }
+
+_MANY_LABELS = 100  # from here on, the host would take longer over a softmax than a GPU's extra launch
 
 
 class _Recipe(NamedTuple):
@@ -105,6 +108,9 @@ class Model(Generating):
             outputs["logits"], self._labels = pooler, tuple(f"LABEL_{index}" for index in range(pooler.width))
         elif network.head is not None:
             outputs["logits"], self._labels = network.head, scores.distinct(network.head.labels)
+        if self._labels:
+            logits = outputs["logits"]
+            outputs["probabilities"] = lambda *hidden: Softmax(logits(*hidden)).run()
         self._engine = (
             ImageEngine(layout, network, outputs, backend, self._dtype)
             if isinstance(network, ImageNetwork)
@@ -240,8 +246,10 @@ class Model(Generating):
         request = self._logits_request("classify", progress, max_length)
         top_k = None if top_k is None else count("top_k", top_k)
         activation = scores.classify_activation(self._layout.transformer.config, request.width)
-        logits, single, *_ = self._run(inputs, request)
-        results = scores.ranked(logits, activation, self._labels, top_k)
+        if activation is scores.softmax and request.width >= _MANY_LABELS:
+            request, activation = request._replace(output="probabilities"), scores.identity
+        rows, single, *_ = self._run(inputs, request)
+        results = scores.ranked(rows, activation, self._labels, top_k)
         return results[0] if single else results
 
     def logits(self, inputs: Any, *, progress: bool | None = None, max_length: int | None = None) -> Array:

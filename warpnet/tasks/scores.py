@@ -15,7 +15,7 @@ Activation = Callable[[Array], Array]
 _FEW_LABELS = 16  # up to here, taking the largest again and again is quicker than sorting
 
 
-def _identity(logits: Array) -> Array:
+def identity(logits: Array) -> Array:
     return logits
 
 
@@ -24,14 +24,14 @@ def _sigmoid(logits: Array) -> Array:
     return result
 
 
-def _softmax(logits: Array) -> Array:
+def softmax(logits: Array) -> Array:
     logits -= logits.max(1, keepdims=True)
     np.exp(logits, logits)
     logits /= logits.sum(1, keepdims=True)
     return logits
 
 
-_ACTIVATIONS: dict[str, Activation] = {"Identity": _identity, "Sigmoid": _sigmoid, "Softmax": _softmax, "Tanh": np.tanh}
+_ACTIVATIONS: dict[str, Activation] = {"Identity": identity, "Sigmoid": _sigmoid, "Softmax": softmax, "Tanh": np.tanh}
 
 
 def rerank_activation(layout: Layout, labels: int) -> Activation:
@@ -44,15 +44,15 @@ def rerank_activation(layout: Layout, labels: int) -> Activation:
     ):
         if key in source:
             return _ACTIVATIONS[torch_class(source, key, list(_ACTIVATIONS), "Identity")]
-    return _sigmoid if labels == 1 else _identity
+    return _sigmoid if labels == 1 else identity
 
 
 def classify_activation(config: Config, labels: int) -> Activation:
     """The activation that transformers' classification pipelines choose."""
     problem = config.text("problem_type", "")
     if problem == "regression":
-        return _identity
-    return _sigmoid if problem == "multi_label_classification" or labels == 1 else _softmax
+        return identity
+    return _sigmoid if problem == "multi_label_classification" or labels == 1 else softmax
 
 
 def distinct(labels: Sequence[str]) -> tuple[str, ...]:

@@ -102,6 +102,10 @@ class Device:
         if nbytes:
             runtime.memcpyAsync(to, source, nbytes, runtime.memcpyDefault, stream.ptr)
 
+    def stage(self, pinned: Array, array: Array) -> None:
+        """Copy a contiguous array to the start of pinned memory, with several threads if it is large."""
+        self._kernels.copy_on_host(pinned.ctypes.data, array.ctypes.data, array.nbytes)
+
     def launch(self, launches: Sequence[Bound], stream: Any) -> None:
         self._kernels.launch(self.index, launches, stream.ptr)
 

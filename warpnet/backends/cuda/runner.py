@@ -46,9 +46,9 @@ class _Plan(NamedTuple):
 
 class _Graph(NamedTuple):
     launch: Callable[..., None]
-    inputs: list[Array]  # views of pinned memory, as is the output; none if the inputs are uploaded
+    inputs: list[Array]  # views of pinned memory, as is the output
     output: Array
-    uploads: list[int]  # to
+    uploads: list[int]  # where each input goes, unless the graph fetches them
     download: int | None  # from
     keep_alive: tuple[Buffer, _Plan]
 
@@ -133,7 +133,6 @@ class _Lane:
         self.workspace.make_room(arena.nbytes)
         memory = self.workspace.arena
         direct_in = 0 < in_bytes <= _DIRECT_BYTES and bool(launches) and _may_follow_upload(launches[0])
-        in_bytes *= direct_in  # the driver copies a large array from where it lies faster than NumPy would stage it
         if (needed := in_bytes + output._memory.nbytes) > self._pinned.nbytes:
             self._pinned = device.allocate_pinned(max(needed, 2 * self._pinned.nbytes))
         pinned, placed = self._pinned.ctypes.data, arena.at(memory.address)
@@ -147,7 +146,7 @@ class _Lane:
             bound.insert(0, ("copy", {"a": pinned, "out": memory.address, "count": in_bytes // 16}))
         return _Graph(
             device.graph(bound, plan.dependent),
-            [self._view(tensor, arena.offsets[tensor._memory]) for tensor in plan.inputs if direct_in],
+            [self._view(tensor, arena.offsets[tensor._memory]) for tensor in plan.inputs],
             self._view(output, address(output, {output._memory: in_bytes})),
             [address(tensor, placed) for tensor in plan.inputs if not direct_in],
             None if direct_out else address(output, placed),
@@ -183,13 +182,13 @@ class CudaRunner:
                     graph = lane.build(self._plans.get(key) or self._plan(key, settings, arrays))
                 _remember(lane.graphs, key, graph)
             lane.graphs.move_to_end(key)
-            for staged, array in zip(graph.inputs, arrays, strict=False):
-                staged[...] = array
             output = graph.output[:rows]
             # Noted before the launch, so that after an interrupt the lane still waits before reusing its memory.
             direct = not graph.uploads and graph.download is None
             pending = lane.pending = _Pending(device, lane.event if direct and lane.event else lane.stream, output)
             if direct:
+                for staged, array in zip(graph.inputs, arrays, strict=True):
+                    staged[...] = array
                 try:
                     graph.launch(lane.stream.ptr, lane.event.ptr if lane.event else 0)
                 except (RuntimeError, MemoryError) as error:
@@ -201,8 +200,10 @@ class CudaRunner:
     def _start_with_copies(self, graph: _Graph, arrays: tuple[Array, ...], output: Array, stream: Any) -> None:
         device = self._backend.gpu
         with device.active():
-            for to, array in zip(graph.uploads, map(np.ascontiguousarray, arrays), strict=False):
-                device.copy(to, array.ctypes.data, array.nbytes, stream)
+            for staged, array in zip(graph.inputs, arrays, strict=True):
+                device.stage(staged, np.ascontiguousarray(array))
+            for to, staged in zip(graph.uploads, graph.inputs, strict=False):
+                device.copy(to, staged.ctypes.data, staged.nbytes, stream)
             graph.launch(stream.ptr)
             if graph.download:
                 device.copy(output.ctypes.data, graph.download, output.nbytes, stream)

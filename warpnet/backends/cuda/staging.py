@@ -1,8 +1,6 @@
 """Copies from ordinary host memory through pinned memory, which a GPU reads several times faster."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,27 +10,7 @@ from warpnet.core.dtypes import Array
 if TYPE_CHECKING:
     from warpnet.backends.cuda.device import Device
 
-_COPIERS, _COPIER_BYTES = 6, 1 << 20
 _PIECE_BYTES = 16 << 20
-
-
-@cache
-def _copiers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_COPIERS - 1, "warpnet-copy")
-
-
-def _stage(staged: Array, array: Array) -> None:
-    """Copy into pinned memory. One core is slower than the bus, so several share the work."""
-    if array.nbytes < 2 * _COPIER_BYTES:
-        staged[...] = array
-        return
-    count = min(_COPIERS, array.nbytes // _COPIER_BYTES)
-    own, *others = zip(np.array_split(staged.reshape(-1), count), np.array_split(array.reshape(-1), count), strict=True)
-    copies = [_copiers().submit(np.copyto, *pair) for pair in others]
-    try:
-        np.copyto(*own)
-    finally:
-        wait(copies)
 
 
 class Uploader:
@@ -57,7 +35,7 @@ class Uploader:
                 for start in range(0, source.size, _PIECE_BYTES):
                     piece = source[start : start + _PIECE_BYTES]
                     staged = self._pinned[start % (2 * _PIECE_BYTES) :][: piece.size]
-                    _stage(staged, piece)
+                    device.stage(staged, piece)
                     device.wait(stream)  # for the piece before, whose half is written next
                     device.copy(to + start, staged.ctypes.data, piece.size, stream)
             finally:
