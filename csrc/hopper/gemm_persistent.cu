@@ -243,7 +243,7 @@ const bool registered = for_each_type<half, bfloat16>([](auto value) {
       Tile<64, 192, kPingPong>, Tile<64, 128, kPingPong>>();
   add<T, Tile<128, 256, kCooperative, 128, false, Result::kGated>,
       Tile<128, 128, kPingPong, 64, true, Result::kGated>>();
-  add<T, Tile<192, 192, kCooperative, 64, false>, Tile<192, 160, kCooperative, 160>, Tile<192, 128, kCooperative>>();
+  add<T, Tile<192, 192, kCooperative, 64, false>, Tile<192, 128, kCooperative>>();
   add<T, WideTile<256>, WideTile<192>, WideTile<128>>();
 });
 

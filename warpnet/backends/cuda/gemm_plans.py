@@ -15,7 +15,7 @@ HALF_SHARED_BYTES, _SHARED_BYTES = 113 * 1024, 227 * 1024
 PERSISTENT_TILES = {
     "gemm_cooperative": (
         *product([128], (256, 224, 192, 176, 160, 144, 128, 96, 64)),
-        *product([192], (192, 160, 128)),
+        *product([192], (192, 128)),
     ),
     "gemm_pingpong": ((128, 192), (128, 128), (64, 256), (64, 192), (64, 128)),
     "gemm_cooperative_gated": ((128, 256),),
