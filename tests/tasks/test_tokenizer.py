@@ -87,6 +87,25 @@ def test_berts_settings_overrule_its_normalizer(tmp_path):
     assert tokens(make_folder(tmp_path, files={TOKENIZER: {"do_lower_case": True}}), ["Cat"]) == [[CLS, CAT, SEP]]
 
 
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("wanted", [False, True, None])
+def test_robertas_prefix_space_overrules_its_pre_tokenizer(tmp_path, stored, wanted):
+    vocab = {token: index for index, token in enumerate(folders.BPE_VOCAB)}
+    step = {"type": "ByteLevel", "add_prefix_space": stored, "trim_offsets": True}
+    described = description("none", pre_tokenizer=step, model={"type": "BPE", "vocab": vocab, "merges": folders.MERGES})
+    make_folder(tmp_path, "roberta", files={"tokenizer.json": described, TOKENIZER: {"add_prefix_space": wanted}})
+    pieces = ["Ġcat"] if (stored if wanted is None else wanted) else ["c", "at"]
+    assert tokens(tmp_path, ["cat"]) == [[vocab[piece] for piece in pieces]]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("split_special_tokens", True), ("tokenizer_class", "BertJapaneseTokenizer")]
+)
+def test_a_setting_that_would_give_other_tokens_is_refused(load, key, value):
+    with pytest.raises(wn.UnsupportedError, match=key):
+        load(files={"tokenizer.json": description(), TOKENIZER: {key: value}})
+
+
 def test_pair_types():
     (row,) = Tokenizer(library()).encode([("a", "b")], 8).rows
     assert (row.ids, row.type_ids) == ([CLS, A, SEP, B, SEP], [0, 0, 0, 1, 1])

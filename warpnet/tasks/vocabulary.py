@@ -32,11 +32,17 @@ def load_tokenizer(checkpoint: Checkpoint, settings: Config, *, lowercase: bool)
             text = json.dumps(_byte_pairs(checkpoint, settings, family))
         else:
             return None
+    elif family == "bertjapanese":
+        raise settings.unsupported("tokenizer_class", "it splits words in a way that tokenizer.json cannot describe")
+    if settings.flag("split_special_tokens", False):
+        raise settings.unsupported("split_special_tokens", "special tokens in a text are always kept whole")
     cut_left = settings.choice("truncation_side", ("left", "right"), "right") == "left"
 
     import tokenizers
 
     try:
+        if family == "roberta" and "add_prefix_space" in settings:
+            text = _with_prefix_space(text, settings.flag("add_prefix_space"))
         source = tokenizers.Tokenizer.from_str(text)
         if family in _WORDPIECE_SPECIALS:
             _override_normalizer(source, settings)
@@ -78,6 +84,16 @@ def _override_normalizer(source: Any, settings: Config) -> None:
             strip_accents=settings.flag("strip_accents") if "strip_accents" in settings else old.strip_accents,
             lowercase=settings.flag("do_lower_case", old.lowercase),
         )
+
+
+def _with_prefix_space(text: str, wanted: bool) -> str:
+    """For RoBERTa's tokenizer, transformers takes this setting from tokenizer_config.json, not tokenizer.json."""
+    description = json.loads(text)
+    step = description.get("pre_tokenizer") or {}
+    if step.get("type") != "ByteLevel" or step.get("add_prefix_space") == wanted:
+        return text
+    step["add_prefix_space"] = wanted
+    return json.dumps(description)
 
 
 def _wordpiece(checkpoint: Checkpoint, settings: Config, family: str) -> dict[str, Any]:
