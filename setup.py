@@ -8,7 +8,6 @@ WARPNET_STRICT_BUILD  "1" makes errors of a missing nvcc, register spills, seria
 import hashlib
 import os
 import re
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -20,18 +19,12 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
+from build_backend import TOOLKIT, find_nvcc, why_not_from_pypi
+
 SOURCES = Path("csrc")
 STRICT = os.environ.get("WARPNET_STRICT_BUILD") == "1"
 # ptxas reports these as information, so -Werror lets them through.
 SLOW_CODE = re.compile(r"[1-9]\d* bytes spill|Potential Performance Loss|is injected|setmaxnreg.* ignored")
-
-
-def find_nvcc() -> str | None:
-    homes = (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"))
-    path = os.pathsep.join(
-        [*(f"{home}/bin" for home in homes if home), os.environ.get("PATH", ""), "/usr/local/cuda/bin"]
-    )
-    return shutil.which("nvcc", path=path)
 
 
 def architectures() -> list[str]:
@@ -117,6 +110,9 @@ class BuildKernels(build_ext):
         module.parent.mkdir(parents=True, exist_ok=True)
         # A private, static cudart: the module needs only a driver, and cannot clash with another library's runtime.
         link = [NVCC, "-shared", "-cudart=static", "-Xlinker=--exclude-libs,ALL,--strip-all"]
+        libraries = Path(NVCC).resolve().parents[1] / "lib"  # where PyPI's toolkit has them; nvcc looks in lib64
+        if (libraries / "libcudart_static.a").exists():
+            link.append(f"-L{libraries}")
         run([*link, *map(str, objects), "-o", str(module)])
 
 
@@ -126,7 +122,8 @@ def extensions() -> list[Extension]:
         wanted = [path for path in sources if path.parent.name != "hopper" or "90a" in ARCHITECTURES]
         slowest_first = sorted(wanted, key=lambda path: (path.parent.name != "hopper", path))
         return [Extension("warpnet._kernels", [str(path) for path in slowest_first])]
-    reason = "nvcc was not found" if ARCHITECTURES else "WARPNET_CUDA_ARCHS is none"
+    cause = why_not_from_pypi() or f"run: pip install '{TOOLKIT}'"
+    reason = f"nvcc was not found ({cause})" if ARCHITECTURES else "WARPNET_CUDA_ARCHS is none"
     if STRICT and ARCHITECTURES:
         sys.exit(f"{reason}, and WARPNET_STRICT_BUILD needs every kernel compiled")
     print(f"{reason}: building WarpNet for the CPU alone", file=sys.stderr)

@@ -1,0 +1,66 @@
+"""When the build asks for nvcc from PyPI, and where it then finds it."""
+
+import sys
+
+import pytest
+
+import build_backend
+
+
+def program(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch(0o755)
+    return str(path)
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    """A host with a CUDA 13 driver, g++ and Python's headers, whose only programs are those under `tmp_path`."""
+    which = build_backend.shutil.which
+
+    def within(name, path=f"{tmp_path}/bin"):
+        return which(name, path=":".join(folder for folder in path.split(":") if folder.startswith(str(tmp_path))))
+
+    monkeypatch.setattr(build_backend.shutil, "which", within)
+    monkeypatch.setattr(build_backend, "driver_version", lambda: 13000)
+    monkeypatch.setattr(build_backend.sysconfig, "get_path", lambda _: tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path / "site")])
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.delenv("WARPNET_CUDA_ARCHS", raising=False)
+    program(tmp_path / "bin/g++")
+    (tmp_path / "Python.h").touch()
+    return tmp_path
+
+
+def test_a_driver_without_a_toolkit_takes_nvcc_from_pypi(host):
+    assert build_backend.get_requires_for_build_wheel() == [build_backend.TOOLKIT]
+    assert program(host / "site/nvidia/cu13/bin/nvcc") == build_backend.find_nvcc()
+
+
+def test_the_hosts_own_nvcc_wins(host):
+    own = program(host / "bin/nvcc")
+    assert build_backend.get_requires_for_build_wheel() == []
+    program(host / "site/nvidia/cu13/bin/nvcc")
+    assert build_backend.find_nvcc() == own
+
+
+def test_a_build_for_the_cpu_takes_nothing(host, monkeypatch):
+    monkeypatch.setenv("WARPNET_CUDA_ARCHS", "none")
+    assert build_backend.get_requires_for_build_wheel() == []
+
+
+@pytest.mark.parametrize(
+    ("driver", "absent", "cause"),
+    [
+        (0, None, "no NVIDIA driver"),
+        (12080, None, "too old"),
+        (13000, "bin/g++", "g++"),
+        (13010, "Python.h", "headers"),
+    ],
+)
+def test_a_host_that_could_not_use_it_takes_nothing_and_says_why(host, monkeypatch, driver, absent, cause):
+    monkeypatch.setattr(build_backend, "driver_version", lambda: driver)
+    if absent:
+        (host / absent).unlink()
+    assert build_backend.get_requires_for_build_wheel() == []
+    assert cause in build_backend.why_not_from_pypi()
