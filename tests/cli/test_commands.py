@@ -18,7 +18,15 @@ from warpnet.cli import commands, main
 
 ROOT = Path(__file__).parents[2]
 TINY = ROOT / "tests/data/tiny"
-WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxyz"]
+WORDS = [
+    "[PAD]",
+    "[UNK]",
+    "[CLS]",
+    "[SEP]",
+    "[MASK]",
+    *"abcdefghijklmnopqrstuvwxyz",
+    *map("[unused{}]".format, range(17)),
+]
 TEXTS = ["a b c", "d", "e f g h i j", "k l", "d", "m n o", "p q r s"]
 
 

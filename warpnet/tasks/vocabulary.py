@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from warpnet.checkpoint import Checkpoint, Config
+from warpnet.checkpoint.vocabularies import read_merges, read_word_pieces
 from warpnet.errors import CheckpointError, MissingFileError, UnsupportedError, WarpNetError
 from warpnet.tasks.tokenizer import Tokenizer
 
@@ -36,6 +37,8 @@ def load_tokenizer(checkpoint: Checkpoint, settings: Config, *, lowercase: bool)
         raise settings.unsupported("tokenizer_class", "it splits words in a way that tokenizer.json cannot describe")
     if settings.flag("split_special_tokens", False):
         raise settings.unsupported("split_special_tokens", "special tokens in a text are always kept whole")
+    if not text:
+        raise CheckpointError(f"{checkpoint.path(name)} is empty; download or save it again")
     cut_left = settings.choice("truncation_side", ("left", "right"), "right") == "left"
 
     import tokenizers
@@ -97,8 +100,7 @@ def _with_prefix_space(text: str, wanted: bool) -> str:
 
 
 def _wordpiece(checkpoint: Checkpoint, settings: Config, family: str) -> dict[str, Any]:
-    lines = (checkpoint.read_text("vocab.txt") or "").removesuffix("\n").split("\n")
-    vocab = {token: index for index, token in enumerate(lines)}
+    vocab = {token: index for index, token in enumerate(read_word_pieces(checkpoint))}
     specials, added = _added_tokens(checkpoint, settings, vocab, _WORDPIECE_SPECIALS[family])
     flags = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": True}
     model = {"unk_token": specials["unk"][0], "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
@@ -114,10 +116,9 @@ def _wordpiece(checkpoint: Checkpoint, settings: Config, family: str) -> dict[st
 
 def _byte_pairs(checkpoint: Checkpoint, settings: Config, family: str) -> dict[str, Any]:
     vocab = Config.read(checkpoint.path("vocab.json")).values
-    lines = (checkpoint.read_text("merges.txt") or "").split("\n")
     specials, added = _added_tokens(checkpoint, settings, vocab, _BYTE_PAIR_SPECIALS[family])
     prefix_space = settings.flag("add_prefix_space", False)
-    merges = [line for line in lines if line and not line.startswith("#version")]
+    merges = read_merges(checkpoint, vocab)
     if family == "gpt2" and settings.flag("add_bos_token", False):
         raise settings.unsupported("add_bos_token", f"the folder needs a tokenizer.json; {_CONVERT}")
     byte_level = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": True}

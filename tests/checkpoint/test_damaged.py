@@ -1,0 +1,155 @@
+"""Whole models through `wn.load`: a damaged one is refused by file and cause, soon and in little memory."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+import warpnet as wn
+from tests.models.test_loading import JSON_VALUES
+from tests.tasks import folders, scripted
+
+WEIGHTS, INDEX, SHARD = "model.safetensors", "model.safetensors.index.json", "model-00002-of-00003.safetensors"
+DEEP = b"[" * 200_000 + b"]" * 200_000
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 90868376\n"
+EMBEDDER = {
+    "modules": [folders.pooling(), folders.dense(64, 24), folders.NORMALIZE],
+    "files": {
+        folders.SAVED: folders.PROMPTS,
+        folders.SETTINGS: {"max_seq_length": 30, "do_lower_case": True},
+        folders.TOKENIZER: {"model_max_length": 38, "unk_token": "[UNK]", "strip_accents": False},
+    },
+}
+GENERATION = {"eos_token_id": [2], "do_sample": True, "temperature": 0.7, "top_k": 5, "top_p": 0.9, "max_length": 20}
+
+
+def write(data):
+    return lambda path: path.write_bytes(data)
+
+
+def update(**values):
+    return lambda path: folders.update_json(path, values)
+
+
+def lead_outside(path):
+    path.write_text(path.read_text().replace(SHARD, f"../{SHARD}"))
+
+
+# The model, the file, what happens to it, and the message.
+DAMAGE = [
+    ("bert", WEIGHTS, write(POINTER), "model.safetensors is a Git LFS pointer"),
+    ("bert", "vocab.txt", write(POINTER), "vocab.txt is a Git LFS pointer"),
+    ("bert", "vocab.txt", write(b""), "vocab.txt is empty"),
+    ("roberta", "merges.txt", write(b""), "merges.txt is cut short .* 7 of the tokens"),
+    ("roberta", "merges.txt", lambda path: os.truncate(path, 30), "merges.txt is cut short"),
+    ("bert", WEIGHTS, write(b""), "model.safetensors is empty"),
+    ("bert", WEIGHTS, lambda path: os.truncate(path, 20_000), "model.safetensors is cut short"),
+    ("bert", WEIGHTS, write(b"\xff" * 8 + b"{}"), "model.safetensors claims a header"),
+    ("bert", WEIGHTS, lambda path: path.rename(path.with_name("pytorch_model.bin")), "pytorch_model.bin but no"),
+    ("decoders/llama-3", SHARD, Path.unlink, f"{SHARD}.* (does not exist|missing)"),
+    ("decoders/llama-3", INDEX, lead_outside, "index.json names .* not a path inside"),
+    ("bert", "config.json", update(intermediate_size=65), "model.safetensors.* has shape"),
+    ("bert", "config.json", update(vocab_size=10**12), "model.safetensors.* has shape"),
+    ("bert", "config.json", update(num_hidden_layers=10**9), "model.safetensors.* no tensor"),
+    (
+        "decoders/qwen2",
+        "config.json",
+        update(num_hidden_layers=10**9, layer_types=None),
+        "model.safetensors.* no tensor",
+    ),
+    (
+        "bert",
+        WEIGHTS,
+        write((len(DEEP) + 6).to_bytes(8, "little") + b'{"a":%s}' % DEEP),
+        "model.safetensors nests JSON",
+    ),
+    ("decoders/llama-3", INDEX, write(DEEP), "index.json nests JSON"),
+    *(("bert", name, write(DEEP), f"{name} nests JSON") for name in ("config.json", "modules.json", folders.TOKENIZER)),
+    ("bert", "tokenizer.json", write(b'{"model":%s}' % DEEP), "tokenizer.json .*(nests JSON|recursion limit)"),
+    ("bert", "tokenizer.json", write(b""), "tokenizer.json is empty"),
+    ("decoders/llama", "generation_config.json", write(DEEP), "generation_config.json nests JSON"),
+]
+
+LOAD_EACH = """
+import json, resource, sys, time
+resource.setrlimit(resource.RLIMIT_AS, (4 * 10**9, 4 * 10**9))
+import warpnet as wn
+for folder in sys.argv[1:]:
+    began, message = time.process_time(), "it loaded"
+    try:
+        wn.load(folder, "cpu")
+    except wn.WarpNetError as error:
+        message = str(error)
+    print(json.dumps([message, time.process_time() - began]))
+"""
+
+
+def test_each_kind_of_damage_is_named_within_seconds_and_4_gb(tmp_path):
+    damaged = [folders.make_folder(tmp_path / str(index), base) for index, (base, *_) in enumerate(DAMAGE)]
+    for folder, (_, name, spoil, _) in zip(damaged, DAMAGE, strict=True):
+        spoil(folder / name)
+    one_thread = os.environ | {"OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}  # each reserves addresses
+    command = [sys.executable, "-c", LOAD_EACH, *damaged]
+    lines = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=one_thread, timeout=120).splitlines()
+    for (message, seconds), (*_, expected) in zip(map(json.loads, lines), DAMAGE, strict=True):
+        assert re.search(expected, message)
+        assert seconds < 3, message
+
+
+def test_a_short_vocabulary_loads_with_a_warning(tmp_path):
+    (folders.make_folder(tmp_path) / "vocab.txt").write_text("\n".join([*folders.BERT_VOCAB[:9], ""]))
+    with pytest.warns(wn.WarpNetWarning, match="vocab.txt may be cut short: it has 9 tokens and the model 48"):
+        assert wn.load(tmp_path, "cpu").embed("cat").shape == (64,)
+
+
+def make_model(folder, kind):
+    """A folder with every kind of settings file that an embedder or a chat model has."""
+    if kind == "embedder":
+        return folders.make_folder(folder, **EMBEDDER)
+    return scripted.make_folder(folder, {"generation_config.json": GENERATION})
+
+
+def use(folder):
+    model = wn.load(folder, "cpu")
+    if model.can_chat:
+        return model.generate([{"role": "user", "content": "a"}], max_new_tokens=3, seed=0).token_ids
+    return model.embed(["the cafés sat", "a"])
+
+
+@pytest.mark.parametrize("kind", ["embedder", "chat"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_model_whose_text_files_were_saved_on_windows_gives_the_same(tmp_path, kind, encoding):
+    expected = use(make_model(tmp_path, kind))
+    for path in [*tmp_path.rglob("*.json"), *tmp_path.rglob("*.txt")]:
+        text = path.read_text("utf-8")
+        if path.suffix == ".json":
+            text = json.dumps(json.loads(text), indent=1, ensure_ascii=False)
+        path.write_text(text, encoding, newline="\r\n")
+    assert_array_equal(use(tmp_path), expected)
+
+
+@pytest.mark.filterwarnings("ignore::warpnet.WarpNetWarning")
+@settings(max_examples=200)
+@given(st.sampled_from(["embedder", "chat"]), st.data())
+def test_any_value_in_any_settings_file_works_or_is_refused(tmp_path_factory, kind, data):
+    folder = make_model(tmp_path_factory.mktemp("mutated"), kind)
+    path = folder / data.draw(st.sampled_from(sorted(str(path.relative_to(folder)) for path in folder.rglob("*.json"))))
+    owner = document = json.loads(path.read_text())
+    while True:
+        key = data.draw(st.sampled_from(sorted(owner) if isinstance(owner, dict) else range(len(owner))))
+        if not (isinstance(owner[key], dict | list) and owner[key] and data.draw(st.integers(0, 3))):
+            break
+        owner = owner[key]
+    owner[key] = data.draw(JSON_VALUES)
+    path.write_text(json.dumps(document))
+    try:
+        assert len(use(folder))
+    except wn.WarpNetError as error:
+        assert str(error)
