@@ -29,6 +29,8 @@ def anchors(page):
         pytest.param("README.md", marks=pytest.mark.hub),
         pytest.param("docs/tasks.md", marks=pytest.mark.hub),
         pytest.param("docs/profiling.md", marks=pytest.mark.hub),
+        pytest.param("docs/transformers.md", marks=pytest.mark.hub),
+        "docs/api.md",
         "docs/models.md",
         "docs/tensors.md",
     ],
