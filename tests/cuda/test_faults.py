@@ -66,7 +66,7 @@ def decoder(tmp_path_factory):
 
 
 def token_ids(count, length, seed=0):
-    return np.random.default_rng(seed).integers(48, size=(count, length))
+    return np.random.default_rng(seed).integers(1, 48, size=(count, length))  # 0 is padding
 
 
 def resident_bytes():
