@@ -134,3 +134,20 @@ def test_text_arguments_are_refused(vit):
         vit.embed(RGB, prompt="a")
     with pytest.raises(wn.InputError, match=r"shape \(3, 32, 32\)"):
         vit.forward(np.zeros((32, 32, 3), np.float32))
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_a_softmax_on_the_device_gives_the_hosts_answers(vit, monkeypatch, count):
+    images = pixels(count * 32, 32, 3).reshape(count, 32, 32, 3)
+    expected = vit.classify(images)
+    monkeypatch.setattr("warpnet.tasks.model._MANY_LABELS", 1)
+    for top_k in (None, 2):
+        for found, wanted in zip(vit.classify(images, top_k=top_k), expected, strict=True):
+            assert list(found) == list(wanted)[:top_k]
+            assert_allclose(list(found.values()), list(wanted.values())[:top_k], rtol=1e-5)
+
+
+def test_a_batch_too_large_for_one_copying_thread(vit):
+    kinds = pixels(5 * 32, 32, 3).reshape(5, 32, 32, 3)
+    picks = np.arange(512) % 5
+    assert_allclose(vit.logits(kinds[picks]), vit.logits(kinds)[picks], atol=1e-4)
