@@ -217,6 +217,14 @@ def test_a_forward_pass_loads_neither_nvrtc_nor_cublas(encoder, decoder, real):
     script = """if True:
         import re, sys, warpnet as wn
         device, encoder, decoder = sys.argv[1:]
+        if device == "cuda":  # importing CuPy looks for cuTENSOR, and on the way loads any cuBLASLt that it finds
+            import cuda.pathfinder as finder
+            usual = finder.load_nvidia_dynamic_lib
+            def load(name):
+                if name == "cutensor":
+                    raise finder.DynamicLibNotFoundError(name)
+                return usual(name)
+            finder.load_nvidia_dynamic_lib = load
         wn.load(encoder, device).embed(["the cat", "sat"] * 9)
         wn.load(decoder, device).generate("g")
         x = wn.tensor([[1.0, 2.0]], "float16", device)
