@@ -34,8 +34,6 @@ class Counters(NamedTuple):
     running: int = 0
     waiting: int = 0
     held_pages: int = 0
-    kept_pages: int = 0
-    total_pages: int = 0
     cache_bytes: int = 0
     steps: int = 0
     prompt_tokens: int = 0
@@ -107,7 +105,7 @@ class Engine:
         """The counters, read without stopping the thread, so that they may be a step apart."""
         scheduler, pager = self._scheduler, self._scheduler.pager
         return Counters(
-            *(len(scheduler.running), len(scheduler.waiting), pager.held, pager.kept, pager.total, self._memory.nbytes),
+            *(len(scheduler.running), len(scheduler.waiting), pager.held, self._memory.nbytes),
             *(self._steps, scheduler.prompt_tokens, scheduler.reused_tokens, scheduler.generated_tokens),
             scheduler.preemptions,
         )
