@@ -1,5 +1,6 @@
 """`warpnet info` says what will run, or why no GPU will, and succeeds either way."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -49,6 +50,21 @@ def test_explains_why_there_is_no_gpu_path(info, monkeypatch, driver, capability
     report = info("--device", "cuda")
     assert "CUDA 13.0, kernels for 80 90a" in report
     assert reason in report
+
+
+def test_explains_a_missing_extension(info, monkeypatch):
+    monkeypatch.setitem(sys.modules, "warpnet._kernels", None)
+    report = info("--device", "cpu")
+    assert "CPU only" in report
+    assert "built without nvcc" in report
+
+
+@pytest.mark.parametrize(("version", "package"), [(12080, "cupy-cuda12x"), (13000, "cupy-cuda13x")])
+def test_names_the_cupy_that_the_build_needs(info, monkeypatch, version, package):
+    pretend(monkeypatch, 13000, (9, 0))
+    probe.extension().cuda_version = version
+    monkeypatch.setitem(sys.modules, "warpnet.backends.cuda.device", None)
+    assert f"pip install {package}" in info("--device", "cuda")
 
 
 def test_lists_each_gpu_with_its_kernels(info, monkeypatch):
