@@ -49,6 +49,8 @@ DAMAGE = [
     ("bert", "vocab.txt", write(b""), "vocab.txt is empty"),
     ("roberta", "merges.txt", write(b""), "merges.txt is cut short .* 7 of the tokens"),
     ("roberta", "merges.txt", lambda path: os.truncate(path, 30), "merges.txt is cut short"),
+    ("roberta", "vocab.json", update(z=10**9), "vocab.json has the token id 1,000,000,000"),
+    ("bert", "tokenizer.json", write(b'{"model": {"vocab": {"a":4000000000}}}'), "tokenizer.json has the token id"),
     ("bert", WEIGHTS, write(b""), "model.safetensors is empty"),
     ("bert", WEIGHTS, lambda path: os.truncate(path, 20_000), "model.safetensors is cut short"),
     ("bert", WEIGHTS, write(b"\xff" * 8 + b"{}"), "model.safetensors claims a header"),
@@ -107,6 +109,12 @@ def test_a_short_vocabulary_loads_with_a_warning(tmp_path):
     (folders.make_folder(tmp_path) / "vocab.txt").write_text("\n".join([*folders.BERT_VOCAB[:9], ""]))
     with pytest.warns(wn.WarpNetWarning, match="vocab.txt may be cut short: it has 9 tokens and the model 48"):
         assert wn.load(tmp_path, "cpu").embed("cat").shape == (64,)
+
+
+def test_a_large_number_that_is_no_token_id_is_accepted(tmp_path):
+    truncation = {"direction": "Right", "max_length": 10**9, "strategy": "LongestFirst", "stride": 0}
+    folder = scripted.make_folder(tmp_path, {"tokenizer.json": {"truncation": truncation}})
+    assert wn.load(folder, "cpu").generate("g").text == "xENDyz"
 
 
 def make_model(folder, kind):

@@ -31,6 +31,7 @@ BAD_JSON = {
     "is empty": b" \n",
     "not valid JSON.*line 1": b'{"a": 1,',
     "not valid JSON.*digits": b'{"a": ' + b"1" * 5000 + b"}",
+    "not valid JSON.*surrogates": rb'{"a": "\ud800"}',
     "must hold a JSON object": b"[1]",
     "save it as UTF-8": b'{"a": "\xe9"}',
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
@@ -44,6 +45,11 @@ def test_bad_json_is_named_with_its_cause(cause, tmp_path):
     (tmp_path / "config.json").write_bytes(BAD_JSON[cause])
     with pytest.raises(wn.CheckpointError, match=f"config.json.*{cause}"):
         Checkpoint.open(tmp_path).read_config("config.json")
+
+
+def test_an_escaped_pair_of_surrogates_is_one_character(tmp_path):
+    (tmp_path / "config.json").write_text(r'{"a": "\ud83c\udf1e"}')
+    assert Checkpoint.open(tmp_path).config.text("a") == "🌞"
 
 
 def test_huge_json_is_refused_unread(tmp_path):

@@ -177,6 +177,7 @@ def test_without_a_tokenizer_ids_work_and_text_names_the_cure(tmp_path, file, me
         ("vocab.txt", "a\nb\n", r"lacks the cls token '\[CLS\]'"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*may be cut short")
 def test_a_damaged_tokenizer_is_named(tmp_path, file, text, message):
     (make_folder(tmp_path) / file).write_text(text)
     with pytest.raises(wn.CheckpointError, match=message):

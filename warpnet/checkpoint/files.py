@@ -62,6 +62,8 @@ def parse_json(text: str, source: str) -> Any:
     too_deep = CheckpointError(f"{source} nests JSON more than {MAX_JSON_DEPTH} levels deep")
     try:
         value = json.loads(text)
+        if "\\ud" in text or "\\uD" in text:  # JSON can spell half a character, which no tokenizer takes
+            json.dumps(value, ensure_ascii=False).encode()
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

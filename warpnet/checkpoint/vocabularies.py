@@ -1,11 +1,20 @@
-"""Reads vocab.txt and merges.txt. Neither states its length, so a cut one would pass for a smaller vocabulary."""
+"""Finds the damage in a tokenizer's files that the `tokenizers` library would pass over, or crash on.
 
+Neither vocab.txt nor merges.txt states its length, so a cut one would pass for a smaller vocabulary.
+"""
+
+import json
+import re
 import warnings
 from collections.abc import Collection
+from pathlib import Path
 
 from warpnet.checkpoint.folder import Checkpoint
 from warpnet.errors import CheckpointError, WarpNetWarning
 
+MAX_TOKEN_ID = 9_999_999
+
+_LARGE_VALUE = re.compile(rf'":\s*\d{{{len(str(MAX_TOKEN_ID)) + 1}}}')
 _LEAST_FILLED = 0.9  # of the word table, which is often padded to a round size
 _MOST_UNMERGED = 0.01  # of the vocabulary, since tokens may have been added to it by hand
 
@@ -39,3 +48,14 @@ def read_merges(checkpoint: Checkpoint, vocab: Collection[str]) -> list[str]:
             "tokens in vocab.json; download it again"
         )
     return merges
+
+
+def check_token_ids(description: str, path: Path) -> None:
+    """Refuse a huge id in a tokenizer's JSON. tokenizers 1.x allocates a table that long, and aborts if it fails."""
+    if not _LARGE_VALUE.search(description):  # parsing takes far longer
+        return
+    parsed = json.loads(description)
+    vocab = parsed["model"]["vocab"]  # a Unigram model's is a list, without ids
+    ids = [*(vocab.values() if isinstance(vocab, dict) else ()), *(it["id"] for it in parsed.get("added_tokens", ()))]
+    if (largest := max(ids, default=0)) > MAX_TOKEN_ID:
+        raise CheckpointError(f"{path} has the token id {largest:,}, over the limit of {MAX_TOKEN_ID:,}; repair it")

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from warpnet.checkpoint import Checkpoint, Config
-from warpnet.checkpoint.vocabularies import read_merges, read_word_pieces
+from warpnet.checkpoint.vocabularies import check_token_ids, read_merges, read_word_pieces
 from warpnet.errors import CheckpointError, MissingFileError, UnsupportedError, WarpNetError
 from warpnet.tasks.tokenizer import Tokenizer
 
@@ -46,6 +46,7 @@ def load_tokenizer(checkpoint: Checkpoint, settings: Config, *, lowercase: bool)
     try:
         if family == "roberta" and "add_prefix_space" in settings:
             text = _with_prefix_space(text, settings.flag("add_prefix_space"))
+        check_token_ids(text, checkpoint.path(name))
         source = tokenizers.Tokenizer.from_str(text)
         if family in _WORDPIECE_SPECIALS:
             _override_normalizer(source, settings)
