@@ -5,7 +5,7 @@ PARTS ?= tests memcheck racecheck benchmarks
 
 ALL_PARTS := tests memcheck racecheck benchmarks
 OUTCOMES := build/gpu-check
-TOKENIZER_TESTS := tests/tasks tests/cli
+TOKENIZER_TESTS := tests/tasks tests/cli tests/checkpoint/test_damaged.py
 OLD_TOKENIZERS := build/tokenizers-0
 HAS_NVCC := $(shell PATH="$$CUDA_HOME/bin:$$CUDA_PATH/bin:$$PATH:/usr/local/cuda/bin" command -v nvcc)
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU ')
@@ -49,7 +49,7 @@ test: export WARPNET_STRICT_BUILD ?= $(if $(CUDA_12),0,1)
 endif
 test: lint $(KERNELS) $(OLD_TOKENIZERS)/installed
 	$(PYTHON) -m pytest
-	PYTHONPATH="$(CURDIR)/$(OLD_TOKENIZERS)" $(PYTHON) -m pytest $(TOKENIZER_TESTS) -k "not ten_times_the_lines"
+	PYTHONPATH="$(CURDIR)/$(OLD_TOKENIZERS)" $(PYTHON) -m pytest $(TOKENIZER_TESTS) -k "not ten_times_the_lines and not is_faithful"
 
 lint: $(DEV_SETUP)
 	$(PYTHON) -m ruff check .
