@@ -181,7 +181,8 @@ def features(table: Array, times: Array) -> Array:
     """What the correction reads, for a row of `Work` and the formula's time for each plan."""
     work = Work(*table.T)
     ratios = (work.fetched / work.clocks, work.megabytes / times, times)
-    return np.log1p(np.column_stack([table, *ratios]))
+    logs: Array = np.log1p(np.column_stack([table, *ratios]))
+    return logs
 
 
 class CostModel(NamedTuple):
