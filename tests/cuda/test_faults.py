@@ -19,6 +19,7 @@ from numpy.testing import assert_array_equal
 
 import warpnet as wn
 from tests.emulated.device import EmulatedDevice
+from tests.forking import assert_refused_after_a_fork
 from tests.models import tiny
 from tests.tasks import folders, scripted
 from warpnet.backends import get_backend
@@ -155,18 +156,9 @@ def test_eight_threads_over_two_models_give_single_threaded_results(encoder, dec
 def test_use_after_a_fork_fails_at_once(encoder):
     model = wn.load(encoder, "cuda")
     expected = model.embed("cat")
-    if not (child := os.fork()):
-        status = 1
-        try:
-            gc.disable()
-            signal.alarm(10)
-            for call in (lambda: model.embed("cat"), lambda: model.embed(["a"] * 9), lambda: wn.load(encoder, "cuda")):
-                with pytest.raises(wn.DeviceError, match="spawn"):
-                    call()
-            status = 0
-        finally:
-            os._exit(status)
-    assert os.waitpid(child, 0)[1] == 0
+    assert_refused_after_a_fork(
+        lambda: model.embed("cat"), lambda: model.embed(["a"] * 9), lambda: wn.load(encoder, "cuda")
+    )
     assert_array_equal(model.embed("cat"), expected)
 
 

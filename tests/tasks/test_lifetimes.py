@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import os
 import signal
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-import warpnet as wn
+from tests.forking import assert_refused_after_a_fork
 from tests.tasks import scripted
 
 ENDLESS = {"max_new_tokens": 10**6}
@@ -122,17 +121,7 @@ def test_deleting_a_model_ends_its_thread_and_frees_its_memory(load_scripted, de
 def test_use_after_a_fork_fails_at_once(load_scripted):
     model = load_scripted(LONG_CONTEXT)
     with model.stream("l", **ENDLESS) as stream:
-        if not (child := os.fork()):
-            status = 1
-            try:
-                signal.alarm(20)
-                for call in (lambda: model.generate("g"), lambda: model.stream("g"), lambda: next(stream)):
-                    with pytest.raises(wn.DeviceError, match="spawn"):
-                        call()
-                status = 0
-            finally:
-                os._exit(status)
-        assert os.waitpid(child, 0)[1] == 0
+        assert_refused_after_a_fork(lambda: model.generate("g"), lambda: model.stream("g"), lambda: next(stream))
     assert_freed_early(model)
 
 
