@@ -7,55 +7,37 @@
 //
 // Reading the weight once bounds a large matrix, and the path from the wait to the store a small one.
 #include "common/activation.cuh"
-#include "decode/ring.cuh"
-#include "decode/stream_norm.cuh"
+#include "decode/projection.cuh"
 
 namespace warpnet {
 namespace {
 
-constexpr int kWarps = kNormWarps, kThreads = 32 * (kWarps + 1);
-constexpr int kMaxStages = 16;
 constexpr int kStep = 32;                  // elements of k
 constexpr int kSumPitch = 8 * kWarps + 8;  // floats for each row of x; the padding avoids bank conflicts
 
-// Shared memory holds the barriers, the norm's moments, two sets of sums, x and the ring. `_shared_bytes` in
+// Shared memory holds the barriers, the norm's moments, two sets of sums, x and the ring. `shared_bytes` in
 // warpnet/backends/cuda/choose_project.py gives the same total.
 struct Layout {
-  static constexpr int kMoments = 2 * 8 * kMaxStages, kSums = 512;
   int x, ring, x_pitch, weight_pitch, stage_bytes;
   int tile_rows;
-  int group_shift;   // 1 << group_shift warps take different rows of a tile
-  int each, longer;  // every block has `each` columns, and the first `longer` one more
+  int group_shift;    // 1 << group_shift warps take different rows of a tile
+  Division division;  // a unit is one column
 
-  explicit Layout(const ProjectParams& p) {
+  explicit Layout(const ProjectParams& p) : division(p.n, p.blocks) {
     // A quarter of a warp reads 64 bytes from each of two rows, which must fall in different banks.
     const auto pitch = [](int elements) { return ceil_div(elements, 64) * 128 + 64; };
     tile_rows = p.tile_columns << p.gated;
     group_shift = tile_rows > 16 ? 2 : tile_rows > 8;
     x_pitch = pitch(p.k), weight_pitch = pitch(p.chunk), stage_bytes = tile_rows * weight_pitch;
-    x = kSums + 2 * p.m * kSumPitch * 4;
+    x = kSumsOffset + 2 * p.m * kSumPitch * 4;
     ring = ceil_div(x + p.m * x_pitch, 128) * 128;
-    each = p.n / p.blocks, longer = p.n % p.blocks;
   }
 };
 
-// One block's columns and ring. A stage has a tile's rows in order, with those of the up projection after the gate's.
-struct Share {
-  int begin, end;
-  uint32_t ring;
-  StageBarrier full, empty;
-
-  DEVICE Share(const Layout& layout, uint32_t shared)
-      : ring(shared + layout.ring), full{shared}, empty(full[kMaxStages]) {
-    const int block = blockIdx.x;
-    begin = block * layout.each + min(block, layout.longer);
-    end = begin + layout.each + (block < layout.longer);
-  }
-};
-
-// Run by one thread if kBulk, and otherwise by a warp.
+// Run by one thread if kBulk, and otherwise by a warp. A stage has a tile's rows in order, with those of the up
+// projection after the gate's.
 template <bool kBulk>
-DEVICE void feed(const ProjectParams& p, const Layout& layout, const Share& share) {
+DEVICE void feed(const ProjectParams& p, const Layout& layout, const Share& share, uint32_t ring) {
   const uint64_t policy = l2_policy(p.evict_first);
   const int64_t row_bytes = 2ll * p.k;
   StageCursor cursor;
@@ -69,16 +51,10 @@ DEVICE void feed(const ProjectParams& p, const Layout& layout, const Share& shar
 #pragma unroll 1
       for (int up = 0; up <= p.gated; ++up) {
         const char* from = static_cast<const char*>(p.weight) + (column + up * p.n) * row_bytes + 2 * k;
-        uint32_t to = share.ring + cursor.stage * layout.stage_bytes + up * p.tile_columns * layout.weight_pitch;
+        uint32_t to = ring + cursor.stage * layout.stage_bytes + up * p.tile_columns * layout.weight_pitch;
 #pragma unroll 1
-        for (int row = 0; row < columns; ++row, from += row_bytes, to += layout.weight_pitch) {
-          if (kBulk) {
-            copy_bulk(to, from, bytes, full, policy);
-          } else {
-#pragma unroll 2
-            for (int at = 16 * lane_index(); at < bytes; at += 16 * 32) copy_async(to + at, from + at, true);
-          }
-        }
+        for (int row = 0; row < columns; ++row, from += row_bytes, to += layout.weight_pitch)
+          copy_to_stage<kBulk>(to, from, bytes, full, policy);
       }
       if (!kBulk) full.arrive_after_copies();
     }
@@ -193,18 +169,13 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kVectors, kHalves))
     project(const __grid_constant__ ProjectParams p, const __grid_constant__ Layout layout) {
   extern __shared__ __align__(128) char shared[];
   begin_overlap(p.overlap);
-  const Share share(layout, shared_address(shared));
+  const uint32_t base = shared_address(shared), ring = base + layout.ring;
+  const Share share(layout.division, base);
   const int warp = warp_index(), lane = lane_index();
-  if (threadIdx.x == 0) {
-#pragma unroll 1
-    for (int stage = 0; stage < p.stages; ++stage)
-      share.full[stage].init(p.bulk ? 1 : 32), share.empty[stage].init(32 * kWarps);
-    publish_stage_barriers();
-  }
-  __syncthreads();
+  share.open_ring(p);
   if (warp == kWarps) {
-    if (!p.bulk) return feed<false>(p, layout, share);
-    if (is_bulk_lane()) feed<true>(p, layout, share);
+    if (!p.bulk) return feed<false>(p, layout, share, ring);
+    if (is_bulk_lane()) feed<true>(p, layout, share, ring);
     return;
   }
 
@@ -218,8 +189,8 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kVectors, kHalves))
   if (p.bias && threadIdx.x <= p.gated) prefetch_to_l2(static_cast<const T*>(p.bias) + share.begin + threadIdx.x * p.n);
   const int part = warp >> layout.group_shift, part_shift = 3 - layout.group_shift;
   const int first_row = 8 * (warp - (part << layout.group_shift)), within = 2 * kStep * part + lane % 4 * 16;
-  const uint32_t x = shared_address(shared) + layout.x, x_lane = x + lane / 4 * layout.x_pitch + within;
-  const uint32_t weight_lane = share.ring + (first_row + lane / 4) * layout.weight_pitch + within;
+  const uint32_t x = base + layout.x, x_lane = x + lane / 4 * layout.x_pitch + within;
+  const uint32_t weight_lane = ring + (first_row + lane / 4) * layout.weight_pitch + within;
 
   after_previous_kernel(p.overlap, [&](bool live) {
     // A rehearsal takes one chunk of one tile, without waiting for it, reading it or releasing it.
@@ -229,7 +200,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kVectors, kHalves))
     if constexpr (kVectors > 0) {
       const int row = norm.row();
       norm(static_cast<const float*>(p.x) + row * p.k, reinterpret_cast<T*>(shared + layout.x + row * layout.x_pitch),
-           live && row < p.m, reinterpret_cast<float2*>(shared + Layout::kMoments));
+           live && row < p.m, reinterpret_cast<float2*>(shared + kMomentsOffset));
     } else {
       copy_rows(p, x, layout.x_pitch, live);
     }
@@ -253,7 +224,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kVectors, kHalves))
         if (live) share.empty[cursor.stage].arrive();
       }
       // With two sets, one barrier for each tile is enough.
-      float* set = reinterpret_cast<float*>(shared + Layout::kSums) + turn * p.m * kSumPitch;
+      float* set = reinterpret_cast<float*>(shared + kSumsOffset) + turn * p.m * kSumPitch;
 #pragma unroll
       for (int h = 0; h < kHalves; ++h) {
         const int row = 8 * h + lane / 4;

@@ -8,15 +8,13 @@
 // With a norm, x lies whole in shared memory. Without, it may be far too large for that, and each lane fetches the
 // pieces that it alone will use a few tiles ahead. Reading the weight bounds one row, and reading x from L2 sixteen.
 #include "common/activation.cuh"
-#include "decode/ring.cuh"
-#include "decode/stream_norm.cuh"
+#include "decode/projection.cuh"
 #include "quantized/packed.cuh"
 
 namespace warpnet {
 namespace {
 
-constexpr int kWarps = kNormWarps, kThreads = 32 * (kWarps + 1);
-constexpr int kMaxStages = 16, kMaxBands = 4;
+constexpr int kMaxBands = 4;
 
 // The tiles of x that a warp has room for.
 constexpr __host__ __device__ int x_slots(int halves) { return halves == 1 ? 6 : 3; }
@@ -24,33 +22,18 @@ constexpr __host__ __device__ int x_slots(int halves) { return halves == 1 ? 6 :
 // Shared memory holds the barriers, the norm's moments, one band's sums, x and the ring. `shared_bytes` in
 // warpnet/backends/cuda/choose_packed.py gives the same total.
 struct Layout {
-  static constexpr int kMoments = 2 * 8 * kMaxStages, kSums = 512;
   int x, x_pitch, ring;
   int tiles, chunk_tiles;       // across the weight, and across a stage
   int band_pitch, stage_bytes;  // a stage has a piece of each band, which is laid out as a narrower band would be
   int pass_units;               // a unit is 16 columns of out: one band, or a gate's and then the up projection's
-  int each, longer;             // every block has `each` units, and the first `longer` one more
+  Division division;
 
-  Layout(const ProjectParams& p, int chunk_bytes, int x_bytes) {
+  Layout(const ProjectParams& p, int chunk_bytes, int x_bytes) : division(ceil_div(p.n, kBandRows), p.blocks) {
     tiles = p.k / kTileColumns, chunk_tiles = p.chunk / kTileColumns, pass_units = p.tile_columns / kBandRows;
-    x = kSums + kWarps * p.m * kBandRows * 4;
+    x = kSumsOffset + kWarps * p.m * kBandRows * 4;
     x_pitch = 2 * p.k + 64;  // a quarter of a warp reads 64 bytes from each of two rows, in different banks
     ring = ceil_div(x + (x_bytes ? x_bytes : p.m * x_pitch), 128) * 128;
     band_pitch = ceil_div(chunk_bytes, 128) * 128, stage_bytes = band_pitch * pass_units << p.gated;
-    const int units = ceil_div(p.n, kBandRows);
-    each = units / p.blocks, longer = units % p.blocks;
-  }
-};
-
-// One block's units and barriers.
-struct Share {
-  int begin, end;
-  StageBarrier full, empty;
-
-  DEVICE Share(const Layout& layout, uint32_t shared) : full{shared}, empty(full[kMaxStages]) {
-    const int block = blockIdx.x;
-    begin = block * layout.each + min(block, layout.longer);
-    end = begin + layout.each + (block < layout.longer);
   }
 };
 
@@ -66,14 +49,6 @@ DEVICE void feed(const ProjectParams& p, const Layout& layout, const Share& shar
     for (int tile = 0; tile < layout.tiles; tile += layout.chunk_tiles, cursor.advance(p.stages)) {
       const int bytes = Format::band_bytes(min(layout.chunk_tiles, layout.tiles - tile));
       const StageBarrier full = share.full[cursor.stage];
-      const auto copy = [&](uint32_t to, const char* from, int count) {
-        if (kBulk) {
-          copy_bulk(to, from, count, full, policy);
-        } else {
-#pragma unroll 2
-          for (int at = 16 * lane_index(); at < count; at += 16 * 32) copy_async(to + at, from + at, true);
-        }
-      };
       share.empty[cursor.stage].wait(cursor.parity ^ 1);
       if (kBulk) full.expect(bytes * bands);
 #pragma unroll 1
@@ -82,10 +57,10 @@ DEVICE void feed(const ProjectParams& p, const Layout& layout, const Share& shar
         const char* from = static_cast<const char*>(p.weight) + band * band_bytes;
         const uint32_t to = ring + cursor.stage * layout.stage_bytes + b * layout.band_pitch;
         if (kBits == 4) {
-          copy(to, from + Format::header(tile), bytes);
+          copy_to_stage<kBulk>(to, from + Format::header(tile), bytes, full, policy);
         } else {
-          copy(to, from, kHeaderBytes);
-          copy(to + kHeaderBytes, from + Format::codes(tile), bytes - kHeaderBytes);
+          copy_to_stage<kBulk>(to, from, kHeaderBytes, full, policy);
+          copy_to_stage<kBulk>(to + kHeaderBytes, from + Format::codes(tile), bytes - kHeaderBytes, full, policy);
         }
       }
       if (!kBulk) full.arrive_after_copies();
@@ -270,7 +245,7 @@ DEVICE void run_passes(const ProjectParams& p, const Layout& layout, const Share
       }
       share.empty[cursor.stage].arrive();
     }
-    finisher.finish(sums, reinterpret_cast<float*>(shared + Layout::kSums), warp);
+    finisher.finish(sums, reinterpret_cast<float*>(shared + kSumsOffset), warp);
   }
 }
 
@@ -281,15 +256,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   extern __shared__ __align__(128) char shared[];
   begin_overlap(p.overlap);
   const uint32_t base = shared_address(shared);
-  const Share share(layout, base);
+  const Share share(layout.division, base);
   const int warp = warp_index(), lane = lane_index();
-  if (threadIdx.x == 0) {
-#pragma unroll 1
-    for (int stage = 0; stage < p.stages; ++stage)
-      share.full[stage].init(p.bulk ? 1 : 32), share.empty[stage].init(32 * kWarps);
-    publish_stage_barriers();
-  }
-  __syncthreads();
+  share.open_ring(p);
   if (warp == kWarps) {
     if (!p.bulk) return feed<kBits, false>(p, layout, share, base + layout.ring);
     if (is_bulk_lane()) feed<kBits, true>(p, layout, share, base + layout.ring);
@@ -301,7 +270,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     const int row = norm.row();
     wait_for_previous_kernel();
     norm(static_cast<const float*>(p.x) + row * p.k, reinterpret_cast<T*>(shared + layout.x + row * layout.x_pitch),
-         row < p.m, reinterpret_cast<float2*>(shared + Layout::kMoments));
+         row < p.m, reinterpret_cast<float2*>(shared + kMomentsOffset));
     sync_norm_warps();
     const NormalisedX x{base + layout.x + lane / 4 * layout.x_pitch + lane % 4 * 16, lane / 4 < p.m};
     run_passes<T, kBits, 1>(p, layout, share, shared, warp, x);

@@ -2,6 +2,7 @@
 //
 // Four lanes share one row's group, each with two runs of every tile. The last row and column are repeated to fill
 // whole tiles. Arithmetic bounds the 4-bit search, at about 300 operations for each weight.
+#include "common/fragment.cuh"
 #include "quantized/packed.cuh"
 
 namespace warpnet {
@@ -14,18 +15,14 @@ constexpr float kLeastVariance = 1e-4f;
 
 DEVICE float rounded(float x) { return float(bfloat16(x)); }
 
-DEVICE float quad_sum(float x) {
-  x += __shfl_xor_sync(kAllLanes, x, 1);
-  return x + __shfl_xor_sync(kAllLanes, x, 2);
-}
-
-DEVICE float quad_max(float x) {
+// Unlike quad_max this keeps a NaN, so that it spoils its group rather than being given a code.
+DEVICE float quad_max_or_nan(float x) {
   x = max_or_nan(x, __shfl_xor_sync(kAllLanes, x, 1));
   return max_or_nan(x, __shfl_xor_sync(kAllLanes, x, 2));
 }
 
 // The column of a lane's value `i` in a tile.
-DEVICE int column_of(int tile, int i) { return tile * kTileColumns + i / 8 * 32 + threadIdx.x % 4 * 8 + i % 8; }
+DEVICE int column_in(int tile, int i) { return tile * kTileColumns + i / 8 * 32 + threadIdx.x % 4 * 8 + i % 8; }
 
 template <int kBits>
 struct Fit {
@@ -88,7 +85,7 @@ __global__ void __launch_bounds__(kThreads) quantize(const PackedParams p) {
   float weights[kOwn], high = -INFINITY, negated_low = -INFINITY;
   const auto load = [&](int tile) {
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) weights[i] = float(from[min(column_of(tile, i), p.columns - 1)]);
+    for (int i = 0; i < kOwn; ++i) weights[i] = float(from[min(column_in(tile, i), p.columns - 1)]);
   };
   for (int tile = begin; tile < end; ++tile) {
     load(tile);
@@ -96,8 +93,8 @@ __global__ void __launch_bounds__(kThreads) quantize(const PackedParams p) {
     for (int i = 0; i < kOwn; ++i)
       high = max_or_nan(high, weights[i]), negated_low = max_or_nan(negated_low, -weights[i]);
   }
-  high = quad_max(high);
-  const float low = -quad_max(negated_low);
+  high = quad_max_or_nan(high);
+  const float low = -quad_max_or_nan(negated_low);
 
   const Fit<kBits> fit = [&] {
     if constexpr (kBits == 8) {
@@ -106,7 +103,7 @@ __global__ void __launch_bounds__(kThreads) quantize(const PackedParams p) {
       float shares[kOwn], total = 0;
 #pragma unroll
       for (int i = 0; i < kOwn; ++i)
-        total += shares[i] = column_of(begin, i) < p.columns ? p.importance[column_of(begin, i)] : 0;
+        total += shares[i] = column_in(begin, i) < p.columns ? p.importance[column_in(begin, i)] : 0;
       total = quad_sum(total);
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) shares[i] /= total;
