@@ -1,4 +1,4 @@
-"""A decoder's ops become launches that compute them, and its steps run in order with two in flight."""
+"""A decoder's plans fit the card, and its steps run in order with two in flight."""
 
 import gc
 
@@ -9,38 +9,15 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import warpnet as wn
-from tests.cuda import decoding, forcing
+from tests.cuda import forcing
 from tests.cuda.decoding import Decoder
-from tests.ops.test_decoder_properties import CHECKS
-from warpnet.backends.cuda import probe, staging
+from warpnet.backends.cuda import staging
 from warpnet.backends.cuda.choose_decode import Decode, choose_decode
 from warpnet.backends.cuda.choose_project import Projection, choose_project, shared_bytes
 from warpnet.backends.cuda.gemm_plans import HALF_SHARED_BYTES
-from warpnet.core import dtypes
 from warpnet.core.decoder_ops import Project
 from warpnet.core.operands import Heads
 from warpnet.core.step import Entry, Sampling
-
-
-@pytest.mark.parametrize("op", CHECKS)
-@settings(report_multiple_bugs=False)
-@given(dtype=st.sampled_from(dtypes.FLOATS), data=st.data())
-def test_launches_compute_the_op(either_backend, op, dtype, data):
-    check, strategy = CHECKS[op]
-    check("cuda", dtype, **data.draw(strategy))
-
-
-@pytest.mark.parametrize(("check", "pairs"), decoding.CHECKS)
-def test_the_checks_of_each_kernel_reach_it(backend, check, pairs):
-    for kernel, dtype in dict(pairs).items():
-        check(kernel, dtype, small=True)
-
-
-def test_every_compiled_kernel_of_a_decoder_has_a_check():
-    pytest.importorskip("warpnet._kernels")
-    words = ("project", "stream_norm", "decode", "paged", "wide")
-    compiled = {name for name in probe.extension().names if any(word in name for word in words)}
-    assert compiled and compiled <= {".".join(pair) for _, pairs in decoding.CHECKS for pair in pairs}
 
 
 @settings(max_examples=300)

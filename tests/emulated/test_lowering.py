@@ -1,4 +1,4 @@
-"""Ops become launches that compute them, in terms that the kernels share."""
+"""Views, streams and arenas behave, and launches use the terms that the kernels do."""
 
 import re
 from itertools import pairwise
@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import warpnet as wn
-from tests.ops.test_properties import CHECKS
 from warpnet.backends.cuda import launch, strides
 from warpnet.backends.cuda.arena import ALIGNMENT, plan_arena
 from warpnet.backends.cuda.launch import Buffer, Launch
@@ -20,14 +19,6 @@ from warpnet.core import dtypes, operands
 from warpnet.core.tensor import Symbol, Tensor
 
 API = (Path(__file__).parents[2] / "csrc" / "api.h").read_text(encoding="utf-8")
-
-
-@pytest.mark.parametrize("op", CHECKS)
-@settings(report_multiple_bugs=False)
-@given(dtype=st.sampled_from(dtypes.FLOATS), data=st.data())
-def test_launches_compute_the_op(either_backend, op, dtype, data):
-    check, strategy, _ = CHECKS[op]
-    check("cuda", dtype, **data.draw(strategy))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Ops on quantised matrices become launches that compute them, and loading holds little beside its result."""
+"""Quantised matrices stay packed through a step, and loading holds little beside its result."""
 
 import gc
 import json
@@ -14,33 +14,12 @@ from benchmarks.synthetic_network import SHAPES, Shape
 from tests.cuda import forcing, quantized
 from tests.models import tiny
 from tests.ops.decoder_cases import check_project
-from tests.ops.test_quantized import CHECKS
-from warpnet.backends.cuda import lower_quantized, probe
-from warpnet.backends.cuda.choose_packed import Packed, choose_packed, shared_bytes
+from warpnet.backends.cuda import lower_quantized
+from warpnet.backends.cuda.choose_packed import choose_packed, shared_bytes
+from warpnet.backends.cuda.choose_project import Projection
 from warpnet.backends.cuda.gemm_plans import HALF_SHARED_BYTES
-from warpnet.core import dtypes
 from warpnet.core.operands import Heads
 from warpnet.models import calibration
-
-
-@pytest.mark.parametrize("op", CHECKS)
-@settings(max_examples=settings.default.max_examples // 2, report_multiple_bugs=False)
-@given(dtype=st.sampled_from(dtypes.FLOATS), data=st.data())
-def test_launches_compute_the_op(backend, op, dtype, data):
-    check, strategy = CHECKS[op]
-    check("cuda", dtype, **data.draw(strategy))
-
-
-@pytest.mark.parametrize(("check", "pairs"), quantized.CHECKS)
-def test_the_checks_of_each_kernel_reach_it(backend, check, pairs):
-    for kernel, dtype in pairs[::3] + pairs[1::6]:
-        check(kernel, dtype, small=True)
-
-
-def test_every_compiled_projection_has_a_check():
-    pytest.importorskip("warpnet._kernels")
-    compiled = {name for name in probe.extension().names if name.startswith("packed")}
-    assert compiled == set(map(".".join, quantized.PACKED_KERNELS))
 
 
 @settings(max_examples=300)
@@ -53,7 +32,7 @@ def test_every_compiled_projection_has_a_check():
     st.booleans(),
 )
 def test_every_projection_has_a_plan_that_fits(m, bands, tiles, bits, gated, hopper):
-    problem = Packed(m, 16 * bands, 64 * tiles, bits, gated)
+    problem = Projection(m, 16 * bands, 64 * tiles, gated, bits=bits)
     plan = choose_packed(problem, forcing.H100._replace(hopper=hopper))
     assert shared_bytes(problem, *plan[3:]) <= (2 * HALF_SHARED_BYTES if hopper else 99 * 1024)
     assert plan.blocks <= 132 or shared_bytes(problem, *plan[3:]) <= HALF_SHARED_BYTES

@@ -3,8 +3,8 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from warpnet.backends.cuda.choose_project import PORTABLE_SHARED_BYTES
-from warpnet.backends.cuda.gemm_plans import HALF_SHARED_BYTES, ceil_div
+from warpnet.backends.cuda.choose_project import shared_budget
+from warpnet.backends.cuda.gemm_plans import ceil_div
 from warpnet.backends.cuda.settings import Target
 from warpnet.core.operands import Heads
 from warpnet.core.paging import PAGE_TOKENS
@@ -49,11 +49,11 @@ class DecodePlan(NamedTuple):
 
 def _shapes(problem: Decode, target: Target) -> list[DecodePlan]:
     """Unsplit plans, from the fewest warps that can rotate a block's heads to the most that fit."""
-    heads, limit = problem.heads, HALF_SHARED_BYTES if target.hopper else PORTABLE_SHARED_BYTES
+    heads = problem.heads
     size = 64 if heads.size <= 64 else 128
     fewest = max(ceil_div((2 + min(heads.count // heads.kv_count, GROUP)) * size, 8 * 32), 2)
     plans = (DecodePlan(size, warps, 1, 2 * warps) for warps in (2, 3, 4, 5, 6, 8, 12) if warps >= fewest)
-    return [plan for plan in plans if plan.shared_bytes <= limit]
+    return [plan for plan in plans if plan.shared_bytes <= shared_budget(target)]
 
 
 def decode_plans(problem: Decode, target: Target) -> list[DecodePlan]:

@@ -1,26 +1,29 @@
 """Schedules the projection of a few rows by csrc/decode/project.cu, and the norm of the float32 stream."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from itertools import product
 from typing import NamedTuple
 
 from warpnet.backends.cuda.gemm_plans import HALF_SHARED_BYTES, ceil_div
 from warpnet.backends.cuda.settings import Target
 
-PORTABLE_SHARED_BYTES = 99 * 1024
-_MAX_ROWS, _MAX_STAGES, _STEP, _NORM_THREADS = 16, 16, 32, 256
+MAX_ROWS, WARPS = 16, 8
+_MAX_STAGES, _STEP, _NORM_THREADS = 16, 32, 32 * WARPS
+_PORTABLE_SHARED_BYTES = 99 * 1024
 _LEAST_RING_BYTES = 48 * 1024  # with less in flight on each SM, a GEMM reads the weight faster
 _LARGE_SHARE_BYTES = 400 * 1024
 
 
 class Projection(NamedTuple):
-    """A problem with a 16-bit weight. `n` counts output columns, and `normed` asks for the norm to be included."""
+    """A problem. `n` counts output columns, and `normed` asks for the norm to be included."""
 
     m: int
     n: int
     k: int
     gated: bool = False
     normed: bool = False
+    bits: int = 16  # of the weight; `choose_packed` takes those with fewer
 
 
 class NormPlan(NamedTuple):
@@ -56,6 +59,23 @@ def choose_norm(width: int, target: Target) -> NormPlan | None:
     return next(iter(norm_plans(width, target)), None)
 
 
+def fused_norm_plans(problem: Projection, target: Target) -> list[NormPlan]:
+    """The plans with which one block holds all of a projection's rows at once."""
+    return [plan for plan in norm_plans(problem.k, target) if plan.threads * problem.m <= _NORM_THREADS]
+
+
+def shared_budget(target: Target) -> int:
+    """The shared memory that a block of a decoder's step takes at most, as a rule. On Hopper two such share an SM."""
+    return HALF_SHARED_BYTES if target.hopper else _PORTABLE_SHARED_BYTES
+
+
+def ring_stages(bytes_with: Callable[[int], int], loads: int, most_bytes: int) -> int:
+    """The depth of the deepest ring that fits and that `loads` loads would fill; 0 if they could not overlap in it."""
+    fixed = bytes_with(0)
+    stages = min((most_bytes - fixed) // (bytes_with(1) - fixed), loads, _MAX_STAGES)
+    return stages if stages >= min(loads, 2) else 0
+
+
 def _pitch(elements: int) -> int:
     return ceil_div(elements, 64) * 128 + 64
 
@@ -68,12 +88,11 @@ def shared_bytes(problem: Projection, tile_columns: int, chunk: int, stages: int
 
 def _kernel(problem: Projection, target: Target) -> tuple[str, int] | None:
     """The kernel that can run `problem`, and the threads that share a row's norm."""
-    if not (problem.m <= _MAX_ROWS and problem.k > 0 and problem.k % _STEP == 0):
+    if not (problem.m <= MAX_ROWS and problem.k > 0 and problem.k % _STEP == 0):
         return None
     if not problem.normed:
         return "project_8" if problem.m <= 8 else "project_16", 0
-    fitting = (plan for plan in norm_plans(problem.k, target) if plan.threads * problem.m <= _NORM_THREADS)
-    return next(((f"project_norm_{plan.vectors}", plan.threads) for plan in fitting), None)
+    return next(((f"project_norm_{plan.vectors}", plan.threads) for plan in fused_norm_plans(problem, target)), None)
 
 
 def schedule(
@@ -91,10 +110,9 @@ def schedule(
         most_steps -= most_steps % 8 if most_steps > 8 else 0
         most_steps = min(most_steps, ceil_div(steps, 8 * ceil_div(steps, most_steps)) * 8)
     chunk = _STEP * min(most_steps, steps)
-    wanted, fixed = tiles * ceil_div(problem.k, chunk), shared_bytes(problem, columns, chunk, 0)
-    room = (most_bytes or (HALF_SHARED_BYTES if target.hopper else PORTABLE_SHARED_BYTES)) - fixed
-    stages = min(room // (shared_bytes(problem, columns, chunk, 1) - fixed), wanted, _MAX_STAGES)
-    return ProjectPlan(*kernel, blocks, columns, chunk, stages) if stages >= min(wanted, 2) else None
+    loads = tiles * ceil_div(problem.k, chunk)
+    stages = ring_stages(partial(shared_bytes, problem, columns, chunk), loads, most_bytes or shared_budget(target))
+    return ProjectPlan(*kernel, blocks, columns, chunk, stages) if stages else None
 
 
 def project_plans(problem: Projection, target: Target) -> list[ProjectPlan]:
@@ -110,8 +128,7 @@ def choose_project(problem: Projection, target: Target) -> ProjectPlan | None:
     sms = target.multiprocessors
     rows = ceil_div(problem.n, sms) << problem.gated
     weight_bytes = 2 * problem.k * rows
-    budget = HALF_SHARED_BYTES if target.hopper else PORTABLE_SHARED_BYTES
-    room = budget - shared_bytes(problem, 0, 0, 0)
+    room = shared_budget(target) - shared_bytes(problem, 0, 0, 0)
     if room < min(weight_bytes, _LEAST_RING_BYTES):
         return None
     if target.hopper and problem.m > (8 if weight_bytes <= room else 2):  # wgmma takes further rows at no cost

@@ -1,19 +1,20 @@
 """Turns the ops that only decoders use into launches, and leaves the rest to `Lowering`."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from warpnet.backends.cuda import launch as enums
 from warpnet.backends.cuda.choose_attention import Attend
 from warpnet.backends.cuda.choose_decode import GROUP, Decode, choose_decode
-from warpnet.backends.cuda.choose_project import Projection, choose_norm, choose_project
+from warpnet.backends.cuda.choose_project import Projection, ProjectPlan, choose_norm, choose_project
 from warpnet.backends.cuda.gemm_plans import ceil_div
 from warpnet.backends.cuda.launch import Launch, is_aligned, is_constant, scratch, shifted
 from warpnet.backends.cuda.lower import Lowering, rotary_params
 from warpnet.backends.cuda.settings import Target
 from warpnet.core import ops
 from warpnet.core.decoder_ops import CachedAttention, Project, Recall, Sample
-from warpnet.core.operands import Norm
+from warpnet.core.operands import Norm, Quantized
 from warpnet.core.paging import PAGE_TOKENS, Histories
 from warpnet.core.tensor import Tensor
 
@@ -22,6 +23,11 @@ _SAMPLE_GROUP = 128  # logits that share a peak; see csrc/decode/tokens.cu
 
 def _present(*tensors: Tensor | None) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
+
+
+def norm_vectors(norm: Norm | None) -> list[Tensor]:
+    """Those of a norm's weight and bias that there are."""
+    return _present(norm.weight, norm.bias) if norm else []
 
 
 def _norm_params(norm: Norm) -> dict[str, Any]:
@@ -71,30 +77,33 @@ class DecoderLowering(Lowering):
 
     def _project(self, op: Project, out: Tensor) -> None:
         assert isinstance(op.weight, Tensor)
-        x, norm, (m, n), (rows, k) = op.x, op.norm, out.shape, op.weight.shape
-        vectors = _present(norm.weight, norm.bias) if norm else []
-        usable = op.weight.dtype != "float32" and is_aligned(op.weight)
+        (m, n), (rows, k) = out.shape, op.weight.shape
+        weight, vectors = op.weight, norm_vectors(op.norm)
+        usable = weight.dtype != "float32" and is_aligned(weight)
         plan = None
-        if norm and usable and all(map(is_aligned, (x, *vectors))):
+        if op.norm and usable and all(map(is_aligned, (op.x, *vectors))):
             plan = choose_project(Projection(m, n, k, op.gated, normed=True), self._target)
-        if norm and not plan:
-            x, norm = self._normalised(x, norm, op.weight.dtype), None
-        if not plan and usable and is_aligned(x):
+        if op.norm and not plan:
+            op = replace(op, x=self._normalised(op.x, op.norm, weight.dtype), norm=None)
+        if not plan and usable and is_aligned(op.x):
             plan = choose_project(Projection(m, n, k, op.gated), self._target)
-        if not plan:
-            x, weight = self._operand(x, 1, m, k), self._operand(op.weight, 1, rows, k)
-            return self._gemm(ops.Linear(x, weight, op.bias, op.activation, op.residual, op.gated), out)
-        params: dict[str, Any] = plan._asdict() | self._overlap(
-            all(map(is_constant, _present(op.weight, op.bias, *vectors)))
-        )
-        params.update(x=x, weight=op.weight, bias=op.bias, residual=op.residual, out=out, m=m, n=n, k=k)
-        params.update(activation=enums.ACTIVATIONS.index(op.activation), gated=op.gated, wide=out.dtype == "float32")
-        params.update(_norm_params(norm) if norm else {}, bulk=self._target.hopper, evict_first=True)
-        self._emit(params.pop("kernel"), op.weight.dtype, **params)
+        if plan:
+            return self._emit_projection(op, out, plan, _present(weight, op.bias, *vectors))
+        x, weight = self._operand(op.x, 1, m, k), self._operand(weight, 1, rows, k)
+        self._gemm(ops.Linear(x, weight, op.bias, op.activation, op.residual, op.gated), out)
+
+    def _emit_projection(self, op: Project, out: Tensor, plan: ProjectPlan, read_early: Iterable[Tensor]) -> None:
+        """`read_early` is what the kernel reads before it waits for the previous one."""
+        weight = op.weight.data if isinstance(op.weight, Quantized) else op.weight
+        params: dict[str, Any] = plan._asdict() | self._overlap(all(map(is_constant, read_early)))
+        params.update(x=op.x, weight=weight, bias=op.bias, residual=op.residual, out=out)
+        params.update(m=out.shape[0], n=out.shape[1], k=op.weight.shape[1], gated=op.gated, wide=out.dtype == "float32")
+        params.update(_norm_params(op.norm) if op.norm else {}, activation=enums.ACTIVATIONS.index(op.activation))
+        self._emit(params.pop("kernel"), op.weight.dtype, bulk=self._target.hopper, evict_first=True, **params)
 
     def _normalised(self, x: Tensor, norm: Norm, dtype: str) -> Tensor:
         """The norm of the float32 `x`, rounded to `dtype`."""
-        (rows, width), vectors = x.shape, _present(norm.weight, norm.bias)
+        (rows, width), vectors = x.shape, norm_vectors(norm)
         plan = choose_norm(width, self._target)
         if plan and dtype != "float32" and all(map(is_aligned, (x, *vectors))):
             out, params = scratch(x, x.shape, dtype), self._overlap(all(map(is_constant, vectors))) | _norm_params(norm)

@@ -1,12 +1,11 @@
 """Turns the ops on quantised matrices into launches, and leaves the rest to `DecoderLowering`."""
 
 from dataclasses import replace
-from typing import Any
 
-from warpnet.backends.cuda import launch as enums
-from warpnet.backends.cuda.choose_packed import MAX_ROWS, Packed, PackedPlan, choose_packed
-from warpnet.backends.cuda.launch import is_aligned, is_constant, scratch
-from warpnet.backends.cuda.lower_decoder import DecoderLowering, _norm_params, _present
+from warpnet.backends.cuda.choose_packed import choose_packed
+from warpnet.backends.cuda.choose_project import MAX_ROWS, Projection
+from warpnet.backends.cuda.launch import is_aligned, scratch
+from warpnet.backends.cuda.lower_decoder import DecoderLowering, norm_vectors
 from warpnet.core import ops
 from warpnet.core.decoder_ops import Project
 from warpnet.core.operands import Quantized
@@ -45,28 +44,21 @@ class QuantizedLowering(DecoderLowering):
 
     def _project_quantized(self, op: Project, weight: Quantized, out: Tensor) -> None:
         m, n = out.shape
-        problem = Packed(m, n, weight.shape[1], weight.bits, op.gated)
+        problem = Projection(m, n, weight.shape[1], op.gated, bits=weight.bits)
         large_head = op.norm and out.dtype == "float32" and n * problem.k > _MOST_UNPACKED_LOGIT_WEIGHTS
         if weight.dtype != "float32" and (m <= _MOST_SLICED_ROWS or large_head) and is_aligned(weight.data):
             if op.norm:
-                fusable = all(map(is_aligned, _present(op.x, op.norm.weight, op.norm.bias)))
+                vectors = norm_vectors(op.norm)
+                fusable = all(map(is_aligned, (op.x, *vectors)))
                 if fusable and (plan := choose_packed(problem._replace(normed=True), self._target)):
-                    return self._packed(op, weight, out, plan)
+                    return self._emit_projection(op, out, plan, (weight.data, *vectors))
                 op = replace(op, x=self._normalised(op.x, op.norm, weight.dtype), norm=None)
             spans = [(start, min(start + MAX_ROWS, m)) for start in range(0, m, MAX_ROWS)]
             plans = [choose_packed(problem._replace(m=stop - start), self._target) for start, stop in spans]
             if all(plans) and is_aligned(op.x):
                 for span, plan in zip(spans, filter(None, plans), strict=True):
                     part = replace(op, x=op.x.rows(*span), residual=op.residual and op.residual.rows(*span))
-                    self._packed(part, weight, out.rows(*span), plan)
+                    self._emit_projection(part, out.rows(*span), plan, (weight.data,))
                 return
         self._unpack("dequantize", weight, values := scratch(out, weight.shape, weight.dtype))
         self._project(replace(op, weight=values), out)
-
-    def _packed(self, op: Project, weight: Quantized, out: Tensor, plan: PackedPlan) -> None:
-        vectors = _present(op.norm.weight, op.norm.bias) if op.norm else []
-        params: dict[str, Any] = plan._asdict() | self._overlap(all(map(is_constant, (weight.data, *vectors))))
-        params.update(x=op.x, weight=weight.data, bias=op.bias, residual=op.residual, out=out)
-        params.update(m=out.shape[0], n=out.shape[1], k=weight.shape[1], gated=op.gated, wide=out.dtype == "float32")
-        params.update(_norm_params(op.norm) if op.norm else {}, activation=enums.ACTIVATIONS.index(op.activation))
-        self._emit(params.pop("kernel"), weight.dtype, bulk=self._target.hopper, evict_first=True, **params)
