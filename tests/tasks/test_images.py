@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import warpnet as wn
-from tests.tasks.folders import PROCESSORS, TINY, VIT, pictures, pixels
+from tests.tasks.folders import PROCESSORS, TINY, VIT, make_folder, pictures, pixels
 
 RGB = pixels(50, 40, 3)
 
@@ -145,6 +145,25 @@ def test_a_softmax_on_the_device_gives_the_hosts_answers(vit, monkeypatch, count
         for found, wanted in zip(vit.classify(images, top_k=top_k), expected, strict=True):
             assert list(found) == list(wanted)[:top_k]
             assert_allclose(list(found.values()), list(wanted.values())[:top_k], rtol=1e-5)
+
+
+@pytest.mark.parametrize("spread", [0.01, 200])
+@pytest.mark.parametrize("top_k", [1, 5, 50, 1000, None])
+def test_many_labels_follow_their_logits_and_ties_their_classes(tmp_path, device, spread, top_k):
+    """With the larger spread, all but the best three probabilities are 0."""
+    bias = np.random.default_rng(0).permutation(120) // 3 * np.float32(spread)
+    names = {"id2label": {index: f"class {index}" for index in range(120)}, "label2id": None}
+    file = make_folder(tmp_path, "vit", files={"config.json": names}) / "model.safetensors"
+    head = {"classifier.weight": np.zeros((120, 64), np.float32), "classifier.bias": np.float32(bias)}
+    save_file(load_file(file) | head, file)
+    model, images = wn.load(tmp_path, device, "float32"), pixels(96, 32, 3).reshape(3, 32, 32, 3)
+    order = sorted(range(120), key=lambda index: -bias[index])[:top_k]
+    odds = np.exp(bias - bias.max())
+    results = [*model.classify(images, top_k=top_k), *model.classify(iter(images), top_k=top_k)]
+    for result in (*results, model.classify(images[0], top_k=top_k)):
+        assert list(result) == [f"class {index}" for index in order]
+        assert_allclose(list(result.values()), odds[order] / odds.sum(), rtol=1e-5, atol=1e-38)
+    assert model.classify(images[:0], top_k=top_k) == []
 
 
 def test_a_batch_too_large_for_one_copying_thread(vit):

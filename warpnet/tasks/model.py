@@ -246,9 +246,14 @@ class Model(Generating):
         request = self._logits_request("classify", progress, max_length)
         top_k = None if top_k is None else count("top_k", top_k)
         activation = scores.classify_activation(self._layout.transformer.config, request.width)
-        if activation is scores.softmax and request.width >= _MANY_LABELS:
-            request, activation = request._replace(output="probabilities"), scores.identity
-        rows, single, *_ = self._run(inputs, request)
+        # Only beside an array of pixels is the host's softmax noticeable, and an array can be run a second time.
+        ready = self.takes_images and isinstance(inputs, np.ndarray)
+        if on_device := ready and activation is scores.softmax and request.width >= _MANY_LABELS:
+            rows, single, *_ = self._run(inputs, request._replace(output="probabilities"))
+        if on_device and scores.can_rank(rows, top_k):
+            activation = scores.identity
+        else:
+            rows, single, *_ = self._run(inputs, request)
         results = scores.ranked(rows, activation, self._labels, top_k)
         return results[0] if single else results
 

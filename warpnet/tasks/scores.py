@@ -13,6 +13,7 @@ Activation = Callable[[Array], Array]
 """It may overwrite its argument: fresh memory for a batch of 1,000 labels costs more than the arithmetic."""
 
 _FEW_LABELS = 16  # up to here, taking the largest again and again is quicker than sorting
+_SMALLEST = float(np.finfo(np.float32).smallest_normal)
 
 
 def identity(logits: Array) -> Array:
@@ -66,17 +67,34 @@ def distinct(labels: Sequence[str]) -> tuple[str, ...]:
 
 
 def ranked(logits: Array, activation: Activation, labels: Sequence[str], top_k: int | None) -> list[dict[str, float]]:
-    """Each row's best `top_k` labels and their scores. Logits set the order, since scores can round to a tie."""
-    rows = np.arange(len(logits))
-    if top_k is not None and top_k <= min(_FEW_LABELS, len(labels)):
-        order, taken = np.empty((top_k, len(rows)), np.intp), []
-        for best in order:
-            taken.append(logits[rows, logits.argmax(1, best)])
-            logits[rows, best] = -np.inf
-        logits[rows, order] = taken
-    else:
-        order = np.argsort(-logits)[:, :top_k].T
-    return [
-        dict(zip(map(labels.__getitem__, places), values, strict=True))
-        for places, values in zip(order.T.tolist(), activation(logits)[rows, order].T.tolist(), strict=True)
-    ]
+    """Each row's best `top_k` labels and their scores. It may overwrite `logits`.
+
+    Logits set the order, since scores can round to a tie. Equal logits keep the order of `labels`.
+    """
+    count, width = logits.shape
+    kept, starts = min(top_k or width, width), np.arange(0, logits.size, width)
+    if kept > _FEW_LABELS:
+        order = np.argsort(-logits, kind="stable")[:, :kept]
+        rows = zip(order.tolist(), activation(logits).take(order + starts[:, None]).tolist(), strict=True)
+        return [{labels[index]: value for index, value in zip(*row, strict=True)} for row in rows]
+    logits = np.ascontiguousarray(logits)
+    flat, order, taken = logits.ravel(), np.empty((kept, count), np.intp), []
+    for best in order:
+        places = logits.argmax(1, best) + starts  # flat indices are several times quicker than pairs
+        taken.append(flat[places])
+        flat[places] = -np.inf
+    places = order + starts
+    flat[places] = taken
+    results: list[dict[str, float]] = [{} for _ in range(count)]
+    for indices, values in zip(order.tolist(), activation(logits).take(places).tolist(), strict=True):
+        for result, index, value in zip(results, indices, values, strict=True):
+            result[labels[index]] = value
+    return results
+
+
+def can_rank(probabilities: Array, top_k: int | None) -> bool:
+    """Whether each row's best `top_k` are large enough for float32 to tell apart."""
+    if probabilities.min(initial=1) >= _SMALLEST:
+        return True
+    width = probabilities.shape[1]
+    return bool((probabilities >= _SMALLEST).sum(1).min() >= min(top_k or width, width))
