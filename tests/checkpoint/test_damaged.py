@@ -7,16 +7,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
+from safetensors.numpy import load_file, save_file
 
 import warpnet as wn
 from tests.models.test_loading import JSON_VALUES
 from tests.tasks import folders, scripted
+from warpnet.checkpoint import Checkpoint
 
 WEIGHTS, INDEX, SHARD = "model.safetensors", "model.safetensors.index.json", "model-00002-of-00003.safetensors"
+WORD_TABLE = "bert.embeddings.word_embeddings.weight"
 DEEP = b"[" * 200_000 + b"]" * 200_000
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 90868376\n"
 EMBEDDER = {
@@ -99,16 +103,87 @@ def test_each_kind_of_damage_is_named_within_seconds_and_4_gb(tmp_path):
         spoil(folder / name)
     one_thread = os.environ | {"OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}  # each reserves addresses
     command = [sys.executable, "-c", LOAD_EACH, *damaged]
-    lines = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=one_thread, timeout=120).splitlines()
-    for (message, seconds), (*_, expected) in zip(map(json.loads, lines), DAMAGE, strict=True):
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=one_thread, timeout=120).splitlines()
+    for (message, seconds), (*_, expected) in zip(map(json.loads, output), DAMAGE, strict=True):
         assert re.search(expected, message)
         assert seconds < 3, message
 
 
-def test_a_short_vocabulary_loads_with_a_warning(tmp_path):
-    (folders.make_folder(tmp_path) / "vocab.txt").write_text("\n".join([*folders.BERT_VOCAB[:9], ""]))
-    with pytest.warns(wn.WarpNetWarning, match="vocab.txt may be cut short: it has 9 tokens and the model 48"):
-        assert wn.load(tmp_path, "cpu").embed("cat").shape == (64,)
+NOISE = np.random.default_rng(0).normal(size=(1000, 64))
+TRAINED = NOISE[np.arange(1000) % 50] + NOISE[::-1] / 2  # each token has others of a like meaning
+WORDS = [*folders.BERT_VOCAB, *(f"wörd{index}" for index in range(len(folders.BERT_VOCAB), 1000))]
+PADDING = {
+    "zeros": 0 * NOISE,
+    "noise": NOISE,
+    "noise that drifted": NOISE / 5 + 3,
+    "copies of the mean": TRAINED.mean(0) + TRAINED * 1e-4,
+}
+
+
+def with_table(folder, table, text, files=None):
+    """A BERT with this word table and this vocab.txt."""
+    folders.make_folder(folder, files={"config.json": {"vocab_size": len(table)}, **(files or {})})
+    save_file(load_file(folder / WEIGHTS) | {WORD_TABLE: np.float32(table)}, folder / WEIGHTS)
+    (folder / "vocab.txt").write_bytes(text)
+    return folder
+
+
+def lines(count):
+    return "".join(f"{word}\n" for word in WORDS[:count]).encode()
+
+
+@pytest.mark.parametrize(
+    ("table", "text", "files", "sign"),
+    [
+        (NOISE, lines(800)[:-2], None, "800 tokens and the model has 1,000, and its last line has no end"),
+        (NOISE, lines(800) + b"w\xc3", None, "inside a character"),
+        (NOISE, lines(800) + bytes(4096), None, "its last line has no end"),
+        (NOISE, lines(995), {"added_tokens.json": {"new": 999}}, "added after it start at id 999"),
+        *((TRAINED, lines(count), None, "the weights of the others are trained") for count in (20, 500, 960)),
+    ],
+    ids=range(7),
+)
+def test_a_cut_vocabulary_is_refused(tmp_path, table, text, files, sign):
+    with pytest.raises(wn.CheckpointError, match=f"vocab.txt is cut short.*{sign}"):
+        wn.load(with_table(tmp_path, table, text, files), "cpu")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("padding", PADDING)
+def test_a_whole_vocabulary_may_have_fewer_tokens_than_the_table_has_rows(tmp_path, padding):
+    def embed(rows, text, files=None):
+        table = np.concatenate([TRAINED[:400], PADDING[padding][400:rows]])
+        return wn.load(with_table(tmp_path, table, text, files), "cpu").embed("the cat 1")
+
+    expected = embed(400, lines(400)[:-1])
+    assert_array_equal(embed(512, lines(400)), expected)
+    assert_array_equal(embed(401, lines(400)[:-1], {"added_tokens.json": {"new": 400}}), expected)
+    for rows, text in ((1000, lines(400)), (512, lines(400)[:-1])):
+        with pytest.warns(wn.WarpNetWarning, match=f"vocab.txt may be cut short: .* the model has {rows:,}"):
+            assert_array_equal(embed(rows, text), expected)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("kept", [0.01, 0.5, 0.95])
+def test_a_real_vocabulary_cut_between_lines_is_refused(tmp_path, kept):
+    source = Checkpoint.open("distilbert/distilbert-base-uncased-finetuned-sst-2-english").folder
+    for name in ("config.json", WEIGHTS):
+        (tmp_path / name).symlink_to(source / name)
+    whole = (source / "vocab.txt").read_bytes().splitlines(keepends=True)
+    (tmp_path / "vocab.txt").write_bytes(b"".join(whole[: int(kept * len(whole))]))
+    with pytest.raises(wn.CheckpointError, match=r"vocab\.txt is cut short.* trained"):
+        wn.load(tmp_path, "cpu")
+
+
+def test_a_few_lost_merges_are_refused_after_half_a_line_and_otherwise_announced(tmp_path):
+    many = {f"<{index}>": len(folders.BPE_VOCAB) + index for index in range(200)}
+    merges = folders.make_folder(tmp_path, "roberta", files={"vocab.json": many}) / "merges.txt"
+    merges.write_text("\n".join([*folders.MERGES[:-1], ""]), "utf-8")
+    with pytest.warns(wn.WarpNetWarning, match=r"merges\.txt may be cut short: no merge makes 1 of"):
+        wn.load(tmp_path, "cpu")
+    merges.write_text("\n".join(folders.MERGES)[:-1], "utf-8")
+    with pytest.raises(wn.CheckpointError, match=r"merges\.txt is cut short"):
+        wn.load(tmp_path, "cpu")
 
 
 def test_a_large_number_that_is_no_token_id_is_accepted(tmp_path):

@@ -1,5 +1,6 @@
 """Holds on whichever of tokenizers 0.2x and 1.x is installed."""
 
+import base64
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import warpnet as wn
-from tests.tasks import folders
+from tests.tasks import folders, scripted
 from tests.tasks.folders import BERT_VOCAB, LONG, PAIRS, TEXTS, TOKENIZER, make_folder
 from warpnet.checkpoint import Checkpoint
 from warpnet.tasks.layout import optional_config
@@ -177,8 +178,54 @@ def test_without_a_tokenizer_ids_work_and_text_names_the_cure(tmp_path, file, me
         ("vocab.txt", "a\nb\n", r"lacks the cls token '\[CLS\]'"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*may be cut short")
 def test_a_damaged_tokenizer_is_named(tmp_path, file, text, message):
     (make_folder(tmp_path) / file).write_text(text)
     with pytest.raises(wn.CheckpointError, match=message):
         wn.load(tmp_path, "cpu")
+
+
+def character_map(size):
+    """A normaliser whose table has `size` entries. The library panics at a byte beyond them."""
+    table = (4 * size).to_bytes(4, "little") + bytes(4 * size)
+    return {"normalizer": {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()}}
+
+
+def test_a_panic_while_loading_names_the_file(load_scripted):
+    with pytest.raises(wn.CheckpointError, match=r"tokenizer\.json .*index out of bounds"):
+        load_scripted({"tokenizer.json": character_map(0)})
+
+
+def test_a_panic_while_encoding_names_the_file_and_the_input(load_scripted):
+    model = load_scripted({"tokenizer.json": character_map(128)})
+    for call in (model.embed, model.generate_batch):
+        for text in ("é", "a " * 2000 + "é"):
+            with pytest.raises(wn.CheckpointError, match=r"input 1 .*tokenizer\.json .*index out of bounds"):
+                call(["a", text])
+    assert model.generate("g").text == "xENDyz"
+
+
+@pytest.mark.parametrize(("content", "stop"), [("a", 4_000_000_000), ("z", 2)], ids=["at once", "in a reply"])
+def test_a_panic_while_decoding_names_the_file_and_spares_the_model(load_scripted, content, stop):
+    strip = {"type": "Strip", "content": content, "start": 0, "stop": stop}
+    model = load_scripted({"tokenizer.json": {"decoder": strip}})
+    for call in (model.generate, lambda prompt: list(model.stream(prompt))):
+        with pytest.raises(wn.CheckpointError, match=r"tokenizer\.json fail to decode .*index out of bounds"):
+            call("g")
+    if content == "z":
+        assert model.generate("l", max_new_tokens=2).token_ids == scripted.ids("m", "l")
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, MemoryError])
+def test_what_is_no_fault_of_the_file_passes_through(kind):
+    class Interrupted:
+        def encode(self, *_, **__):
+            raise kind
+
+        decode = encode
+
+    tokenizer = Tokenizer(library())
+    tokenizer._source = Interrupted()
+    with pytest.raises(kind):
+        tokenizer.encode(["a"], 8)
+    with pytest.raises(kind):
+        tokenizer.decode([A])

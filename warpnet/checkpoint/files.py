@@ -51,6 +51,8 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
+        if error.reason in ("unexpected end of data", "truncated data"):
+            raise CheckpointError(f"{path} is cut short inside a character; download or save it again") from None
         raise CheckpointError(f"{path} is neither UTF-8 nor UTF-16 at byte {error.start}; save it as UTF-8") from None
     return text.replace("\r\n", "\n")
 

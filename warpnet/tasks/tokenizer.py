@@ -7,12 +7,12 @@ and cutting afterwards tells which inputs were too long, and spares 0.2x from bu
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
 from warpnet.core.dtypes import Array
-from warpnet.errors import InputError
+from warpnet.errors import CheckpointError, InputError
 from warpnet.tasks.faults import blame
 
 Text = str | tuple[str, str]
@@ -51,16 +51,16 @@ class Encoded(NamedTuple):
 
 
 class Tokenizer:
-    """Wraps a `tokenizers.Tokenizer`, which it takes over."""
+    """Wraps a `tokenizers.Tokenizer`, which it takes over. Errors name `file` as its origin."""
 
-    def __init__(self, source: Any, *, cut_left: bool = False) -> None:
+    def __init__(self, source: Any, file: str = "tokenizer.json", *, cut_left: bool = False) -> None:
         if hasattr(source, "compile"):
             source.padding = source.truncation = None
             source = source.compile()
         else:
             source.no_padding()
             source.no_truncation()
-        self._source = source
+        self._source, self._file = source, file
         # 0.2x is faster without offsets, but then loses token types unless the post-processor sets them.
         fast, pair = getattr(source, "encode_batch_fast", source.encode_batch), [(_PROBE, _PROBE)]
         keeps_types = fast(pair)[0].type_ids == source.encode_batch(pair)[0].type_ids
@@ -75,9 +75,8 @@ class Tokenizer:
         try:
             alone = len(texts) == 1 and isinstance(texts[0], str) and len(texts[0]) < _LONG
             rows = [self._source.encode(texts[0])] if alone else self._encode_many(texts)
-        except Exception:  # the library raises a bare Exception for a word that its vocabulary cannot spell
-            self._find_fault(texts, first_index)
-            raise
+        except BaseException as error:
+            self._refuse(error, texts, first_index)
         lengths = list(map(len, rows))
         if 0 in lengths:
             raise blame(InputError, first_index + lengths.index(0), "has no tokens; leave out empty texts")
@@ -98,14 +97,18 @@ class Tokenizer:
                 ids: list[int] = self._source.encode(text, add_special_tokens=special_tokens).ids
             else:
                 ids = self._encode_many([text], add_special_tokens=special_tokens)[0].ids
-        except Exception:
-            self._find_fault([text], index)
-            raise
+        except BaseException as error:
+            self._refuse(error, [text], index)
         return ids
 
     def decode(self, ids: list[int]) -> str:
         """The text of `ids`, without special tokens and those that the vocabulary lacks."""
-        text: str = self._source.decode(ids, skip_special_tokens=True)
+        try:
+            text: str = self._source.decode(ids, skip_special_tokens=True)
+        except BaseException as error:
+            if not is_library_failure(error):
+                raise
+            raise CheckpointError(self._damaged(f"decode the tokens {ids!s:.60}", error)) from error
         return text
 
     def token_id(self, token: str) -> int | None:
@@ -141,7 +144,10 @@ class Tokenizer:
             start += keep
         return _Cut(ids, types)
 
-    def _find_fault(self, texts: Sequence[Text], first_index: int) -> None:
+    def _refuse(self, failure: BaseException, texts: Sequence[Text], first_index: int) -> NoReturn:
+        """Blame the first of `texts` that fails alone, unless `failure` is not the library's."""
+        if not is_library_failure(failure):
+            raise failure
         for index, text in enumerate(texts, first_index):
             try:
                 "".join(text).encode()
@@ -149,8 +155,23 @@ class Tokenizer:
             except UnicodeEncodeError as error:
                 reason = f"holds the lone surrogate {error.object[error.start]!a}, which is not text; remove it"
                 raise blame(InputError, index, reason) from None
-            except Exception as error:
-                raise blame(InputError, index, f"cannot be tokenised: {error}") from error
+            except BaseException as error:
+                if not is_library_failure(error):
+                    raise
+                if isinstance(error, Exception):  # as for a word that the vocabulary cannot spell
+                    raise blame(InputError, index, f"cannot be tokenised with {self._file}: {error}") from error
+                raise blame(CheckpointError, index, f"has no tokens: {self._damaged('encode it', error)}") from error
+        raise CheckpointError(self._damaged("encode the inputs", failure)) from failure
+
+    def _damaged(self, task: str, error: BaseException) -> str:
+        return f"the settings in {self._file} fail to {task} ({error!s:.200}); repair the file or download it again"
+
+
+def is_library_failure(error: BaseException) -> bool:
+    """Whether `tokenizers` refused or panicked. A panic's class derives from BaseException, and cannot be imported."""
+    return type(error).__name__ == "PanicException" or (
+        isinstance(error, Exception) and not isinstance(error, MemoryError)
+    )
 
 
 def _longest_first(first: int, second: int, room: int) -> list[int]:

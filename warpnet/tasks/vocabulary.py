@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from warpnet.checkpoint import Checkpoint, Config
-from warpnet.checkpoint.vocabularies import check_token_ids, read_merges, read_word_pieces
+from warpnet.checkpoint.vocabularies import check_token_ids, check_word_count, read_merges, read_word_pieces
 from warpnet.errors import CheckpointError, MissingFileError, UnsupportedError, WarpNetError
-from warpnet.tasks.tokenizer import Tokenizer
+from warpnet.tasks.tokenizer import Tokenizer, is_library_failure
 
 _BERT_SPECIALS = {"cls": "[CLS]", "sep": "[SEP]", "unk": "[UNK]", "pad": "[PAD]", "mask": "[MASK]"}
 _ROBERTA_SPECIALS = {"cls": "<s>", "sep": "</s>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"}
@@ -53,10 +53,10 @@ def load_tokenizer(checkpoint: Checkpoint, settings: Config, *, lowercase: bool)
         if lowercase:
             steps = [tokenizers.normalizers.Lowercase(), source.normalizer]
             source.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step is not None])
-        return Tokenizer(source, cut_left=cut_left)
-    except WarpNetError:
-        raise
-    except Exception as error:  # 0.2x raises a bare Exception
+        return Tokenizer(source, str(checkpoint.path(name)), cut_left=cut_left)
+    except BaseException as error:
+        if isinstance(error, WarpNetError) or not is_library_failure(error):
+            raise
         raise CheckpointError(
             f"{checkpoint.path(name)} is not a tokenizer that tokenizers {tokenizers.__version__} can build "
             f"({error!s:.200}); repair it or download it again"
@@ -101,8 +101,10 @@ def _with_prefix_space(text: str, wanted: bool) -> str:
 
 
 def _wordpiece(checkpoint: Checkpoint, settings: Config, family: str) -> dict[str, Any]:
-    vocab = {token: index for index, token in enumerate(read_word_pieces(checkpoint))}
-    specials, added = _added_tokens(checkpoint, settings, vocab, _WORDPIECE_SPECIALS[family])
+    pieces = read_word_pieces(checkpoint)
+    vocab = {token: index for index, token in enumerate(pieces)}
+    specials, added = _added_tokens(checkpoint, settings, "vocab.txt", vocab, _WORDPIECE_SPECIALS[family])
+    check_word_count(checkpoint, len(pieces), [token["id"] for token in added])
     flags = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": True}
     model = {"unk_token": specials["unk"][0], "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
     return {
@@ -117,7 +119,7 @@ def _wordpiece(checkpoint: Checkpoint, settings: Config, family: str) -> dict[st
 
 def _byte_pairs(checkpoint: Checkpoint, settings: Config, family: str) -> dict[str, Any]:
     vocab = Config.read(checkpoint.path("vocab.json")).values
-    specials, added = _added_tokens(checkpoint, settings, vocab, _BYTE_PAIR_SPECIALS[family])
+    specials, added = _added_tokens(checkpoint, settings, "vocab.json", vocab, _BYTE_PAIR_SPECIALS[family])
     prefix_space = settings.flag("add_prefix_space", False)
     merges = read_merges(checkpoint, vocab)
     if family == "gpt2" and settings.flag("add_bos_token", False):
@@ -141,7 +143,7 @@ def _post_processor(specials: dict[str, tuple[str, int]], *, like_roberta: bool)
 
 
 def _added_tokens(
-    checkpoint: Checkpoint, settings: Config, vocab: dict[str, int], defaults: dict[str, str]
+    checkpoint: Checkpoint, settings: Config, file: str, vocab: dict[str, int], defaults: dict[str, str]
 ) -> tuple[dict[str, tuple[str, int]], list[dict[str, Any]]]:
     """The text and id of each special token by its role, and every token that is matched before the vocabulary."""
     added: dict[str, dict[str, Any]] = {}
@@ -172,7 +174,8 @@ def _added_tokens(
             add(token, ids[text], special=True)
         elif role in ("cls", "sep", "unk"):
             raise CheckpointError(
-                f"the vocabulary in {checkpoint.folder} lacks the {role} token {text!r}; download the model again"
+                f"{checkpoint.path(file)} lacks the {role} token {text!r}, so it is cut short or from another model; "
+                "download it again"
             )
     others = source.values.get("additional_special_tokens")
     for token in (described(value, source) for value in (others if isinstance(others, list) else [])):
