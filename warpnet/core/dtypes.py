@@ -1,5 +1,6 @@
 """Dtypes are named by strings; this maps them to and from NumPy's."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,11 @@ class _Names(dict[np.dtype[Any], str]):
 
 # Only subscript these two; `ALL` lists the names.
 NUMPY, NAMES = _NumpyDtypes(), _Names()
+
+
+def nbytes(shape: tuple[int, ...], dtype: str) -> int:
+    """The bytes that an array of this shape and dtype takes."""
+    return math.prod(shape) * NUMPY[dtype].itemsize
 
 
 def resolve(dtype: object, allowed: tuple[str, ...] = PUBLIC) -> str:

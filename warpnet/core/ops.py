@@ -18,7 +18,7 @@ from warpnet.core import checks, dtypes
 from warpnet.core.operands import POOLING_MODES, Heads, Norm, Quantized, Rotation, Sequences
 from warpnet.core.paging import Cache, Histories
 from warpnet.core.tap import TAP
-from warpnet.core.tensor import Shape, Symbol, Tensor
+from warpnet.core.tensor import Shape, Symbol, Tensor, stand_in
 from warpnet.errors import InputError, InputTypeError
 
 _RECORDS = (Norm, Sequences, Rotation, Cache, Histories, Quantized)
@@ -49,7 +49,7 @@ class Op:
         tape = tapes[0]
         if not tape or any(other is not tape for other in tapes):
             raise InputError("a tensor recorded by warpnet.graph was used outside that call; return it instead")
-        result = Tensor(shape, dtype, backend, Symbol(math.prod(shape) * dtypes.NUMPY[dtype].itemsize, tape))
+        result = stand_in(shape, dtype, backend, tape)
         tape.append((self, result))
         return result
 

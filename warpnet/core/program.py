@@ -1,14 +1,12 @@
 """A forward pass as a value: the flat list of ops that a function ran on tensors without values."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from warpnet.core import dtypes
 from warpnet.core.backend import Backend
 from warpnet.core.ops import Op
-from warpnet.core.tensor import Shape, Symbol, Tensor
+from warpnet.core.tensor import Shape, Symbol, Tensor, stand_in
 from warpnet.errors import InputError
 
 Step = tuple[Op, Tensor]
@@ -26,10 +24,7 @@ class Program:
 def record(function: Callable[..., Sequence[Tensor]], backend: Backend, inputs: Sequence[tuple[Shape, str]]) -> Program:
     """Call `function` once, on stand-ins for tensors of these shapes and dtypes."""
     tape: list[Any] = [None]  # never empty while recording, which is how an op spots a stand-in that escaped
-    stand_ins = tuple(
-        Tensor(shape, dtype, backend, Symbol(math.prod(shape) * dtypes.NUMPY[dtype].itemsize, tape))
-        for shape, dtype in inputs
-    )
+    stand_ins = tuple(stand_in(shape, dtype, backend, tape) for shape, dtype in inputs)
     try:
         outputs = tuple(function(*stand_ins))
         if any(isinstance(out._memory, Symbol) and out._memory.tape is not tape for out in outputs):

@@ -59,7 +59,7 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         """The bytes that the elements take."""
-        return self.size * dtypes.NUMPY[self.dtype].itemsize
+        return dtypes.nbytes(self.shape, self.dtype)
 
     def numpy(self) -> Array:
         """A copy on the host; bfloat16 arrives as `ml_dtypes.bfloat16`."""
@@ -142,3 +142,8 @@ class Tensor:
                 f"cannot {verb} a tensor that warpnet.graph is recording, since it has no values; "
                 "return it from the function instead"
             )
+
+
+def stand_in(shape: Shape, dtype: str, backend: Backend, tape: list[Any] | None = None) -> Tensor:
+    """A tensor without values. Ops can run on it only while its `tape` is being recorded."""
+    return Tensor(shape, dtype, backend, Symbol(dtypes.nbytes(shape, dtype), [] if tape is None else tape))

@@ -22,7 +22,7 @@ class CacheMemory:
 
     def __init__(self, network: DecoderNetwork, backend: Backend, dtype: str, slots: int) -> None:
         page = network.layers, 2, PAGE_TOKENS, network.heads.widths[1]
-        self._backend, self._page_bytes = backend, math.prod(page) * dtypes.NUMPY[dtype].itemsize
+        self._backend, self._page_bytes = backend, dtypes.nbytes(page, dtype)
         self.most_kept = min(_KEPT_BYTES // self._page_bytes, _KEPT_TOKENS // PAGE_TOKENS)
         """The cache does not grow while more pages than this are kept only for reuse."""
         free = backend.free_bytes()

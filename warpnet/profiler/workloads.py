@@ -1,6 +1,5 @@
 """Turns each kind of noted call into a program and its inputs, which can be run again without changing anything."""
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -18,7 +17,7 @@ from warpnet.core.ops import Attention, Op
 from warpnet.core.paging import Cache
 from warpnet.core.program import Program, record
 from warpnet.core.step import Entry, pack_step
-from warpnet.core.tensor import Shape, Symbol, Tensor
+from warpnet.core.tensor import Shape, Symbol, Tensor, stand_in
 from warpnet.errors import OutOfMemoryError
 
 EAGER = "eager ops"
@@ -52,8 +51,7 @@ class Workload(NamedTuple):
 
 def eager(backend: Backend, op: Op) -> Workload:
     """One op, on the tensors that it was given."""
-    shape, dtype = op.check()
-    result = Tensor(shape, dtype, backend, Symbol(math.prod(shape) * dtypes.NUMPY[dtype].itemsize, []))
+    result = stand_in(*op.check(), backend)
     return Workload(EAGER, backend, Program((), ((op, result),), (result,)))
 
 

@@ -39,7 +39,7 @@ class HostReservation:
         try:
             self.tensor = Tensor(shape, dtype, backend, np.empty(math.prod(shape), dtypes.NUMPY[dtype]))
         except MemoryError:
-            nbytes = math.prod(shape) * dtypes.NUMPY[dtype].itemsize
+            nbytes = dtypes.nbytes(shape, dtype)
             raise OutOfMemoryError(f"cpu cannot reserve {nbytes:,} bytes; {free_bytes():,} are free") from None
 
     def commit(self, nbytes: int) -> None:

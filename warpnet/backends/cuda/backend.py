@@ -1,6 +1,5 @@
 """The `Backend` of one GPU. Eager ops run on CuPy's current stream, with memory from CuPy's pool."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -52,8 +51,7 @@ class CudaBackend:
 
     def empty(self, shape: Shape, dtype: str, *, lasting: bool = False) -> Tensor:
         """A tensor of arbitrary bits. Call it while the device is active."""
-        nbytes = math.prod(shape) * dtypes.NUMPY[dtype].itemsize
-        return Tensor(shape, dtype, self, self.gpu.allocate(nbytes, lasting=lasting))
+        return Tensor(shape, dtype, self, self.gpu.allocate(dtypes.nbytes(shape, dtype), lasting=lasting))
 
     def upload(self, array: Array, *, lasting: bool = False) -> Tensor:
         with self.gpu.active():

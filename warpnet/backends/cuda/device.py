@@ -125,9 +125,8 @@ class Device:
 
     def lend(self, buffer: Buffer, address: int, shape: Shape, dtype: str, options: dict[str, Any]) -> Any:
         """A DLPack capsule of part of `buffer`; the consumer's stream waits for the current one."""
-        numpy_dtype = dtypes.NUMPY[dtype]
-        memory = cupy.cuda.UnownedMemory(address, int(np.prod(shape)) * numpy_dtype.itemsize, buffer, self.index)
-        return cupy.ndarray(shape, numpy_dtype, cupy.cuda.MemoryPointer(memory, 0)).__dlpack__(**options)
+        memory = cupy.cuda.UnownedMemory(address, dtypes.nbytes(shape, dtype), buffer, self.index)
+        return cupy.ndarray(shape, dtypes.NUMPY[dtype], cupy.cuda.MemoryPointer(memory, 0)).__dlpack__(**options)
 
     def borrow(self, source: Any) -> tuple[Buffer, Shape, Shape, np.dtype[Any]]:
         """The memory, shape, strides in elements and dtype of a DLPack array; the current stream waits for it."""

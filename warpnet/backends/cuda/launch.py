@@ -1,11 +1,10 @@
 """A kernel launch as data. Its params are the fields of a struct in csrc/api.h, with tensors for pointers."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from warpnet.core import dtypes
-from warpnet.core.tensor import Shape, Symbol, Tensor
+from warpnet.core.tensor import Shape, Symbol, Tensor, stand_in
 
 # The enums of csrc/api.h, in its order.
 DTYPES = ("float32", "float16", "bfloat16", "int32", "uint8")
@@ -56,8 +55,7 @@ def shifted(tensor: Tensor, elements: int) -> Tensor:
 
 def scratch(like: Tensor, shape: Shape, dtype: str | None = None) -> Tensor:
     """A new symbol on the device of `like`, and by default in its dtype."""
-    dtype = dtype or like.dtype
-    return Tensor(shape, dtype, like._backend, Symbol(math.prod(shape) * dtypes.NUMPY[dtype].itemsize, []))
+    return stand_in(shape, dtype or like.dtype, like._backend)
 
 
 class Launch(NamedTuple):

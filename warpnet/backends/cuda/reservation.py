@@ -1,6 +1,5 @@
 """A tensor on a GPU that has all its addresses, and memory only where it has been committed."""
 
-import math
 from typing import TYPE_CHECKING
 
 from warpnet.backends.cuda.launch import Buffer
@@ -18,7 +17,7 @@ class CudaReservation:
     def __init__(self, backend: "CudaBackend", shape: Shape, dtype: str) -> None:
         self._backend, self._committed = backend, 0
         with backend.gpu.active():
-            self._range = backend.gpu.reserve(math.prod(shape) * dtypes.NUMPY[dtype].itemsize)
+            self._range = backend.gpu.reserve(dtypes.nbytes(shape, dtype))
         self.tensor = Tensor(shape, dtype, backend, Buffer(self._range.address, self._range))
 
     def commit(self, nbytes: int) -> None:

@@ -17,14 +17,14 @@ import numpy as np
 from warpnet.backends.cuda.arena import aligned
 from warpnet.backends.cuda.compiled import Compiled, compile_program
 from warpnet.backends.cuda.fold import NormFolder
-from warpnet.backends.cuda.launch import Buffer, Launch, address, is_constant
+from warpnet.backends.cuda.launch import Buffer, Launch, address, is_constant, scratch
 from warpnet.backends.cuda.probe import require_same_process
 from warpnet.backends.cuda.settings import allowed
 from warpnet.core import dtypes
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Map
 from warpnet.core.program import Program, record
-from warpnet.core.tensor import Symbol, Tensor
+from warpnet.core.tensor import Tensor
 from warpnet.errors import OutOfMemoryError
 
 if TYPE_CHECKING:
@@ -231,7 +231,7 @@ class CudaRunner:
         inputs = [(array.shape, dtypes.NAMES[array.dtype]) for array in arrays]
         program = record(lambda *tensors: [self._function(settings, *tensors)], backend, inputs)
         if is_constant(output := program.outputs[0]):  # a lane takes outputs from its arena, so copy it there
-            copy = Tensor(output.shape, output.dtype, backend, Symbol(output.nbytes, []))
+            copy = scratch(output, output.shape)
             program = Program(program.inputs, (*program.steps, (Map(output), copy)), (copy,))
         if target.hopper:
             program = self._folder.fold(program)
