@@ -6,10 +6,9 @@ import numpy as np
 
 from warpnet.backends import get_backend
 from warpnet.core import dtypes
+from warpnet.core.backend import DLPACK_CPU, DLPACK_CUDA, DLPACK_PINNED
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, InputTypeError, WarpNetError
-
-_DLPACK_HOST, _DLPACK_CUDA = (1, 3), 2  # DLDeviceType; 3 is pinned host memory
 
 
 def tensor(data: Any, dtype: object = None, device: str | None = None) -> Tensor:
@@ -42,9 +41,9 @@ def from_dlpack(source: Any) -> Tensor:
     if not hasattr(source, "__dlpack_device__"):
         raise InputTypeError(f"from_dlpack: {type(source).__name__} does not support DLPack; use warpnet.tensor")
     kind, index = source.__dlpack_device__()
-    if kind not in (*_DLPACK_HOST, _DLPACK_CUDA):
+    if kind not in (DLPACK_CPU, DLPACK_PINNED, DLPACK_CUDA):
         raise InputError(f"from_dlpack: DLPack device type {int(kind)} is neither the CPU nor a CUDA GPU")
-    backend = get_backend(f"cuda:{index}" if kind == _DLPACK_CUDA else "cpu")
+    backend = get_backend(f"cuda:{index}" if kind == DLPACK_CUDA else "cpu")
     try:
         return backend.from_dlpack(source)
     except WarpNetError:

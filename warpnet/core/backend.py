@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from warpnet.core.program import Program
     from warpnet.core.tensor import Shape, Tensor
 
+DLPACK_CPU, DLPACK_CUDA, DLPACK_PINNED = 1, 2, 3  # DLDeviceType
+
 
 class Pending(Protocol):
     """Work that a `Runner` has started."""

@@ -54,6 +54,11 @@ class Norm:
     weight: Tensor | None = None
     bias: Tensor | None = None
 
+    @property
+    def vectors(self) -> list[Tensor]:
+        """Those of `weight` and `bias` that it has."""
+        return [vector for vector in (self.weight, self.bias) if vector is not None]
+
 
 @dataclass(frozen=True)
 class Rotation:

@@ -19,6 +19,11 @@ LENGTH, FIRST_PAGE, SLOT, TOP_K, TEMPERATURE, TOP_P, MIN_P, PENALTY, SEED_LOW, S
 COLUMNS = 10
 
 
+def pages_for(tokens: int) -> int:
+    """The pages that a sequence of this length takes."""
+    return -(-tokens // PAGE_TOKENS)
+
+
 @dataclass(frozen=True)
 class Cache:
     """The one state that ops write. Only the first pages of `keys_values` need have memory."""

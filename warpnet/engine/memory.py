@@ -1,13 +1,12 @@
 """A cache's memory: addresses for all that it could need, and memory for what it has needed so far."""
 
-import math
 from contextlib import suppress
 
 import numpy as np
 
 from warpnet.core import dtypes
 from warpnet.core.backend import Backend
-from warpnet.core.paging import PAGE_TOKENS, Cache
+from warpnet.core.paging import PAGE_TOKENS, Cache, pages_for
 from warpnet.errors import OutOfMemoryError
 from warpnet.models import DecoderNetwork
 
@@ -28,7 +27,7 @@ class CacheMemory:
         free = backend.free_bytes()
         self._headroom = 0 if backend.name == "cpu" else min(_GPU_HEADROOM, free // 2)
         room = free // 2 if backend.name == "cpu" else free - self._headroom
-        wanted = slots * math.ceil(network.max_tokens / PAGE_TOKENS) + self.most_kept
+        wanted = slots * pages_for(network.max_tokens) + self.most_kept
         self._capacity = max(min(room // self._page_bytes, wanted, _MOST_PAGES), 1)
         self._reservation = backend.reserve((self._capacity, *page), dtype)
         shapes = (self._capacity, PAGE_TOKENS), (slots,)
@@ -55,7 +54,7 @@ class CacheMemory:
 
     def no_room(self, tokens: int) -> OutOfMemoryError:
         """The error for a sequence that needs more pages than can be had."""
-        needed = math.ceil(tokens / PAGE_TOKENS) * self._page_bytes
+        needed = pages_for(tokens) * self._page_bytes
         return OutOfMemoryError(
             f"a sequence of {tokens:,} tokens needs {needed:,} bytes of cache, and {self._backend.name} has room for "
             f"{self.pages * PAGE_TOKENS:,} tokens ({self.nbytes:,} bytes); shorten the prompt or the reply, or free "

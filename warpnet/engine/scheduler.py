@@ -12,7 +12,7 @@ from hashlib import sha256
 from time import perf_counter
 from typing import NamedTuple
 
-from warpnet.core.paging import PAGE_TOKENS
+from warpnet.core.paging import PAGE_TOKENS, pages_for
 from warpnet.core.step import Entry
 from warpnet.engine.pager import Pager
 from warpnet.engine.request import Request
@@ -170,7 +170,7 @@ class Scheduler:
             offset = self._rules.position_offset(length)
             keys = list(_page_keys(request.tokens, offset, (), (length - 1) // PAGE_TOKENS))
             shared = self.pager.find(keys)
-            pages = self.pager.take(-(-length // PAGE_TOKENS) - len(shared), shared)
+            pages = self.pager.take(pages_for(length) - len(shared), shared)
             if pages is not None:
                 reused, slot = len(shared) * PAGE_TOKENS, self._free_slots.pop()
                 if request.reused is None:

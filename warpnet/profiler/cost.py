@@ -60,11 +60,11 @@ def _norm_name(norm: Norm | None) -> str | None:
 
 
 def _vectors(norm: Norm | None) -> list[Tensor]:
-    return [vector for vector in (norm.weight, norm.bias) if vector is not None] if norm else []
+    return norm.vectors if norm else []
 
 
 def _norm_flops(norm: Norm | None) -> int:
-    return _NORM_FLOPS[norm.kind] + len(_vectors(norm)) if norm else 0
+    return _NORM_FLOPS[norm.kind] + len(norm.vectors) if norm else 0
 
 
 def _whole(tensors: Iterable[Tensor | None]) -> int:

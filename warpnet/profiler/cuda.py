@@ -10,8 +10,8 @@ from itertools import chain
 import numpy as np
 
 from warpnet.backends.cuda import probe
-from warpnet.backends.cuda.arena import plan_arena
 from warpnet.backends.cuda.backend import CudaBackend
+from warpnet.backends.cuda.compiled import arena_of
 from warpnet.backends.cuda.fold import NormFolder
 from warpnet.backends.cuda.launch import Bound, Launch, address, is_constant
 from warpnet.backends.cuda.lower_quantized import QuantizedLowering
@@ -86,8 +86,7 @@ class _Stamped:
         self._device = device = backend.gpu
         self._stream = stream = device.current_stream()
         launches = list(chain.from_iterable(groups))
-        outputs = (tensor._memory for tensor in program.outputs if not is_constant(tensor))
-        arena = plan_arena(launches, (tensor._memory for tensor in program.inputs), outputs)
+        arena = arena_of(program, launches)
         self._stamps = np.empty(len(groups) + 1 + _SPARE_STAMPS, np.int64)
         self._memory = device.allocate(arena.nbytes + self._stamps.nbytes, lasting=True)  # freeing that waits
         self._first_stamp, placed = self._memory.address + arena.nbytes, arena.at(self._memory.address)

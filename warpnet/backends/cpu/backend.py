@@ -11,7 +11,7 @@ from warpnet.backends.cpu.maths import compute
 from warpnet.backends.cpu.memory import HostReservation, free_bytes
 from warpnet.backends.cpu.replay import Replay, view
 from warpnet.core import dtypes
-from warpnet.core.backend import Runner
+from warpnet.core.backend import DLPACK_CPU, Runner
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Op
 from warpnet.core.program import Program, record
@@ -49,7 +49,7 @@ class CpuBackend:
         return free_bytes()
 
     def dlpack_device(self) -> tuple[int, int]:
-        return dlpack.CPU_DEVICE, 0
+        return DLPACK_CPU, 0
 
     def to_dlpack(self, tensor: Tensor, **options: Any) -> Any:
         return dlpack.export(view(tensor), options)

@@ -20,6 +20,7 @@ from warpnet.core.paging import (
     TEMPERATURE,
     TOP_K,
     Histories,
+    pages_for,
 )
 
 
@@ -84,7 +85,7 @@ def _sequences(histories: Histories, read: Read) -> Iterator[tuple[slice, list[i
     """For each live sequence: the step's rows that it brings, its row of the histories, and its pages."""
     pages = read(histories.pages).tolist()
     for span, row in zip(spans(histories.sequences, 0, read), read(histories.rows).tolist(), strict=False):
-        yield span, row, pages[row[FIRST_PAGE] : row[FIRST_PAGE] - (-row[LENGTH] // PAGE_TOKENS)]
+        yield span, row, pages[row[FIRST_PAGE] : row[FIRST_PAGE] + pages_for(row[LENGTH])]
 
 
 def _locate(pages: list[int], start: int, stop: int) -> tuple[Array, Array]:

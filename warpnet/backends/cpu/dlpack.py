@@ -8,7 +8,6 @@ import numpy as np
 from warpnet.core import dtypes
 from warpnet.core.dtypes import Array
 
-CPU_DEVICE = 1
 _UINT, _BFLOAT = 1, 4  # DLDataTypeCode
 
 # Where the type code lies in each kind of capsule: 20 bytes into the DLTensor, which the versioned one puts at 32.

@@ -14,6 +14,7 @@ from warpnet.backends.cuda.settings import Target, allowed
 from warpnet.backends.cuda.staging import Uploader
 from warpnet.backends.cuda.strides import is_contiguous
 from warpnet.core import dtypes
+from warpnet.core.backend import DLPACK_CUDA
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Op
 from warpnet.core.program import Program
@@ -22,8 +23,6 @@ from warpnet.core.tensor import Shape, Symbol, Tensor
 
 if TYPE_CHECKING:
     from warpnet.backends.cuda.device import Device
-
-_DLPACK_CUDA = 2
 
 
 class CudaBackend:
@@ -105,7 +104,7 @@ class CudaBackend:
             return self.gpu.free_bytes()
 
     def dlpack_device(self) -> tuple[int, int]:
-        return _DLPACK_CUDA, self.gpu.index
+        return DLPACK_CUDA, self.gpu.index
 
     def to_dlpack(self, tensor: Tensor, **options: Any) -> Any:
         with self.gpu.active():

@@ -23,12 +23,17 @@ class Compiled(NamedTuple):
 
 
 def compile_program(program: Program, target: Target) -> Compiled:
+    """The launches of `program` as one graph, and the arena that they need."""
     lowering = QuantizedLowering(target, in_graph=True)
     for op, result in program.steps:
         lowering.add(op, result)
-    inputs = (tensor._memory for tensor in program.inputs)
+    return Compiled(lowering.launches, arena_of(program, lowering.launches))
+
+
+def arena_of(program: Program, launches: Sequence[Launch]) -> Arena:
+    """The arena for `program`'s inputs and outputs, and for the temporaries of these launches of it."""
     outputs = (tensor._memory for tensor in program.outputs if not is_constant(tensor))
-    return Compiled(lowering.launches, plan_arena(lowering.launches, inputs, outputs))
+    return plan_arena(launches, (tensor._memory for tensor in program.inputs), outputs)
 
 
 class _Instance(NamedTuple):

@@ -25,11 +25,6 @@ def _present(*tensors: Tensor | None) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
 
 
-def norm_vectors(norm: Norm | None) -> list[Tensor]:
-    """Those of a norm's weight and bias that there are."""
-    return _present(norm.weight, norm.bias) if norm else []
-
-
 def _norm_params(norm: Norm) -> dict[str, Any]:
     return {"norm": enums.NORMS.index(norm.kind), "eps": float(norm.eps), "gain": norm.weight, "shift": norm.bias}
 
@@ -78,7 +73,7 @@ class DecoderLowering(Lowering):
     def _project(self, op: Project, out: Tensor) -> None:
         assert isinstance(op.weight, Tensor)
         (m, n), (rows, k) = out.shape, op.weight.shape
-        weight, vectors = op.weight, norm_vectors(op.norm)
+        weight, vectors = op.weight, op.norm.vectors if op.norm else []
         usable = weight.dtype != "float32" and is_aligned(weight)
         plan = None
         if op.norm and usable and all(map(is_aligned, (op.x, *vectors))):
@@ -103,7 +98,7 @@ class DecoderLowering(Lowering):
 
     def _normalised(self, x: Tensor, norm: Norm, dtype: str) -> Tensor:
         """The norm of the float32 `x`, rounded to `dtype`."""
-        (rows, width), vectors = x.shape, norm_vectors(norm)
+        (rows, width), vectors = x.shape, norm.vectors
         plan = choose_norm(width, self._target)
         if plan and dtype != "float32" and all(map(is_aligned, (x, *vectors))):
             out, params = scratch(x, x.shape, dtype), self._overlap(all(map(is_constant, vectors))) | _norm_params(norm)

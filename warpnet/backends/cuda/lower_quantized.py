@@ -5,7 +5,7 @@ from dataclasses import replace
 from warpnet.backends.cuda.choose_packed import choose_packed
 from warpnet.backends.cuda.choose_project import MAX_ROWS, Projection
 from warpnet.backends.cuda.launch import is_aligned, scratch
-from warpnet.backends.cuda.lower_decoder import DecoderLowering, norm_vectors
+from warpnet.backends.cuda.lower_decoder import DecoderLowering
 from warpnet.core import ops
 from warpnet.core.decoder_ops import Project
 from warpnet.core.operands import Quantized
@@ -48,10 +48,9 @@ class QuantizedLowering(DecoderLowering):
         large_head = op.norm and out.dtype == "float32" and n * problem.k > _MOST_UNPACKED_LOGIT_WEIGHTS
         if weight.dtype != "float32" and (m <= _MOST_SLICED_ROWS or large_head) and is_aligned(weight.data):
             if op.norm:
-                vectors = norm_vectors(op.norm)
-                fusable = all(map(is_aligned, (op.x, *vectors)))
+                fusable = all(map(is_aligned, (op.x, *op.norm.vectors)))
                 if fusable and (plan := choose_packed(problem._replace(normed=True), self._target)):
-                    return self._emit_projection(op, out, plan, (weight.data, *vectors))
+                    return self._emit_projection(op, out, plan, (weight.data, *op.norm.vectors))
                 op = replace(op, x=self._normalised(op.x, op.norm, weight.dtype), norm=None)
             spans = [(start, min(start + MAX_ROWS, m)) for start in range(0, m, MAX_ROWS)]
             plans = [choose_packed(problem._replace(m=stop - start), self._target) for start, stop in spans]
