@@ -115,8 +115,5 @@ def attention(
         )
     rows = tuple(t.reshape(math.prod(t.shape[:-2]), t.shape[-2] * t.shape[-1]) for t in (q, k, v))
     heads = Heads(q.shape[-2], k.shape[-2], q.shape[-1])
-    return (
-        _ops.Attention(rows, heads, Sequences(math.prod(q.shape[:-3])), bool(causal), scale, window)
-        .run()
-        .reshape(q.shape)
-    )
+    sequences = Sequences(math.prod(q.shape[:-3]))
+    return _ops.Attention(rows, heads, sequences, bool(causal), scale, window).run().reshape(q.shape)

@@ -103,11 +103,17 @@ class Engine:
 
     def counters(self) -> Counters:
         """The counters, read without stopping the thread, so that they may be a step apart."""
-        scheduler, pager = self._scheduler, self._scheduler.pager
+        scheduler = self._scheduler
         return Counters(
-            *(len(scheduler.running), len(scheduler.waiting), pager.held, self._memory.nbytes),
-            *(self._steps, scheduler.prompt_tokens, scheduler.reused_tokens, scheduler.generated_tokens),
-            scheduler.preemptions,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            held_pages=scheduler.pager.held,
+            cache_bytes=self._memory.nbytes,
+            steps=self._steps,
+            prompt_tokens=scheduler.prompt_tokens,
+            reused_tokens=scheduler.reused_tokens,
+            generated_tokens=scheduler.generated_tokens,
+            preemptions=scheduler.preemptions,
         )
 
     def _serve(self) -> None:

@@ -63,9 +63,8 @@ class MultiheadAttention(Module):
         heads = Heads(self.num_heads, self.num_heads, self.embed_dim // self.num_heads)
         if query is key is value:
             joined = ops.linear(query.reshape(-1, self.embed_dim), self.in_proj_weight, self.in_proj_bias)
-            mixed = Attention(
-                (joined,), heads, Sequences(math.prod(query.shape[:-2])), causal, window=self.window
-            ).run()
+            sequences = Sequences(math.prod(query.shape[:-2]))
+            mixed = Attention((joined,), heads, sequences, causal, window=self.window).run()
         else:
             q, k, v = (self._project(x, part, heads) for part, x in enumerate((query, key, value)))
             mixed = ops.attention(q, k, v, causal=causal, window=self.window)

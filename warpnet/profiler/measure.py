@@ -62,9 +62,7 @@ def join_eager(passes: Sequence[Pass]) -> tuple[Pass, ...]:
     for index, new in enumerate(passes):
         key = new.ceilings.device if new.kind == EAGER else index
         if (old := joined.get(key)) is not None:
-            limits = replace(
-                old.ceilings, flops_per_second=old.ceilings.flops_per_second | new.ceilings.flops_per_second
-            )
-            new = replace(old, ceilings=limits, ops=old.ops + new.ops)
+            flops = old.ceilings.flops_per_second | new.ceilings.flops_per_second
+            new = replace(old, ceilings=replace(old.ceilings, flops_per_second=flops), ops=old.ops + new.ops)
         joined[key] = new
     return tuple(joined.values())

@@ -25,11 +25,13 @@ from warpnet.core.paging import (
 
 
 def project(op: Project, read: Read) -> Array:
+    """The norm's result is rounded to the weight's dtype, as it is for a GPU's tensor cores."""
     x = wide(read(op.x))
     return linear(x if op.norm is None else rounded(normalize(x, op.norm, read), op.weight.dtype), op, read)
 
 
 def recall(op: Recall, read: Read) -> Array:
+    """The step's ids, which are also written to the cache."""
     ids, out = read(op.ids), np.zeros(op.ids.shape, np.int32)
     for span, row, pages in _sequences(op.histories, read):
         out[span] = np.where(ids[span] == -1, read(op.cache.latest)[row[SLOT]], ids[span])
@@ -38,6 +40,7 @@ def recall(op: Recall, read: Read) -> Array:
 
 
 def cached_attention(op: CachedAttention, read: Read) -> Array:
+    """A single new token reads its history where it lies; a chunk of a prompt gathers it first."""
     heads, tokens = op.heads, op.qkv.shape[0]
     qkv = read(op.qkv).astype(np.float32).reshape(tokens, -1, heads.size)
     if op.rotation is not None:
@@ -64,6 +67,7 @@ def cached_attention(op: CachedAttention, read: Read) -> Array:
 
 
 def sample(op: Sample, read: Read) -> Array:
+    """Each sequence's token, by the settings in its row of the histories."""
     out = np.zeros(op.logits.shape[0], np.int32)
     for index, (_, row, pages) in enumerate(_sequences(op.histories, read)):
         if row[SLOT] < 0:

@@ -65,10 +65,8 @@ def _search(groups: Array, importance: Array) -> tuple[Array, Array]:
                 np.copyto(kept, found, where=better)
             mean_code, mean_miss = share @ codes, share @ misses
             variance = share @ (codes * codes) - mean_code * mean_code
-            slope = np.where(
-                variance > _LEAST_VARIANCE, (share @ (codes * misses) - mean_code * mean_miss) / variance, 0
-            )
-            slope = slope.clip(-0.5, 0.5)
+            covariance = share @ (codes * misses) - mean_code * mean_miss
+            slope = np.where(variance > _LEAST_VARIANCE, covariance / variance, 0).clip(-0.5, 0.5)
             offset = rounded(offset + scale * (mean_miss - slope * mean_code), "bfloat16")
             scale = rounded(scale + scale * slope, "bfloat16")
     return best_scale, best_offset

@@ -10,11 +10,14 @@ ALIGNMENT = 256
 
 
 def aligned(nbytes: int) -> int:
+    """`nbytes` rounded up to `ALIGNMENT`."""
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 @dataclass(frozen=True)
 class Arena:
+    """Where each symbol lies in a block of `nbytes` bytes."""
+
     offsets: dict[Symbol, int]
     nbytes: int
 

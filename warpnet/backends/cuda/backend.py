@@ -54,12 +54,9 @@ class CudaBackend:
 
     def upload(self, array: Array, *, lasting: bool = False) -> Tensor:
         with self.gpu.active():
-            tensor, stream = (
-                self.empty(array.shape, dtypes.NAMES[array.dtype], lasting=lasting),
-                self.gpu.current_stream(),
-            )
-            # That waits, since the array may be pinned and change, and the tensor may be used on any stream.
-            self._uploader.upload(address(tensor), np.ascontiguousarray(array), stream)
+            tensor = self.empty(array.shape, dtypes.NAMES[array.dtype], lasting=lasting)
+            # The upload is waited for, since the array may be pinned and change, and any stream may use the tensor.
+            self._uploader.upload(address(tensor), np.ascontiguousarray(array), self.gpu.current_stream())
             return tensor
 
     def download(self, tensor: Tensor) -> Array:

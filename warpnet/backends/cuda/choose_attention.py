@@ -24,6 +24,8 @@ class Attend(NamedTuple):
 
 
 class AttentionTile(NamedTuple):
+    """A compiled kernel, which takes `queries` queries against `keys` keys at a time, for heads of up to `size`."""
+
     family: str
     size: int
     queries: int
@@ -33,6 +35,7 @@ class AttentionTile(NamedTuple):
 
     @property
     def kernel(self) -> str:
+        """Its name in the extension, without the dtype."""
         return f"attention_{self.family}{self.size}_{self.queries}x{self.keys}" + "_paged" * self.paged
 
 

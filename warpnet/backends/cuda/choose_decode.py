@@ -39,6 +39,7 @@ class DecodePlan(NamedTuple):
 
     @property
     def kernel(self) -> str:
+        """Its name in the extension, without the dtype."""
         return f"decode_attention_{self.size}"
 
     @property

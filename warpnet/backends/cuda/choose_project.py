@@ -34,6 +34,7 @@ class NormPlan(NamedTuple):
 
     @property
     def kernel(self) -> str:
+        """Its name in the extension, without the dtype."""
         return f"stream_norm_{self.vectors}"
 
 

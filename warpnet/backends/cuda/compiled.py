@@ -74,6 +74,5 @@ class Replayer:
         launches, plan = compile_program(self._program, target)
         arena = device.allocate(plan.nbytes, lasting=True)  # freeing that waits for the device
         placed = plan.at(arena.address)
-        return _Instance(
-            arena, placed, device.graph([launch.bind(placed) for launch in launches], target.dependent_launch)
-        )
+        graph = device.graph([launch.bind(placed) for launch in launches], target.dependent_launch)
+        return _Instance(arena, placed, graph)

@@ -82,12 +82,15 @@ class Device:
         return int(runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())
 
     def current_stream(self) -> Any:
+        """The stream that this thread has made current in CuPy."""
         return cupy.cuda.get_current_stream()
 
     def new_stream(self) -> Any:
+        """A stream that does not wait for the default one."""
         return cupy.cuda.Stream(non_blocking=True)
 
     def new_event(self) -> Any:
+        """An event that only orders work, and keeps no time."""
         return cupy.cuda.Event(disable_timing=True)
 
     def wait(self, stream: Any) -> None:
@@ -107,6 +110,7 @@ class Device:
         self._kernels.copy_on_host(pinned.ctypes.data, array.ctypes.data, array.nbytes)
 
     def launch(self, launches: Sequence[Bound], stream: Any) -> None:
+        """Queue `launches` on a stream, one after another."""
         self._kernels.launch(self.index, launches, stream.ptr)
 
     def graph(self, launches: Sequence[Bound], dependent: bool) -> Callable[..., None]:

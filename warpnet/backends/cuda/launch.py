@@ -59,6 +59,8 @@ def scratch(like: Tensor, shape: Shape, dtype: str | None = None) -> Tensor:
 
 
 class Launch(NamedTuple):
+    """A kernel by its name in the extension, and its params."""
+
     kernel: str
     params: dict[str, Any]
 

@@ -90,8 +90,10 @@ def _may_store_to_host(launch: Launch, output: Tensor) -> bool:
 
 
 class _Workspace:
-    """A stream and its arena. A graph keeps the memory that it was built on. That grows by doubling, so the old blocks
-    add under half."""
+    """A stream and its arena.
+
+    A graph keeps the memory that it was built on. That grows by doubling, so the old blocks are under half of all.
+    """
 
     def __init__(self, device: "Device") -> None:
         self.stream = device.new_stream()

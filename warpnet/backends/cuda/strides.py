@@ -15,6 +15,7 @@ def broadcast_strides(shape: Shape, target: Shape) -> Shape:
 
 
 def is_contiguous(shape: Shape, strides: Shape) -> bool:
+    """Whether a view's elements lie end to end, in row-major order."""
     expected = broadcast_strides(shape, shape)
     return 0 in shape or all(size == 1 or a == b for size, a, b in zip(shape, strides, expected, strict=True))
 
