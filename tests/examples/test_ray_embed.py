@@ -1,19 +1,14 @@
 """The Ray example, on a real cluster of this one machine, gives each row the vector that the model gives it."""
 
 import importlib.util
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import warpnet as wn
+from tests.examples.running import run
 
 pytestmark = [pytest.mark.hub, pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the extra 'ray'")]
-
-ROOT = Path(__file__).parents[2]
 
 
 def test_parquet_in_parquet_out(tmp_path):
@@ -27,11 +22,8 @@ def test_parquet_in_parquet_out(tmp_path):
     pq.write_table(table[:550], tmp_path / "in/a.parquet")
     pq.write_table(table[550:], tmp_path / "in/b.parquet")
 
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
-    command = [sys.executable, ROOT / "examples/ray_embed.py", tmp_path / "in", tmp_path / "out", "--column", "body"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
-    assert "CPU actor" in done.stdout
+    arguments = tmp_path / "in", tmp_path / "out", "--column", "body"
+    assert "CPU actor" in run("ray_embed.py", *arguments, hide_gpu=True, HF_HUB_OFFLINE="1")
 
     result = pq.read_table(tmp_path / "out").sort_by("id")
     assert result["body"].to_pylist() == texts

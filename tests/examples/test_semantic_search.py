@@ -1,25 +1,14 @@
 """The semantic search finds the right passage with the real model."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
+
+from tests.examples.running import run
 
 pytestmark = pytest.mark.hub
 
-ROOT = Path(__file__).parents[2]
-
 
 def search(device, *arguments):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
-    if device == "cpu":
-        environment["CUDA_VISIBLE_DEVICES"] = ""
-    command = [sys.executable, ROOT / "examples/semantic_search.py", *arguments]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
-    heading, *answers = done.stdout.split("\n\n")
+    heading, *answers = run("semantic_search.py", *arguments, hide_gpu=device == "cpu").split("\n\n")
     assert f" on {device}" in heading
     return [answer.splitlines()[1] for answer in answers]
 
