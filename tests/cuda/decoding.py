@@ -27,7 +27,7 @@ _PROJECTIONS = {
     "project_norm_4": ((1, 4096), (5, 288), (4, 768)),
     "project_norm_8": ((1, 4128), (8, 1024), (3, 1056)),
 }
-_ENDINGS = (("gated", "silu"), ("residual", None), ("plain", "gelu_tanh"), ("float32", None))
+ENDINGS = (("gated", "silu"), ("residual", None), ("plain", "gelu_tanh"), ("float32", None))
 
 
 def check_project(kernel, dtype, small=False):
@@ -39,7 +39,7 @@ def check_project(kernel, dtype, small=False):
         stream = ("offset", "spiked", "unit")[index % 3]
         with wn.use_kernels("portable" if index % 5 == 1 else "auto"), forced(kernel, variant, blocks) as used:
             case = (m, n if k < 2000 else min(n, 700), k, kind)
-            cases.check_project("cuda", dtype, *case, *_ENDINGS[index % 4], index % 3 < 2, stream, seed=index)
+            cases.check_project("cuda", dtype, *case, *ENDINGS[index % 4], index % 3 < 2, stream, seed=index)
         assert used
 
 

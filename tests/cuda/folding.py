@@ -40,15 +40,13 @@ class Chain:
 
     def expected(self, x):
         def linear(x, index, activation=None, residual=None, gated=False):
-            return formulas.linear(x, self.weights[index], self.biases[index], activation, residual, gated, self.dtype)[
-                0
-            ]
+            weight, bias = self.weights[index], self.biases[index]
+            return formulas.linear(x, weight, bias, activation, residual, gated, self.dtype).values
 
-        first = formulas.norm(linear(x, 0), self.kind, 1e-5, *self.affine)[0]
+        first = formulas.norm(linear(x, 0), self.kind, 1e-5, *self.affine).values
         stream = linear(linear(first, 1, "gelu"), 2, residual=first)
-        return linear(
-            linear(formulas.norm(stream, self.kind, 1e-5, None, None)[0], 3, "silu", gated=True), 4, residual=stream
-        )
+        hidden = linear(formulas.norm(stream, self.kind, 1e-5).values, 3, "silu", gated=True)
+        return linear(hidden, 4, residual=stream)
 
     def check(self, rows, amplification=1.0):
         """Each row's relative error is within three steps, times what rounding a large mean costs."""

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 import warpnet as wn
-from tests.cuda.decoding import Decoder
+from tests.cuda.decoding import ENDINGS, Decoder
 from tests.ops import quantized_cases
 from tests.ops.decoder_cases import check_project
 from tests.ops.inputs import Inputs
@@ -24,7 +24,6 @@ _PROJECTIONS = {
     "norm_4": ((1, 4096), (5, 320), (4, 768)),
     "norm_8": ((1, 4160), (8, 1024), (3, 1088)),
 }
-_ENDINGS = (("gated", "silu"), ("residual", None), ("plain", "gelu_tanh"), ("float32", None))
 
 
 @contextmanager
@@ -54,7 +53,7 @@ def check_packed(kernel, dtype, small=False):
     _, form, size = kernel.split("_", 2)
     schedules = [(0, 2, 4, 112), (1, 1, 3, 101), (2, None, 0, 301), (3, 2, 4, 150), (4, None, 0, 4320), (-1, 1, 1, 33)]
     for index, (*schedule, n) in enumerate(schedules[:4] if small else 2 * schedules):
-        (m, k), (ending, activation) = _PROJECTIONS[size][(index + index // 6) % 3], _ENDINGS[index % 4]
+        (m, k), (ending, activation) = _PROJECTIONS[size][(index + index // 6) % 3], ENDINGS[index % 4]
         n = n if k < 1500 else min(n, 400)
         kind = ("layer", "rms")[index // 2 % 2] if "norm" in size else None
         case = (m, n + -n % 16 if ending == "gated" else n, k, kind, ending, activation, index % 3 < 2)

@@ -9,15 +9,21 @@ from warpnet.core import paging
 from warpnet.core.dtypes import NUMPY
 from warpnet.core.paging import PAGE_TOKENS
 
-_SHARED_BYTES = 227 * 1024
+SHARED_BYTES = 227 * 1024
 
 
-def _normalised(p, vectors, rows_in_block):
+def normalised(p, vectors, rows_in_block):
     assert p.row_threads in (32, 64, 128, 256) and rows_in_block * p.row_threads <= 256
     assert p.k % 4 == 0 < p.k <= 4 * vectors * p.row_threads and p.x % 16 == p.gain % 16 == p.shift % 16 == 0
     gain, shift = (p.read(address, p.k, log=p.constant_reads) for address in (p.gain, p.shift))
     x = formulas.norm(p.read(p.x, p.m, p.k, dtype="float32"), NORMS[p.norm], p.eps, gain, shift).values
     return x.astype(NUMPY[p.dtype]).astype(np.float64)
+
+
+def finish_projection(p, y):
+    """Activates and gates the biased sums `y`, adds the residual and writes the result."""
+    y = p.activated(y[:, : p.n]) * (y[:, p.n :] if p.gated else 1)
+    p.write(p.out, y + p.read(p.residual, p.m, p.n, dtype="float32", absent=0), "float32" if p.wide else None)
 
 
 def project(p):
@@ -27,13 +33,11 @@ def project(p):
     size, tile_rows = int(p.name.rpartition("_")[2]), p.tile_columns << p.gated
     assert 0 < p.blocks <= p.n and 0 < tile_rows <= 32 and 0 < p.stages <= 16
     assert p.k % 32 == p.chunk % 32 == p.x % 16 == p.weight % 16 == 0 < p.chunk
-    assert p.m * pitch(p.k) + p.stages * tile_rows * pitch(p.chunk) + 640 * (p.m + 1) <= _SHARED_BYTES
+    assert p.m * pitch(p.k) + p.stages * tile_rows * pitch(p.chunk) + 640 * (p.m + 1) <= SHARED_BYTES
     assert ("norm" in p.name) == bool(p.norm) and (p.norm or p.m <= size) and (p.wide or not p.residual)
-    x = _normalised(p, size, p.m) if p.norm else p.read(p.x, p.m, p.k)
-    y = x @ p.read(p.weight, p.n << p.gated, p.k, log=p.constant_reads).T
-    y += p.read(p.bias, p.n << p.gated, absent=0, log=p.constant_reads)
-    y = p.activated(y[:, : p.n]) * (y[:, p.n :] if p.gated else 1)
-    p.write(p.out, y + p.read(p.residual, p.m, p.n, dtype="float32", absent=0), "float32" if p.wide else None)
+    x = normalised(p, size, p.m) if p.norm else p.read(p.x, p.m, p.k)
+    weight = p.read(p.weight, p.n << p.gated, p.k, log=p.constant_reads)
+    finish_projection(p, x @ weight.T + p.read(p.bias, p.n << p.gated, absent=0, log=p.constant_reads))
 
 
 def stream(p):
@@ -41,7 +45,7 @@ def stream(p):
         rows = (p.gather(table, ids, p.rows, p.width) for table, ids in zip(p.sources, p.ids, strict=True))
         p.write(p.out, sum(rows), "float32")
     else:
-        p.write(p.out, _normalised(p, int(p.name.rpartition("_")[2]), 1))
+        p.write(p.out, normalised(p, int(p.name.rpartition("_")[2]), 1))
 
 
 def _places(p, log):

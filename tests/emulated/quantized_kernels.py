@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.emulated.decoder_kernels import _SHARED_BYTES, _normalised
+from tests.emulated.decoder_kernels import SHARED_BYTES, finish_projection, normalised
 from tests.ops import quantized_cases
 from warpnet.backends.cpu import fitting
 from warpnet.core.dtypes import NUMPY
@@ -89,20 +89,14 @@ def packed(p):
     assert 0 < p.blocks <= -(-p.n // 16) and 0 < bands <= 4 and 0 < p.stages <= 16
     assert p.k % 64 == p.chunk % 512 == p.tile_columns % 16 == p.x % 16 == p.gated * p.n % 16 == 0 < p.chunk
     x_row = 2 * p.k + 64 if p.norm else 1024 * (6 if size == 8 else 3)
-    assert (
-        640 + p.m * (512 + x_row) + p.stages * bands * (p.chunk * 2 * bits + max(p.chunk * (bits == 4), 128))
-        <= _SHARED_BYTES
-    )
+    band_bytes = p.chunk * 2 * bits + max(p.chunk * (bits == 4), 128)
+    assert 640 + p.m * (512 + x_row) + p.stages * bands * band_bytes <= SHARED_BYTES
     assert ("norm" in p.name) == bool(p.norm) and (p.norm or p.m <= size)
     assert not (p.activation or p.gated) if p.wide else not p.residual
-    x, data = (
-        _normalised(p, size, p.m) if p.norm else p.read(p.x, p.m, p.k),
-        _data(p, p.weight, (rows, p.k), p.constant_reads),
-    )
+    x = normalised(p, size, p.m) if p.norm else p.read(p.x, p.m, p.k)
+    data = _data(p, p.weight, (rows, p.k), p.constant_reads)
     y = np.concatenate([_sums(x[start : start + 8], data, bits, p.dtype) for start in range(0, p.m, 8)])[:, :rows]
-    y += p.read(p.bias, rows, absent=0)
-    y = p.activated(y[:, : p.n]) * (y[:, p.n :] if p.gated else 1)
-    p.write(p.out, y + p.read(p.residual, p.m, p.n, dtype="float32", absent=0), "float32" if p.wide else None)
+    finish_projection(p, y + p.read(p.bias, rows, absent=0))
 
 
 KERNELS = {function.__name__: function for function in (quantize, dequantize, lookup, packed)}
