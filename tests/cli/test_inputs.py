@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import warnings
+from itertools import product
 
 import pytest
 from hypothesis import given
@@ -72,6 +73,13 @@ def test_a_named_encoding_is_used(read):
         ("a.csv", "Reviews\nid,text\n1,a\n\n,\n2,b\n", [(3, "a"), (6, "b")]),
         ("a.csv", "Reviews;;\n;;\nid;text;stars\n1;a;5\n", [(4, "a")]),
         ("a.csv", "Reviews, May, 2024\n\nid,text\n1,a\n", [(4, "a")]),
+        ("a.csv", "Reviews, May 2024\nid,text\n1,a\n", [(3, "a")]),
+        ("a.csv", '"Best" reviews\nid,text\n1,a\n', [(3, "a")]),
+        ("a.csv", "Reviews\ntext\na\nb\n", [(3, "a"), (4, "b")]),
+        ("a.csv", "Reviews, May\ntext\na, b\n", [(3, "a, b")]),
+        ("a.csv", "Reviews\n\ntext\n\na\n", [(5, "a")]),
+        ("a.csv", "text\ntext\na\n", [(2, "text"), (3, "a")]),
+        ("a.csv", "Reviews, May, 2024\r\r\nid,text\r\r\n1,a\r\r\n", [(5, "a")]),
         ("a.csv", "Text\nid,text\n1,a\n", [(3, "a")]),
         ("a.csv", "text\na, b\nc, text\nd; e\n", [(2, "a, b"), (3, "c, text"), (4, "d; e")]),
         ("a.csv", ",text\n0,a\n", [(2, "a")]),
@@ -99,6 +107,12 @@ def test_layouts(read, name, content, expected):
         ("a.dat", "text\na\n", {"format": "csv"}, [(2, "a")]),
         ("a.csv", "a\nb, c\n", {"dialect": Dialect(header=False, delimiter=";")}, [(1, "a"), (2, "b, c")]),
         ("a.tsv", '7\t"a\n8\tb"\n', {"column": "2", "dialect": Dialect(None, False, False)}, [(1, '"a'), (2, 'b"')]),
+        (
+            "a.csv",
+            '"a, b";1\n"c, d";2\n',
+            {"column": "1", "dialect": Dialect(header=False)},
+            [(1, "a, b"), (2, "c, d")],
+        ),
         ("a.csv", "from,May\nid,text\n1,a\n", {"dialect": Dialect(skip=1)}, [(3, "a")]),
     ],
 )
@@ -125,6 +139,12 @@ def test_ids_and_pairs_come_along(read):
         ("a.csv", "id,name\n1,a\n", "line 1: no column is called 'text'; choose from 'id', 'name'"),
         ("a.csv", "hello\nworld\n", "line 1: .*--no-header"),
         ("a.csv", "id,kind\n1,text\n2,b\n", "line 1: no column.*--skip 1 if line 2 is the header"),
+        ("a.csv", "id,kind\r\r\n1,text\r\r\n2,b\r\r\n", "line 1: no column"),
+        ("a.csv", "id, kind\n1, text\n2, b\n", "line 1: no column"),
+        ("a.csv", "hello\nworld\ntext\nb\n", "line 1: no column"),
+        ("a.csv", '"id,text\n1,a\n', "line 1: a quoted cell"),
+        ("a.csv", 'id,text\n1,"a" b\n', "line 2: a quoted cell"),
+        ("a.txt", "日本語です".encode("shift_jis"), "line 1: neither UTF-8 nor Windows-1252"),
         ("a.csv", "text,text\na,b\n", "line 1: the columns 'text', 'text' all fit"),
         ("a.csv", "id,text\n1,a\n2,b, c\n", "line 3: 3 cell"),
         ("a.csv", "id,text\n1,a\nb\n", "line 3: 1 cell"),
@@ -152,6 +172,19 @@ def test_what_is_left_out_or_empty_is_announced(read):
     assert "2 row(s) have no text, the first on line 4" in empty
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "text,label\nhello\nworld,1\nagain\nb,0\n", "line 2, .*fewer cells than the header"),
+        ("a.tsv", 'id\ttext\n1\t"open\n2\t6 ft 2"\n', "line 2, .*--no-quotes"),
+    ],
+)
+def test_a_row_that_may_mean_something_else_is_announced_once(read, name, content, message):
+    with pytest.warns(wn.WarpNetWarning, match=message) as caught:
+        read(name, content)
+    assert len(caught) == 1
+
+
 @given(st.lists(st.text('ab ,;|\t"\né#', max_size=12), max_size=8), st.sampled_from(",;\t|"), st.booleans())
 def test_any_table_that_the_csv_module_writes_reads_back(tmp_path_factory, texts, delimiter, text_first):
     content = io.StringIO()
@@ -160,3 +193,14 @@ def test_any_table_that_the_csv_module_writes_reads_back(tmp_path_factory, texts
     path = tmp_path_factory.mktemp("table") / "a.csv"
     path.write_bytes(content.getvalue().encode())
     assert [record.text for record in InputFile(str(path))] == [text.strip() for text in texts]
+
+
+@pytest.mark.parametrize("title", ["Reviews", "Reviews, May 2024", '"Best" of 2024', "Export; all"])
+@pytest.mark.parametrize("columns", [["Text"], ["id", "text"], ["text", "id", "stars"]], ids=len)
+def test_a_title_changes_nothing_whether_typed_or_saved_as_a_cell(read, title, columns):
+    rows = [columns, *([text if name.lower() == "text" else 7 for name in columns] for text in TEXTS)]
+    for delimiter, typed in product(",;\t", (False, True)):
+        content = io.StringIO()
+        content.write(f"{title}\n" * typed)
+        csv.writer(content, delimiter=delimiter).writerows(rows if typed else [[title], *rows])
+        assert [record.text for record in read("a.csv", content.getvalue())] == TEXTS

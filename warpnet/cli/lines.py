@@ -29,7 +29,8 @@ _NOT_TEXT = {
 }
 _UNDECODED = re.compile("[\ud800-\udfff]")
 # Western words never have this many accented letters in a row; Cyrillic, Greek and East Asian code pages do.
-_NOT_WESTERN = re.compile(rb"[\xb0-\xff]{5}")
+# The second pattern is kana in Shift JIS.
+_NOT_WESTERN = re.compile(rb"[\xb0-\xff]{5}|(?:[\x82\x83][\x40-\xfc]){2}")
 
 # A lone surrogate stands for undecodable bytes, so that the fault is reported on its own line, not its buffer's first.
 codecs.register_error("warpnet.mark", lambda error: ("\ud800", error.end))

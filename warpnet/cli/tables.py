@@ -1,12 +1,13 @@
 """Reads CSV and TSV as spreadsheets save them: the separator and the header are found from the column's name."""
 
 import csv
+import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
 from warpnet.cli.columns import matches, mismatch
@@ -59,8 +60,10 @@ class Table:
         """The first line and the `wanted` cells of each row that is not blank. Reads the file, so call it once."""
         header = self._find_header(wanted[0]) if self._dialect.header else self._number_columns()
         header_line = -header.earliness
-        rows = (row for row in self._rows(chain(self._sample, self._rest), header.delimiter) if any(row[1]))
+        lines = chain(self._sample, self._rest)
+        rows = (row for row in self._rows(lines, header.delimiter, loose_above=header_line) if any(row[1]))
         places: list[int] = []
+        doubts: set[str] = set()
         for line, cells in rows:
             if line <= header_line:
                 if line < header_line:
@@ -73,6 +76,9 @@ class Table:
                 raise bad_line(
                     self._name, line, f"{problem}; quote text that holds {header.delimiter!r} or line breaks"
                 )
+            if (doubt := _doubt(cells, header)) and doubt not in doubts:
+                doubts.add(doubt)
+                warnings.warn(f"{self._name}, line {line}, and perhaps others: {doubt}", WarpNetWarning, stacklevel=1)
             yield line, [cells[place] for place in places]
 
     def _place(self, header: _Header, wanted: str | None, line: int) -> int:
@@ -83,8 +89,11 @@ class Table:
             raise bad_line(self._name, line, mismatch(header.names, wanted, "column"))
         return found[0]
 
-    def _rows(self, lines: Iterable[str], delimiter: str) -> Iterator[Row]:
-        """Every row, blank ones too, with its first line's number and its cells trimmed."""
+    def _rows(self, lines: Iterable[str], delimiter: str, loose_above: float) -> Iterator[Row]:
+        """Every row, blank ones too, with its first line's number and its cells trimmed.
+
+        Lines above `loose_above` may be titles, whose quotes follow no rule.
+        """
         latest = ""
 
         def remembered() -> Iterator[str]:
@@ -104,16 +113,17 @@ class Table:
                 return
             except csv.Error:
                 # Files without commas to protect are often written unquoted, with text such as: "No," she said.
-                if delimiter not in ("\t", _NO_DELIMITER) or reader.line_num != before + 1:
+                unquoted = delimiter in ("\t", _NO_DELIMITER)
+                if not (unquoted or line < loose_above) or reader.line_num != before + 1:
                     problem = "a quoted cell does not end where it should; double the quotes inside it"
                     raise bad_line(self._name, line, f"{problem}, or pass --no-quotes if quotes are text") from None
-                cells = latest.split(delimiter)
+                cells = latest.split(delimiter) if unquoted else [latest]
             yield line, [cell.strip() for cell in cells]
 
     def _sampled(self, delimiter: str) -> list[Row]:
         rows: list[Row] = []
         with suppress(InputError):  # the sample may end inside a cell, or the delimiter may be the wrong one
-            for row in self._rows(self._sample, delimiter):
+            for row in self._rows(self._sample, delimiter, loose_above=math.inf):
                 rows.append(row)
         return rows
 
@@ -122,27 +132,37 @@ class Table:
         if found:
             return max(found, key=lambda header: header[:3])
         rows = [row for row in self._sampled(self._steadiest_delimiter()) if any(row[1])]
-        if not rows:
-            return self._number_columns()
+        if not rows:  # the file is blank, or its first quote never ends
+            return self._number_columns()._replace(delimiter=self._delimiters[0])
         line, names = max(rows[:5], key=lambda row: _extent(row[1]))
         later = next((number for number, cells in rows if matches(cells, wanted)), None)
         hint = f"--skip {later - 1} if line {later} is the header" if later else "--no-header if this line is data"
         raise bad_line(self._name, line, f"{mismatch(names, wanted, 'column')}, or pass {hint}")
 
     def _headers(self, delimiter: str, wanted: str | None) -> Iterator[_Header]:
-        """Rows that name the column and have only titles above: narrower rows, comments or a block set apart."""
+        """Rows that name the column and have only titles above."""
         rows = self._sampled(delimiter)
-        widest = 0
         for place, (line, cells) in enumerate(rows):
-            if not any(cells):
-                widest = 0
-            elif _extent(cells) > widest and matches(cells, wanted):
+            if matches(cells, wanted) and self._follows_titles(rows, place, delimiter):
                 below = [len(row) == len(cells) for _, row in rows[place + 1 :] if any(row)]
                 alone = len(cells) == 1 and not self._dialect.delimiter
                 fits = alone or 2 * sum(below) > len(below)
                 yield _Header(fits, len(cells), -line, cells, _NO_DELIMITER if alone else delimiter)
-            if cells and not cells[0].startswith("#"):
-                widest = max(widest, _extent(cells))
+
+    def _follows_titles(self, rows: list[Row], place: int, delimiter: str) -> bool:
+        """Whether every row above this one is narrower, a comment, a phrase or in a block set apart."""
+        (line, names), above = rows[place], rows[:place]
+        if any(any(cells) for _, cells in rows[place + 1 : place + 2]):  # else blank lines may be between all rows
+            above = list(takewhile(lambda row: any(row[1]), reversed(above)))
+        rivals = [number for number, cells in above if _extent(cells) >= _extent(names) and cells[0][:1] != "#"]
+        if rivals and (len(rivals) > 1 if len(names) == 1 else self._is_phrase(line, delimiter)):
+            return False  # the rows themselves look like phrases; above a lone column, one line may still be a title
+        return all(self._is_phrase(number, delimiter) for number in rivals)
+
+    def _is_phrase(self, line: int, delimiter: str) -> bool:
+        """Whether a space follows each delimiter on the line, as people write them and spreadsheets do not."""
+        text = self._sample[line - self._dialect.skip - 1]
+        return text.count(delimiter) == text.count(f"{delimiter} ")
 
     def _steadiest_delimiter(self) -> str:
         """The delimiter that splits most rows into as many cells as each other."""
@@ -158,6 +178,15 @@ class Table:
         width = next((len(cells) for _, cells in self._sampled(delimiter) if any(cells)), 1)
         names = [str(number + 1) for number in range(width)]
         return _Header(True, width, 0, names, delimiter if width > 1 else _NO_DELIMITER)
+
+
+def _doubt(cells: list[str], header: _Header) -> str | None:
+    """How a row that can be read may still be other than was meant."""
+    if len(cells) < _extent(header.names):
+        return "fewer cells than the header has; if a text goes on in the next line, quote it"
+    if header.delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+        return "a quoted cell holds tabs and line breaks; if those are rows whose quotes are text, pass --no-quotes"
+    return None
 
 
 def _extent(cells: list[str]) -> int:
