@@ -18,6 +18,7 @@ import warpnet as wn
 from tests.models.test_loading import JSON_VALUES
 from tests.tasks import folders, scripted
 from warpnet.checkpoint import Checkpoint
+from warpnet.checkpoint.files import parse_json
 
 WEIGHTS, INDEX, SHARD = "model.safetensors", "model.safetensors.index.json", "model-00002-of-00003.safetensors"
 WORD_TABLE = "bert.embeddings.word_embeddings.weight"
@@ -78,7 +79,10 @@ DAMAGE = [
     ),
     ("decoders/llama-3", INDEX, write(DEEP), "index.json nests JSON"),
     *(("bert", name, write(DEEP), f"{name} nests JSON") for name in ("config.json", "modules.json", folders.TOKENIZER)),
-    ("bert", "tokenizer.json", write(b'{"model":%s}' % DEEP), "tokenizer.json .*(nests JSON|recursion limit)"),
+    ("bert", "tokenizer.json", write(b'{"model":%s}' % DEEP), "tokenizer.json nests JSON"),
+    ("bert", "tokenizer.json", write(b'{"model": {"vocab": {"a": 1'), "tokenizer.json is cut short"),
+    ("bert", "config.json", lambda path: os.truncate(path, 200), "config.json is cut short"),
+    ("decoders/llama", "chat_template.jinja", write(b""), "chat_template.jinja is empty"),
     ("bert", "tokenizer.json", write(b""), "tokenizer.json is empty"),
     ("decoders/llama", "generation_config.json", write(DEEP), "generation_config.json nests JSON"),
 ]
@@ -184,6 +188,23 @@ def test_a_few_lost_merges_are_refused_after_half_a_line_and_otherwise_announced
     merges.write_text("\n".join(folders.MERGES)[:-1], "utf-8")
     with pytest.raises(wn.CheckpointError, match=r"merges\.txt is cut short"):
         wn.load(tmp_path, "cpu")
+
+
+def test_json_cut_anywhere_is_called_cut_and_a_slip_is_not():
+    whole = json.dumps({"a": [-1.5e-20, True, None], "é\n": {"b": "c d"}}, indent=1)
+    for size in range(1, len(whole)):
+        with pytest.raises(wn.CheckpointError, match=r"a\.json is cut short"):
+            parse_json(whole[:size], "a.json")
+    for slip in ('{"a": 1,}', '{"a": True}', '{"a": 1} x', "hello"):
+        with pytest.raises(wn.CheckpointError, match=r"a\.json is not valid JSON"):
+            parse_json(slip, "a.json")
+
+
+def test_modules_without_their_list_are_announced(tmp_path):
+    (folders.make_folder(tmp_path, **EMBEDDER) / "modules.json").unlink()
+    with pytest.warns(wn.WarpNetWarning, match=r"modules\.json is missing, so 1_Pooling") as caught:
+        assert wn.load(tmp_path, "cpu").dimension == 64
+    assert caught[0].filename == __file__
 
 
 def test_a_large_number_that_is_no_token_id_is_accepted(tmp_path):

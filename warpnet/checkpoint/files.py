@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ MAX_TEXT_BYTES = 256 << 20
 MAX_JSON_DEPTH = 100
 
 _LFS_POINTER = b"version https://git-lfs"
+_LAST_WORD = re.compile(r"[\w.+\\-]*\s*")
 
 
 @contextmanager
@@ -69,7 +71,8 @@ def parse_json(text: str, source: str) -> Any:
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise CheckpointError(f"{source} is not valid JSON ({error}); repair it or download it again") from None
+        cause = "cut short, so it is not" if _ends_early(text, error) else "not"
+        raise CheckpointError(f"{source} is {cause} valid JSON ({error}); repair it or download it again") from None
     level = [value]
     for _ in range(MAX_JSON_DEPTH + 1):
         containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
@@ -77,6 +80,13 @@ def parse_json(text: str, source: str) -> Any:
             return value
         level = [item for container in containers for item in container]
     raise too_deep
+
+
+def _ends_early(text: str, error: ValueError) -> bool:
+    """Whether parsing stopped only at the end of the text, or in a last string or word that has no end."""
+    if not isinstance(error, json.JSONDecodeError) or not error.pos or error.msg == "Extra data":
+        return False
+    return error.msg.startswith("Unterminated string") or bool(_LAST_WORD.fullmatch(text, error.pos))
 
 
 def read_json(path: Path) -> Any:

@@ -23,6 +23,8 @@ class ChatTemplate:
         self.special_tokens |= _special_tokens(settings)
         if (text := checkpoint.read_text("chat_template.jinja")) is not None:
             self._source, self._texts = str(checkpoint.path("chat_template.jinja")), {"default": text}
+            if not text.strip():
+                raise CheckpointError(f"{self._source} is empty; download or save it again")
         else:
             self._source, self._texts = settings.source, _inline_templates(settings)
         self.exists = "default" in self._texts

@@ -1,10 +1,11 @@
 """What sentence-transformers' files say about a folder. A plain transformers folder gets that library's defaults."""
 
+import warnings
 from dataclasses import dataclass
 
 from warpnet.checkpoint import Checkpoint, Config
 from warpnet.checkpoint.manifest import SETTINGS_FILES
-from warpnet.errors import CheckpointError, InputError, InputTypeError, UnsupportedError
+from warpnet.errors import CheckpointError, InputError, InputTypeError, UnsupportedError, WarpNetWarning
 
 _MODULES = ("Transformer", "Pooling", "Dense", "LayerNorm", "Normalize", "Dropout", "LogitScore")
 _TASKS = ("feature-extraction", "sequence-classification", "text-generation")
@@ -32,6 +33,9 @@ class Layout:
         saved = optional_config(checkpoint, "config_sentence_transformers.json")
         saved.choice("model_type", ("SentenceTransformer", "CrossEncoder"), "SentenceTransformer")
         if not checkpoint.has("modules.json"):
+            if checkpoint.has("1_Pooling"):
+                message = f"{checkpoint.path('modules.json')} is missing, so 1_Pooling and any later module are ignored"
+                warnings.warn(f"{message}; download or save the model again", WarpNetWarning, stacklevel=4)
             return cls(checkpoint, [], Config({}, SETTINGS_FILES[0]), saved)
         (_, transformer), *modules = _read_modules(checkpoint)
         settings = optional_config(transformer, next(filter(transformer.has, SETTINGS_FILES), SETTINGS_FILES[0]))

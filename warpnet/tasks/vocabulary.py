@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from warpnet.checkpoint import Checkpoint, Config
+from warpnet.checkpoint.files import MAX_JSON_BYTES, parse_json
 from warpnet.checkpoint.vocabularies import check_token_ids, check_word_count, read_merges, read_word_pieces
 from warpnet.errors import CheckpointError, MissingFileError, UnsupportedError, WarpNetError
 from warpnet.tasks.tokenizer import Tokenizer, is_library_failure
@@ -57,6 +58,8 @@ def load_tokenizer(checkpoint: Checkpoint, settings: Config, *, lowercase: bool)
     except BaseException as error:
         if isinstance(error, WarpNetError) or not is_library_failure(error):
             raise
+        if len(text) <= MAX_JSON_BYTES:
+            parse_json(text, str(checkpoint.path(name)))  # which names the plainer causes better
         raise CheckpointError(
             f"{checkpoint.path(name)} is not a tokenizer that tokenizers {tokenizers.__version__} can build "
             f"({error!s:.200}); repair it or download it again"
