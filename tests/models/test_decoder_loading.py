@@ -71,7 +71,10 @@ SAME_MODEL = {
     "yarn extends the context": ("qwen2-yarn", {"config": {"max_position_embeddings": 64}}),
     "llama's defaults": ("llama", {"drop": ["rope_parameters", "head_dim", "rms_norm_eps", "hidden_act", "mlp_bias"]}),
     "llama has no window": ("llama", {"config": {"sliding_window": 4}}),
-    "untied by default": ("mistral", {"drop": ["tie_word_embeddings"]}),
+    **{
+        f"{name} is untied by default": (name, {"drop": ["tie_word_embeddings"]})
+        for name in ("llama-awkward", "mistral", "qwen2", "phi3")
+    },
     "null key heads": ("phi3", {"config": {"num_key_value_heads": None}}),
     "qwen3's heads are 128 wide": ("qwen3", {"drop": ["head_dim"]}),
     "qwen's window is off": ("qwen2", {"config": {"sliding_window": 4, "max_window_layers": 0, "layer_types": None}}),

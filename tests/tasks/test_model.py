@@ -229,3 +229,16 @@ def test_a_first_vector_imports_nothing_heavy(bert_folder):
         "print({'torch', 'transformers', 'huggingface_hub', 'cupy', 'PIL', 'tqdm'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, bert_folder], cwd=TINY.parents[2]) == b"set()\n"
+
+
+def test_a_child_forked_after_the_import_can_use_the_device(bert, bert_folder):
+    script = """if True:
+        import os, signal, sys, warpnet
+        if not os.fork():
+            signal.alarm(60)
+            print(*warpnet.load(*sys.argv[1:], "float32").embed("cat"), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    printed = subprocess.check_output([sys.executable, "-c", script, bert_folder, bert.device], cwd=TINY.parents[2])
+    assert_allclose(list(map(float, printed.split())), bert.embed("cat"), atol=1e-5)

@@ -229,3 +229,55 @@ def test_what_is_no_fault_of_the_file_passes_through(kind):
         tokenizer.encode(["a"], 8)
     with pytest.raises(kind):
         tokenizer.decode([A])
+
+
+def test_a_bert_may_have_a_short_unigram_vocabulary_with_its_own_padding(load):
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁the", "▁cat", "s"]
+    described = description(
+        pre_tokenizer={"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True},
+        post_processor={"type": "BertProcessing", "cls": ["<s>", 0], "sep": ["</s>", 2]},
+        model={"type": "Unigram", "unk_id": 3, "vocab": [[piece, -1.0] for piece in pieces], "byte_fallback": False},
+    )
+    model = load(
+        files={"tokenizer.json": described, TOKENIZER: {"pad_token": "<pad>"}, "config.json": {"pad_token_id": 0}}
+    )
+    rows = [[0, 4, 5, 6, 2], [0, 5, 2]]
+    expected = [model.forward(ids).numpy().mean(0) for ids in rows]
+    assert_allclose(model.embed(["the cats", "cat"]), expected, atol=1e-5)
+    assert_allclose(model.embed(rows), expected, atol=1e-5)
+    with pytest.raises(wn.InputError, match=r"input 1 .*pad"):
+        model.embed([rows[0], [*rows[1], 1, 1]])
+
+
+AWKWARD = [
+    "Café naïve e\u0301 ﬁ",
+    "12345 3.14",
+    "  spaces  around  ",
+    "a  1",
+    "日本語 🌞\r\n\tx",
+    "a [MASK] <mask> </s>",
+]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "name",
+    [
+        "openai-community/gpt2",
+        "FacebookAI/roberta-base",
+        "google-bert/bert-base-cased",
+        "sentence-transformers/all-mpnet-base-v2",
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    ],
+)
+def test_real_tokenizers_give_autotokenizers_ids(name):
+    reference = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(name)
+    assert tokens(Checkpoint.open(name).folder, AWKWARD) == reference(AWKWARD)["input_ids"]
+
+
+@pytest.mark.hub
+def test_tokenizer_json_wins_where_autotokenizer_differs():
+    """AutoTokenizer splits the two spaces."""
+    folder = Checkpoint.open("HuggingFaceTB/SmolLM2-135M-Instruct").folder
+    vocab = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
+    assert tokens(folder, ["a  1"]) == [[vocab[piece] for piece in ("a", "ĠĠ", "1")]]
