@@ -24,7 +24,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def run(capsys, monkeypatch, folder):
     def run(*arguments, typed=b"", status=0, device="cpu", model=folder):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed), "utf-8"))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(typed)), "utf-8"))
         assert main([*arguments, "-m", str(model), "--device", device, "--dtype", "float32"]) == status
         return capsys.readouterr()
 
@@ -53,6 +53,18 @@ def test_generate_passes_its_options_on(run):
     assert set(run(*sampled).out) == set("ab\n")
 
 
+@pytest.mark.parametrize("command", [("generate", "-"), ("chat",)], ids=["generate", "chat"])
+def test_piped_text_may_be_saved_in_any_usual_way(run, command):
+    def seen(typed, *options):
+        output, errors = run(*command, *options, typed=typed)
+        return output, prompt_sizes(errors)
+
+    expected = seen(b"hi\ng")
+    for encoding in ("utf-8-sig", "utf-16"):
+        assert seen("hi\r\ng".encode(encoding)) == expected
+    assert seen("hi\ng".encode("utf-32-be"), "--encoding", "utf-32-be") == expected
+
+
 def test_chat_remembers_until_it_is_cleared(run, device):
     output, errors = run("chat", typed=b"h" * 70 + b"\n\nhi\n/clear\nhi\n/exit\nhi\n", device=device)
     assert output == "a b\n" * 3
@@ -67,7 +79,8 @@ def test_refusals_are_one_message(run, tmp_path):
         "top_p must be": run("generate", "g", "--top-p", "2", status=1),
         "the prompt has 302 tokens": run("generate", "g" * 300, status=1),
         "the conversation has 309 tokens": run("chat", typed=b"g" * 300, status=1),
-        "the conversation holds the lone surrogate": run("chat", typed=b"\xff\n", status=1),
+        "standard input, line 1: neither UTF-8 nor": run("chat", typed=b"\x81\n", status=1),
+        "the prompt holds the lone surrogate": run("generate", "\udcff", status=1),
         "cannot chat": run("chat", status=1, model=no_template),
         "cannot generate": run("generate", "g", status=1, model=ROOT / "tests/data/tiny/bert"),
     }.items():

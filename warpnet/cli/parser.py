@@ -118,6 +118,7 @@ def _add_talk_options(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--system", metavar="TEXT", help="start the chat with this system message")
     sub.add_argument("-n", "--max-new-tokens", type=_at_least(1), metavar="N", help="the most tokens in a reply")
     sub.add_argument("--stop", action="append", metavar="TEXT", help="end a reply before this; may be repeated")
+    sub.add_argument("--encoding", type=_encoding, help="of text piped in (default: found as for an input file)")
     sub.add_argument("-q", "--quiet", action="store_true", help="leave out the line that gives tokens/s")
 
     sampling = sub.add_argument_group("sampling (default: as the model's generation_config.json says)")

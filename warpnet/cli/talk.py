@@ -5,10 +5,11 @@ import io
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, TextIO
+from typing import Any, cast
 
 import warpnet as wn
 from warpnet.cli.console import say
+from warpnet.cli.lines import read_lines
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop", "seed")
@@ -16,7 +17,7 @@ _OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetit
 
 def generate(options: argparse.Namespace) -> None:
     """Writes the continuation of one prompt as it comes."""
-    prompt = _standard_input().read() if options.prompt == "-" else options.prompt
+    prompt = "".join(_lines(options)) if options.prompt == "-" else options.prompt
     is_chat = options.chat or options.system is not None
     model = _load(options)
     _answer(model, [*_opening(options), {"role": "user", "content": prompt}] if is_chat else prompt, options, [])
@@ -24,8 +25,8 @@ def generate(options: argparse.Namespace) -> None:
 
 def chat(options: argparse.Namespace) -> None:
     """Answers each line of standard input. On a terminal, Ctrl-C or a refusal ends only the turn."""
-    lines = _standard_input()
-    model, on_terminal = _load(options), lines.isatty()
+    lines = _lines(options)
+    model, on_terminal = _load(options), sys.stdin.isatty()
     if not model.can_chat:
         raise wn.UnsupportedError(
             f"{model.name} is not a decoder with a chat template, so it cannot chat; "
@@ -59,10 +60,12 @@ def _load(options: argparse.Namespace) -> wn.Model:
     )
 
 
-def _standard_input() -> TextIO:
-    """Bytes that cannot be decoded become lone surrogates, as they do in arguments, and fail only their own prompt."""
+def _lines(options: argparse.Namespace) -> Iterator[str]:
+    """Standard input. A pipe is decoded as a file is; on a terminal, bad bytes fail only their own prompt."""
     if not isinstance(sys.stdin, io.TextIOWrapper):
         raise wn.InputError("there is no standard input to read; pipe a text in, or run the command on a terminal")
+    if not sys.stdin.isatty():
+        return read_lines(cast(io.BufferedReader, sys.stdin.buffer), "standard input", options.encoding)
     sys.stdin.reconfigure(errors="surrogateescape")
     return sys.stdin
 
