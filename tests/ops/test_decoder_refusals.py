@@ -8,7 +8,7 @@ import pytest
 import warpnet as wn
 from tests.ops.inputs import Inputs
 from tests.ops.steps import Step
-from warpnet.backends.cpu import CpuBackend
+from warpnet.backends.cpu import CpuBackend, memory
 from warpnet.core.decoder_ops import CachedAttention, Project, Recall, Sample
 from warpnet.core.operands import Heads, Norm, Rotation, Sequences
 from warpnet.core.ops import Embed
@@ -63,7 +63,7 @@ def test_a_host_reservation_takes_memory_only_as_it_is_committed(monkeypatch):
     free = backend.free_bytes()
     reservation = backend.reserve((free // 8,), "float32")
     assert backend.free_bytes() > 0.6 * free
-    monkeypatch.setattr(backend, "free_bytes", lambda: 5000)
+    monkeypatch.setattr(memory, "free_memory", lambda: 5000)
     reservation.commit(4000)
     with pytest.raises(wn.OutOfMemoryError, match="6,000 more bytes are needed, and 5,000 are free"):
         reservation.commit(10_000)

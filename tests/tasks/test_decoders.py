@@ -1,6 +1,11 @@
 """Every tiny decoder through `Model`: a reply is the same however it is cached, chunked, batched or interrupted."""
 
+import json
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -118,3 +123,31 @@ def test_what_does_not_fit_is_refused_with_the_numbers(device, monkeypatch):
     with pytest.raises(wn.OutOfMemoryError, match=r"input 1 .* 130 tokens needs 196,608 bytes .* room for 64 tokens"):
         model.generate_batch([[1], PROMPTS[-1]], max_new_tokens=2)
     assert len(model.generate([1], max_new_tokens=2, ignore_eos=True).token_ids) == 2
+
+
+UNDER_A_LIMIT = """
+import resource, sys
+import numpy as np
+import warpnet as wn
+from warpnet.backends.cpu.memory import free_bytes
+
+model = wn.load(sys.argv[1], "cpu")
+model.forward([1])
+resource.setrlimit(getattr(resource, sys.argv[2]), (4 * 10**9, 4 * 10**9))
+assert free_bytes() < 4 * 10**9
+model.generate([1], max_new_tokens=2)
+ballast = np.empty(free_bytes() - 2**27, np.uint8)  # leaves fewer addresses than the cache has yet to use
+memory = model._generator._engine._memory
+assert memory.grow(pages := memory.pages + 2**28 // memory._page_bytes) >= pages
+print(model.generate([3, 4, 5], max_new_tokens=8, temperature=0).token_ids)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
+def test_the_cache_keeps_within_a_limit_on_addresses_and_can_fill_them(limit, tmp_path):
+    folder = tiny.altered("decoders/llama", tmp_path, config={"max_position_embeddings": 1 << 18})
+    command = [sys.executable, "-c", UNDER_A_LIMIT, folder, limit]
+    one_thread = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # each reserves addresses
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=one_thread, timeout=120)
+    assert json.loads(output) == wn.load(folder, "cpu").generate([3, 4, 5], max_new_tokens=8, temperature=0).token_ids

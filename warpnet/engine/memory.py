@@ -45,7 +45,9 @@ class CacheMemory:
         if self.pages < self._capacity:
             most = min(self._capacity, self.pages + (self._backend.free_bytes() - self._headroom) // self._page_bytes)
             ample = max(count, self.pages + max(self.pages // 8, _LEAST_GROWTH // self._page_bytes))
-            for pages in (min(ample, most), min(count, most)):
+            # The CPU's free bytes may be short only of addresses, which the reservation has already.
+            hoped = self._capacity if self._backend.name == "cpu" else most
+            for pages in (min(ample, hoped), min(count, hoped), min(count, most)):
                 if self.pages < min(pages, count):
                     with suppress(OutOfMemoryError):
                         self._reservation.commit(pages * self._page_bytes)

@@ -15,6 +15,11 @@ from warpnet.errors import OutOfMemoryError
 
 
 def free_bytes() -> int:
+    """The most that a new array could take: it needs both memory and addresses."""
+    return min(free_memory(), _free_addresses())
+
+
+def free_memory() -> int:
     """What Linux could give without swapping, within a container's limit. Elsewhere, all the memory there is."""
     estimates = [sys.maxsize]
     with suppress(AttributeError, OSError, ValueError):
@@ -27,6 +32,19 @@ def free_bytes() -> int:
     return max(min(estimates), 0)
 
 
+def _free_addresses() -> int:
+    """What is left of the limits that `ulimit -v` and `ulimit -d` set. They count pages that were never written."""
+    estimates = [sys.maxsize]
+    with suppress(ImportError, OSError):
+        import resource
+
+        pages = Path("/proc/self/statm").read_text().split()
+        for kind, used in ((resource.RLIMIT_AS, pages[0]), (resource.RLIMIT_DATA, pages[5])):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                estimates.append(limit - int(used) * resource.getpagesize())
+    return max(min(estimates), 0)
+
+
 def _figures(path: str) -> dict[str, int]:
     return {name: int(figure) for name, figure, *_ in map(str.split, Path(path).read_text().splitlines())}
 
@@ -35,7 +53,7 @@ class HostReservation:
     """The system gives a large array its pages when they are first written, so committing only checks for room."""
 
     def __init__(self, backend: Backend, shape: Shape, dtype: str) -> None:
-        self._backend, self._committed = backend, 0
+        self._committed = 0
         try:
             self.tensor = Tensor(shape, dtype, backend, np.empty(math.prod(shape), dtypes.NUMPY[dtype]))
         except MemoryError:
@@ -45,6 +63,6 @@ class HostReservation:
     def commit(self, nbytes: int) -> None:
         more = min(nbytes, self.tensor.nbytes) - self._committed
         if more > 0:
-            if more > (free := self._backend.free_bytes()):
+            if more > (free := free_memory()):  # the addresses are already this tensor's
                 raise OutOfMemoryError(f"cpu is out of memory: {more:,} more bytes are needed, and {free:,} are free")
             self._committed += more
