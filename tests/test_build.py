@@ -1,6 +1,8 @@
-"""When the build asks for nvcc from PyPI, and where it then finds it."""
+"""When the build asks for nvcc from PyPI, where it then finds it, and what it compiles for."""
 
+import runpy
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -64,3 +66,20 @@ def test_a_host_that_could_not_use_it_takes_nothing_and_says_why(host, monkeypat
         (host / absent).unlink()
     assert build_backend.get_requires_for_build_wheel() == []
     assert cause in build_backend.why_not_from_pypi()
+
+
+@pytest.mark.parametrize(
+    ("setting", "folder", "codes"),
+    [
+        ("", "portable", ["sm_80", "sm_90a", "compute_80"]),
+        ("120 8.9", "portable", ["sm_89", "sm_120", "compute_89"]),
+        ("", "hopper", ["sm_90a"]),  # PTX for 90a would run on no later card
+    ],
+)
+def test_portable_kernels_ship_the_oldest_architectures_ptx_for_newer_cards(monkeypatch, setting, folder, codes):
+    monkeypatch.setenv("WARPNET_CUDA_ARCHS", setting)
+    monkeypatch.delenv("WARPNET_STRICT_BUILD", raising=False)
+    monkeypatch.setattr("setuptools.setup", lambda **_: None)
+    flags_for = runpy.run_path(str(Path(build_backend.__file__).with_name("setup.py")))["flags_for"]
+    targets = [flag for flag in flags_for(Path("csrc", folder, "kernel.cu")) if flag.startswith("-gencode")]
+    assert targets == [f"-gencode=arch=compute_{code.partition('_')[2]},code={code}" for code in codes]
