@@ -8,6 +8,7 @@ import argparse
 import json
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ import numpy as np
 from benchmarks.synthetic_network import SHAPES, RandomDecoder, entries
 from warpnet.backends import get_backend
 from warpnet.backends.cuda import choose_attention, choose_decode, choose_project, lower, lower_decoder, lower_quantized
-from warpnet.backends.cuda.arena import plan_arena
+from warpnet.backends.cuda.compiled import arena_of
 from warpnet.backends.cuda.launch import Launch
 from warpnet.core.decoder_ops import CachedAttention, Project, Sample
 from warpnet.core.paging import PAGE_TOKENS
@@ -59,8 +60,9 @@ class Step:
 
             return choose
 
-        patches = [mock.patch.object(home, name, chooser(getattr(home, name))) for name, home in _CHOOSERS.items()]
-        with patches[0], patches[1], patches[2], patches[3]:
+        with ExitStack() as patches:
+            for name, home in _CHOOSERS.items():
+                patches.enter_context(mock.patch.object(home, name, chooser(getattr(home, name))))
             for role, (op, result) in zip(self._roles, self._program.steps, strict=True):
                 lowering.add(op, result)
                 roles += [role] * (len(lowering.launches) - len(roles))
@@ -69,7 +71,7 @@ class Step:
     def time(self, chosen: Mapping[str, Any] = {}, without: str = "", off: str = "", dependent: bool = True) -> float:
         """Microseconds, with these plans for some roles, one role left out, or one switch of the params turned off."""
         gpu, program, lowered = self._backend.gpu, self._program, self._lower({**self.chosen, **chosen})
-        arena = plan_arena([launch for _, launch in lowered], [program.inputs[0]._memory], [program.outputs[0]._memory])
+        arena = arena_of(program, [launch for _, launch in lowered])
         with gpu.active():
             if arena.nbytes > self._arena_bytes:
                 self._arena, self._arena_bytes = gpu.allocate(2 * arena.nbytes, lasting=True), 2 * arena.nbytes

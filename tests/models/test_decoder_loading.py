@@ -9,8 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import save_file
 
@@ -18,7 +16,7 @@ import warpnet as wn
 from tests.models import tiny
 from tests.models.cached import sequences_of, uncached_logits
 from tests.models.test_families import TOLERANCE
-from tests.models.test_loading import JSON_VALUES, adding, renamed, without
+from tests.models.test_loading import adding, renamed, without
 from warpnet.backends.cpu import CpuBackend
 from warpnet.checkpoint import Checkpoint
 from warpnet.core.dtypes import NUMPY
@@ -191,22 +189,6 @@ def test_checkpoint_that_disagrees_is_refused_promptly(name, changes, message, t
     with pytest.raises(wn.CheckpointError, match=f"{name}.*{message}"):
         tiny.load(folder)
     assert time.process_time() - start < 2
-
-
-@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
-@settings(max_examples=200)
-@given(name=st.sampled_from([name.partition("/")[2] for name in tiny.DECODERS]), data=st.data())
-def test_any_config_value_loads_or_is_refused(name, data, tmp_path_factory):
-    config = config_of(name)
-    section = data.draw(st.sampled_from([config, config.get("rope_parameters", config)]))
-    section.update(data.draw(st.dictionaries(st.sampled_from(sorted(section)), JSON_VALUES, min_size=1, max_size=2)))
-    folder = altered(name, tmp_path_factory.getbasetemp() / "mutated", config=config)
-    try:
-        network = tiny.load(folder)
-    except wn.WarpNetError as error:
-        assert str(folder) in str(error)
-    else:
-        assert np.isfinite(tiny.run(network, {"ids": np.array([5]), "lengths": [1]})[0]).all()
 
 
 def test_angles_keep_the_precision_of_float32(tmp_path):

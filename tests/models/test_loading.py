@@ -195,11 +195,15 @@ JSON_VALUES = st.sampled_from(
 )
 
 
-@settings(max_examples=150)
-@given(name=st.sampled_from(tiny.NAMES), data=st.data())
-def test_any_config_value_loads_or_is_refused(name, data, tmp_path_factory):
-    keys = st.sampled_from(sorted(json.loads((tiny.FOLDER / name / "config.json").read_text())))
-    config = data.draw(st.dictionaries(keys, JSON_VALUES, min_size=1, max_size=2))
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize("names", [tiny.NAMES, tiny.DECODERS], ids=["encoders", "decoders"])
+@settings(max_examples=200)
+@given(data=st.data())
+def test_any_config_value_loads_or_is_refused(names, data, tmp_path_factory):
+    name = data.draw(st.sampled_from(names))
+    config = json.loads((tiny.FOLDER / name / "config.json").read_text())
+    section = data.draw(st.sampled_from([config, config.get("rope_parameters", config)]))
+    section.update(data.draw(st.dictionaries(st.sampled_from(sorted(section)), JSON_VALUES, min_size=1, max_size=2)))
     folder = tiny.altered(name, tmp_path_factory.getbasetemp() / "mutated", config=config)
     try:
         network = tiny.load(folder)

@@ -69,11 +69,14 @@ class Reply:
         piece, stops = self._writer.add(token), self._filter
         if stops:
             piece = stops.add(piece)
+        self._emit(piece)
+        return stops is not None and stops.stopped
+
+    def _emit(self, piece: str) -> None:
         if piece:
             self._pieces.append(piece)
             if self._on_text:
                 self._on_text(piece)
-        return stops is not None and stops.stopped
 
     def _end(self, request: Request) -> None:
         self._ended, stops = time.perf_counter(), self._filter
@@ -83,10 +86,7 @@ class Reply:
                 if stops:
                     piece = stops.add(piece) + stops.held
                     request.reason = "stop" if stops.stopped else request.reason
-                if piece:
-                    self._pieces.append(piece)
-                    if self._on_text:
-                        self._on_text(piece)
+                self._emit(piece)
         except Exception as error:
             request.reason, request.error = "error", error
         request.on_token, request.on_end = None, id  # else the two would hold each other until a collection
