@@ -17,6 +17,7 @@ _SMALLEST = float(np.finfo(np.float32).smallest_normal)
 
 
 def identity(logits: Array) -> Array:
+    """The logits as they are, for scores that need no activation."""
     return logits
 
 
@@ -26,6 +27,7 @@ def _sigmoid(logits: Array) -> Array:
 
 
 def softmax(logits: Array) -> Array:
+    """Each row's probabilities, written over `logits`."""
     logits -= logits.max(1, keepdims=True)
     np.exp(logits, logits)
     logits /= logits.sum(1, keepdims=True)

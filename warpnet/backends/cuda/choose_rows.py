@@ -20,6 +20,8 @@ class Rows(NamedTuple):
 
 
 class RowPlan(NamedTuple):
+    """A schedule: `threads` threads in each of `cluster` blocks share one row."""
+
     family: str
     vectors: int  # for each thread; 0 streams the row instead of holding it
     threads: int
