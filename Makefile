@@ -55,7 +55,8 @@ lint: $(DEV_SETUP)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy warpnet
-	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as main; main()' --no-cache
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info >= (3, 11))' && echo "import-linter needs Python 3.11: skipped" \
+		|| $(PYTHON) -c 'from importlinter.cli import lint_imports_command as main; main()' --no-cache
 
 # Always run: setup.py knows which objects are stale, and takes a moment when none is.
 kernels: $(BASE_SETUP)
