@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, islice, takewhile
+from itertools import chain, islice, pairwise, takewhile
 from typing import NamedTuple
 
 from warpnet.cli.columns import matches, mismatch
@@ -152,8 +152,10 @@ class Table:
     def _follows_titles(self, rows: list[Row], place: int, delimiter: str) -> bool:
         """Whether every row above this one is narrower, a comment, a phrase or in a block set apart."""
         (line, names), above = rows[place], rows[:place]
-        if any(any(cells) for _, cells in rows[place + 1 : place + 2]):  # else blank lines may be between all rows
+        if any(any(first) and any(second) for (_, first), (_, second) in pairwise(rows)):
             above = list(takewhile(lambda row: any(row[1]), reversed(above)))
+        else:  # blank lines are between all rows, so only another width sets one apart
+            above = [row for row in above if len(row[1]) == len(names)]
         rivals = [number for number, cells in above if _extent(cells) >= _extent(names) and cells[0][:1] != "#"]
         if rivals and (len(rivals) > 1 if len(names) == 1 else self._is_phrase(line, delimiter)):
             return False  # the rows themselves look like phrases; above a lone column, one line may still be a title
