@@ -182,9 +182,10 @@ def test_a_real_vocabulary_cut_between_lines_is_refused(tmp_path, kept):
 def test_a_few_lost_merges_are_refused_after_half_a_line_and_otherwise_announced(tmp_path):
     many = {f"<{index}>": len(folders.BPE_VOCAB) + index for index in range(200)}
     merges = folders.make_folder(tmp_path, "roberta", files={"vocab.json": many}) / "merges.txt"
-    merges.write_text("\n".join([*folders.MERGES[:-1], ""]), "utf-8")
-    with pytest.warns(wn.WarpNetWarning, match=r"merges\.txt may be cut short: no merge makes 1 of"):
-        wn.load(tmp_path, "cpu")
+    for end in ("\n", ""):  # either is also a whole file, beside a token that was added by hand
+        merges.write_text("\n".join(folders.MERGES[:-1]) + end, "utf-8")
+        with pytest.warns(wn.WarpNetWarning, match=r"merges\.txt may be cut short: no merge makes 1 of"):
+            wn.load(tmp_path, "cpu")
     merges.write_text("\n".join(folders.MERGES)[:-1], "utf-8")
     with pytest.raises(wn.CheckpointError, match=r"merges\.txt is cut short"):
         wn.load(tmp_path, "cpu")

@@ -104,11 +104,19 @@ def read_merges(checkpoint: Checkpoint, vocab: Collection[str]) -> list[str]:
         if token not in made
     )
     path, problem = checkpoint.path("merges.txt"), f"no merge makes {lost:,} of the tokens in vocab.json"
-    if lost > (0 if lines[-1] else _MOST_UNMERGED * len(vocab)):  # a cut seldom falls at the end of a line
+    if lost > (0 if _ends_in_mid_merge(lines, vocab) else _MOST_UNMERGED * len(vocab)):
         raise CheckpointError(f"{path} is cut short or from another model: {problem}; download it again")
     if lost:
         warnings.warn(f"{path} may be cut short: {problem}; check it or download it again", WarpNetWarning, 1)
     return merges
+
+
+def _ends_in_mid_merge(lines: list[str], vocab: Collection[str]) -> bool:
+    """Whether the last line has no end and makes no new token. A cut seldom falls between two merges."""
+    *earlier, last = lines
+    token = last.replace(" ", "")
+    is_new = " " in last.strip(" ") and token in vocab and all(line.replace(" ", "") != token for line in earlier)
+    return bool(last) and not is_new
 
 
 def check_token_ids(description: str, path: Path) -> None:
