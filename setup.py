@@ -2,7 +2,8 @@
 
 WARPNET_CUDA_ARCHS    architectures to compile for, such as "90a" or "80 89"; "none" builds for the CPU alone.
                       The default is "80 90a". PTX of the oldest is included, for newer cards.
-WARPNET_STRICT_BUILD  "1" makes errors of a missing nvcc, register spills, serialised wgmma and an ignored setmaxnreg.
+WARPNET_STRICT_BUILD  "1" makes errors of a missing nvcc, arrays or spills in local memory, serialised wgmma and
+                      an ignored setmaxnreg.
 """
 
 import hashlib
@@ -24,7 +25,9 @@ from build_backend import TOOLKIT, find_nvcc, why_not_from_pypi
 SOURCES = Path("csrc")
 STRICT = os.environ.get("WARPNET_STRICT_BUILD") == "1"
 # ptxas reports these as information, so -Werror lets them through.
-SLOW_CODE = re.compile(r"[1-9]\d* bytes spill|Potential Performance Loss|is injected|setmaxnreg.* ignored")
+SLOW_CODE = re.compile(
+    r"[1-9]\d* bytes (spill|stack frame)|Potential Performance Loss|is injected|setmaxnreg.* ignored"
+)
 
 
 def architectures() -> list[str]:
@@ -90,7 +93,7 @@ def compile_source(source: Path, compiler_version: str) -> Path:
 
 
 def slow_code(log: Path) -> Iterator[str]:
-    """ptxas's complaints in a compile's log. Only those about spills do not name their kernel themselves."""
+    """ptxas's complaints in a compile's log. Only those about local memory do not name their kernel themselves."""
     kernel = ""
     for line in log.read_text(encoding="utf-8").splitlines():
         kernel = line.partition("Compiling entry function ")[2] or kernel

@@ -14,10 +14,12 @@ from scipy.optimize import least_squares, minimize
 
 from warpnet.backends.cuda.gemm_cost import FITTED, Correction, CostModel, Rates, Work, describe, features, formula
 from warpnet.backends.cuda.gemm_plans import Gemm, GemmPlan
+from warpnet.backends.cuda.settings import Target
 from warpnet.core.dtypes import Array
 
-_HIDDEN, _DECAY, _STEPS = 32, 0.05, 1500
+_HIDDEN, _DECAY, _STEPS = 64, 0.1, 1500
 _NOISE = 0.03  # errors in a time's logarithm count by their square up to here, and linearly beyond
+_CAUTION = 0.5  # a time that is too low costs more than one too high, which favours plans that are never slow
 _FORGIVEN = 0.9  # only the ranking within a problem matters, so this share of its mean error is let off
 
 
@@ -30,14 +32,14 @@ class Timed(NamedTuple):
     times: Array
 
 
-def read(path: Path, multiprocessors: int) -> list[Timed]:
+def read(path: Path) -> list[Timed]:
     found = []
     for record in map(json.loads, path.read_text().splitlines()):
         if record["kind"] == "Gemm":
-            problem = Gemm(*record["problem"])
+            problem, target = Gemm(*record["problem"]), Target(*record["target"])
             timed = {GemmPlan(*plan): time for plan, time in record["times"] if plan != "peer" and time > 0}
             if plans := [plan for plan in timed if plan.blocks]:
-                work = np.array([describe(plan, problem, multiprocessors) for plan in plans], float)
+                work = np.array([describe(plan, problem, target) for plan in plans], float)
                 found.append(Timed(problem, plans, work, np.array([timed[plan] for plan in plans])))
     return found
 
@@ -85,8 +87,8 @@ def _fit_correction(samples: _Samples, rates: Rates) -> Correction:
         hidden = np.tanh(inputs @ layer.weights + layer.biases)
         wrong = hidden @ layer.outputs - wanted
         wrong -= samples.shared(samples.weights * wrong)
-        losses = np.hypot(wrong, _NOISE)
-        slopes = samples.weights * wrong / losses
+        sizes = np.hypot(wrong, _NOISE)
+        losses, slopes = sizes - _CAUTION * wrong, samples.weights * (wrong / sizes - _CAUTION)
         slopes = (slopes - samples.weights * samples.shared(slopes)).astype(np.float32)
         back = np.outer(slopes, layer.outputs) * (1 - hidden * hidden)
         gradient = np.vstack([inputs.T @ back, back.sum(0), slopes @ hidden]).ravel()
@@ -96,9 +98,8 @@ def _fit_correction(samples: _Samples, rates: Rates) -> Correction:
 
 
 def fit(problems: list[Timed]) -> CostModel:
-    samples = _Samples(problems)
-    rates = _fit_rates(samples)
-    return CostModel(rates, _fit_correction(samples, rates))
+    rates = _fit_rates(_Samples(problems[::3]))  # a few numbers need no more
+    return CostModel(rates, _fit_correction(_Samples(problems), rates))
 
 
 def regrets(problems: list[Timed], model: CostModel) -> Array:
@@ -116,10 +117,9 @@ def save(model: CostModel, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--multiprocessors", type=int, default=132)
     parser.add_argument("--output", type=Path, default=FITTED)
     options = parser.parse_args()
-    problems = [timed for path in options.files for timed in read(path, options.multiprocessors)]
+    problems = [timed for path in options.files for timed in read(path)]
     model, seen = fit(problems), [timed for index, timed in enumerate(problems) if index % 4]
     save(model, options.output)
     for label, tried, judge in (("unseen", problems[::4], fit(seen)), ("all", problems, model)):

@@ -122,6 +122,10 @@ OTHER_GEMM = (
     Gemm(300, 3584, 3584),
     Gemm(1100, 3584, 18944),
     Gemm(2500, 4608, 3584),
+    # A few rows more than a whole number of tiles
+    Gemm(257, 14336, 4096),
+    Gemm(514, 1280, 5120),
+    Gemm(1179, 768, 3072),
     # Rows that are not a multiple of 16 bytes: an odd depth, and GPT-2's vocabulary
     Gemm(2000, 1024, 333),
     Gemm(1, 50257, 768),

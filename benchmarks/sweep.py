@@ -6,22 +6,23 @@ and ragged row counts, so that the models hold between the shapes that the bench
 
 import argparse
 import json
+import math
 import random
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import warpnet as wn
-from benchmarks import operands, shapes, sweep_encoder, timing
+from benchmarks import operands, shapes, sweep_encoder, sweep_gemm, timing
 from benchmarks.operands import Operands
 from benchmarks.sweep_encoder import Shape, log_uniform
 from warpnet.backends import get_backend
 from warpnet.backends.cuda import choose_attention, choose_rows, gemm_cost, lower
 from warpnet.backends.cuda.choose_attention import Attend
 from warpnet.backends.cuda.choose_rows import Rows
-from warpnet.backends.cuda.gemm_plans import Gemm, gemm_plans
+from warpnet.backends.cuda.gemm_plans import Gemm, GemmPlan, gemm_plans
 
-_MOST_PLANS = 32
+_FAVOURITES, _MOST_PLANS = 16, 30
 _MOST_PRODUCTS = 10**11
 _MODELS = ((384, 1536), (512, 2048), (576, 1536), (768, 3072), (896, 4864), (1024, 4096), (1280, 5120), (1536, 8960),
            (2048, 8192), (3072, 8192), (3584, 18944), (4096, 14336))  # fmt: skip
@@ -40,16 +41,15 @@ def _with(chooser: str, plan: Any, call: Callable[[], object]) -> Callable[[], o
     return run
 
 
-def _gemm_plans(problem: Gemm, slack: float) -> list[Any]:
-    """The Hopper plans that the present model puts within `slack` of its best, and the matrix-vector kernels."""
+def _gemm_plans(problem: Gemm) -> list[GemmPlan]:
+    """The Hopper plans that the present model likes best, and its favourite of each kernel that comes near."""
     target = get_backend("cuda").target
-    plans = gemm_plans(problem, target)
-    hopper = [plan for plan in plans if plan.blocks]
-    costs = dict(zip(hopper, gemm_cost.costs(hopper, problem, target.multiprocessors), strict=True))
-    cheapest = sorted(costs, key=costs.__getitem__)[:_MOST_PLANS]
-    return [plan for plan in cheapest if costs[plan] <= slack * costs[cheapest[0]]] + [
-        plan for plan in plans if "gemv" in plan.family
-    ]
+    plans = [plan for plan in gemm_plans(problem, target) if plan.blocks]
+    costs = gemm_cost.costs(plans, problem, target)
+    slack = 1.2 if math.prod(problem[:3]) > 3e10 else 1.45
+    near = [plans[index] for index in costs.argsort() if costs[index] <= slack * costs.min()]
+    favourites = {plan.kernel: plan for plan in reversed(near)}
+    return list(dict.fromkeys([*near[:_FAVOURITES], *reversed(favourites.values())]))[:_MOST_PLANS]
 
 
 def _attention_tiles(problem: Attend) -> list[Any]:
@@ -57,51 +57,45 @@ def _attention_tiles(problem: Attend) -> list[Any]:
     return [tile for tile in tiles if "mma" in tile.family and tile.size == problem.size]
 
 
-def _layers(draw: random.Random, count: int) -> Iterator[Gemm]:
+def layers(draw: random.Random, count: int) -> Iterator[Gemm]:
+    """The linear layers of common and made-up models, on ragged row counts."""
     for _ in range(count):
         width, inner = draw.choice(_MODELS)
-        n, k, kind = draw.choice([(3 * width, width, 0), (width, width, 1), (inner, width, 2), (width, inner, 1)])
+        if draw.random() < 0.3:  # models that nobody has listed
+            width = 64 * log_uniform(draw, 4, 100)
+            inner = 128 * round(width * draw.uniform(2.5, 5.5) / 128)
+        joined = 3 * width if draw.random() < 0.7 else width + 256 * draw.randint(1, 8)
+        n, k, kind = draw.choice([(joined, width, 0), (width, width, 1), (inner, width, 2), (width, inner, 1)])
         rows = log_uniform(draw, draw.choice([4, 100, 200]), min(20000, _MOST_PRODUCTS // (n * k)))
-        fused = draw.random() < 0.45
-        yield Gemm(rows, n, k, "bfloat16", activated=fused and kind == 2, residual=fused and kind == 1)
-
-
-def _linear(problem: Gemm) -> Callable[..., wn.Tensor]:
-    def linear(x: wn.Tensor, weight: wn.Tensor, bias: wn.Tensor, residual: wn.Tensor | None = None) -> wn.Tensor:
-        fused = problem.activated or problem.residual
-        return wn.ops.linear(
-            x, weight, bias if fused else None, activation="gelu" if problem.activated else None, residual=residual
-        )
-
-    return linear
+        fused, decoder = draw.random() < 0.4, draw.random() < 0.4
+        activated, residual = fused and kind == 2, fused and kind == 1
+        yield Gemm(rows, n, k, "bfloat16", 1, activated and decoder, activated, residual, wide=residual and decoder)
 
 
 def gemm(draw: random.Random, count: int) -> Iterator[Timings]:
     """Lone launches on cold operands, beside cuBLAS's plain product."""
-    listed = [Gemm(*shape, "bfloat16") for shape in shapes.GEMM + shapes.OTHER_GEMM if shape.k % 8 == 0]
-    listed += [Gemm(*shape, "bfloat16", activated=True) for shape in shapes.GEMM_GELU + shapes.OTHER_GEMM_GELU]
-    for problem in [*listed, *_layers(draw, count)]:
-        m, n, k = problem[:3]
-        data = Operands((m, k), (n, k), (n,), *[(m, n)] * problem.residual, deviations={1: k**-0.5})
-        plans = _gemm_plans(problem, 1.25 if m * n * k > 3e10 else 1.5)
-        calls = {plan: _with("choose_gemm", plan, data.warpnet(_linear(problem))) for plan in plans}
-        calls["peer"] = data.peer(lambda x, weight, *_: x @ weight.T)
-        yield problem, timing.device_times(calls, rounds=2, repeats=2)
+    listed = [shape for shape in shapes.GEMM + shapes.OTHER_GEMM if shape.k % 8 == 0]
+    plain = [Gemm(*shape, "bfloat16", misaligned=shape.n % 8 > 0) for shape in listed]
+    fused = [Gemm(*shape, "bfloat16", activated=True) for shape in shapes.GEMM_GELU + shapes.OTHER_GEMM_GELU]
+    return sweep_gemm.times([*plain, *fused, *layers(draw, count)], _gemm_plans)
 
 
 def encoder(draw: random.Random, count: int) -> Iterator[Timings]:
-    """The launches of whole encoders."""
+    """The launches of whole encoders. Some keep their norms' kernels, as a decoder does."""
 
     def rivals(problem: Any) -> list[Any]:
-        return _gemm_plans(problem, 1.5) if isinstance(problem, Gemm) else _attention_tiles(problem)
+        return _gemm_plans(problem) if isinstance(problem, Gemm) else _attention_tiles(problem)
 
     drawn = [Shape(*model, *batch) for batch in shapes.ENCODER_BATCHES for model in ((384, 1536, 32), (768, 3072, 64))]
     drawn += [Shape(768, 3072, 64, images, 197, norm_first=True) for images in shapes.VIT_BATCHES]
     for _ in range(count):
-        (width, inner), gated = draw.choice(_MODELS[:10]), draw.random() < 0.25
+        decoder = draw.random() < 0.4
+        (width, inner), gated = draw.choice(_MODELS[2:] if decoder else _MODELS[:8]), decoder or draw.random() < 0.15
         tokens = log_uniform(draw, 10, 16384 if width <= 1024 else 2048)
         length = min(tokens, log_uniform(draw, 16, 512))
-        drawn.append(Shape(width, inner, 64 if width > 384 else 32, tokens // length, length, gated, gated))
+        drawn.append(
+            Shape(width, inner, 64 if width > 384 else 32, tokens // length, length, gated, gated, not decoder)
+        )
     for shape in drawn:
         yield from sweep_encoder.times(shape, rivals)
 
@@ -138,7 +132,7 @@ def rows(draw: random.Random, count: int) -> Iterator[Timings]:
             yield problem, timing.device_times(calls, rounds=2, repeats=2)
 
 
-KINDS = {"gemm": (gemm, 800), "encoder": (encoder, 80), "attention": (attention, 80), "rows": (rows, 3)}
+KINDS = {"gemm": (gemm, 5000), "encoder": (encoder, 250), "attention": (attention, 80), "rows": (rows, 3)}
 
 
 def main() -> None:
@@ -153,10 +147,8 @@ def main() -> None:
         sweep, count = KINDS[kind]
         with (options.output / f"{kind}.jsonl").open("a", buffering=1) as file:
             for problem, times in sweep(random.Random(options.seed), count):
-                print(
-                    json.dumps({"kind": type(problem).__name__, "problem": problem, "times": list(times.items())}),
-                    file=file,
-                )
+                record = {"kind": type(problem).__name__, "problem": problem, "target": get_backend("cuda").target}
+                print(json.dumps(record | {"times": list(times.items())}), file=file)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,12 @@
 """Times plans where they run: in an encoder's graph, with cold code and weights, folded norms and dependent launch."""
 
 import math
-import statistics
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 
 import warpnet as wn
@@ -35,6 +34,7 @@ class Shape(NamedTuple):
     length: int
     norm_first: bool = False
     gated: bool = False
+    folded: bool = True
 
 
 def program(shape: Shape) -> Program:
@@ -87,32 +87,22 @@ def graph(program: Program, plans: Mapping[Any, Any]) -> tuple[Callable[[], None
 
 
 def times(shape: Shape, rivals: Callable[[Any], Sequence[Any]]) -> Iterator[tuple[Any, dict[Any, float]]]:
-    """The microseconds of each of a layer's problems under each of its `rivals`, with any delay to the next launch."""
-    folded = NormFolder().fold(program(shape))
-    usual, problems = graph(folded, {})
-    # Start at the second layer, since the first takes no folded norm.
+    """The microseconds of each of a layer's problems under each of its `rivals`.
+
+    A plan also speeds or slows the launches that it overlaps, so its time is the usual plan's plus what it adds to the
+    whole graph's.
+    """
+    encoder = NormFolder().fold(program(shape)) if shape.folded else program(shape)
+    usual, problems = graph(encoder, {})
+    # Take the second layer, since the first has no folded norm.
     _, first, third, *_ = (index - 1 for index, problem in enumerate(problems) if isinstance(problem, Attend))
-    layer = problems[first:third]
-    candidates = [[] if isinstance(problem, Rows) else rivals(problem) for problem in layer]
-    turns = (range(0, len(layer) - 1, 2), range(1, len(layer), 2), [len(layer) - 1])  # neighbours never vary together
-    trials = [
-        {role: candidates[role][rank] for role in turn if rank < len(candidates[role])}
-        for turn in turns
-        for rank in range(max(len(candidates[role]) for role in turn))
-    ]
-    replays = [graph(folded, {layer[role]: plan for role, plan in trial.items()})[0] for trial in trials]
-    spans = timing.launch_times([replay for replay in [usual, *replays] for _ in range(2)], len(problems))[1::2]
-
-    def typical(span: Sequence[float], role: int) -> float:
-        return statistics.median(span[first + role :: len(layer)][:3])
-
-    found: dict[int, dict[Any, tuple[float, float]]] = defaultdict(dict)
-    for trial, span in zip(trials, spans[1:], strict=True):
-        for role, plan in trial.items():
-            found[role][plan] = typical(span, role), typical(span, role + 1)
-    for role, pairs in found.items():
-        after = typical(spans[0], role + 1)
-        yield layer[role], {plan: own + following - after for plan, (own, following) in pairs.items()}
+    layer = {problems[index]: index for index in range(first, third) if not isinstance(problems[index], Rows)}
+    gaps = timing.launch_times([usual] * 3, len(problems))[-1]
+    for problem, index in layer.items():
+        if plans := rivals(problem):
+            usual_time, *others = timing.replay_times([usual, *(graph(encoder, {problem: plan})[0] for plan in plans)])
+            added = (np.array(others) - usual_time) / problems.count(problem)
+            yield problem, dict(zip(plans, (max(gaps[index], -2 * added.min()) + added).round(2).tolist(), strict=True))
 
 
 def log_uniform(draw: Any, low: int, high: int) -> int:

@@ -34,7 +34,7 @@ def device_times(
     order = [key for _ in range(1 + rounds) for key in working for _ in range(repeats)]
     samples: dict[Key, list[float]] = {key: [] for key in functions}
     warm_up = len(working) * repeats
-    times = _time_each([functions[key] for key in order])
+    times = time_each([functions[key] for key in order])
     for key, microseconds in zip(order[warm_up:], times[warm_up:], strict=True):
         samples[key].append(microseconds)
     return {key: statistics.fmean(found) if found else math.nan for key, found in samples.items()}
@@ -47,6 +47,19 @@ def launch_times(calls: Sequence[Callable[[], object]], launches: int) -> list[l
         if len(ends) == len(calls) * launches:
             return (np.diff(np.reshape(ends, (-1, launches)) - ends[0], prepend=np.nan) / 1000).tolist()
     raise RuntimeError(f"the profiler saw {len(ends)} of {len(calls) * launches} kernels")
+
+
+def replay_times(replays: Sequence[Callable[[], object]], rounds: int = 3) -> list[float]:
+    """The median microseconds of each graph, by CUDA events, straight after another replay of itself."""
+    spans = []
+    for replay in [*replays] * rounds:
+        spans.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
+        for event in spans[-1]:
+            replay()
+            event.record()
+    torch.cuda.synchronize()
+    milliseconds = np.reshape([began.elapsed_time(ended) for began, ended in spans], (rounds, -1))
+    return (1000 * np.median(milliseconds, 0)).tolist()
 
 
 def kernel_records(call: Callable[[], object], calls: int, kernels: int) -> list[list[Activity]]:
@@ -78,7 +91,8 @@ def _runs(key: Hashable, function: Callable[[], object]) -> bool:
     return True
 
 
-def _time_each(calls: Sequence[Callable[[], object]]) -> list[float]:
+def time_each(calls: Sequence[Callable[[], object]]) -> list[float]:
+    """The device microseconds of each call, made once and in this order."""
     for pause, markers in _MARGINS:
         times = call_times(_trace(calls, pause, markers))
         if len(times) == len(calls):

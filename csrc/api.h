@@ -21,6 +21,7 @@ enum class Pooling { kFirst, kLast, kMax, kMean, kMeanSqrtLen, kWeightedMean };
 
 // out[m, n] = activation(x[m, k] weight[n, k]^T + bias) + residual.
 // The 16-bit kernels need x and weight aligned to 16 bytes and k a multiple of 8.
+// out overlaps no input, since tiles may overlap and so compute an element twice.
 struct GemmParams {
   const void *x, *weight, *bias, *residual;
   void* out;
@@ -32,11 +33,12 @@ struct GemmParams {
   int batch;                // independent products, laid end to end (gemm_wmma, gemm_simt)
 
   // The Hopper kernels' schedule.
-  int cluster;
-  int blocks, band;       // gemm_persistent: `band` rows of clusters are walked together, for reuse in L2
+  int blocks, cluster;
+  int cluster_across;     // a cluster's tiles that lie side by side and share x; not for gemm_split
+  int band;               // rows of clusters (gemm_persistent) or columns (gemm_swapped) that run together
   bool backwards;         // gemm_persistent: start with the last rows
-  bool side_by_side;      // gemm_persistent: a pair of blocks shares x rather than the weight
-  int tile_rows, stages;  // gemm_split
+  int tile_rows, stages;  // gemm_split, gemm_swapped
+  int tile_columns;       // gemm_swapped: rows of the weight
   bool rows_aligned;      // every row of out and residual starts on 16 bytes
   int vector_pitch;       // from a gate's bias or shift to the up projection's; vectors are whole, aligned pairs
 

@@ -14,6 +14,7 @@ namespace py = pybind11;
 namespace warpnet {
 
 int loaded_architecture();
+int cluster_room(int size);
 
 namespace {
 
@@ -59,8 +60,8 @@ void read(Fields& f, GemmParams& p) {
   READ(x), READ(weight), READ(bias), READ(residual), READ(out), READ(m), READ(n), READ(k), READ(activation);
   READ(gated), READ(wide), READ(weight_is_constant), READ(batch), READ(blocks), READ(cluster), READ(band), READ(stages);
   READ(stats_in), READ(shift), READ(stats_in_parts), READ(stats_scale_residual), READ(norm), READ(eps);
-  READ(stats_out), READ(gain), READ(side_by_side), READ(tile_rows), READ(rows_aligned), READ(backwards),
-      READ(vector_pitch);
+  READ(stats_out), READ(gain), READ(cluster_across), READ(tile_columns), READ(tile_rows), READ(rows_aligned),
+      READ(backwards), READ(vector_pitch);
 }
 
 void read(Fields& f, SequenceParams& p) { READ(table), READ(count), READ(length); }
@@ -204,6 +205,10 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("loaded_architecture", [](int device) {
     OnDevice scope(device);
     return loaded_architecture();
+  });
+  module.def("cluster_room", [](int device, int size) {
+    OnDevice scope(device);
+    return cluster_room(size);
   });
   module.def("check", [](const Launches& launches) { enqueue(launches, nullptr); });
   module.def("launch", [](int device, const Launches& launches, uintptr_t stream) {

@@ -19,7 +19,12 @@ def cases(setup: Setup) -> list[Case]:
     ]
 
 
-def measure(shape: shapes.Gemm) -> Figures:
-    """Time `x @ weight.T`."""
+def race(shape: shapes.Gemm) -> dict[str, float]:
+    """The microseconds of `x @ weight.T`, by WarpNet and by cuBLAS."""
     inputs = operands.Operands((shape.m, shape.k), (shape.n, shape.k))
-    return compare_flops(inputs.race(wn.ops.linear, functional.linear, {"cuBLAS": functional.linear}), shape.flops)
+    return inputs.race(wn.ops.linear, functional.linear, {"cuBLAS": functional.linear})
+
+
+def measure(shape: shapes.Gemm) -> Figures:
+    """The race as a row of the results."""
+    return compare_flops(race(shape), shape.flops)

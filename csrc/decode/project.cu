@@ -40,7 +40,7 @@ template <bool kBulk>
 DEVICE void feed(const ProjectParams& p, const Layout& layout, const Share& share, uint32_t ring) {
   const uint64_t policy = l2_policy(p.evict_first);
   const int64_t row_bytes = 2ll * p.k;
-  StageCursor cursor;
+  Cursor cursor;
   for (int column = share.begin; column < share.end; column += p.tile_columns) {
     const int columns = min(p.tile_columns, share.end - column);
     for (int k = 0; k < p.k; k += p.chunk, cursor.advance(p.stages)) {
@@ -206,7 +206,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kVectors, kHalves))
     }
     sync_norm_warps();
 
-    StageCursor cursor;
+    Cursor cursor;
 #pragma unroll 1
     for (int column = share.begin, turn = 0; column < end; turn ^= 1) {
       Sums<T, kHalves> sums;

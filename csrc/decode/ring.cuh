@@ -2,11 +2,13 @@
 // where the bulk copies are never reached.
 #pragma once
 
+#include "common/cursor.cuh"
 #include "common/ptx.cuh"
 
 namespace warpnet {
 
-// An mbarrier, by its shared address.
+// An mbarrier, by its shared address. Every reading lane arrives for itself, since racecheck cannot follow one that
+// speaks for its warp.
 struct StageBarrier {
   uint32_t address;
 
@@ -43,17 +45,6 @@ struct StageBarrier {
                  "r"(parity)
                  : "memory");
 #undef WARPNET_POLL
-  }
-};
-
-// A place in the ring. Readers wait for `full` at this parity and the writer for `empty` at the other, so its first
-// lap passes freely. Every reading lane arrives for itself, since racecheck cannot follow one that speaks for its warp.
-struct StageCursor {
-  int stage = 0;
-  uint32_t parity = 0;
-
-  DEVICE void advance(int stages) {
-    if (++stage == stages) stage = 0, parity ^= 1;
   }
 };
 

@@ -6,6 +6,8 @@
 // favours a short loop.
 #pragma once
 
+#include <utility>
+
 #include "common/activation.cuh"
 #include "hopper/folded_norm.cuh"
 #include "hopper/output_stage.cuh"
@@ -60,10 +62,7 @@ class Epilogue {
       finish_pass(pass(index), sums[0]);
       if (++index == S::kPasses) break;
       if (S::kBuffers == 1 && p_.residual) output_.fetch_residual([&](int) { return pass(index); });
-      constexpr int kStep = kHalves * kValues, kSlab = S::kN / 2;
-#pragma unroll
-      for (int i = 0; i < S::kSlabs * kSlab - kStep; ++i)
-        sums[i / kSlab][i % kSlab] = moved(sums[(i + kStep) / kSlab][(i + kStep) % kSlab]);
+      move_down(sums, std::make_integer_sequence<int, (S::kPasses - 1) * kHalves * kValues>{});
       if constexpr (S::kSlabPasses > 1) rotate(bias_), rotate(shift_), rotate(gain_);
     }
   }
@@ -143,6 +142,13 @@ class Epilogue {
 #pragma unroll
       for (int w = 0; w < kWords; ++w) columns[half][w] = load_word_if(64 * w < room, from + 64 * w);
     }
+  }
+
+  // Brings the next pass's sums to the front. The compiler does not always unroll such a loop, and then uses memory.
+  template <int... kIndex>
+  static DEVICE void move_down(Slab (&sums)[S::kSlabs], std::integer_sequence<int, kIndex...>) {
+    [[maybe_unused]] constexpr int kStep = kHalves * kValues, kSlab = S::kN / 2;
+    ((sums[kIndex / kSlab][kIndex % kSlab] = moved(sums[(kIndex + kStep) / kSlab][(kIndex + kStep) % kSlab])), ...);
   }
 
   // Brings the next pass's columns to the front.

@@ -16,6 +16,7 @@ namespace warpnet {
 namespace {
 
 constexpr bool kCooperative = false, kPingPong = true;
+constexpr uint16_t kPair = 0b11;
 
 template <int kM_, int kN, bool kAlternates_, int kPassWidth = 64, bool kBuffered = true,
           Result kResult = Result::kPlain>
@@ -50,22 +51,25 @@ struct Divisor {
 };
 
 // The tiles of one block. Clusters walk bands of tile rows, so that those running together share operands in L2.
-// Where the count of tiles is odd, a pair's second block gets one wholly outside, and stores nothing.
+// Where the count of tiles is odd, the last pair's spare block repeats a tile, or gets one wholly outside.
 template <class C>
 struct Walk {
   int pair_down, pair_across;  // 1 if a cluster spans two tiles that way
   int down, across;            // in clusters
   int step, end;
+  int last_row, last_column;  // where a tile may start
   bool backwards;
   Divisor band, last_band, band_tiles;
 
   explicit Walk(const GemmParams& p)
-      : pair_down(p.cluster == 2 && !p.side_by_side),
-        pair_across(p.cluster == 2 && p.side_by_side),
+      : pair_down(p.cluster / p.cluster_across - 1),
+        pair_across(p.cluster_across - 1),
         down(ceil_div(p.m, C::kM << pair_down)),
         across(ceil_div(p.n, C::kOutN << pair_across)),
         step(p.blocks / p.cluster),
         end(down * across),
+        last_row(std::max(p.m - C::kM, 0)),
+        last_column(last_tile_column(p, C::kOutN)),
         backwards(p.backwards),
         band(std::min(p.band, down)),
         last_band((down - 1) % band.value + 1),
@@ -81,8 +85,8 @@ struct Walk {
     const bool last = top + band.value > down;
     const int column = last ? last_band.divide(within) : band.divide(within);
     const int row = top + within - column * (last ? last_band.value : band.value);
-    return make_int2(((row << pair_down) + (blockIdx.x & pair_down)) * C::kM,
-                     ((column << pair_across) + (blockIdx.x & pair_across)) * C::kOutN);
+    return make_int2(min(int((row << pair_down) + (blockIdx.x & pair_down)) * C::kM, last_row),
+                     min(int((column << pair_across) + (blockIdx.x & pair_across)) * C::kOutN, last_column));
   }
 };
 
@@ -106,8 +110,8 @@ DEVICE void produce(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
     const Barrier full = ring.full(stage);
     full.expect(C::kStageBytes);
     if (walk.pair_down) {
-      tma_load_to_pair(ring.weight(stage) + rank * kHalfBytes, maps.weight, full, slice * kSlice,
-                       tile.y + rank * second_half);
+      tma_load_to_many(ring.weight(stage) + rank * kHalfBytes, maps.weight, full, slice * kSlice,
+                       tile.y + rank * second_half, kPair);
     } else {
       tma_load(ring.weight(stage), maps.weight, full, slice * kSlice, tile.y);
       if (C::kGated) tma_load(ring.weight(stage) + kHalfBytes, maps.weight, full, slice * kSlice, tile.y + second_half);
@@ -128,8 +132,8 @@ DEVICE void produce(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
         start_stage(at.stage, slice);
       }
       if (walk.pair_across) {
-        tma_load_to_pair(ring.x(at.stage) + rank * (C::kXBytes / 2), maps.x, ring.full(at.stage), slice * kSlice,
-                         tile.x + rank * (C::kM / 2));
+        tma_load_to_many(ring.x(at.stage) + rank * (C::kXBytes / 2), maps.x, ring.full(at.stage), slice * kSlice,
+                         tile.x + rank * (C::kM / 2), kPair);
       } else {
         tma_load(ring.x(at.stage), maps.x, ring.full(at.stage), slice * kSlice, tile.x);
       }
@@ -147,8 +151,9 @@ DEVICE void consume(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
   const int group = warp / 4, slices = ceil_div(p.k, kSlice), group_row = C::kAlternates ? 0 : 64 * group;
   EpilogueOf<T, C> epilogue(p, maps.output, shared + C::kStages * C::kStageBytes + warp * C::kWarpOutputBytes,
                             ring.residual_landed(warp));
-  const auto release = [&](int stage) {
-    if (lane_index() < p.cluster) ring.empty(stage).arrive_at_peer(lane_index());
+  const Slices operands(ring.x(0) + group_row * kSliceBytes, ring.weight(0), C::kStageBytes);
+  const auto release = [&](int stage, bool wanted) {
+    ring.empty(stage).at_peer(lane_index() & p.cluster - 1).arrive_if(wanted && lane_index() < p.cluster);
   };
   int index = walk.first();
   Cursor at;
@@ -173,9 +178,9 @@ DEVICE void consume(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
 #pragma unroll 1
     do {
       ring.full(at.stage).wait(at.parity);
-      multiply_slice<T>(sums, ring.x(at.stage) + group_row * kSliceBytes, ring.weight(at.stage));
+      operands.multiply<T, C::kN>(sums, at.stage);
       wgmma_wait<1>();
-      if (slice) release(previous);
+      release(previous, slice);
       previous = at.stage;
       at.advance(C::kStages);
     } while (++slice < slices);
@@ -183,7 +188,7 @@ DEVICE void consume(const GemmParams& p, const Maps& maps, const Walk<C>& walk, 
     wgmma_wait<0>();
 #pragma unroll
     for (int s = 0; s < C::kSlabs; ++s) pin(sums[s]);
-    release(previous);
+    release(previous, true);
     if (C::kAlternates) at.skip(slices, C::kStages);
     epilogue.finish(sums);
   }
@@ -237,11 +242,13 @@ void add() {
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
   using T = decltype(value);
   add<T, Tile<128, 256, kCooperative, 128, false>, Tile<128, 224, kCooperative, 224>, Tile<128, 192, kCooperative>,
-      Tile<128, 176, kCooperative, 176>, Tile<128, 160, kCooperative, 160>, Tile<128, 144, kCooperative, 144>,
-      Tile<128, 128, kCooperative>, Tile<128, 96, kCooperative, 96>, Tile<128, 64, kCooperative>>();
-  add<T, Tile<128, 192, kPingPong, 64, false>, Tile<128, 128, kPingPong, 128>, Tile<64, 256, kPingPong, 64, false>,
-      Tile<64, 192, kPingPong>, Tile<64, 128, kPingPong>>();
-  add<T, Tile<128, 256, kCooperative, 128, false, Result::kGated>,
+      Tile<128, 160, kCooperative, 160>, Tile<128, 128, kCooperative>, Tile<128, 96, kCooperative, 96>,
+      Tile<128, 64, kCooperative>>();
+  add<T, Tile<128, 192, kPingPong, 64, false>, Tile<128, 160, kPingPong, 160, false>,
+      Tile<128, 144, kPingPong, 144, false>, Tile<128, 128, kPingPong, 128>, Tile<128, 112, kPingPong, 112>,
+      Tile<128, 96, kPingPong, 96>, Tile<64, 256, kPingPong, 64, false>, Tile<64, 192, kPingPong>,
+      Tile<64, 128, kPingPong>>();
+  add<T, Tile<128, 256, kCooperative, 128, false, Result::kGated>, Tile<128, 192, kPingPong, 96, false, Result::kGated>,
       Tile<128, 128, kPingPong, 64, true, Result::kGated>>();
   add<T, Tile<192, 192, kCooperative, 64, false>, Tile<192, 128, kCooperative>>();
   add<T, WideTile<256>, WideTile<192>, WideTile<128>>();

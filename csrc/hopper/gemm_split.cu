@@ -31,7 +31,9 @@ struct Tile : OutputShape<kN, kResult, 1,
 };
 
 struct Maps {
-  CUtensorMap x, weight;
+  // The second x has a box of just the last tile's rows. That tile cannot move back: a row's owner, and so the order of
+  // its sum, would differ between the two tiles that hold it.
+  CUtensorMap x[2], weight;
   OutputMaps output;
 };
 
@@ -39,12 +41,16 @@ struct Maps {
 // the rows of x that exist; wgmma reads on into what follows, which spoils only rows that are never stored.
 struct Layout {
   int x_rows, stage_bytes, ring, inboxes, bytes;
-  int slices, slices_each;
+  int slices, slices_each, last_rows, last_column;
   int reciprocal;  // of the cluster's size, times 256 and rounded up: exact for dividing a warp's index
 
   template <class C>
   Layout(const GemmParams& p, C)
-      : slices(ceil_div(p.k, kSlice)), slices_each(ceil_div(slices, p.cluster)), reciprocal(ceil_div(256, p.cluster)) {
+      : slices(ceil_div(p.k, kSlice)),
+        slices_each(ceil_div(slices, p.cluster)),
+        last_rows((p.m - 1) % p.tile_rows + 1),
+        last_column(last_tile_column(p, C::kOutN)),
+        reciprocal(ceil_div(256, p.cluster)) {
     x_rows = std::min(ceil_div(p.m, 8) * 8, p.tile_rows);
     const int owned = ceil_div(ceil_div(x_rows, 16), p.cluster);  // warps that finish rows, in one block
     stage_bytes = (x_rows + C::kN) * kSliceBytes;
@@ -64,10 +70,11 @@ struct Block {
       : layout(layout),
         base(base),
         row(blockIdx.y * p.tile_rows),
-        column(blockIdx.z * out_n),
+        column(min(int(blockIdx.z) * out_n, layout.last_column)),
         first_slice(blockIdx.x * layout.slices_each),
         slices(min(layout.slices_each, layout.slices - first_slice)) {}
 
+  static DEVICE bool is_last() { return blockIdx.y + 1 == gridDim.y; }
   DEVICE uint32_t x(int stage) const { return base + layout.ring + stage * layout.stage_bytes; }
   DEVICE uint32_t weight(int stage) const { return x(stage) + layout.x_rows * kSliceBytes; }
   DEVICE Barrier full(int stage) const { return Barrier{base}[stage]; }
@@ -79,8 +86,9 @@ struct Block {
 template <class C>
 DEVICE void produce(const GemmParams& p, const Maps& maps, const Block& block) {
   const auto depth = [&](int slice) { return (block.first_slice + slice) * kSlice; };
+  const int bytes = ((block.is_last() ? block.layout.last_rows : p.tile_rows) + C::kN) * kSliceBytes;
   const auto start_stage = [&](int stage, int slice) {
-    block.full(stage).expect(block.layout.stage_bytes);
+    block.full(stage).expect(bytes);
     tma_load(block.weight(stage), maps.weight, block.full(stage), depth(slice), block.column);
     if (C::kGated)
       tma_load(block.weight(stage) + C::kOutN * kSliceBytes, maps.weight, block.full(stage), depth(slice),
@@ -104,7 +112,7 @@ DEVICE void produce(const GemmParams& p, const Maps& maps, const Block& block) {
   for (int slice = 0; slice < block.slices; ++slice, at.advance(p.stages)) {
     if (slice >= p.stages) block.empty(at.stage).wait(at.parity ^ 1);
     if (slice >= started) start_stage(at.stage, slice);
-    tma_load(block.x(at.stage), maps.x, block.full(at.stage), depth(slice), block.row);
+    tma_load(block.x(at.stage), maps.x[block.is_last()], block.full(at.stage), depth(slice), block.row);
   }
 }
 
@@ -143,6 +151,8 @@ DEVICE void consume(const GemmParams& p, const Maps& maps, const Block& block, c
                             block.residual_landed(warp));
   float sums[1][C::kN / 2];
   clear(sums);
+  const Slices operands(block.x(0) + warp / 4 * 64 * kSliceBytes, block.weight(0), block.layout.stage_bytes);
+  const bool releases = block.slices > p.stages && lane_index() == 0;
   named_barrier_wait(0, blockDim.x);
 
   wait_for_previous_kernel();
@@ -153,9 +163,9 @@ DEVICE void consume(const GemmParams& p, const Maps& maps, const Block& block, c
 #pragma unroll 1
   do {
     block.full(at.stage).wait(at.parity);
-    multiply_slice<T>(sums, block.x(at.stage) + warp / 4 * 64 * kSliceBytes, block.weight(at.stage));
+    operands.multiply<T, C::kN>(sums, at.stage);
     wgmma_wait<1>();
-    if (slice && block.slices > p.stages && lane_index() == 0) block.empty(previous).arrive();
+    block.empty(previous).arrive_if(releases && slice);
     previous = at.stage;
     at.advance(p.stages);
   } while (++slice < block.slices);
@@ -180,7 +190,7 @@ __global__ void __launch_bounds__(128 * C::kMaxGroups + 32, 1)
   if (warp == consumers) {
     if (elect_one()) {
       prefetch_map(maps.weight);
-      prefetch_map(maps.x);
+      prefetch_map(maps.x[block.is_last()]);
 #pragma unroll 1
       for (int stage = 0; stage < p.stages; stage += 4) {
         block.full(stage).init_run<4>(1);
@@ -207,8 +217,9 @@ void launch(const GemmParams& p, Queue& queue) {
   if (p.stages < 2 || p.stages > kMaxStages || layout.slices_each * (p.cluster - 1) >= layout.slices) {
     throw std::runtime_error("gemm_split was given an impossible schedule");
   }
-  const Maps maps{matrix_map(p.x, p.m, p.k, layout.x_rows, kSlice),
-                  matrix_map(p.weight, C::kGated ? 2 * p.n : p.n, p.k, C::kOutN, kSlice), OutputMaps(p, C::kChunk)};
+  const Maps maps{{matrix_map(p.x, p.m, p.k, p.tile_rows, kSlice), matrix_map(p.x, p.m, p.k, layout.last_rows, kSlice)},
+                  matrix_map(p.weight, C::kGated ? 2 * p.n : p.n, p.k, C::kOutN, kSlice),
+                  OutputMaps(p, C::kChunk)};
   const Grid grid{p.cluster, 2 * p.tile_rows + 32,       layout.bytes,
                   p.cluster, ceil_div(p.m, p.tile_rows), ceil_div(p.n, C::kOutN)};
   queue.launch(gemm_split<T, C>, grid, p, layout, maps);
@@ -220,7 +231,7 @@ void add() {
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
-  add<decltype(value), Result::kPlain, 16, 32, 48, 64, 96, 128, 192>();
+  add<decltype(value), Result::kPlain, 16, 32, 48, 64, 96, 128>();
   add<decltype(value), Result::kGated, 32, 64, 128>();
   add<decltype(value), Result::kWide, 16, 32, 64, 128>();
 });

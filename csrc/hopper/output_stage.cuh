@@ -6,6 +6,8 @@
 // one another. Where rows are not aligned to 16 bytes, which the engine needs, the warp does the copying itself.
 #pragma once
 
+#include <algorithm>
+
 #include "hopper/tensor_map.cuh"
 
 namespace warpnet {
@@ -19,6 +21,11 @@ struct OutputMaps {
     if (p.residual) residual = matrix_map(p.residual, p.m, p.n, 16, chunk);
   }
 };
+
+// The last column at which a tile may start. One that moves back must still start on 16 bytes of the output.
+inline int last_tile_column(const GemmParams& p, int columns) {
+  return p.rows_aligned ? std::max(p.n - columns, 0) : p.n;
+}
 
 struct Pass {
   int index, row, column;

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "common/cluster.cuh"
+#include "common/cursor.cuh"
 
 namespace warpnet {
 
@@ -30,8 +31,15 @@ struct Barrier {
 
   DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
 
-  DEVICE void arrive_at_peer(int rank) const {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(address, rank)) : "memory");
+  // The same barrier in another block of the cluster. Only `arrive_if` works on it.
+  DEVICE Barrier at_peer(int rank) const { return {peer_address(address, rank)}; }
+
+  // As one predicated instruction, this costs a main loop no branch.
+  DEVICE void arrive_if(bool wanted) const {
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p mbarrier.arrive.shared::cluster.b64 _, [%0];\n}" ::"r"(address),
+        "r"(int(wanted))
+        : "memory");
   }
 
   // Arrives, and holds the phase open until this many bytes have landed.
@@ -47,22 +55,6 @@ struct Barrier {
         "@!done bra retry;\n}" ::"r"(address),
         "r"(parity)
         : "memory");
-  }
-};
-
-// A place in a ring of stages. Consumers wait for `full` at this parity and the producer for `empty` at the other,
-// so its first lap passes freely.
-struct Cursor {
-  int stage = 0;
-  uint32_t parity = 0;
-
-  DEVICE void advance(int stages) {
-    if (++stage == stages) stage = 0, parity ^= 1;
-  }
-
-  DEVICE void skip(int count, int stages) {
-    parity ^= (stage + count) / stages % 2;
-    stage = (stage + count) % stages;
   }
 };
 
@@ -107,12 +99,12 @@ DEVICE void tma_load(uint32_t to, const CUtensorMap& map, Barrier full, int colu
       : "memory");
 }
 
-// Writes the box, and signals `full`, at the same addresses in both blocks of a pair.
-DEVICE void tma_load_to_pair(uint32_t to, const CUtensorMap& map, Barrier full, int column, int row) {
+// Writes the box, and signals `full`, at the same addresses in each block whose rank's bit is set in `ranks`.
+DEVICE void tma_load_to_many(uint32_t to, const CUtensorMap& map, Barrier full, int column, int row, uint16_t ranks) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
       "[%0], [%1, {%3, %4}], [%2], %5;" ::"r"(to),
-      "l"(&map), "r"(full.address), "r"(column), "r"(row), "h"(uint16_t(3))
+      "l"(&map), "r"(full.address), "r"(column), "r"(row), "h"(ranks)
       : "memory");
 }
 
@@ -154,6 +146,12 @@ DEVICE void send_to_peer(uint32_t to, const float* values, uint32_t barrier) {
 DEVICE void store_matrices(uint32_t address, const uint32_t* r) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(r[0]), "r"(r[1]),
                "r"(r[2]), "r"(r[3])
+               : "memory");
+}
+
+DEVICE void store_matrices_transposed(uint32_t address, const uint32_t* r) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(r[0]),
+               "r"(r[1]), "r"(r[2]), "r"(r[3])
                : "memory");
 }
 

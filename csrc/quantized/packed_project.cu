@@ -43,7 +43,7 @@ DEVICE void feed(const ProjectParams& p, const Layout& layout, const Share& shar
   using Format = Packing<kBits>;
   const uint64_t policy = l2_policy(p.evict_first);
   const int64_t band_bytes = Format::band_bytes(layout.tiles);
-  StageCursor cursor;
+  Cursor cursor;
   for (int unit = share.begin; unit < share.end; unit += layout.pass_units) {
     const int bands = min(layout.pass_units, share.end - unit) << p.gated;
     for (int tile = 0; tile < layout.tiles; tile += layout.chunk_tiles, cursor.advance(p.stages)) {
@@ -211,7 +211,7 @@ class Finisher {
 template <class T, int kBits, int kHalves, class X>
 DEVICE void run_passes(const ProjectParams& p, const Layout& layout, const Share& share, char* shared, int warp, X x) {
   using Format = Packing<kBits>;
-  StageCursor cursor;
+  Cursor cursor;
 #pragma unroll 1
   for (int unit = share.begin; unit < share.end; unit += layout.pass_units) {
     const int bands = min(layout.pass_units, share.end - unit) << p.gated;

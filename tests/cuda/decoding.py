@@ -54,6 +54,8 @@ def check_stream_norm(kernel, dtype, small=False):
 def check_wide_gemm(kernel, dtype, small=False):
     rows = 5 if "gemv" in kernel else 140
     for variant, n, k, ending in ((0, 67, 600, "residual"), (1, 264, 264, "residual"), (-1, 523, 72, "float32")):
+        if "swapped" in kernel:  # it writes whole, aligned vectors
+            n, k = -(-n // 8) * 8, 4 * k
         with forced(kernel, variant, blocks=1 if small else 2) as used:
             cases.check_project("cuda", dtype, rows, n, k, None, ending, bias=variant >= 0)
         assert used

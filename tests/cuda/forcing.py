@@ -15,7 +15,7 @@ from warpnet.backends.cuda import (
 from warpnet.backends.cuda.settings import Target
 from warpnet.core.dtypes import FLOATS
 
-H100 = Target(multiprocessors=132, hopper=True, dependent_launch=True)
+H100 = Target(132, hopper=True, dependent_launch=True, cluster_room=(0, 132, 132, 117, 120, 110, 102, 105, 120))
 _PLANS = {
     "choose_gemm": gemm_plans.gemm_plans,
     "choose_attention": choose_attention.attention_tiles,
@@ -61,7 +61,11 @@ PROJECT_KERNELS, STREAM_NORM_KERNELS, DECODE_KERNELS = (
 
 
 def needs_hopper(kernel):
-    return any(word in kernel for word in ("cooperative", "pingpong", "split", "wgmma"))
+    return any(word in kernel for word in ("cooperative", "pingpong", "split", "swapped", "wgmma"))
+
+
+def folds_norms(kernel):
+    return needs_hopper(kernel) and "swapped" not in kernel
 
 
 def tile_of(kernel):
@@ -69,11 +73,11 @@ def tile_of(kernel):
 
 
 @contextmanager
-def forced(kernel, variant=0, blocks=None):
+def forced(kernel, variant=0, blocks=None, height=None):
     """Use `kernel` for every problem that it can run, and yield the list of plans with which it was used.
 
     `variant` picks among its schedules, such as cluster sizes. `blocks` caps the grid of a kernel whose blocks walk
-    from tile to tile, so that a small problem makes them do so.
+    from tile to tile, so that a small problem makes them do so. `height` sets the rows of a swapped GEMM's tile.
     """
     used = []
 
@@ -83,10 +87,13 @@ def forced(kernel, variant=0, blocks=None):
             if not matching:
                 return usual(problem, target)
             plan = matching[variant % len(matching)]
-            if blocks and getattr(plan, "band", 0):
+            if blocks and getattr(plan, "family", "") in gemm_plans.PERSISTENT_TILES:
                 plan = plan._replace(blocks=min(plan.blocks, blocks * plan.cluster), band=2)
             if blocks and kernel.startswith("project"):
                 plan = plan._replace(blocks=min(plan.blocks, blocks), stages=min(plan.stages, 3))
+            if height:
+                tall, wide = plan.cluster // plan.cluster_across, plan.cluster_across
+                plan = gemm_plans.swapped_plan(problem, height, plan.tile_n, tall, wide)
             used.append(plan)
             return plan
 

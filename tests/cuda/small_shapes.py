@@ -10,7 +10,7 @@ import cupy
 
 from tests.cuda import decoding, quantized
 from tests.cuda.folding import Chain
-from tests.cuda.forcing import ATTENTION_KERNELS, GEMM_KERNELS, ROW_KERNELS, forced, needs_hopper, tile_of
+from tests.cuda.forcing import ATTENTION_KERNELS, GEMM_KERNELS, ROW_KERNELS, folds_norms, forced, needs_hopper, tile_of
 from tests.ops import cases
 from warpnet.backends import get_backend
 from warpnet.core.dtypes import FLOATS
@@ -20,9 +20,11 @@ from warpnet.core.operands import POOLING_MODES
 def gemm(kernel, dtype):
     rows, gated = 5 if "gemv" in kernel else 140, "gated" in kernel
     for variant, n, k in ((0, 67, 600), (1, 264, 264), (-1, 264, 264)):
+        if "swapped" in kernel:  # it writes whole, aligned vectors, and has deeper rings
+            n, k = 2 * n // 8 * 8 - 24, 5 * k
         with forced(kernel, variant, blocks=1):
             cases.check_linear("cuda", dtype, rows, n, k, True, "gelu", True, gated)
-    if needs_hopper(kernel):
+    if folds_norms(kernel):
         with forced(kernel, blocks=1):
             Chain(dtype, 192).check(20)
 

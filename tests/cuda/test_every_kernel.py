@@ -5,8 +5,17 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from tests.cuda.folding import Chain
-from tests.cuda.forcing import ATTENTION_KERNELS, GEMM_KERNELS, ROW_KERNELS, forced, needs_hopper, tile_of
-from tests.ops import cases
+from tests.cuda.forcing import (
+    ATTENTION_KERNELS,
+    GEMM_KERNELS,
+    ROW_KERNELS,
+    WIDE_GEMM_KERNELS,
+    folds_norms,
+    forced,
+    needs_hopper,
+    tile_of,
+)
+from tests.ops import cases, decoder_cases
 from warpnet.backends import get_backend
 
 pytestmark = pytest.mark.gpu
@@ -34,12 +43,29 @@ def test_linear(kernel, dtype, case, schedule):
         case["m"] = (case["m"] - 1) % 8 + 1
     if needs_hopper(kernel):
         case["gated"] = "gated" in kernel
+    if "swapped" in kernel:  # it writes whole, aligned vectors
+        case.update(n=-(-case["n"] // 8) * 8, layout="plain")
     with forced(kernel, **schedule) as used:
         cases.check_linear("cuda", dtype, **case)
     assert used
 
 
-@pytest.mark.parametrize(("kernel", "dtype"), [pair for pair in GEMM_KERNELS if needs_hopper(pair[0])])
+@pytest.mark.parametrize(
+    ("kernel", "dtype"), [pair for pair in GEMM_KERNELS + WIDE_GEMM_KERNELS if "swapped" in pair[0]]
+)
+def test_every_height_of_a_swapped_tile(kernel, dtype):
+    """Each height is a main loop of its own. The last tile overlaps its neighbour, and the ring is refilled."""
+    for height in range(8, 257 if kernel.endswith("_128") else 193, 8):
+        rows, residual = 3 * height + 5, height <= (64 if "wide" in kernel else 128)
+        with forced(kernel, variant=height // 8 * 5, height=height) as used:
+            if "wide" in kernel:
+                decoder_cases.check_project("cuda", dtype, rows, 760, 1160, None, "residual" if residual else "float32")
+            else:
+                cases.check_linear("cuda", dtype, rows, 760, 1160, True, "silu", residual, "gated" in kernel)
+        assert [plan.tile_m for plan in used] == [height]
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), [pair for pair in GEMM_KERNELS if folds_norms(pair[0])])
 @pytest.mark.parametrize(
     ("rows", "width", "kind", "mean", "variant"),
     [(333, 384, "layer", 0, 0), (150, 768, "layer", 20, 1), (17, 192, "rms", 1, 3)],

@@ -15,6 +15,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
+from tests.cuda.forcing import H100
 from tests.emulated import kernels
 from warpnet.backends.cuda import probe
 from warpnet.backends.cuda.launch import Buffer
@@ -94,6 +95,9 @@ class EmulatedDevice:
 
     def _require_active(self):
         assert getattr(self._thread, "active", False), "another GPU may be current"
+
+    def cluster_room(self):
+        return H100.cluster_room
 
     def explain(self, error):
         return OutOfMemoryError(f"cuda:0 is out of memory ({error})")

@@ -93,7 +93,7 @@ def _softmax(x):
 
 
 def _gemm(p):
-    hopper = re.fullmatch(r"gemm_(cooperative|pingpong|split)(_gated|_wide)?_(?:\d+x)?(\d+)", p.name)
+    hopper = re.fullmatch(r"gemm_(cooperative|pingpong|split|swapped)(_gated|_wide)?_(?:\d+x)?(\d+)", p.name)
     assert min(p.m, p.n, p.k, p.batch) > 0
     assert p.dtype == "float32" or p.x % 16 == p.weight % 16 == p.k % 8 == 0
     assert p.batch == 1 or not (hopper or "gemv" in p.name)
@@ -101,8 +101,11 @@ def _gemm(p):
     if hopper:
         assert hopper[2] == ("_gated" if p.gated else "_wide" if p.wide else None)
         assert p.blocks > 0 and p.blocks % p.cluster == 0
-    else:
+    if not hopper or hopper[1] == "swapped":
         assert not (p.stats_in or p.stats_out)
+    if hopper and hopper[1] == "swapped":
+        across = -(-p.n // (p.tile_columns >> p.gated))
+        assert p.rows_aligned and p.tile_columns <= int(hopper[3]) and p.blocks // across * p.tile_rows >= p.m
     rows = p.n * (2 if p.gated else 1)
     weight = p.read(p.weight, p.batch, rows, p.k, log=p.early_reads if p.weight_is_constant else None)
     y = p.read(p.x, p.batch, p.m, p.k) @ weight.swapaxes(1, 2)

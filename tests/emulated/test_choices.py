@@ -6,7 +6,8 @@ from tests.cuda import decoding, forcing
 from tests.cuda.forcing import H100
 from warpnet.backends.cuda import probe
 from warpnet.backends.cuda.choose_gemm import choose_gemm
-from warpnet.backends.cuda.gemm_plans import Gemm
+from warpnet.backends.cuda.choose_rows import Rows, row_plans
+from warpnet.backends.cuda.gemm_plans import Gemm, gemm_plans
 
 
 def test_every_rival_kernel_is_compiled_and_forced_through_the_tests():
@@ -23,5 +24,15 @@ def test_every_rival_kernel_is_compiled_and_forced_through_the_tests():
 @pytest.mark.parametrize("in_graph", [False, True])
 @pytest.mark.parametrize("shape", [(200_000, 4096, 4096), (16384, 128256, 4096), (8192, 8192, 60000)])
 def test_products_larger_than_any_timed_get_large_tiles(shape, in_graph, sms):
-    plan = choose_gemm(Gemm(*shape, "bfloat16", in_graph=in_graph), H100._replace(multiprocessors=sms))
+    target = H100._replace(multiprocessors=sms, cluster_room=tuple(room * sms // 132 for room in H100.cluster_room))
+    plan = choose_gemm(Gemm(*shape, "bfloat16", in_graph=in_graph), target)
     assert plan.blocks == sms and plan.tile_m * plan.tile_n >= 128 * 128
+
+
+@pytest.mark.parametrize("shape", [(16, 64, 4096), (300, 1024, 4096), (5000, 768, 768)])
+def test_a_small_partition_gets_no_cluster_that_it_cannot_place(shape):
+    target = H100._replace(multiprocessors=16, cluster_room=(0, 16, 16, 15, 12, 10, 12, 0, 0))
+    problem = Gemm(*shape, "float16")
+    plans = [*gemm_plans(problem, target), *row_plans(Rows("softmax", 4, 16000), target)]
+    assert 2 <= max(plan.cluster for plan in plans) <= 6
+    assert 0 < choose_gemm(problem, target).blocks <= 48

@@ -46,10 +46,10 @@ def test_a_tensor_made_on_one_stream_is_ready_on_another(backend):
 
 def test_use_kernels_lasts_for_its_block(backend):
     with use_kernels("portable"):
-        assert backend.target == (132, False, False)
+        assert backend.target[:3] == (132, False, False)
     with use_kernels(dependent_launch=False):
-        assert backend.target == (132, True, False)
-    assert backend.target == (132, True, True)
+        assert backend.target[:3] == (132, True, False)
+    assert backend.target[:3] == (132, True, True)
     with pytest.raises(wn.InputError, match="'auto' or 'portable'"), use_kernels("fast"):
         pass
 

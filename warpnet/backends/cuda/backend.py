@@ -35,13 +35,15 @@ class CudaBackend:
         self.name = f"cuda:{gpu.index}"
         self._multiprocessors = multiprocessors
         self._hopper = hopper
+        self._cluster_room = gpu.cluster_room() if hopper else ()
         self._uploader = Uploader(gpu)
 
     @property
     def target(self) -> Target:
         """What the card offers and `use_kernels` allows."""
         hopper, dependent_launch = allowed.get()
-        return Target(self._multiprocessors, self._hopper and hopper, self._hopper and dependent_launch)
+        hopper, dependent_launch = self._hopper and hopper, self._hopper and dependent_launch
+        return Target(self._multiprocessors, hopper, dependent_launch, self._cluster_room)
 
     @property
     def kernel_set(self) -> str:

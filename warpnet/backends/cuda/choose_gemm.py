@@ -20,9 +20,10 @@ def _portable_cost(plan: GemmPlan, problem: Gemm, sms: int) -> float:
 
 @lru_cache(maxsize=4096)
 def choose_gemm(problem: Gemm, target: Target) -> GemmPlan:
+    """The plan with the lowest predicted cost."""
     plans, sms = gemm_plans(problem, target), target.multiprocessors
     hopper = [plan for plan in plans if plan.blocks]
     # In a graph a Hopper kernel fetches more of its weight early, which outweighs a matrix-vector kernel's quick start.
     if hopper and (problem.in_graph or not any(plan.family.startswith("gemv") for plan in plans)):
-        return hopper[costs(hopper, problem, sms).argmin()]
+        return hopper[costs(hopper, problem, target).argmin()]
     return min((plan for plan in plans if not plan.blocks), key=lambda plan: _portable_cost(plan, problem, sms))

@@ -39,7 +39,7 @@ def row_plans(problem: Rows, target: Target) -> list[RowPlan]:
         for vectors in _VECTORS[problem.family]:
             needed = ceil_div(problem.vectors, vectors * cluster)
             threads = 1 << (needed - 1).bit_length() if needed <= 32 else ceil_div(needed, 32) * 32
-            if threads <= _MAX_THREADS and (cluster == 1 or threads > 32):
+            if threads <= _MAX_THREADS and (cluster == 1 or (threads > 32 and target.cluster_room[cluster])):
                 plans.append(RowPlan(problem.family, vectors, threads, cluster))
     return [*plans, RowPlan(problem.family, 0, _MAX_THREADS)]
 
@@ -51,7 +51,7 @@ def _cost(plan: RowPlan, problem: Rows, target: Target) -> float:
     if problem.rows * threads <= target.multiprocessors * 256:
         return plan.vectors / 100 + plan.cluster / 10
     waste = plan.vectors * threads / problem.vectors
-    return waste + _HANDICAPS[plan.vectors] + plan.threads / 2000 + plan.cluster / 20
+    return waste + _HANDICAPS[plan.vectors] + plan.threads / 2000 + plan.cluster / 10
 
 
 @lru_cache(maxsize=4096)

@@ -81,6 +81,11 @@ class Device:
         """What the driver has left, and what the pool would give back to it."""
         return int(runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())
 
+    def cluster_room(self) -> tuple[int, ...]:
+        """For each size of cluster from 0 to 8, the SMs that such clusters can fill at once. Needs Hopper."""
+        with self.active():
+            return (0, *(self._kernels.cluster_room(self.index, size) for size in range(1, 9)))
+
     def current_stream(self) -> Any:
         """The stream that this thread has made current in CuPy."""
         return cupy.cuda.get_current_stream()

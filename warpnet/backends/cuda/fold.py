@@ -38,7 +38,8 @@ def _is(view: Tensor | None, result: Tensor) -> bool:
     )
 
 
-def _folded(op: Linear) -> FoldedLinear:
+def folded(op: Linear) -> FoldedLinear:
+    """`op` with the fields of a fold, empty if it has none."""
     return op if isinstance(op, FoldedLinear) else FoldedLinear(**vars(op))
 
 
@@ -64,7 +65,7 @@ class NormFolder:
                 continue
             source = makers.get(op.x._memory, -1)
             maker = ops.get(source)
-            if not (isinstance(maker, Linear) and _is(op.x, results[source])) or maker.gated or _folded(maker).feeds:
+            if not (isinstance(maker, Linear) and _is(op.x, results[source])) or maker.gated or folded(maker).feeds:
                 continue
             # The norm's weight is multiplied into what is stored, so nothing else may read that.
             if op.norm.weight is not None and (readers[op.x._memory] != [index] or op.x._memory in kept):
@@ -72,7 +73,7 @@ class NormFolder:
             takers = {reader: self._taker(ops[reader], op, result) for reader in readers[result._memory]}
             if all(takers.values()):
                 ops.update({reader: taker for reader, taker in takers.items() if taker})
-                ops[source] = replace(_folded(maker), feeds=op.norm)
+                ops[source] = replace(folded(maker), feeds=op.norm)
                 del ops[index]
         return replace(program, steps=tuple((op, results[index]) for index, op in ops.items()))
 
@@ -85,7 +86,7 @@ class NormFolder:
 
     def _taker(self, reader: Op, op: Normalize, result: Tensor) -> FoldedLinear | None:
         """`reader` as it would take the norm's stored input in place of its result, if it can."""
-        if not isinstance(reader, Linear) or _folded(reader).takes:
+        if not isinstance(reader, Linear) or folded(reader).takes:
             return None
         if reader.check()[0][-1] % 8:  # the kernels read `shift` in aligned pairs
             return None
@@ -98,7 +99,7 @@ class NormFolder:
         if key not in self._vectors:
             self._vectors[key] = self._derive(reader, op, as_x)
         shift, bias = self._vectors[key]
-        taker = replace(_folded(reader), takes=op.norm, takes_residual=not as_x, shift=shift, bias=bias)
+        taker = replace(folded(reader), takes=op.norm, takes_residual=not as_x, shift=shift, bias=bias)
         return replace(taker, x=op.x.reshape(reader.x.shape)) if as_x else replace(taker, residual=op.x)
 
     @staticmethod
@@ -108,9 +109,8 @@ class NormFolder:
         if gain is None:
             gain = op.x._backend.upload(np.ones(op.x.shape[-1], dtypes.NUMPY[op.x.dtype]))
         if as_x:
-            return Linear(gain, reader.weight).run(), bias if offset is None else Linear(
-                offset, reader.weight, bias
-            ).run()
+            shift = Linear(gain, reader.weight).run()
+            return shift, bias if offset is None else Linear(offset, reader.weight, bias).run()
         if offset is None or bias is None:
             return gain, bias or offset
         return gain, Map(bias, "add", offset).run()

@@ -1,7 +1,7 @@
 """Predicts the time of a Hopper GEMM plan: a formula for what bounds it, times a small learned correction.
 
-The formula knows waves, tensor cores, L2 and memory. It cannot know how the hardware merges the requests of nearby SMs
-or places clusters, which often decides between two plans; one hidden layer over the same quantities learns that.
+The formula knows waves, tensor cores, L2 and memory. It knows only roughly how the hardware merges the requests of
+nearby SMs and places clusters, which often decides between two plans; one hidden layer learns that.
 `python -m benchmarks.fit` fits both to timings and writes gemm_cost.json.
 """
 
@@ -13,12 +13,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warpnet.backends.cuda.gemm_plans import DEPTH, HALF_SHARED_BYTES, Gemm, GemmPlan, ceil_div
+from warpnet.backends.cuda.gemm_plans import (
+    DEPTH,
+    HALF_SHARED_BYTES,
+    PERSISTENT_TILES,
+    SWAPPED_WIDTHS,
+    Gemm,
+    GemmPlan,
+    ceil_div,
+)
+from warpnet.backends.cuda.settings import Target
 from warpnet.core.dtypes import Array
 
 FITTED = Path(__file__).with_suffix(".json")
-# Clusters do not span groups of SMs, so the larger ones leave some unused. These are the shares that they can count on.
-_USABLE_SMS = {1: 1, 2: 1, 3: 0.87, 4: 0.85, 6: 0.73, 8: 0.73}
+_TRUSTED = 1.35  # plans that the formula puts further from its best are seldom timed, so the correction only guesses
+_NEIGHBOURS = 16  # outside clusters, about this many blocks in a row run in one group of SMs
 
 
 class Work(NamedTuple):
@@ -26,7 +35,7 @@ class Work(NamedTuple):
 
     persistent: Any
     pingpong: Any
-    paired: Any
+    swapped: Any
     waves: Any  # tiles, one after another
     together: Any  # or side by side
     slices: Any
@@ -47,10 +56,13 @@ class Work(NamedTuple):
     # Only the correction reads the rest.
     in_graph: Any
     gated: Any
-    side_by_side: Any
-    odd_pair: Any  # whether some cluster has a block without a tile
+    wide: Any
+    cluster_down: Any
+    cluster_across: Any
+    band: Any
     tile_m: Any
     tile_n: Any
+    outside: Any  # rows of a slice that lie past the end of x
     down: Any
     across: Any
     blocks: Any  # for each SM
@@ -63,6 +75,7 @@ class Rates(NamedTuple):
 
     launch: float = 2.4
     persistent_launch: float = 0.5
+    swapped_launch: float = 2.4
     tile: float = 0.05
     clock: float = 0.00063
     slice_floor: float = 0.09
@@ -99,56 +112,75 @@ class Correction(NamedTuple):
         return logs
 
 
-def describe(plan: GemmPlan, problem: Gemm, sms: int) -> Work:
-    m, n, k = problem[:3]
-    persistent, rows = plan.band > 0, min(plan.tile_m, m)
-    down, across, slices = ceil_div(m, plan.tile_m), ceil_div(n, plan.out_n), ceil_div(k, DEPTH)
-    tall, wide = (1, 1) if not persistent else (1, 2) if plan.side_by_side else (plan.cluster, 1)
-    small = not persistent and plan.shared_bytes <= HALF_SHARED_BYTES and (plan.tile_m == 64 or plan.tile_n < 64)
-    usable = int(sms * _USABLE_SMS[plan.cluster])
+def _unmerged_rows(plan: GemmPlan, rows: int, down: int, across: int) -> float:
+    """A block's share of the distinct rows that its neighbours and it read; the hardware merges the other requests."""
+    if plan.family in SWAPPED_WIDTHS:
+        tall = _NEIGHBOURS / min(plan.band, across)
+    else:
+        tall = max(min(plan.band or down, _NEIGHBOURS), _NEIGHBOURS / across)
+    tall = min(tall, down)
+    return rows / min(_NEIGHBOURS / tall, across) + plan.tile_n / tall
+
+
+def describe(plan: GemmPlan, problem: Gemm, target: Target) -> Work:
+    """What `plan` asks of the card."""
+    (m, n, k), sms, room = problem[:3], target.multiprocessors, target.cluster_room[plan.cluster]
+    persistent, swapped = plan.family in PERSISTENT_TILES, plan.family in SWAPPED_WIDTHS
+    rows, out_n, split = min(plan.tile_m, m), plan.out_n, 1 if persistent or swapped else plan.cluster
+    down, across, slices = ceil_div(m, plan.tile_m), ceil_div(n, out_n), ceil_div(k, DEPTH * split)
+    tall, wide = plan.cluster // split // plan.cluster_across, plan.cluster_across
+    small = (
+        not (persistent or swapped)
+        and plan.shared_bytes <= HALF_SHARED_BYTES
+        and (plan.tile_m == 64 or plan.tile_n < 64)
+    )
     if persistent:
         waves, together = ceil_div(ceil_div(down, tall) * ceil_div(across, wide) * plan.cluster, plan.blocks), 1
         refills, tiles = (plan.tile_m + plan.tile_n) / 1400, waves * plan.blocks
     else:
-        together = min(ceil_div(plan.blocks, usable), 2 if small else 1)
-        waves, slices = ceil_div(plan.blocks, usable * together), ceil_div(slices, plan.cluster)
-        refills, tiles = (slices > plan.stages) / plan.stages, down * across
-    # Outside clusters the hardware merges requests for the weight, and for x if that has few tiles.
-    merged, x_share = plan.cluster == 1 and down > 1, min(down / 16, 1) ** 0.5 if plan.cluster == 1 else 1 / wide
-    busy = min(plan.blocks, together * sms) / sms
+        together = min(ceil_div(plan.blocks, room), 2 if small else 1)
+        waves, tiles = ceil_div(plan.blocks, room * together), plan.blocks // split
+        refills = (slices > plan.stages) / plan.stages
+    fetched = rows / wide + plan.tile_n / tall
+    unmerged = _unmerged_rows(plan, rows, down, across) if plan.cluster == 1 else fetched
+    left, right = (plan.tile_n, plan.tile_m) if swapped else (plan.tile_m, plan.tile_n)  # wgmma's operands
+    busy = min(plan.blocks, together * room) / sms
     load = busy * (1 if k % DEPTH == 0 else 2)  # rows may straddle two lines
     cold = (1 + problem.gated) * n * k + (not problem.in_graph) * m * (k + n * problem.residual)
     return Work(
         persistent=persistent,
         pingpong="pingpong" in plan.family,
-        paired=tall * wide - 1,
+        swapped=swapped,
         waves=waves,
         together=together,
         slices=slices,
-        clocks=plan.tile_m / 16 * max(plan.tile_n / 2, 16 + plan.tile_n / 4),
+        clocks=left / 16 * max(right / 2, 16 + right / 4),
         received=rows + plan.tile_n,
-        fetched=load * (rows * x_share + (not merged) * plan.tile_n / tall),
-        refetched=load * merged * plan.tile_n,
+        fetched=load * unmerged,
+        refetched=load * max(fetched - unmerged, 0),
         refills=refills,
         crowded=busy * (problem.in_graph and small and together == 1),
         megabytes=2e-6 * cold,
-        written=2e-6 * busy * sms * rows * plan.out_n,
-        outputs=ceil_div(rows, 64) * 64 * plan.out_n,
-        pieces=plan.out_n // plan.chunk,
+        written=2e-6 * busy * sms * rows * out_n * (1 + problem.wide),
+        outputs=(plan.tile_m if swapped else ceil_div(rows, 64) * 64) * out_n,
+        pieces=0 if swapped else out_n // plan.chunk,
         statistics=problem.feeds_norm * n // plan.chunk,
         residual=problem.residual + problem.feeds_norm + problem.takes_norm / 2,
         activated=problem.activated,
-        peers=0 if persistent else plan.cluster - 1,
+        peers=split - 1,
         in_graph=problem.in_graph,
         gated=problem.gated,
-        side_by_side=plan.side_by_side,
-        odd_pair=down % tall + across % wide,
+        wide=problem.wide,
+        cluster_down=tall,
+        cluster_across=wide,
+        band=min(plan.band, across if swapped else down),
         tile_m=plan.tile_m,
         tile_n=plan.tile_n,
+        outside=persistent * (plan.tile_m - rows),
         down=down,
         across=across,
         blocks=plan.blocks / sms,
-        used=m * n / (tiles * plan.tile_m * plan.out_n),
+        used=m * n / (tiles * plan.tile_m * out_n),
         ring=plan.shared_bytes / (2 * HALF_SHARED_BYTES),
     )
 
@@ -173,7 +205,8 @@ def formula(work: Work, rates: Rates) -> Any:
     in_turn = work.waves * (products + epilogue + rates.tile) - epilogue
     overlapped = products + (work.waves - 1) * _slowest(0.93 * products, 0.5 * products + 1.5 * epilogue)
     loop = _slowest(np.where(work.pingpong, overlapped, in_turn), work.megabytes * rates.megabyte)
-    start = np.where(work.persistent, rates.launch + rates.persistent_launch, rates.launch * (1 + work.waves) / 2)
+    launch = np.where(work.swapped, rates.swapped_launch, rates.launch)
+    start = np.where(work.persistent, launch + rates.persistent_launch, launch * (1 + work.waves) / 2)
     return start + loop + epilogue + work.written * rates.written + work.statistics * rates.statistic
 
 
@@ -186,13 +219,17 @@ def features(table: Array, times: Array) -> Array:
 
 
 class CostModel(NamedTuple):
+    """The formula and its correction, as fitted to one card."""
+
     rates: Rates
     correction: Correction
 
     def __call__(self, table: Array) -> Array:
-        """Microseconds for each row of `Work`."""
+        """Microseconds for each row of `Work`, or infinity for one that cannot be the best of them."""
         times: Array = formula(Work(*table.T), self.rates)
+        trusted = times <= _TRUSTED * times.min()
         times *= np.exp(self.correction(features(table, times)))
+        times[~trusted] = np.inf
         return times
 
 
@@ -203,6 +240,6 @@ def fitted() -> CostModel:
     return CostModel(Rates(**stored["rates"]), Correction(*(np.array(stored[name]) for name in Correction._fields)))
 
 
-def costs(plans: Sequence[GemmPlan], problem: Gemm, sms: int) -> Array:
+def costs(plans: Sequence[GemmPlan], problem: Gemm, target: Target) -> Array:
     """The microseconds of each Hopper plan."""
-    return fitted()(np.array([describe(plan, problem, sms) for plan in plans], float))
+    return fitted()(np.array([describe(plan, problem, target) for plan in plans], float))

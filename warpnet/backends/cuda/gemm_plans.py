@@ -11,22 +11,30 @@ DEPTH = 64  # of one slice of k in the Hopper kernels
 _MAX_STAGES = 24
 # What a block may take of an SM's shared memory: all, or half, which lets it start beside the previous kernel's.
 HALF_SHARED_BYTES, _SHARED_BYTES = 113 * 1024, 227 * 1024
+_CACHED_BYTES = 20 * 2**20  # of a weight that stays in L2 beside the rows that pass through
 
 PERSISTENT_TILES = {
     "gemm_cooperative": (
-        *product([128], (256, 224, 192, 176, 160, 144, 128, 96, 64)),
+        *product([128], (256, 224, 192, 160, 128, 96, 64)),
         *product([192], (192, 128)),
     ),
-    "gemm_pingpong": ((128, 192), (128, 128), (64, 256), (64, 192), (64, 128)),
+    "gemm_pingpong": (*product([128], (192, 160, 144, 128, 112, 96)), *product([64], (256, 192, 128))),
     "gemm_cooperative_gated": ((128, 256),),
-    "gemm_pingpong_gated": ((128, 128),),
+    "gemm_pingpong_gated": ((128, 192), (128, 128)),
     "gemm_cooperative_wide": ((128, 256), (128, 192), (128, 128)),
 }
 SPLIT_WIDTHS = {
-    "gemm_split": (16, 32, 48, 64, 96, 128, 192),
+    "gemm_split": (16, 32, 48, 64, 96, 128),
     "gemm_split_gated": (32, 64, 128),
     "gemm_split_wide": (16, 32, 64, 128),
 }
+SWAPPED_WIDTHS = {
+    "gemm_swapped": (64, 128, 192, 256),
+    "gemm_swapped_gated": (128, 256),
+    "gemm_swapped_wide": (64, 128, 192, 256),
+}
+_SWAPPED_CLUSTERS = [(tall, wide) for tall in range(1, 5) for wide in range(1, 8 // tall + 1)]
+_SWAPPED_STAGES, _MOST_CLUSTERS, _MOST_STEPS = 16, 400, 256  # the limits of `Layout` in csrc/hopper/gemm_swapped.cu
 
 
 class Gemm(NamedTuple):
@@ -44,6 +52,7 @@ class Gemm(NamedTuple):
     feeds_norm: bool = False
     in_graph: bool = False
     wide: bool = False  # 16-bit operands, but a float32 result and residual
+    misaligned: bool = False  # some row of the result or the residual does not start on 16 bytes
 
     @property
     def suffix(self) -> str:
@@ -60,15 +69,24 @@ class GemmPlan(NamedTuple):
     cluster: int = 1
     blocks: int = 0
     band: int = 0
-    side_by_side: bool = False
+    cluster_across: int = 1  # how many of a cluster's tiles lie side by side
     stages: int = 0
     shared_bytes: int = 0
 
     @property
     def kernel(self) -> str:
+        """Its name in the extension, less the dtype."""
         if self.family in SPLIT_WIDTHS:
             return f"{self.family}_{self.tile_n}"
+        if self.family in SWAPPED_WIDTHS:  # named by the widest tile that it takes
+            return f"{self.family}_{max(self.tile_n, 256 if self.family.endswith('gated') else 128)}"
         return f"{self.family}_{self.tile_m}x{self.tile_n}" if self.tile_m else self.family
+
+    @property
+    def schedule(self) -> dict[str, int]:
+        """The fields of `GemmParams` that a Hopper plan sets."""
+        grid = {"blocks": self.blocks, "cluster": self.cluster, "cluster_across": self.cluster_across}
+        return {**grid, "band": self.band, "tile_rows": self.tile_m, "tile_columns": self.tile_n, "stages": self.stages}
 
     @property
     def out_n(self) -> int:
@@ -82,19 +100,24 @@ class GemmPlan(NamedTuple):
 
 
 def ceil_div(a: int, b: int) -> int:
+    """`a / b`, rounded up."""
     return -(-a // b)
 
 
 def _persistent_plans(problem: Gemm, target: Target) -> Iterator[GemmPlan]:
+    small_weight = 2 * problem.n * problem.k << problem.gated <= _CACHED_BYTES
     for family in (f"gemm_cooperative{problem.suffix}", f"gemm_pingpong{problem.suffix}"):
         for tile_m, tile_n in PERSISTENT_TILES.get(family, ()):
             plan = GemmPlan(family, tile_m, tile_n)
             down, across = ceil_div(problem.m, tile_m), ceil_div(problem.n, plan.out_n)
             for tall, wide in ((1, 1), (2, 1), (1, 2)):  # a cluster's tiles
-                if tall <= down and wide <= across:
-                    cluster, band = tall * wide, 2048 // (tile_m * tall)
-                    clusters = min(ceil_div(down, tall) * ceil_div(across, wide), target.multiprocessors // cluster)
-                    yield plan._replace(cluster=cluster, blocks=clusters * cluster, band=band, side_by_side=wide == 2)
+                cluster, wanted = tall * wide, ceil_div(down, tall) * ceil_div(across, wide)
+                if tall <= down and wide <= across and (room := target.cluster_room[cluster]):
+                    blocks, band = min(wanted * cluster, room), 2048 // (tile_m * tall)
+                    yield plan._replace(cluster=cluster, blocks=blocks, band=band, cluster_across=wide)
+                    # In a low band neighbouring blocks share more requests, but each band reads the weight again.
+                    if cluster == 1 and down > 4 and (small_weight or wanted <= 2 * room):
+                        yield plan._replace(blocks=blocks, band=4)
 
 
 def _split_plans(problem: Gemm, target: Target) -> Iterator[GemmPlan]:
@@ -104,7 +127,7 @@ def _split_plans(problem: Gemm, target: Target) -> Iterator[GemmPlan]:
         tiles = ceil_div(problem.m, tile_m) * ceil_div(problem.n, plan.out_n)
         if problem.m <= tile_m - 64 or (tile_m == 192 and tile_n > 96) or tiles > 4 * target.multiprocessors:
             continue
-        for cluster in (1, 2, 3, 4, 6, 8):
+        for cluster in filter(target.cluster_room.__getitem__, (1, 2, 3, 4, 6, 8)):
             each = ceil_div(slices, cluster)
             if cluster == 1 or (
                 each > 1 and each * (cluster - 1) < slices and tiles * cluster <= 2 * target.multiprocessors
@@ -127,6 +150,35 @@ def _with_rings(plan: GemmPlan, m: int, slices: int) -> Iterator[GemmPlan]:
             return
 
 
+def _swapped_plans(problem: Gemm, target: Target) -> Iterator[GemmPlan]:
+    """For each width, shape of cluster and count of waves, the plan with the shortest tiles."""
+    for tile_n in SWAPPED_WIDTHS[f"gemm_swapped{problem.suffix}"]:
+        across = ceil_div(problem.n, tile_n >> problem.gated)
+        for tall, wide in _SWAPPED_CLUSTERS:
+            if across % wide or across > _MOST_STEPS:
+                continue
+            for waves in (1, 2, 3) if tall * wide <= 2 else (1,):
+                room = min(waves * target.cluster_room[tall * wide], _MOST_CLUSTERS * tall * wide)
+                most_down = min(room // across, _MOST_STEPS) // tall * tall
+                tile_m = most_down and ceil_div(problem.m, 8 * most_down) * 8
+                if tile_m >= (8 if waves == 1 else 64) and (plan := swapped_plan(problem, tile_m, tile_n, tall, wide)):
+                    yield plan
+
+
+def swapped_plan(problem: Gemm, tile_m: int, tile_n: int, tall: int, wide: int) -> GemmPlan | None:
+    """The plan with clusters of `tall` by `wide` such tiles, if they fit; `Layout` in csrc/hopper/gemm_swapped.cu."""
+    out_n, stage = tile_n >> problem.gated, (tile_m + tile_n) * 2 * DEPTH
+    panels = ceil_div(tile_m, 32) * 32 * out_n * (4 if problem.wide else 2)
+    rest, wanted = 1024 + panels * problem.residual, max(min(ceil_div(problem.k, DEPTH), _SWAPPED_STAGES), 2)
+    stages = min((_SHARED_BYTES - rest) // stage, wanted)
+    if tile_m > (192 if tile_n > 128 or problem.gated else 256) or stages < min(wanted, 3):
+        return None
+    clusters = ceil_div(problem.m, tile_m * tall) * ceil_div(problem.n, out_n * wide)
+    band = round(4 * math.sqrt(tile_m / tile_n))  # so that 16 neighbouring blocks read the fewest rows
+    schedule = (tall * wide, clusters * tall * wide, band, wide, stages, max(rest + stages * stage, 1024 + panels))
+    return GemmPlan(f"gemm_swapped{problem.suffix}", tile_m, tile_n, *schedule)
+
+
 def gemm_plans(problem: Gemm, target: Target) -> list[GemmPlan]:
     """Every plan that gives the right answer."""
     folded = problem.takes_norm or problem.feeds_norm
@@ -138,4 +190,6 @@ def gemm_plans(problem: Gemm, target: Target) -> list[GemmPlan]:
         plans += [GemmPlan("gemm_wmma", 128, 128), GemmPlan("gemm_wmma", 64, 64)]
     if target.hopper and problem.batch == 1:
         plans += [*_persistent_plans(problem, target), *_split_plans(problem, target)]
+        if not folded and not problem.misaligned:
+            plans += dict.fromkeys(_swapped_plans(problem, target))
     return [plan for plan in plans if not problem.feeds_norm or problem.n % plan.chunk == 0]

@@ -9,7 +9,7 @@ from warpnet.backends.cuda import launch as enums
 from warpnet.backends.cuda.choose_attention import Attend, attention_blocks, choose_attention
 from warpnet.backends.cuda.choose_gemm import choose_gemm
 from warpnet.backends.cuda.choose_rows import Rows, choose_rows
-from warpnet.backends.cuda.fold import FoldedLinear
+from warpnet.backends.cuda.fold import folded
 from warpnet.backends.cuda.gemm_plans import Gemm, ceil_div
 from warpnet.backends.cuda.launch import Launch, is_aligned, is_constant, scratch, shifted
 from warpnet.backends.cuda.settings import Target
@@ -81,20 +81,18 @@ class Lowering:
 
     def _gemm(self, op: ops.Linear, out: Tensor) -> None:
         """`op`'s x and weight come from `_operand`."""
-        fold = op if isinstance(op, FoldedLinear) else FoldedLinear(**vars(op))
+        fold = folded(op)
         batch, m, k = op.x.shape
         n = op.weight.shape[1] // (2 if op.gated else 1)
         features = (op.gated, bool(op.activation), op.residual is not None, bool(fold.takes), bool(fold.feeds))
         dtype = op.weight.dtype
-        problem = Gemm(m, n, k, dtype, batch, *features, self._in_graph, wide=out.dtype != dtype)
+        aligned = n % 8 == 0 and is_aligned(out) and is_aligned(op.residual or out)
+        problem = Gemm(m, n, k, dtype, batch, *features, self._in_graph, out.dtype != dtype, misaligned=not aligned)
         plan = choose_gemm(problem, self._target)
         params: dict[str, Any] = {"x": op.x, "weight": op.weight, "bias": op.bias, "residual": op.residual, "out": out}
         params.update(m=m, n=n, k=k, batch=batch, gated=op.gated, activation=enums.ACTIVATIONS.index(op.activation))
         if plan.blocks:  # a Hopper kernel
-            params.update(blocks=plan.blocks, cluster=plan.cluster, band=plan.band, side_by_side=plan.side_by_side)
-            params.update(backwards=self._turn())
-            params.update(tile_rows=plan.tile_m, stages=plan.stages, vector_pitch=n)
-            params.update(rows_aligned=n % 8 == 0 and is_aligned(out) and is_aligned(op.residual or out))
+            params.update(plan.schedule, backwards=self._turn(), vector_pitch=n, rows_aligned=aligned)
             if op.bias is not None and (n % 2 or not is_aligned(op.bias)):
                 bias = self._operand(op.bias, 1, op.bias.size // n, n)
                 params.update(bias=bias, vector_pitch=bias.shape[2])

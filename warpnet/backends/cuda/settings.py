@@ -14,6 +14,7 @@ class Target(NamedTuple):
     multiprocessors: int
     hopper: bool
     dependent_launch: bool
+    cluster_room: tuple[int, ...]  # on Hopper, for each size of cluster from 0 to 8: the SMs that they can fill at once
 
 
 # Whether the Hopper kernels, and dependent launch, may be used where the card has them.
