@@ -10,11 +10,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import results, tables
-from benchmarks.cases import Case, Setup
+from benchmarks.harness import results
+from benchmarks.harness.cases import Case, Setup
+from benchmarks.harness.results import Result, Row
+from benchmarks.harness.workers import Worker
 from benchmarks.parts import GPU_PARTS, PARTS
-from benchmarks.results import Result, Row
-from benchmarks.workers import Worker
+from benchmarks.report import tables
 
 Job = tuple[Worker, list[Case]]
 

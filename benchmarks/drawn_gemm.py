@@ -7,9 +7,10 @@ import argparse
 import random
 import statistics
 
-from benchmarks import operands, shapes, sweep
-from benchmarks.cases import WARPNET
+from benchmarks.harness import operands, shapes
+from benchmarks.harness.cases import WARPNET
 from benchmarks.parts.gemm import race
+from tuning import sweep
 
 _LOSSES = 0.85, 0.9, 0.95, 1
 

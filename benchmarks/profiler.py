@@ -20,8 +20,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import warpnet as wn
-from benchmarks.synthetic_network import SHAPES, RandomDecoder, Shape, entries
-from benchmarks.trace import Activity
+from benchmarks.harness.trace import Activity
+from tuning.synthetic_network import SHAPES, RandomDecoder, Shape, entries
 from warpnet.backends import get_backend
 from warpnet.backends.cuda import runner as runners
 from warpnet.core.paging import PAGE_TOKENS
@@ -127,7 +127,7 @@ def run(cases: list[Case], folder: Path) -> bool:
     (folder / "tables.txt").write_text("\n\n".join(str(case.report) for case in cases) + "\n", encoding="utf-8")
     print(cases[0].report, flush=True)
 
-    from benchmarks import timing  # only now, so that CUPTI is no part of the profiler's times
+    from benchmarks.harness import timing  # only now, so that CUPTI is no part of the profiler's times
 
     timing.start()
     found = {}

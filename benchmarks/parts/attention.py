@@ -9,8 +9,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import warpnet as wn
-from benchmarks import operands, shapes
-from benchmarks.cases import Case, Figures, Setup, compare_flops
+from benchmarks.harness import operands, shapes
+from benchmarks.harness.cases import Case, Figures, Setup, compare_flops
 
 CUDNN, FLASH = "cuDNN", "FlashAttention-2"
 _BACKENDS = {CUDNN: SDPBackend.CUDNN_ATTENTION, FLASH: SDPBackend.FLASH_ATTENTION}

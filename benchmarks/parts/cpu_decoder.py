@@ -3,10 +3,10 @@
 import statistics
 from functools import partial
 
-from benchmarks.accuracy import WrongAnswerError
-from benchmarks.cases import WARPNET, Case, Figures, Setup, compare
-from benchmarks.cpu_decoder_trial import LIBRARIES
-from benchmarks.programs import OFFLINE, run_module
+from benchmarks.harness.accuracy import WrongAnswerError
+from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
+from benchmarks.harness.programs import OFFLINE, run_module
+from benchmarks.trials.cpu_decoder_trial import LIBRARIES
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TRIALS = 5
@@ -26,7 +26,7 @@ def _download() -> None:
 
 
 def _round() -> dict[str, float]:
-    trial = partial(run_module, "benchmarks.cpu_decoder_trial", variables=OFFLINE, limit_s=300)
+    trial = partial(run_module, "benchmarks.trials.cpu_decoder_trial", variables=OFFLINE, limit_s=300)
     found = {library: trial(library, _MODEL) for library in LIBRARIES}
     if found[WARPNET]["tokens"] != found["transformers"]["tokens"]:
         raise WrongAnswerError(f"{WARPNET}'s reply is not the same as transformers'")

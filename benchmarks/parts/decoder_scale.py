@@ -4,9 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from benchmarks import decoder_trials, shapes, stock_decoder
-from benchmarks.cases import WARPNET, Case, Figures, Setup, compare
-from benchmarks.shapes import Decoder, Workload
+from benchmarks.harness import shapes
+from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
+from benchmarks.harness.shapes import Decoder, Workload
+from benchmarks.peers import stock_decoder
+from benchmarks.trials import decoder_trials
 
 
 def cases(setup: Setup) -> list[Case]:

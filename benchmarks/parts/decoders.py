@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 import warpnet as wn
-from benchmarks import generating, shapes, stock_decoder
-from benchmarks.cases import WARPNET, Case, Figures, Setup, compare
-from benchmarks.contest import TUNED, or_none
-from benchmarks.limits import until
-from benchmarks.shapes import Decoder
-from benchmarks.tuned_decoder import TunedDecoder
+from benchmarks.harness import shapes
+from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
+from benchmarks.harness.limits import until
+from benchmarks.harness.shapes import Decoder
+from benchmarks.peers import stock_decoder
+from benchmarks.peers.contest import TUNED, or_none
+from benchmarks.peers.tuned_decoder import TunedDecoder
+from benchmarks.trials import generating
 
 _WORK = shapes.ONE_SEQUENCE
 _UNWINDING_S = 4  # a peer is given up this long before its whole process would be

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 import warpnet as wn
-from benchmarks import shapes, tuned
-from benchmarks.cases import WARPNET, Case, Figures, Setup, compare
-from benchmarks.checkpoints import random_checkpoint
-from benchmarks.contest import Contest
+from benchmarks.harness import shapes
+from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
+from benchmarks.peers import tuned
+from benchmarks.peers.checkpoints import random_checkpoint
+from benchmarks.peers.contest import Contest
 from warpnet.core.dtypes import Array
 
 _CONFIGS: dict[str, dict[str, int]] = {

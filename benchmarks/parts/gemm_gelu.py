@@ -6,8 +6,8 @@ import torch
 from torch.nn import functional
 
 import warpnet as wn
-from benchmarks import operands, shapes
-from benchmarks.cases import Case, Figures, Setup, compare_flops
+from benchmarks.harness import operands, shapes
+from benchmarks.harness.cases import Case, Figures, Setup, compare_flops
 
 
 def cases(setup: Setup) -> list[Case]:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 
 import warpnet as wn
-from benchmarks import operands, shapes
-from benchmarks.cases import Case, Figures, Setup
+from benchmarks.harness import operands, shapes
+from benchmarks.harness.cases import Case, Figures, Setup
 from benchmarks.parts import attention, gemm
 
 

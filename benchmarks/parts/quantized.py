@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import accuracy, decoder_trials, shapes, stock_decoder
-from benchmarks.cases import WARPNET, Case, Figures, Setup, compare
-from benchmarks.shapes import Workload
+from benchmarks.harness import accuracy, shapes
+from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
+from benchmarks.harness.shapes import Workload
+from benchmarks.peers import stock_decoder
+from benchmarks.trials import decoder_trials
 
 _PLAIN = "bfloat16"
 # A deep network of random weights amplifies every error: in NumPy too, int4 leaves its tokens over half as far below

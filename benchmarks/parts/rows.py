@@ -9,9 +9,9 @@ import torch
 from torch.nn import functional
 
 import warpnet as wn
-from benchmarks import operands, shapes, timing
-from benchmarks.cases import WARPNET, Case, Figures, Setup, compare
-from benchmarks.compiling import compile_for
+from benchmarks.harness import operands, shapes, timing
+from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
+from benchmarks.peers.compiling import compile_for
 
 _COPY_BYTES = 2**30
 

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import warpnet as wn
-from benchmarks import accuracy, mixed_load, served_models
-from benchmarks.cases import WARPNET, Case, Figures, Setup, compare
-from benchmarks.loopback import Connection, events, request, serving
-from benchmarks.shapes import DECODERS
+from benchmarks.harness import accuracy
+from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
+from benchmarks.harness.shapes import DECODERS
+from benchmarks.serving import mixed_load, served_models
+from benchmarks.serving.loopback import Connection, events, request, serving
 from warpnet.backends.cuda import probe
 
 _STREAMS, _MIXED = 64, 20_000

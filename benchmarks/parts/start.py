@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import accuracy, corpus
-from benchmarks.cases import WARPNET, Case, Figures, Setup, compare
-from benchmarks.programs import OFFLINE, run_module
+from benchmarks.harness import accuracy, corpus
+from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
+from benchmarks.harness.programs import OFFLINE, run_module
 
 _PEER = "sentence-transformers"
 _ROUNDS = 2
@@ -23,7 +23,7 @@ def cases(setup: Setup) -> list[Case]:
 def _prepare(device: str) -> None:
     for library in (_PEER, WARPNET):
         run_module(
-            "benchmarks.first_vector",
+            "benchmarks.trials.first_vector",
             *(library, corpus.MODEL, device),
             variables={"PYTHONDONTWRITEBYTECODE": ""},
             limit_s=170,
@@ -33,7 +33,7 @@ def _prepare(device: str) -> None:
 def _trial(library: str, device: str) -> tuple[dict[str, float], Any]:
     """The seconds that each stage took, and the vector."""
     began = time.monotonic()
-    found = run_module("benchmarks.first_vector", library, corpus.MODEL, device, variables=OFFLINE, limit_s=90)
+    found = run_module("benchmarks.trials.first_vector", library, corpus.MODEL, device, variables=OFFLINE, limit_s=90)
     stages = np.diff([began, *found["ends"].values()]).tolist()
     return dict(zip(found["ends"], stages, strict=True)), np.array(found["vector"], np.float32)
 

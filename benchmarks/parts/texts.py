@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 
-from benchmarks import corpus
-from benchmarks.cases import WARPNET, Case, Figures, Setup, compare
-from benchmarks.clock import host_times
-from benchmarks.embedding import MANY, ONE, TURNS, checked_calls
-from benchmarks.programs import run_module
+from benchmarks.harness import corpus
+from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
+from benchmarks.harness.clock import host_times
+from benchmarks.harness.programs import run_module
+from benchmarks.trials.embedding import MANY, ONE, TURNS, checked_calls
 from warpnet.core.dtypes import Array
 
 _COUNT = 20_000
@@ -85,7 +85,9 @@ def _times_under_new_tokenizers(setup: Setup) -> Any:
     assert setup.tokenizers_path
     np.save(expected := setup.scratch / "expected.npy", _prepare().expected)
     paths = [str(setup.tokenizers_path.resolve()), *filter(None, [os.environ.get("PYTHONPATH")])]
-    found = run_module("benchmarks.embedding", expected, variables={"PYTHONPATH": os.pathsep.join(paths)}, limit_s=45)
+    found = run_module(
+        "benchmarks.trials.embedding", expected, variables={"PYTHONPATH": os.pathsep.join(paths)}, limit_s=45
+    )
     if not found["tokenizers"].startswith("1."):
         raise RuntimeError(f"--tokenizers-path gave tokenizers {found['tokenizers']}, not 1.x")
     return found

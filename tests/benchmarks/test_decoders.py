@@ -8,17 +8,18 @@ from functools import partial
 import pytest
 
 import warpnet as wn
-from benchmarks import generating, shapes
-from benchmarks.accuracy import WrongAnswerError
-from benchmarks.cases import WARPNET, Setup
-from benchmarks.shapes import Decoder, Workload
+from benchmarks.harness import shapes
+from benchmarks.harness.accuracy import WrongAnswerError
+from benchmarks.harness.cases import WARPNET, Setup
+from benchmarks.harness.shapes import Decoder, Workload
+from benchmarks.trials import generating
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
-from benchmarks import stock_decoder, tuned_decoder  # noqa: E402
-from benchmarks.contest import TUNED  # noqa: E402
 from benchmarks.parts import decoder_scale, decoders, quantized  # noqa: E402
+from benchmarks.peers import stock_decoder, tuned_decoder  # noqa: E402
+from benchmarks.peers.contest import TUNED  # noqa: E402
 
 TINY = {
     "vocab_size": 500,

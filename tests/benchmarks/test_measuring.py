@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 
-from benchmarks import accuracy, corpus, shapes
-from benchmarks.cases import WARPNET, compare
-from benchmarks.clock import host_times
-from benchmarks.trace import MARKER, Activity, call_times
+from benchmarks.harness import accuracy, corpus, shapes
+from benchmarks.harness.cases import WARPNET, compare
+from benchmarks.harness.clock import host_times
+from benchmarks.harness.trace import MARKER, Activity, call_times
 
 
 def marker(start):

@@ -4,11 +4,12 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import results, tables
-from benchmarks.cases import WARPNET, Figures, compare
-from benchmarks.plots import ratio_chart
-from benchmarks.report import replace_block, write_headline, write_report
-from benchmarks.results import Result, Row
+from benchmarks.harness import results
+from benchmarks.harness.cases import WARPNET, Figures, compare
+from benchmarks.harness.results import Result, Row
+from benchmarks.report import tables
+from benchmarks.report.__main__ import replace_block, write_headline, write_report
+from benchmarks.report.plots import ratio_chart
 
 ROWS = [
     Row("GEMM", "won", compare("µs", {WARPNET: 1.0, "cuBLAS": 8.0})),

@@ -3,9 +3,9 @@
 import asyncio
 
 import warpnet as wn
-from benchmarks import mixed_load, served_models
-from benchmarks.loopback import serving
 from benchmarks.parts import server
+from benchmarks.serving import mixed_load, served_models
+from benchmarks.serving.loopback import serving
 
 
 def test_each_row(tmp_path):

@@ -2,8 +2,8 @@ import os
 import time
 from functools import partial
 
-from benchmarks.cases import Case, Figures
-from benchmarks.workers import Worker
+from benchmarks.harness.cases import Case, Figures
+from benchmarks.harness.workers import Worker
 
 
 def measure_all(*cases):

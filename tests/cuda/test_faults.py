@@ -25,7 +25,7 @@ from tests.tasks import folders, scripted
 from warpnet.backends import get_backend
 from warpnet.backends.cuda import probe, runner
 from warpnet.backends.cuda.backend import CudaBackend
-from warpnet.tasks import pipeline
+from warpnet.tasks.encode import pipeline
 
 IMPOSSIBLE_BYTES = 1 << 42  # fails at once, so other processes on the card lose nothing
 

@@ -7,7 +7,7 @@ import warpnet as wn
 from tests.docs.test_pages import PAGES, text_of
 from warpnet.graph import Graph
 from warpnet.profiler import Ceilings, OpProfile, Pass, Report
-from warpnet.tasks.replies import Stream
+from warpnet.tasks.generate.replies import Stream
 
 EXPORTED = {f"{it.__name__}.{name}": getattr(it, name) for it in (wn, wn.ops, wn.nn) for name in it.__all__}
 RETURNED = {kind.__name__: kind for kind in (Graph, Stream, Report, Pass, OpProfile, Ceilings)}

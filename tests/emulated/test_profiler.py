@@ -7,10 +7,10 @@ import pytest
 
 import warpnet as wn
 from benchmarks import profiler as benchmark
-from benchmarks.synthetic_network import Shape
-from benchmarks.trace import Activity, split_calls
+from benchmarks.harness.trace import Activity, split_calls
 from tests.emulated import kernels
 from tests.profiler import on_gpu
+from tuning.synthetic_network import Shape
 from warpnet.backends.cpu import CPU
 from warpnet.backends.cuda import compiled, probe
 from warpnet.core.operands import Heads

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import warpnet as wn
-from benchmarks import sweep_decode, sweep_quantized
-from benchmarks.synthetic_network import SHAPES, Shape
 from tests.cuda import forcing, quantized
 from tests.models import tiny
 from tests.ops.decoder_cases import check_project
+from tuning import sweep_decode, sweep_quantized
+from tuning.synthetic_network import SHAPES, Shape
 from warpnet.backends.cuda import lower_quantized
 from warpnet.backends.cuda.choose_packed import choose_packed, shared_bytes
 from warpnet.backends.cuda.choose_project import Projection

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from benchmarks import sweep_decode
-from benchmarks.synthetic_network import SHAPES, Shape
+from tuning import sweep_decode
+from tuning.synthetic_network import SHAPES, Shape
 from warpnet.core.operands import Heads
 
 

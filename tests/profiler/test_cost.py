@@ -128,7 +128,7 @@ def test_every_op_has_a_cost():
 
 @pytest.mark.parametrize("name", ["bert", "modernbert", "decoders/llama"])
 def test_padding_counts_for_nothing(name):
-    function = wn.load(FOLDER / name, "cpu")._engine._pipeline._function
+    function = wn.load(FOLDER / name, "cpu")._encoder._pipeline._function
 
     def count(padded):
         capacity, array = pack(np.arange(2, 21), [3, 7, 9], padded=padded)

@@ -18,7 +18,7 @@ from warpnet.core.tap import OPEN
 from warpnet.profiler import Ceilings
 from warpnet.profiler.cost import Cost
 from warpnet.profiler.measure import judge
-from warpnet.tasks import threads
+from warpnet.tasks.encode import threads
 
 X = wn.tensor(np.ones((4, 8), np.float32), device="cpu")
 SAMPLED = {"max_new_tokens": 9, "temperature": 1, "seed": 3, "repetition_penalty": 1.3, "ignore_eos": True}

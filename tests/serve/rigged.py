@@ -18,7 +18,7 @@ from warpnet.backends.cuda.backend import CudaBackend
 from warpnet.cli import main
 from warpnet.engine import Engine
 from warpnet.errors import DeviceError
-from warpnet.tasks.text import TextEngine
+from warpnet.tasks.encode.texts import TextEncoder
 
 
 class Twin(CpuBackend):
@@ -61,7 +61,7 @@ def report_a_card():
 
 if __name__ == "__main__":
     rigs, gate, *arguments = sys.argv[1:]
-    hold(TextEngine, "run", gate, 0)
+    hold(TextEncoder, "run", gate, 0)
     hold(Engine, "_start", gate, 0.01)
     if "emulated" in rigs or "twin" in rigs:
         probe._opened[0] = Twin() if "twin" in rigs else CudaBackend(EmulatedDevice(), 132, hopper=True)

@@ -215,8 +215,8 @@ def test_is_freed_without_the_garbage_collector(load, device, base, inputs):
     try:
         model = load(device, base=base)
         model.classify(inputs[:1000] if device == "cpu" else inputs)
-        parts = [weakref.ref(part) for part in (model, model._engine, model._engine._pipeline)]
-        head = weakref.ref(model._engine._pipeline._runner)
+        parts = [weakref.ref(part) for part in (model, model._encoder, model._encoder._pipeline)]
+        head = weakref.ref(model._encoder._pipeline._runner)
         del model
         assert not any(part() for part in [*parts, head])
     finally:

@@ -13,7 +13,7 @@ from warpnet.backends.cpu.replay import Replay
 from warpnet.core.dtypes import Array
 from warpnet.profiler.timing import Timing, sample
 from warpnet.profiler.workloads import Workload
-from warpnet.tasks.threads import BLAS
+from warpnet.tasks.encode.threads import BLAS
 
 
 class CpuTimer:

@@ -14,8 +14,8 @@ from warpnet.serve.body import Body
 from warpnet.serve.exchange import Exchange, event, to_json
 from warpnet.serve.refusals import invalid
 from warpnet.serve.served import Served
+from warpnet.tasks.generate.replies import Reply
 from warpnet.tasks.generation import Generation
-from warpnet.tasks.replies import Reply
 
 # An event holds the GIL, which the engine needs, for about 50 µs, and a GPU writes tens of thousands of pieces a
 # second. So a stream joins its pieces for a while, and for longer when there are many streams.

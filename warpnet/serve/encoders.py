@@ -14,7 +14,7 @@ from warpnet.serve.body import Body, shown
 from warpnet.serve.exchange import Exchange, to_json
 from warpnet.serve.instance import Instance
 from warpnet.serve.refusals import Refusal, invalid
-from warpnet.tasks import scores
+from warpnet.tasks.encode import scores
 
 _QUICK_NUMBERS = 1 << 14  # more than this are written out in a thread
 

@@ -10,7 +10,7 @@ import pynvml
 
 from warpnet.backends.cuda import probe
 from warpnet.errors import DeviceError
-from warpnet.tasks.threads import cores
+from warpnet.tasks.encode.threads import cores
 
 
 def devices() -> list[str]:

@@ -9,10 +9,11 @@ import numpy as np
 from warpnet.engine import Counters
 from warpnet.errors import InputError
 from warpnet.serve.batcher import Batcher, Rows
-from warpnet.tasks import Model, scores
-from warpnet.tasks.generator import Generator
+from warpnet.tasks import Model
+from warpnet.tasks.encode import scores
+from warpnet.tasks.encode.texts import TextEncoder
+from warpnet.tasks.generate.generator import Generator
 from warpnet.tasks.model import load_again, parts_of
-from warpnet.tasks.text import TextEngine
 
 _GPU_INPUTS, _CPU_INPUTS = 1024, 64  # in one run: enough to fill the device, and few enough to keep turns short
 
@@ -72,13 +73,13 @@ class Instance:
 
     def _compute(self, key: tuple[str, bool], inputs: list[Any]) -> Rows:
         (output, are_ids), model = key, self.model
-        engine, request = self._parts.engine, self._parts.requests[output]
-        result, cut = engine.run(inputs, request), [False] * len(inputs)
-        if are_ids or not isinstance(engine, TextEngine):
+        encoder, request = self._parts.encoder, self._parts.requests[output]
+        result, cut = encoder.run(inputs, request), [False] * len(inputs)
+        if are_ids or not isinstance(encoder, TextEncoder):
             return Rows(result.rows, [len(item) if are_ids else model.max_length for item in inputs], cut)
         full = [index for index, length in enumerate(result.lengths) if length == model.max_length]
         if len(full) > result.cut:  # some fit exactly
-            full = [index for index in full if result.cut and _is_cut(engine, request.prompt, inputs[index])]
+            full = [index for index in full if result.cut and _is_cut(encoder, request.prompt, inputs[index])]
         for index in full:
             cut[index] = True
         return Rows(result.rows, result.lengths, cut)
@@ -93,7 +94,7 @@ class Instance:
                 self._compute((output, True), [np.zeros((8, 8, 3), np.uint8) if model.takes_images else [0]])
 
 
-def _is_cut(engine: TextEngine, prompt: str, text: str | tuple[str, str]) -> bool:
-    assert engine.tokenizer
+def _is_cut(encoder: TextEncoder, prompt: str, text: str | tuple[str, str]) -> bool:
+    assert encoder.tokenizer
     prompted = prompt + text if isinstance(text, str) else (prompt + text[0], text[1])
-    return bool(engine.tokenizer.encode([prompted], engine.max_length).cut)
+    return bool(encoder.tokenizer.encode([prompted], encoder.max_length).cut)

@@ -21,19 +21,19 @@ from warpnet.core.ops import Softmax
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, InputTypeError, UnsupportedError
 from warpnet.models import DecoderNetwork, ImageNetwork, check_supported, default_dtype, load_network
-from warpnet.tasks import scores
 from warpnet.tasks.arguments import count, flag
-from warpnet.tasks.engine import Request, Result, collection
+from warpnet.tasks.encode import scores
+from warpnet.tasks.encode.images import ImageEncoder
+from warpnet.tasks.encode.pooling import load_pooler
+from warpnet.tasks.encode.request import Request, Result, collection
+from warpnet.tasks.encode.texts import TextEncoder
 from warpnet.tasks.faults import TruncationWarning, blame
-from warpnet.tasks.generating import Generating
-from warpnet.tasks.images import ImageEngine
+from warpnet.tasks.generate.methods import Generating
 from warpnet.tasks.layout import Layout, Prompts, optional_config
-from warpnet.tasks.pooling import load_pooler
-from warpnet.tasks.text import TextEngine
-from warpnet.tasks.vocabulary import load_tokenizer
+from warpnet.tasks.text.vocabulary import load_tokenizer
 
 if TYPE_CHECKING:
-    from warpnet.tasks.generator import Generator
+    from warpnet.tasks.generate.generator import Generator
 
 # sentence-transformers lets users leave out these owners.
 _OWNERS = {
@@ -111,15 +111,15 @@ class Model(Generating):
         if self._labels:
             logits = outputs["logits"]
             outputs["probabilities"] = lambda *hidden: Softmax(logits(*hidden)).run()
-        self._engine = (
-            ImageEngine(layout, network, outputs, backend, self._dtype)
+        self._encoder = (
+            ImageEncoder(layout, network, outputs, backend, self._dtype)
             if isinstance(network, ImageNetwork)
-            else TextEngine(layout, network, outputs, backend, self._dtype)
+            else TextEncoder(layout, network, outputs, backend, self._dtype)
         )
-        if isinstance(self._engine, TextEngine) and isinstance(network, DecoderNetwork) and network.has_head:
-            from warpnet.tasks.generator import Generator  # which an encoder should not wait for
+        if isinstance(self._encoder, TextEncoder) and isinstance(network, DecoderNetwork) and network.has_head:
+            from warpnet.tasks.generate.generator import Generator  # which an encoder should not wait for
 
-            self._generator = Generator(layout.transformer, network, self._engine.tokenizer, backend, self._dtype)
+            self._generator = Generator(layout.transformer, network, self._encoder.tokenizer, backend, self._dtype)
         self._plain_embedding = self._embedding_request(pooler.normalizes, None, None, None, None)
 
     @property
@@ -150,12 +150,12 @@ class Model(Generating):
     @property
     def max_length(self) -> int:
         """The most tokens that a text keeps by default, special ones included; or the tokens of an image."""
-        return self._engine.max_length
+        return self._encoder.max_length
 
     @property
     def context_length(self) -> int:
         """The most tokens in one sequence: a prompt with its reply, or an input with the largest `max_length`."""
-        return self._engine.positions if isinstance(self._engine, TextEngine) else self._engine.max_length
+        return self._encoder.positions if isinstance(self._encoder, TextEncoder) else self._encoder.max_length
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -170,7 +170,7 @@ class Model(Generating):
     @property
     def takes_images(self) -> bool:
         """Whether inputs are images rather than texts."""
-        return isinstance(self._engine, ImageEngine)
+        return isinstance(self._encoder, ImageEncoder)
 
     def forward(self, token_ids: Any) -> Tensor:
         """The last hidden states `[length, hidden]` of one sequence of token ids, or of one text.
@@ -178,7 +178,7 @@ class Model(Generating):
         A model that can generate gives float32 logits `[length, vocab]` instead.
         An image model takes normalised float pixels `[channels, height, width]` or an image, or a batch of either.
         """
-        hidden, cut = self._engine.forward(token_ids)
+        hidden, cut = self._encoder.forward(token_ids)
         if cut:
             warnings.warn(TruncationWarning(cut, self.max_length), stacklevel=2)
         return hidden
@@ -282,7 +282,7 @@ class Model(Generating):
     def _run(self, inputs: Any, request: Request) -> Result:
         if request.progress is not None:
             flag("progress", request.progress)
-        result = self._engine.run(inputs, request)
+        result = self._encoder.run(inputs, request)
         if result.cut:
             warnings.warn(TruncationWarning(result.cut, request.max_length or self.max_length), stacklevel=3)
         return result
@@ -310,13 +310,13 @@ class Model(Generating):
             return None
         if self.takes_images:
             raise InputError("max_length applies to texts, and this model takes images")
-        return count("max_length", max_length, self._engine.positions)
+        return count("max_length", max_length, self._encoder.positions)
 
 
 class Parts(NamedTuple):
     """What a server needs of a model, to batch requests itself. It is not public."""
 
-    engine: TextEngine | ImageEngine
+    encoder: TextEncoder | ImageEncoder
     requests: dict[str, Request]
     """The default ones for "vectors" and "logits", where the model gives them."""
     width: int
@@ -330,7 +330,7 @@ def parts_of(model: Model) -> Parts:
     requests = {} if model._pooler.gives_scores else {"vectors": model._plain_embedding._replace(progress=False)}
     if model.labels:
         requests["logits"] = model._logits_request("classify", False, None)
-    return Parts(model._engine, requests, model._pooler.width, model._layout, model._generator)
+    return Parts(model._encoder, requests, model._pooler.width, model._layout, model._generator)
 
 
 def load_again(model: Model, device: str) -> Model:
@@ -345,7 +345,7 @@ def _with_owner(name: str | os.PathLike[str]) -> str | os.PathLike[str]:
 
 
 def _passages(layout: Layout) -> list[list[int]]:
-    from warpnet.tasks.passages import PASSAGES
+    from warpnet.quantize.passages import PASSAGES
 
     settings = optional_config(layout.transformer, "tokenizer_config.json")
     tokenizer = load_tokenizer(layout.transformer, settings, lowercase=layout.settings.flag("do_lower_case", False))

@@ -2,7 +2,7 @@
 
 The formula knows waves, tensor cores, L2 and memory. It knows only roughly how the hardware merges the requests of
 nearby SMs and places clusters, which often decides between two plans; one hidden layer learns that.
-`python -m benchmarks.fit` fits both to timings and writes gemm_cost.json.
+`python -m tuning.fit` fits both to timings and writes gemm_cost.json.
 """
 
 import json

@@ -1,0 +1,1 @@
+"""What every benchmark shares: cases, workers, clocks, shapes and stored results."""

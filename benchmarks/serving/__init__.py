@@ -1,0 +1,1 @@
+"""A server on loopback, its models and its load."""

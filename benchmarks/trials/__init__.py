@@ -1,0 +1,1 @@
+"""Measurements that run in a fresh process."""

@@ -1,0 +1,1 @@
+"""Quantises a decoder as it loads."""

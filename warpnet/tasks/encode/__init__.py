@@ -1,0 +1,1 @@
+"""Texts or images to vectors, scores and labels: one forward pass for each batch."""

@@ -1,0 +1,121 @@
+"""Keeps a device fed: the next batch starts before the last one is read."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Hashable, Iterator
+from contextlib import closing, contextmanager
+from itertools import chain, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from warpnet.core.backend import Backend, Pending
+from warpnet.core.dtypes import Array
+from warpnet.core.tap import TAP
+from warpnet.core.tensor import Tensor
+from warpnet.tasks.encode import threads
+from warpnet.tasks.faults import require_finite
+
+_GPU_TOKENS = 16384
+_CPU_TOKENS = 1024  # on MiniLM, 9% faster than 512; 2048 gains 2% more for twice the memory
+_CPU_WORKERS = 8  # each holds a batch's activations, and they all share the GIL
+_QUIET_SECONDS = 1.0  # a job that ends sooner shows no progress bar unless one is asked for
+
+
+class Job(NamedTuple):
+    """One batch for a runner, and the indices of the inputs in it."""
+
+    indices: Array
+    settings: Hashable
+    array: Array
+
+
+class Pipeline:
+    """Runs batches through one function on one device. `dtype` is the one that the function computes in."""
+
+    def __init__(self, backend: Backend, function: Callable[..., Tensor], dtype: str) -> None:
+        self._runner, self._dtype, self._on_gpu = backend.runner(function), dtype, backend.replays_graphs
+        self._backend, self._function = backend, function
+        self.budget = _GPU_TOKENS if self._on_gpu else _CPU_TOKENS
+        """The most tokens in a batch of several inputs."""
+
+    def run(self, settings: Hashable, array: Array, count: int, rows_each: int = 1) -> Array:
+        """The output of one batch of `count` inputs."""
+        rows = self._start(settings, array, count, count * rows_each).result()
+        require_finite(rows, self._dtype, range(count))
+        return rows
+
+    def gather(self, jobs: Generator[Job, None, None], count: int, width: int, progress: bool | None) -> Array:
+        """One row for each of the `count` inputs in `jobs`, in input order."""
+        out = np.empty((count, width), np.float32)
+        results = self._overlapped(jobs) if self._on_gpu else self._side_by_side(jobs)
+        with closing(jobs), closing(results), _progress_bar(count, progress) as advance:
+            for indices, rows in results:
+                require_finite(rows, self._dtype, indices)
+                out[indices] = rows
+                advance(len(indices))
+        return out
+
+    def _submit(self, job: Job) -> tuple[Array, Pending]:
+        return job.indices, self._start(job.settings, job.array, len(job.indices), len(job.indices))
+
+    def _start(self, settings: Hashable, array: Array, count: int, rows: int) -> Pending:
+        if (tap := TAP.get()) is None:
+            return self._runner.submit(settings, array, rows=rows)
+        with tap.batch(self._backend, self._function, settings, array, count):
+            return self._runner.submit(settings, array, rows=rows)
+
+    def _overlapped(self, jobs: Iterator[Job]) -> Generator[tuple[Array, Array], None, None]:
+        """Both of a GPU's lanes stay busy while this thread stores one result and packs the next batch."""
+        running: deque[tuple[Array, Pending]] = deque()
+        for job in jobs:
+            finished = _finish(*running.popleft()) if len(running) == 2 else None
+            running.append(self._submit(job))
+            if finished:
+                yield finished
+        while running:
+            yield _finish(*running.popleft())
+
+    def _side_by_side(self, jobs: Iterator[Job]) -> Generator[tuple[Array, Array], None, None]:
+        """A batch for each core. BLAS's own threads would leave all but one idle outside the matrix products."""
+
+        def compute(job: Job) -> tuple[Array, Array]:
+            return _finish(*self._submit(job))
+
+        workers = min(threads.BLAS.threads(), _CPU_WORKERS)
+        first = list(islice(jobs, workers))
+        if len(first) <= max(1, workers // 4):
+            yield from map(compute, chain(first, jobs))
+        else:
+            with threads.BLAS.single_threaded():
+                yield from threads.ahead(compute, chain(first, jobs), workers, depth=2 * workers)
+
+
+def _finish(indices: Array, pending: Pending) -> tuple[Array, Array]:
+    return indices, pending.result()
+
+
+@contextmanager
+def _progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with each count of finished inputs."""
+    on_terminal = wanted is None and sys.stderr is not None and sys.stderr.isatty()
+    due = 0 if wanted else time.monotonic() + _QUIET_SECONDS if on_terminal else float("inf")
+    bar, done = None, 0
+
+    def advance(count: int) -> None:
+        nonlocal bar, done
+        done += count
+        if bar is not None:
+            bar.update(count)
+        elif time.monotonic() >= due:
+            from tqdm import tqdm
+
+            bar = tqdm(total=total, initial=done, unit=" inputs", leave=bool(wanted))
+
+    try:
+        advance(0)
+        yield advance
+    finally:
+        if bar is not None:
+            bar.close()

@@ -1,0 +1,174 @@
+"""Runs a decoder on texts, chat messages or token ids."""
+
+import numbers
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from queue import SimpleQueue
+from typing import Any
+
+from warpnet.checkpoint import Checkpoint
+from warpnet.core.backend import Backend
+from warpnet.engine import Counters, Engine
+from warpnet.errors import InputError, InputTypeError, NumericError, OutOfMemoryError
+from warpnet.models import DecoderNetwork
+from warpnet.tasks.encode.request import collection
+from warpnet.tasks.faults import blame
+from warpnet.tasks.generate.options import Choices, Defaults
+from warpnet.tasks.generate.replies import Reply, Stream
+from warpnet.tasks.generation import Generation
+from warpnet.tasks.text.chat import ChatTemplate
+from warpnet.tasks.text.detokenizer import Detokenizer
+from warpnet.tasks.text.token_ids import read_ids
+from warpnet.tasks.text.tokenizer import Tokenizer
+from warpnet.tasks.text.vocabulary import no_tokenizer
+
+_PROMPT = "a text, a sequence of token ids or a list of chat messages"
+
+
+class Generator:
+    """A decoder with its tokenizer, template and defaults. The engine starts at first use, and closes when this goes.
+
+    A server needs no thread for each request: it calls `prepare`, which raises for bad input, then `submit`, and
+    perhaps `cancel`. None of them waits for the model.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, network: DecoderNetwork, tokenizer: Tokenizer | None, backend: Backend, dtype: str
+    ) -> None:
+        self._checkpoint, self._network, self._tokenizer = checkpoint, network, tokenizer
+        self._backend, self._dtype = backend, dtype
+        self.defaults, self.template = Defaults(checkpoint, network.vocab_size), ChatTemplate(checkpoint)
+        end = self.template.special_tokens.get("eos_token")
+        end_id = tokenizer.token_id(end) if tokenizer and end else None
+        self._chat_end_ids = self.defaults.end_ids | (set() if end_id is None else {end_id})
+        self._engine: Engine | None = None
+        self._starting = threading.Lock()
+
+    def prepare(
+        self,
+        prompt: Any,
+        choices: Choices,
+        on_done: Callable[[Reply], object],
+        on_text: Callable[[str], object] | None = None,
+        index: int = 0,
+    ) -> Reply:
+        """Check and tokenise input `index`. `choices` come from `defaults.choose`; `Reply` describes the callbacks."""
+        started, context = time.perf_counter(), self._network.max_tokens
+        if on_text or choices.stop:
+            self.require_tokenizer()
+        ids, is_chat = self._read(prompt, choices.template_variables, index)
+        if not ids:
+            raise blame(InputError, index, "has no tokens; give the model something to continue")
+        if len(ids) >= context:
+            reason = f"has {len(ids):,} tokens, but the model's context is {context:,}, reply included; shorten it"
+            raise blame(InputError, index, reason)
+        end_ids = self._chat_end_ids if is_chat else self.defaults.end_ids
+        detokenizer = self._detokenizer
+        return Reply(
+            ids,
+            min(self.defaults.most_tokens(choices, len(ids)), context),
+            choices.fresh_sampling(),
+            self._stop_ids(choices.stop) | (frozenset() if choices.ignore_eos else end_ids),
+            detokenizer=detokenizer,
+            continues_text=not is_chat and detokenizer is not None and bool(detokenizer.decode(ids[-8:], True)),
+            stop=choices.stop,
+            on_text=on_text,
+            on_done=on_done,
+            started=started,
+        )
+
+    def submit(self, replies: Sequence[Reply]) -> None:
+        """Start prepared replies. Each is submitted once."""
+        self._start().submit([reply.request for reply in replies])
+
+    def cancel(self, replies: Sequence[Reply]) -> None:
+        """End those of the replies that have not ended, and free their pages."""
+        if self._engine is not None:
+            self._engine.cancel([reply.request for reply in replies])
+
+    def require_tokenizer(self) -> Tokenizer:
+        """The tokenizer, or an error that names its files."""
+        if self._tokenizer is None:
+            raise no_tokenizer(self._checkpoint)
+        return self._tokenizer
+
+    def counters(self) -> Counters:
+        """What the engine holds and has done."""
+        return Counters() if self._engine is None else self._engine.counters()
+
+    def generate(self, prompts: Any, options: Mapping[str, Any]) -> list[Generation]:
+        """The reply to each prompt. The caller sleeps until one is finished, and so leaves the GIL to the engine."""
+        choices, done = self.defaults.choose(options), SimpleQueue[Reply]()
+        items = collection(prompts, f"a list of prompts, each {_PROMPT}")
+        replies = {self.prepare(prompt, choices, done.put, None, index): index for index, prompt in enumerate(items)}
+        results: dict[int, Generation] = {}
+        try:
+            self.submit(list(replies))
+            for _ in replies:
+                reply = done.get()
+                error = reply.request.error
+                if isinstance(error, NumericError | OutOfMemoryError):
+                    raise blame(type(error), replies[reply], f"could not be continued: {error}") from error
+                results[replies[reply]] = reply.result()
+        except BaseException:
+            self.cancel(list(replies))
+            raise
+        return [results[index] for index in range(len(replies))]
+
+    def stream(self, prompt: Any, options: Mapping[str, Any]) -> Stream:
+        """The reply to one prompt, piece by piece."""
+        pieces = SimpleQueue[str | Reply]()
+        reply = self.prepare(prompt, self.defaults.choose(options), pieces.put, pieces.put)
+        stream = Stream(self, self._start(), reply, pieces)
+        self.submit([reply])
+        return stream
+
+    @cached_property
+    def _detokenizer(self) -> Detokenizer | None:
+        return Detokenizer(self._tokenizer, self._network.vocab_size) if self._tokenizer else None
+
+    def _stop_ids(self, stops: Sequence[str]) -> frozenset[int]:
+        """The stop strings that are special tokens, which a reply's text never shows."""
+        tokenizer, detokenizer = self._tokenizer, self._detokenizer
+        if not (stops and tokenizer and detokenizer):
+            return frozenset()
+        ids = map(tokenizer.token_id, stops)
+        return frozenset(token for token in ids if token is not None and not detokenizer.decode([token], True))
+
+    def _start(self) -> Engine:
+        with self._starting:
+            if self._engine is None:
+                engine = Engine(self._network, self._backend, self._dtype)
+                weakref.finalize(self, engine.close)
+                self._engine = engine
+            return self._engine
+
+    def _read(self, prompt: Any, variables: Mapping[str, Any], index: int) -> tuple[list[int], bool]:
+        """A prompt's token ids, and whether it is a chat. A template writes its own special tokens."""
+        if isinstance(prompt, str):
+            return self._encode(prompt, index, special_tokens=True), False
+        try:
+            items = collection(prompt, _PROMPT)
+        except InputTypeError:
+            raise blame(InputTypeError, index, f"is {prompt!r:.60}, not {_PROMPT}") from None
+        if not len(items):
+            return [], False
+        if isinstance(items, list) and isinstance(items[0], Mapping):
+            return self._encode(self.template.render(items, variables, index), index, special_tokens=False), True
+        if not isinstance(items[0], numbers.Number):
+            raise blame(InputTypeError, index, f"is {prompt!r:.60}, not {_PROMPT}; generate_batch takes several")
+        try:
+            ids: list[int] = read_ids([items], self._network.vocab_size, len(items))[0].tolist()
+        except InputError as error:
+            raise blame(type(error), index, vars(error)["reason"]) from None
+        return ids, False
+
+    def _encode(self, text: str, index: int, *, special_tokens: bool) -> list[int]:
+        ids = self.require_tokenizer().ids(text, special_tokens=special_tokens, index=index)
+        if (largest := max(ids, default=0)) >= (size := self._network.vocab_size):
+            reason = f"has token id {largest}, outside the model's 0 to {size - 1}"
+            raise blame(InputError, index, f"{reason}; the tokenizer has tokens that the weights lack")
+        return ids

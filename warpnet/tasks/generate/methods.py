@@ -1,0 +1,53 @@
+"""The part of `Model` that generates. It imports none of what that takes, which an encoder should not wait for."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from warpnet.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from warpnet.tasks.generate.generator import Generator
+    from warpnet.tasks.generate.replies import Stream
+    from warpnet.tasks.generation import Generation, Options
+
+
+class Generating:
+    """The methods of a model that has a language-model head."""
+
+    _generator: Generator | None = None
+
+    @property
+    def can_generate(self) -> bool:
+        """Whether the model is a decoder with a language-model head."""
+        return self._generator is not None
+
+    @property
+    def can_chat(self) -> bool:
+        """Whether the model can generate and has a chat template, so that a prompt may be messages."""
+        return self._generator is not None and self._generator.template.exists
+
+    def generate(self, prompt: Any, **options: Unpack[Options]) -> Generation:
+        """Continue a text or a sequence of token ids, or answer chat messages.
+
+        The options are `max_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`, `repetition_penalty`,
+        `stop`, `seed`, `ignore_eos` and `template_variables`. `None` means what generation_config.json says.
+        """
+        return self._require_generator().generate([prompt], options)[0]
+
+    def generate_batch(self, prompts: Any, **options: Unpack[Options]) -> list[Generation]:
+        """What `generate` gives for each of the prompts, computed together."""
+        return self._require_generator().generate(prompts, options)
+
+    def stream(self, prompt: Any, **options: Unpack[Options]) -> Stream:
+        """An iterator over the pieces of `generate`'s text as they come. Closing or dropping it ends the work."""
+        return self._require_generator().stream(prompt, options)
+
+    def _require_generator(self) -> Generator:
+        if self._generator is None:
+            raise UnsupportedError(
+                f"{self!r} has no language-model head, so it cannot generate; load a decoder such as Llama"
+            )
+        return self._generator

@@ -1,0 +1,140 @@
+"""A reply while it is being written, and the iterator over one."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+from warpnet.engine import Engine, Request
+from warpnet.errors import WarpNetError
+from warpnet.tasks.generation import Generation
+from warpnet.tasks.text.detokenizer import Detokenizer, IncrementalDetokenizer, StopFilter
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+    from warpnet.core.step import Sampling
+    from warpnet.tasks.generate.generator import Generator
+
+
+class Reply:
+    """A checked prompt on its way through the engine.
+
+    The callbacks run in the engine's thread, between steps, so they must only hand things over. `on_text` gets each
+    piece of the text. `on_done` then gets the reply, once, however it ended.
+    """
+
+    def __init__(
+        self,
+        prompt_ids: list[int],
+        limit: int,
+        sampling: Sampling,
+        end_ids: frozenset[int],
+        *,
+        detokenizer: Detokenizer | None,
+        continues_text: bool,
+        stop: tuple[str, ...],
+        on_text: Callable[[str], object] | None,
+        on_done: Callable[[Reply], object],
+        started: float,
+    ) -> None:
+        self.prompt_ids = prompt_ids
+        self._detokenizer, self._within, self._started, self._ended = detokenizer, continues_text, started, started
+        self._on_text, self._on_done = on_text, on_done
+        self._writer = (
+            IncrementalDetokenizer(detokenizer, continues_text) if detokenizer and (on_text or stop) else None
+        )
+        self._filter = StopFilter(stop) if stop else None
+        self._pieces: list[str] = []
+        self.request = Request(
+            prompt_ids.copy(), limit, sampling, end_ids, self._end, self._add if self._writer else None
+        )
+
+    def result(self) -> Generation:
+        """After `on_done`: the finished reply, or else its error is raised."""
+        request = self.request
+        if request.error is not None:
+            raise request.error
+        if request.reason == "cancelled":
+            raise WarpNetError("the reply was cancelled before it was finished")
+        new = request.tokens[len(self.prompt_ids) :]
+        text = "".join(self._pieces)
+        if self._detokenizer and not self._writer:
+            text = self._detokenizer.text(new[:-1] if new[-1] in request.end_ids else new, self._within)
+        times = request.first_token_at - self._started, self._ended - self._started
+        return Generation(text, new, self.prompt_ids, request.reason, request.reused or 0, *times)
+
+    def _add(self, token: int) -> bool:
+        assert self._writer
+        piece, stops = self._writer.add(token), self._filter
+        if stops:
+            piece = stops.add(piece)
+        self._emit(piece)
+        return stops is not None and stops.stopped
+
+    def _emit(self, piece: str) -> None:
+        if piece:
+            self._pieces.append(piece)
+            if self._on_text:
+                self._on_text(piece)
+
+    def _end(self, request: Request) -> None:
+        self._ended, stops = time.perf_counter(), self._filter
+        try:
+            if self._writer and request.reason in ("stop", "length") and not (stops and stops.stopped):
+                piece = self._writer.finish()
+                if stops:
+                    piece = stops.add(piece) + stops.held
+                    request.reason = "stop" if stops.stopped else request.reason
+                self._emit(piece)
+        except Exception as error:
+            request.reason, request.error = "error", error
+        request.on_token, request.on_end = None, id  # else the two would hold each other until a collection
+        self._on_done(self)
+
+
+class Stream:
+    """The pieces of one reply's text. The model works ahead of the reader until the reply ends or this is closed."""
+
+    generation: Generation | None = None
+    """The whole reply, once the last piece has been read."""
+
+    def __init__(self, owner: Generator, engine: Engine, reply: Reply, pieces: SimpleQueue[str | Reply]) -> None:
+        self._reply, self._pieces = reply, pieces
+        self._open: tuple[Generator, Engine] | None = owner, engine  # the engine closes when its owner goes
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        if self._open is None:
+            raise StopIteration
+        try:
+            self._open[1].require_same_process()
+            piece = self._pieces.get()
+        except BaseException:
+            self.close()
+            raise
+        if isinstance(piece, str):
+            return piece
+        closed, self._open = self._open is None, None
+        if closed:  # by another thread, while this one waited
+            raise StopIteration
+        self.generation = piece.result()
+        raise StopIteration
+
+    def close(self) -> None:
+        """End the reply here, and free its pages."""
+        was, self._open = self._open, None
+        if was is not None:
+            was[1].cancel([self._reply.request])
+
+    __del__ = close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

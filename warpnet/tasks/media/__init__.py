@@ -1,0 +1,1 @@
+"""Image files and arrays to what a network reads."""
