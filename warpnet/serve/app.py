@@ -9,30 +9,32 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from warpnet.errors import WarpNetError
-from warpnet.serve import decoders, encoders
-from warpnet.serve.dashboard import Dashboard, describe, json_response
-from warpnet.serve.exchange import ClientLeft, Endpoint, Handler, Site, to_json
-from warpnet.serve.guard import Guard
-from warpnet.serve.monitor import Monitor
-from warpnet.serve.records import ABANDONED
-from warpnet.serve.refusals import Refusal, refusal_for
+from warpnet.serve.api import completions, encoders
+from warpnet.serve.dashboard.monitor import Monitor
+from warpnet.serve.dashboard.routes import Dashboard, describe, json_response
+from warpnet.serve.errors import ApiError, to_api_error
+from warpnet.serve.http.access import AccessControl
+from warpnet.serve.http.endpoint import AppState, ClientDisconnect, Endpoint, Handler, to_json
+from warpnet.serve.metrics import CLIENT_CLOSED
 
 _HANDLERS: dict[str, Handler] = {
     "/v1/embeddings": encoders.embeddings,
-    "/v1/chat/completions": partial(decoders.complete, chat=True),
-    "/v1/completions": partial(decoders.complete, chat=False),
+    "/v1/chat/completions": partial(completions.complete, chat=True),
+    "/v1/completions": partial(completions.complete, chat=False),
     "/v1/rerank": encoders.rerank,
     "/v2/rerank": encoders.rerank,
     "/classify": encoders.classify,
 }
 
 
-def make_app(site: Site, monitor: Monitor) -> ASGIApp:
+def make_app(state: AppState, monitor: Monitor) -> ASGIApp:
     """The whole server but for its socket."""
-    dashboard = Dashboard(site, monitor)
+    dashboard = Dashboard(state, monitor)
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.router.routes += [Route(path, Endpoint(site, path, work), methods=["POST"]) for path, work in _HANDLERS.items()]
-    for kind in (HTTPException, WarpNetError, ClientLeft):
+    app.router.routes += [
+        Route(path, Endpoint(state, path, work), methods=["POST"]) for path, work in _HANDLERS.items()
+    ]
+    for kind in (HTTPException, WarpNetError, ClientDisconnect):
         app.add_exception_handler(kind, _explain)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
@@ -41,31 +43,31 @@ def make_app(site: Site, monitor: Monitor) -> ASGIApp:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": list(map(describe, site.models.values()))})
+        return json_response({"object": "list", "data": list(map(describe, state.models.values()))})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response(describe(site.find(name)))
+        return json_response(describe(state.find(name)))
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(site.records.registry), headers={"content-type": CONTENT_TYPE_LATEST})
+        return Response(generate_latest(state.metrics.registry), headers={"content-type": CONTENT_TYPE_LATEST})
 
     app.add_api_route("/", dashboard.page, methods=["GET", "HEAD"])
     app.add_api_websocket_route("/dashboard/feed", dashboard.feed)
     app.add_api_route("/dashboard/move", dashboard.move, methods=["POST"])
     app.add_api_route("/dashboard/profile", dashboard.profile, methods=["POST"])
     app.add_api_route("/dashboard/log-text", dashboard.log_text, methods=["POST"])
-    return Guard(app, site)
+    return AccessControl(app, state)
 
 
 async def _explain(request: Request, error: Exception) -> Response:
-    if isinstance(error, ClientLeft):
-        return Response(status_code=ABANDONED)
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=CLIENT_CLOSED)
     if isinstance(error, HTTPException):
         message = f"there is no {request.method} {request.scope['path']:.100}; POST goes to {', '.join(_HANDLERS)}"
-        refusal, headers = Refusal(error.status_code, "unknown_route", message), error.headers
+        refusal, headers = ApiError(error.status_code, "unknown_route", message), error.headers
     else:
-        refusal = refusal_for(error)
+        refusal = to_api_error(error)
         headers = {name.decode(): value.decode() for name, value in refusal.headers}
     return Response(to_json(refusal.body), refusal.status, headers, "application/json")

@@ -13,12 +13,12 @@ import uvicorn
 
 from warpnet.errors import InputError, WarpNetWarning
 from warpnet.serve.app import make_app
-from warpnet.serve.exchange import Site
-from warpnet.serve.guard import is_loopback
-from warpnet.serve.instance import Instance
-from warpnet.serve.monitor import Monitor
-from warpnet.serve.records import Records
-from warpnet.serve.served import Served
+from warpnet.serve.dashboard.monitor import Monitor
+from warpnet.serve.http.access import is_loopback
+from warpnet.serve.http.endpoint import AppState
+from warpnet.serve.metrics import Metrics
+from warpnet.serve.runtime.instance import Instance
+from warpnet.serve.runtime.served import ServedModel
 from warpnet.serve.settings import Settings
 from warpnet.tasks import load
 
@@ -52,13 +52,15 @@ def run(sources: Mapping[str, str], device: str, dtype: str | None, quantize: st
         gc.freeze()  # collections then skip the libraries; models come later, since a move must free them
         models = {}
         for name, source in sources.items():
-            models[name] = served = Served(name, Instance(load(source, device, dtype, quantize)), settings.max_queue)
+            models[name] = served = ServedModel(
+                name, Instance(load(source, device, dtype, quantize)), settings.max_queue
+            )
             _say(f"{name} is on {served.instance.model.device}: {', '.join(served.instance.tasks)}")
         sys.setswitchinterval(_SWITCH_SECONDS)
-        site = Site(settings, models, Records(models, settings.log_text))
-        monitor = Monitor(site)
+        state = AppState(settings, models, Metrics(models, settings.log_text))
+        monitor = Monitor(state)
         config = uvicorn.Config(
-            make_app(site, monitor),
+            make_app(state, monitor),
             lifespan="off",
             log_level="warning",
             access_log=False,

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import orjson
 from starlette.types import Receive, Scope, Send
 
-from warpnet.serve.body import Body, shown
-from warpnet.serve.records import ABANDONED, LOG_CHARACTERS, Entry, Records
-from warpnet.serve.refusals import Headers, Refusal, invalid, refusal_for
-from warpnet.serve.served import Served
+from warpnet.serve.api.body import Body, shown
+from warpnet.serve.errors import ApiError, Headers, invalid, to_api_error
+from warpnet.serve.metrics import CLIENT_CLOSED, LOG_CHARACTERS, LogEntry, Metrics
+from warpnet.serve.runtime.served import ServedModel
 from warpnet.serve.settings import Settings
 
 _EVENT_HEADERS = [
@@ -21,22 +21,22 @@ _EVENT_HEADERS = [
 ]
 
 
-class Site(NamedTuple):
+class AppState(NamedTuple):
     """What every request shares."""
 
     settings: Settings
-    models: Mapping[str, Served]
-    records: Records
+    models: Mapping[str, ServedModel]
+    metrics: Metrics
 
-    def find(self, name: str) -> Served:
+    def find(self, name: str) -> ServedModel:
         """A name is only ever looked up among those that the operator gave."""
         if name not in self.models:
             message = f"there is no model {shown(name)} here; choose from {', '.join(self.models)}"
-            raise Refusal(404, "model_not_found", message, "model")
+            raise ApiError(404, "model_not_found", message, "model")
         return self.models[name]
 
 
-class ClientLeft(Exception):
+class ClientDisconnect(Exception):
     """The connection closed before the body was whole."""
 
 
@@ -66,41 +66,41 @@ async def read_body(scope: Scope, receive: Receive, settings: Settings) -> Body:
         try:
             message = await asyncio.wait_for(receive(), deadline - time.monotonic())
         except asyncio.TimeoutError:
-            raise Refusal(408, "body_timeout", f"the body took over {settings.body_timeout} s to arrive") from None
+            raise ApiError(408, "body_timeout", f"the body took over {settings.body_timeout} s to arrive") from None
         if message["type"] == "http.disconnect":
-            raise ClientLeft
+            raise ClientDisconnect
         parts.append(message.get("body", b""))
         read, more = read + len(parts[-1]), message.get("more_body", False)
     if max(size, read) > settings.max_body:
-        raise Refusal(413, "body_too_large", f"the body is over this server's limit of {settings.max_body:,} bytes")
+        raise ApiError(413, "body_too_large", f"the body is over this server's limit of {settings.max_body:,} bytes")
     return Body.parse(b"".join(parts))
 
 
-class Exchange:
+class Call:
     """What a handler gets. It returns the response's JSON, or the last events of a stream that it has begun."""
 
-    def __init__(self, site: Site, entry: Entry, send: Send) -> None:
-        self.site, self.entry, self._send = site, entry, send
+    def __init__(self, state: AppState, entry: LogEntry, send: Send) -> None:
+        self.state, self.entry, self._send = state, entry, send
         self._streaming = False
 
-    def model(self, body: Body, task: str) -> Served:
+    def model(self, body: Body, task: str) -> ServedModel:
         """The model that the body names, or else the only one for `task`."""
         if "model" in body.values:
-            served = self.site.find(body.text("model"))
+            served = self.state.find(body.text("model"))
         else:
-            able = [served for served in self.site.models.values() if task in served.instance.tasks]
+            able = [served for served in self.state.models.values() if task in served.instance.tasks]
             if len(able) != 1:
-                raise invalid("model", f"model is missing; choose from {', '.join(self.site.models)}")
+                raise invalid("model", f"model is missing; choose from {', '.join(self.state.models)}")
             served = able[0]
         self.entry.model = served.name
         if task not in (tasks := served.instance.tasks):
-            raise Refusal(400, "unsupported", f"{served.name} cannot {task}; it can {', '.join(tasks)}", "model")
+            raise ApiError(400, "unsupported", f"{served.name} cannot {task}; it can {', '.join(tasks)}", "model")
         return served
 
     def note(self, inputs: int, sample: object) -> None:
         """Tell the log what was asked."""
         self.entry.inputs = inputs
-        if self.site.records.keeps_text:
+        if self.state.metrics.keeps_text:
             self.entry.text = sample[:LOG_CHARACTERS] if isinstance(sample, str) else shown(sample)
 
     async def begin_stream(self) -> None:
@@ -118,37 +118,37 @@ class Exchange:
         """End the response."""
         await (self.stream(data, more=False) if self._streaming else respond(self._send, data, status, headers))
 
-    async def refuse(self, refusal: Refusal) -> None:
+    async def refuse(self, refusal: ApiError) -> None:
         """End the response with an error, which is an event if a stream has begun."""
         self.entry.status, self.entry.code = refusal.status, refusal.code
         await self.finish((event if self._streaming else to_json)(refusal.body), refusal.status, refusal.headers)
 
 
-Handler = Callable[[Exchange, Body], Awaitable[bytes]]
+Handler = Callable[[Call, Body], Awaitable[bytes]]
 
 
 class Endpoint:
     """A handler as an ASGI application. The handler is cancelled if its client leaves."""
 
-    def __init__(self, site: Site, route: str, handler: Handler) -> None:
-        self._site, self._route, self._handler = site, route, handler
+    def __init__(self, state: AppState, route: str, handler: Handler) -> None:
+        self._state, self._route, self._handler = state, route, handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, entry = time.perf_counter(), Entry(self._route)
-        exchange = Exchange(self._site, entry, send)
+        started, entry = time.perf_counter(), LogEntry(self._route)
+        call = Call(self._state, entry, send)
         try:
-            body = await read_body(scope, receive, self._site.settings)
-            await exchange.finish(await _unless_left(self._handler(exchange, body), receive))
-        except ClientLeft:
-            entry.status, entry.code = ABANDONED, "client_left"
+            body = await read_body(scope, receive, self._state.settings)
+            await call.finish(await _unless_left(self._handler(call, body), receive))
+        except ClientDisconnect:
+            entry.status, entry.code = CLIENT_CLOSED, "client_left"
         except asyncio.CancelledError:  # by uvicorn, which will wait no longer
-            await exchange.refuse(Refusal(503, "stopping", "the server stopped before this request was finished"))
+            await call.refuse(ApiError(503, "stopping", "the server stopped before this request was finished"))
         except Exception as error:
-            await exchange.refuse(refusal_for(error))
+            await call.refuse(to_api_error(error))
             error.__traceback__ = None  # its frames hold it, and the body with it, until a collection
         finally:
             entry.seconds = time.perf_counter() - started
-            self._site.records.add(entry)
+            self._state.metrics.add(entry)
 
 
 async def _unless_left(work: Awaitable[bytes], receive: Receive) -> bytes:
@@ -166,7 +166,7 @@ async def _unless_left(work: Awaitable[bytes], receive: Receive) -> bytes:
         return await work
     except asyncio.CancelledError:
         if left:
-            raise ClientLeft from None
+            raise ClientDisconnect from None
         raise
     finally:
         watcher.cancel()

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from warpnet.serve import prompts
-from warpnet.serve.body import Body
-from warpnet.serve.exchange import Exchange, event, to_json
-from warpnet.serve.refusals import invalid
-from warpnet.serve.served import Served
+from warpnet.serve.api import prompts
+from warpnet.serve.api.body import Body
+from warpnet.serve.errors import invalid
+from warpnet.serve.http.endpoint import Call, event, to_json
+from warpnet.serve.runtime.served import ServedModel
 from warpnet.tasks.generate.replies import Reply
 from warpnet.tasks.generation import Generation
 
@@ -24,7 +24,7 @@ _LEAST_PAUSE, _PAUSE_EACH, _MOST_PAUSE = 0.025, 0.001, 0.1
 _LARGE_BYTES, _SLOW_LANE = 1 << 17, ThreadPoolExecutor(1, "warpnet-large-prompts")
 
 
-class _Mailbox:
+class _OutputQueue:
     """Carries pieces and finished replies from the engine's thread to the event loop."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class _Mailbox:
             self._loop.call_soon_threadsafe(self._ready.set)
 
 
-class _Shape:
+class _Formatter:
     """Writes one response in the form of its route."""
 
     def __init__(self, model: str, *, chat: bool, stream: bool, counts: bool) -> None:
@@ -102,19 +102,19 @@ def _usage(results: Sequence[Generation]) -> dict[str, object]:
     return {**counts, "prompt_tokens_details": cached}
 
 
-async def complete(exchange: Exchange, body: Body, *, chat: bool) -> bytes:
+async def complete(call: Call, body: Body, *, chat: bool) -> bytes:
     """Answer a conversation, or continue each prompt."""
-    served, most = exchange.model(body, "chat" if chat else "generate"), exchange.site.settings.max_inputs
+    served, most = call.model(body, "chat" if chat else "generate"), call.state.settings.max_inputs
     options, stream, extras = prompts.options(body, chat=chat), body.flag("stream"), body.section("stream_options")
     extras.allow(("include_usage",), {"include_obfuscation": [False]})
     counts = extras.flag("include_usage")
     if counts and not stream:
         raise invalid("stream_options", "stream_options applies only when stream is true")
     items = [prompts.messages(body, most)] if chat else body.inputs("prompt", min(most, served.max_queue))
-    exchange.note(len(items), items[0][-1]["content"] if chat else items[0])
-    shape, mailbox = _Shape(served.name, chat=chat, stream=stream, counts=counts), _Mailbox()
+    call.note(len(items), items[0][-1]["content"] if chat else items[0])
+    formatter, outputs = _Formatter(served.name, chat=chat, stream=stream, counts=counts), _OutputQueue()
     with served.admit(len(items)) as instance:
-        generator = instance.speaker()
+        generator = instance.generator()
 
         def prepare() -> list[Reply]:
             choices = generator.defaults.choose(options)
@@ -122,8 +122,8 @@ async def complete(exchange: Exchange, body: Body, *, chat: bool) -> bytes:
                 generator.prepare(
                     item,
                     choices,
-                    partial(mailbox.put_end, index),
-                    partial(mailbox.put_text, index) if stream else None,
+                    partial(outputs.put_end, index),
+                    partial(outputs.put_text, index) if stream else None,
                     index,
                 )
                 for index, item in enumerate(items)
@@ -133,40 +133,40 @@ async def complete(exchange: Exchange, body: Body, *, chat: bool) -> bytes:
         replies = await asyncio.get_running_loop().run_in_executor(threads, prepare)
         generator.submit(replies)
         try:
-            results, last = await _collect(exchange, served, mailbox, len(replies), shape if stream else None)
+            results, last = await _collect(call, served, outputs, len(replies), formatter if stream else None)
         except BaseException:
             generator.cancel(replies)
             raise
         finally:
-            exchange.entry.input_tokens = read = sum(len(reply.prompt_ids) for reply in replies)
-            exchange.entry.output_tokens = sum(len(reply.request.tokens) for reply in replies) - read
-    exchange.entry.first_token_seconds = min(result.first_token_seconds for result in results)
+            call.entry.input_tokens = read = sum(len(reply.prompt_ids) for reply in replies)
+            call.entry.output_tokens = sum(len(reply.request.tokens) for reply in replies) - read
+    call.entry.first_token_seconds = min(result.first_token_seconds for result in results)
     if not stream:
-        return shape.whole(results)
-    await exchange.begin_stream()
-    return last + (shape.totals(results) if counts else b"") + b"data: [DONE]\n\n"
+        return formatter.whole(results)
+    await call.begin_stream()
+    return last + (formatter.totals(results) if counts else b"") + b"data: [DONE]\n\n"
 
 
 async def _collect(
-    exchange: Exchange, served: Served, mailbox: _Mailbox, count: int, shape: _Shape | None
+    call: Call, served: ServedModel, outputs: _OutputQueue, count: int, formatter: _Formatter | None
 ) -> tuple[list[Generation], bytes]:
-    """The replies, streamed in `shape` but for their last events. Until the first piece, an error gets its status."""
+    """The replies, and the events that are still to be sent. With a `formatter`, the earlier events are streamed."""
     results: dict[int, Generation] = {}
-    events, pause = [shape.opening()] if shape else [], 0.0
+    events, pause = [formatter.opening()] if formatter else [], 0.0
     while True:
         texts: dict[int, list[str]] = {}
         ended = []
-        for index, item in await mailbox.take(pause):
+        for index, item in await outputs.take(pause):
             if isinstance(item, str):
                 texts.setdefault(index, []).append(item)
             else:
                 results[index] = item.result()
                 ended.append(index)
-        if shape:
-            events += [shape.piece(index, "".join(pieces)) for index, pieces in texts.items()]
-            events += [shape.piece(index, "", results[index].finish_reason) for index in ended]
+        if formatter:
+            events += [formatter.piece(index, "".join(pieces)) for index, pieces in texts.items()]
+            events += [formatter.piece(index, "", results[index].finish_reason) for index in ended]
         if len(results) == count:
             return [results[index] for index in range(count)], b"".join(events)
-        if shape:
-            await exchange.stream(b"".join(events))
+        if formatter:
+            await call.stream(b"".join(events))
             events, pause = [], min(max(_LEAST_PAUSE, served.held * _PAUSE_EACH), _MOST_PAUSE)

@@ -12,17 +12,17 @@ from fastapi import Request, Response, WebSocket, WebSocketDisconnect
 
 from warpnet import __version__
 from warpnet.errors import WarpNetError
-from warpnet.serve import hardware, profiling
-from warpnet.serve.body import Body
-from warpnet.serve.exchange import Site, read_body, to_json
-from warpnet.serve.monitor import Monitor
-from warpnet.serve.refusals import Refusal
-from warpnet.serve.served import Served
+from warpnet.serve.api.body import Body
+from warpnet.serve.dashboard import hardware, profiling
+from warpnet.serve.dashboard.monitor import Monitor
+from warpnet.serve.errors import ApiError
+from warpnet.serve.http.endpoint import AppState, read_body, to_json
+from warpnet.serve.runtime.served import ServedModel
 
 _SCRIPTS = ("common", "charts", "trial", "kernels", "main")
 
 
-def describe(served: Served) -> dict[str, Any]:
+def describe(served: ServedModel) -> dict[str, Any]:
     """An entry of `/v1/models`."""
     model = served.instance.model
     return {
@@ -40,7 +40,7 @@ def json_response(value: object) -> Response:
 
 def _assemble() -> tuple[str, dict[str, str]]:
     """One file that holds no data, and a policy that runs only its own script and lets it reach only this server."""
-    folder = resources.files("warpnet.serve") / "page"
+    folder = resources.files("warpnet.serve.dashboard") / "page"
     script = "\n".join((folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
     style = (folder / "style.css").read_text("utf-8")
     page = (folder / "index.html").read_text("utf-8").replace("/* style */", style).replace("/* script */", script)
@@ -55,8 +55,8 @@ def _assemble() -> tuple[str, dict[str, str]]:
 class Dashboard:
     """Each public method is a route. The socket only tells; every control is a POST."""
 
-    def __init__(self, site: Site, monitor: Monitor) -> None:
-        self._site, self._monitor, self._started = site, monitor, time.time()
+    def __init__(self, state: AppState, monitor: Monitor) -> None:
+        self._state, self._monitor, self._started = state, monitor, time.time()
         self._page, self._headers = _assemble()
         self._devices = hardware.devices()
         self._profile: dict[str, Any] | None = None
@@ -79,15 +79,15 @@ class Dashboard:
     async def move(self, request: Request) -> Response:
         """Put a model on another device, and answer when it has left the first."""
         body = await self._body(request, "model", "device")
-        served, device = self._site.find(body.text("model")), body.choice("device", tuple(self._devices))
+        served, device = self._state.find(body.text("model")), body.choice("device", tuple(self._devices))
         asyncio.get_running_loop().call_soon(self._monitor.announce)
         try:
             await served.move(device)
-        except Refusal:
+        except ApiError:
             raise
         except WarpNetError as error:
             message = f"{served.name} stays on {served.instance.model.device}: {error}"
-            raise Refusal(422, "cannot_move", message, "device") from None
+            raise ApiError(422, "cannot_move", message, "device") from None
         finally:
             self._monitor.announce()
         return json_response(describe(served))
@@ -95,9 +95,9 @@ class Dashboard:
     async def profile(self, request: Request) -> Response:
         """Profile a model, and show the result on every open page."""
         body = await self._body(request, "model", "batch", "length")
-        served = self._site.find(body.text("model"))
+        served = self._state.find(body.text("model"))
         if self._profiling.locked():
-            raise Refusal(409, "already_profiling", "another profile is being taken; wait for that")
+            raise ApiError(409, "already_profiling", "another profile is being taken; wait for that")
         async with self._profiling:
             with served.admit() as instance:
                 self._profile = await asyncio.to_thread(profiling.measure, instance.model, served.name, body)
@@ -107,31 +107,31 @@ class Dashboard:
     async def log_text(self, request: Request) -> Response:
         """Switch users' text in the log on or off."""
         body = await self._body(request, "enabled")
-        self._site.records.keep_text(body.flag("enabled"))
+        self._state.metrics.keep_text(body.flag("enabled"))
         self._monitor.announce()
-        return json_response({"enabled": self._site.records.keeps_text})
+        return json_response({"enabled": self._state.metrics.keeps_text})
 
     async def _body(self, request: Request, *fields: str) -> Body:
-        body = await read_body(request.scope, request.receive, self._site.settings)
+        body = await read_body(request.scope, request.receive, self._state.settings)
         body.allow(fields)
         return body
 
     async def _tell(self, socket: WebSocket) -> None:
         """A slow reader misses nothing that is still kept, and nothing piles up for it."""
-        site, last_sample, last_entry, last_profile = self._site, 0, 0, None
+        state, last_sample, last_entry, last_profile = self._state, 0, 0, None
         with suppress(WebSocketDisconnect, RuntimeError):
             while True:
                 changed = self._monitor.changed
                 samples = [sample for sample in self._monitor.samples if sample["number"] > last_sample]
-                entries = [entry for entry in site.records.log if entry.number > last_entry]
+                entries = [entry for entry in state.metrics.log if entry.number > last_entry]
                 last_sample = samples[-1]["number"] if samples else last_sample
                 last_entry = entries[-1].number if entries else last_entry
-                state = {
+                message = {
                     **{"version": __version__, "uptime": time.time() - self._started, "devices": self._devices},
-                    **{"models": list(map(describe, site.models.values())), "logs_text": site.records.keeps_text},
+                    **{"models": list(map(describe, state.models.values())), "logs_text": state.metrics.keeps_text},
                     **{"samples": samples, "entries": entries},
                     "profile": None if self._profile is last_profile else self._profile,
                 }
                 last_profile = self._profile
-                await socket.send_text(to_json(state).decode())
+                await socket.send_text(to_json(message).decode())
                 await changed.wait()

@@ -8,9 +8,9 @@ import re
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from warpnet.serve.exchange import Site, respond, to_json
-from warpnet.serve.records import Entry
-from warpnet.serve.refusals import Refusal
+from warpnet.serve.errors import ApiError
+from warpnet.serve.http.endpoint import AppState, respond, to_json
+from warpnet.serve.metrics import LogEntry
 
 _OPEN_PATHS = ("/", "/health")
 
@@ -28,11 +28,11 @@ def _is_address(host: str) -> bool:
     return True
 
 
-class Guard:
+class AccessControl:
     """ASGI middleware. It leaves `receive` alone, so that handlers still see a client leave."""
 
-    def __init__(self, app: ASGIApp, site: Site) -> None:
-        self._app, self._records, settings = app, site.records, site.settings
+    def __init__(self, app: ASGIApp, state: AppState) -> None:
+        self._app, self._metrics, settings = app, state.metrics, state.settings
         self._key = settings.api_key.encode() if settings.api_key else None
         self._protocol = b"key." + base64.urlsafe_b64encode(self._key or b"").rstrip(b"=")
         self._allowed = settings.allow_host
@@ -43,24 +43,26 @@ class Guard:
         refusal = self._refusal(scope)
         if refusal is None:
             return await self._app(scope, receive, send)
-        self._records.add(Entry("", status=refusal.status, code=refusal.code))
+        self._metrics.add(LogEntry("", status=refusal.status, code=refusal.code))
         if scope["type"] == "websocket":
             return await send({"type": "websocket.close", "code": 1008})
         await respond(send, to_json(refusal.body), refusal.status, refusal.headers)
 
-    def _refusal(self, scope: Scope) -> Refusal | None:
+    def _refusal(self, scope: Scope) -> ApiError | None:
         if scope["type"] == "http" and scope["method"] in ("GET", "HEAD") and scope["path"] in _OPEN_PATHS:
             return None
         headers = Headers(scope=scope)
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         if origin is not None and not self._is_own(origin.lower(), host):
-            return Refusal(403, "foreign_origin", "pages from other origins may not use this server")
+            return ApiError(403, "foreign_origin", "pages from other origins may not use this server")
         if self._key:
             if not self._has_key(self._key, headers, scope):
-                return Refusal(401, "invalid_api_key", "send the server's key as 'Authorization: Bearer KEY'")
+                return ApiError(401, "invalid_api_key", "send the server's key as 'Authorization: Bearer KEY'")
         elif (self._private or origin is not None) and not self._is_known(_name(host)):
             # A page is of the same origin if its owner points its DNS name at this address.
-            return Refusal(403, "unknown_host", "to be called by this name, the server needs --allow-host or --api-key")
+            return ApiError(
+                403, "unknown_host", "to be called by this name, the server needs --allow-host or --api-key"
+            )
         return None
 
     def _is_own(self, origin: str, host: str) -> bool:

@@ -9,9 +9,9 @@ from itertools import count
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from warpnet.serve.served import Served
+from warpnet.serve.runtime.served import ServedModel
 
-ABANDONED = 499  # nginx's status for a client that left
+CLIENT_CLOSED = 499  # nginx's status for a client that left
 LOG_CHARACTERS = 200
 _LOG_ENTRIES = 200
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -25,7 +25,7 @@ _TOTALS = {"batches": "Shared runs of an encoder, and steps of a decoder", "gene
 
 
 @dataclass(slots=True)
-class Entry:
+class LogEntry:
     """One request. Only `text` may hold anything that a client wrote."""
 
     route: str
@@ -42,13 +42,13 @@ class Entry:
     number: int = 0
 
 
-class Records:
+class Metrics:
     """It belongs to the event loop."""
 
-    def __init__(self, models: Mapping[str, Served], keeps_text: bool) -> None:
+    def __init__(self, models: Mapping[str, ServedModel], keeps_text: bool) -> None:
         self._models, self.keeps_text = models, keeps_text
-        self.log: deque[Entry] = deque(maxlen=_LOG_ENTRIES)
-        self._numbers, self._fresh = count(1), list[Entry]()
+        self.log: deque[LogEntry] = deque(maxlen=_LOG_ENTRIES)
+        self._numbers, self._fresh = count(1), list[LogEntry]()
         self.registry = registry = CollectorRegistry()
         labels = "model", "route"
         self._requests = Counter("warpnet_requests", "Requests that ended", (*labels, "status"), registry=registry)
@@ -62,7 +62,7 @@ class Records:
         ProcessCollector(registry=registry)
         registry.register(self)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: LogEntry) -> None:
         """Note a request that has ended."""
         entry.number, entry.text = next(self._numbers), entry.text if self.keeps_text else None
         self.log.append(entry)
@@ -75,7 +75,7 @@ class Records:
         if entry.first_token_seconds is not None:
             self._first_token.labels(entry.model).observe(entry.first_token_seconds)
 
-    def take_fresh(self) -> list[Entry]:
+    def take_fresh(self) -> list[LogEntry]:
         """The entries since the last call."""
         fresh, self._fresh = self._fresh, []
         return fresh
@@ -90,8 +90,8 @@ class Records:
     def collect(self) -> Iterator[Metric]:
         """The models' state, for Prometheus."""
         for family, words, read in (
-            (GaugeMetricFamily, _GAUGES, Served.gauges),
-            (CounterMetricFamily, _TOTALS, Served.totals),
+            (GaugeMetricFamily, _GAUGES, ServedModel.gauges),
+            (CounterMetricFamily, _TOTALS, ServedModel.totals),
         ):
             for key, meaning in words.items():
                 metric = family(f"warpnet_{key}", meaning, labels=["model"])

@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from warpnet.serve.refusals import Refusal, invalid
+from warpnet.serve.errors import ApiError, invalid
 
 
 def shown(value: object) -> str:
@@ -30,9 +30,9 @@ class Body:
         try:
             values = orjson.loads(data)
         except orjson.JSONDecodeError as error:
-            raise Refusal(400, "invalid_json", f"the body is not valid JSON: {error}") from None
+            raise ApiError(400, "invalid_json", f"the body is not valid JSON: {error}") from None
         if not isinstance(values, dict):
-            raise Refusal(400, "invalid_json", f"the body must be a JSON object, got {shown(values)}")
+            raise ApiError(400, "invalid_json", f"the body must be a JSON object, got {shown(values)}")
         return cls(values, nbytes=len(data))
 
     def allow(self, names: Collection[str], neutral: Mapping[str, Collection[object]] | None = None) -> None:
@@ -43,11 +43,11 @@ class Body:
             path = f"{self._prefix}{key:.60}"
             if not neutral or key not in neutral:
                 message = f"{path} is not supported; the fields here are {', '.join(names)}"
-                raise Refusal(400, "unsupported", message, path)
+                raise ApiError(400, "unsupported", message, path)
             if value not in neutral[key]:
-                raise Refusal(400, "unsupported", f"{path}={shown(value)} is not supported; leave it out", path)
+                raise ApiError(400, "unsupported", f"{path}={shown(value)} is not supported; leave it out", path)
 
-    def wrong(self, key: str, expected: str) -> Refusal:
+    def wrong(self, key: str, expected: str) -> ApiError:
         """The error for a field that is not `expected`."""
         path = self._prefix + key
         got = f"got {shown(self.values[key])}" if key in self.values else "and is missing"
@@ -95,7 +95,7 @@ class Body:
             raise self.wrong(key, expected)
         if len(value) > most:
             message = f"{key} has {len(value):,} items and this server takes {most:,}; send several requests"
-            raise Refusal(400, "too_many_inputs", message, key)
+            raise ApiError(400, "too_many_inputs", message, key)
         return value
 
     def inputs(self, key: str, most: int, *, pairs: bool = False) -> list[Any]:

@@ -23,7 +23,7 @@ _HEADERS: dict[int, Headers] = {
 }
 
 
-class Refusal(WarpNetError):
+class ApiError(WarpNetError):
     """A status other than 200. The message may quote the request; `code` never does."""
 
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
@@ -43,22 +43,22 @@ class Refusal(WarpNetError):
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
 
-def invalid(param: str | None, message: str) -> Refusal:
+def invalid(param: str | None, message: str) -> ApiError:
     """A 400 about one field."""
-    return Refusal(400, "invalid_value", message, param)
+    return ApiError(400, "invalid_value", message, param)
 
 
-def refusal_for(error: Exception) -> Refusal:
+def to_api_error(error: Exception) -> ApiError:
     """What a client is told of `error`. One that nobody meant to raise goes to the operator instead."""
-    if isinstance(error, Refusal):
+    if isinstance(error, ApiError):
         return error
     if isinstance(error, InputError):
         return invalid(None, str(error))
     if isinstance(error, UnsupportedError | MissingFileError):  # a model may lack a tokenizer
-        return Refusal(400, "unsupported", str(error))
+        return ApiError(400, "unsupported", str(error))
     if isinstance(error, OutOfMemoryError):
-        return Refusal(503, "out_of_memory", str(error))
+        return ApiError(503, "out_of_memory", str(error))
     if isinstance(error, WarpNetError):
-        return Refusal(500, "not_finite" if isinstance(error, NumericError) else "model_failed", str(error))
+        return ApiError(500, "not_finite" if isinstance(error, NumericError) else "model_failed", str(error))
     logging.getLogger("uvicorn.error").error("A request failed", exc_info=error)
-    return Refusal(500, "internal_error", "the server failed; its standard error says why")
+    return ApiError(500, "internal_error", "the server failed; its standard error says why")

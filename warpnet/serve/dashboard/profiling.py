@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from warpnet.serve.body import Body
-from warpnet.serve.refusals import invalid
+from warpnet.serve.api.body import Body
+from warpnet.serve.errors import invalid
 from warpnet.tasks import Model
 
 _MOST_INPUTS, _MOST_TOKENS = 64, 8192  # a profile shares the device with requests, so it must stay short

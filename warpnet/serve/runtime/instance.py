@@ -8,7 +8,7 @@ import numpy as np
 
 from warpnet.engine import Counters
 from warpnet.errors import InputError
-from warpnet.serve.batcher import Batcher, Rows
+from warpnet.serve.runtime.batcher import Batcher, Rows
 from warpnet.tasks import Model
 from warpnet.tasks.encode import scores
 from warpnet.tasks.encode.texts import TextEncoder
@@ -39,7 +39,7 @@ class Instance:
         self.batcher = Batcher(self._compute, _CPU_INPUTS if model.device == "cpu" else _GPU_INPUTS)
         self._warm_up()
 
-    def speaker(self) -> Generator:
+    def generator(self) -> Generator:
         """The way in for replies. They go out as text, which would be empty without a tokenizer."""
         generator = self._parts.generator
         assert generator

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from warpnet.serve.body import Body, shown
-from warpnet.serve.refusals import invalid
+from warpnet.serve.api.body import Body, shown
+from warpnet.serve.errors import invalid
 
 _MOST_STOPS, _STOP_CHARACTERS = 16, 256  # they are searched for in the engine's thread, which every reply shares
 _PASSED_ON = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed", "stop", "ignore_eos")

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from warpnet.serve.exchange import Site
-from warpnet.serve.hardware import Hardware
-from warpnet.serve.records import ABANDONED, Entry
+from warpnet.serve.dashboard.hardware import Hardware
+from warpnet.serve.http.endpoint import AppState
+from warpnet.serve.metrics import CLIENT_CLOSED, LogEntry
 
 _PERIOD, _KEPT = 1.0, 300
 
@@ -16,12 +16,12 @@ _PERIOD, _KEPT = 1.0, 300
 class Monitor:
     """It belongs to the event loop."""
 
-    def __init__(self, site: Site) -> None:
-        self._site, self._hardware = site, Hardware()
+    def __init__(self, state: AppState) -> None:
+        self._state, self._hardware = state, Hardware()
         self.samples: deque[dict[str, Any]] = deque(maxlen=_KEPT)
         self.changed = asyncio.Event()
         """Set at the next change, and then replaced."""
-        self._generated = dict.fromkeys(site.models, 0)
+        self._generated = dict.fromkeys(state.models, 0)
         self._last, self._count = time.monotonic(), 0
 
     def announce(self) -> None:
@@ -37,10 +37,10 @@ class Monitor:
             self.announce()
 
     def _sample(self, hardware: dict[str, Any]) -> dict[str, Any]:
-        now, entries = time.monotonic(), self._site.records.take_fresh()
+        now, entries = time.monotonic(), self._state.metrics.take_fresh()
         seconds, self._last, self._count = now - self._last, now, self._count + 1
         models = {}
-        for name, served in self._site.models.items():
+        for name, served in self._state.models.items():
             gauges, generated = served.gauges(), served.totals()["generated_tokens"]
             models[name] = _rates([entry for entry in entries if entry.model == name], seconds) | {
                 "generated": (generated - self._generated[name]) / seconds,
@@ -53,11 +53,11 @@ class Monitor:
         return {"number": self._count, "at": time.time(), "all": overall, "models": list(models.values()), **hardware}
 
 
-def _rates(entries: Sequence[Entry], seconds: float) -> dict[str, Any]:
+def _rates(entries: Sequence[LogEntry], seconds: float) -> dict[str, Any]:
     times = sorted(entry.seconds for entry in entries if entry.status == 200)
     return {
         "requests": len(times) / seconds,
-        "errors": sum(entry.status not in (200, ABANDONED) for entry in entries) / seconds,
+        "errors": sum(entry.status not in (200, CLIENT_CLOSED) for entry in entries) / seconds,
         "read": sum(entry.input_tokens for entry in entries) / seconds,
         "p50": times[len(times) // 2] if times else None,
         "p95": times[len(times) * 95 // 100] if times else None,

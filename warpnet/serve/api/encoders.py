@@ -8,26 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from warpnet.serve import pictures
-from warpnet.serve.batcher import Rows
-from warpnet.serve.body import Body, shown
-from warpnet.serve.exchange import Exchange, to_json
-from warpnet.serve.instance import Instance
-from warpnet.serve.refusals import Refusal, invalid
+from warpnet.serve.api import images
+from warpnet.serve.api.body import Body, shown
+from warpnet.serve.errors import ApiError, invalid
+from warpnet.serve.http.endpoint import Call, to_json
+from warpnet.serve.runtime.batcher import Rows
+from warpnet.serve.runtime.instance import Instance
 from warpnet.tasks.encode import scores
 
 _QUICK_NUMBERS = 1 << 14  # more than this are written out in a thread
 
 
-async def embeddings(exchange: Exchange, body: Body) -> bytes:
+async def embeddings(call: Call, body: Body) -> bytes:
     """OpenAI's embeddings."""
-    served = exchange.model(body, "embed")
+    served = call.model(body, "embed")
     body.allow(("model", "input", "encoding_format", "dimensions", "truncate", "user"))
     packed = body.choice("encoding_format", ("float", "base64"), "float") == "base64"
     with served.admit() as instance:
         dimensions = body.count("dimensions", instance.width)
         width = dimensions or instance.model.dimension
-        result = await _run(exchange, body, instance, "vectors", await _inputs(exchange, body, instance, pairs=False))
+        result = await _run(call, body, instance, "vectors", await _inputs(call, body, instance, pairs=False))
 
     def write() -> bytes:
         rows = np.ascontiguousarray(result.rows[:, :width], "<f4")
@@ -42,25 +42,25 @@ async def embeddings(exchange: Exchange, body: Body) -> bytes:
     return await _written(write, result)
 
 
-async def rerank(exchange: Exchange, body: Body) -> bytes:
+async def rerank(call: Call, body: Body) -> bytes:
     """Cohere's rerank."""
-    served = exchange.model(body, "rerank")
+    served = call.model(body, "rerank")
     body.allow(("model", "query", "documents", "top_n", "return_documents", "truncate"), {"rank_fields": [["text"]]})
     query, top_n, with_text = body.text("query"), body.count("top_n"), body.flag("return_documents")
     if not query:
         raise body.wrong("query", "a string that is not empty")
-    listed = body.items("documents", exchange.site.settings.max_inputs, "a list of strings")
+    listed = body.items("documents", call.state.settings.max_inputs, "a list of strings")
     texts = [item.get("text") if isinstance(item, dict) else item for item in listed]
     for index, text in enumerate(texts):
         if not isinstance(text, str):
             raise invalid("documents", f'document {index} is {shown(listed[index])}, not a string or {{"text": ...}}')
-    if (size := len(query) * len(texts)) > (most := exchange.site.settings.max_body):
+    if (size := len(query) * len(texts)) > (most := call.state.settings.max_body):
         message = f"the query is read with each document, {size:,} characters in all, and the limit is {most:,}"
-        raise Refusal(413, "body_too_large", message, "query")
-    exchange.note(len(texts), query)
+        raise ApiError(413, "body_too_large", message, "query")
+    call.note(len(texts), query)
     with served.admit() as instance:
         activation = instance.activation("rerank")
-        result = await _run(exchange, body, instance, "logits", [(query, text) for text in texts])
+        result = await _run(call, body, instance, "logits", [(query, text) for text in texts])
     values = activation(result.rows)[:, 0]
     results = [
         {"index": index, "relevance_score": values[index]} | ({"document": {"text": texts[index]}} if with_text else {})
@@ -69,14 +69,14 @@ async def rerank(exchange: Exchange, body: Body) -> bytes:
     return to_json({"id": os.urandom(12).hex(), "model": served.name, "results": results, **_usage(result)})
 
 
-async def classify(exchange: Exchange, body: Body) -> bytes:
+async def classify(call: Call, body: Body) -> bytes:
     """Each input's labels, best first."""
-    served = exchange.model(body, "classify")
+    served = call.model(body, "classify")
     body.allow(("model", "input", "top_k", "truncate"))
     top_k = body.count("top_k")
     with served.admit() as instance:
         activation, labels = instance.activation("classify"), instance.model.labels
-        result = await _run(exchange, body, instance, "logits", await _inputs(exchange, body, instance, pairs=True))
+        result = await _run(call, body, instance, "logits", await _inputs(call, body, instance, pairs=True))
 
     def write() -> bytes:
         ranked = scores.ranked(result.rows, activation, labels, top_k)
@@ -86,21 +86,21 @@ async def classify(exchange: Exchange, body: Body) -> bytes:
     return await _written(write, result)
 
 
-async def _inputs(exchange: Exchange, body: Body, instance: Instance, *, pairs: bool) -> list[Any]:
-    inputs = body.inputs("input", exchange.site.settings.max_inputs, pairs=pairs)
-    images = instance.model.takes_images
-    exchange.note(len(inputs), "(image)" if images else inputs[0])
-    return await asyncio.to_thread(pictures.decode, inputs) if images else inputs
+async def _inputs(call: Call, body: Body, instance: Instance, *, pairs: bool) -> list[Any]:
+    inputs = body.inputs("input", call.state.settings.max_inputs, pairs=pairs)
+    takes_images = instance.model.takes_images
+    call.note(len(inputs), "(image)" if takes_images else inputs[0])
+    return await asyncio.to_thread(images.decode, inputs) if takes_images else inputs
 
 
-async def _run(exchange: Exchange, body: Body, instance: Instance, output: str, inputs: list[Any]) -> Rows:
+async def _run(call: Call, body: Body, instance: Instance, output: str, inputs: list[Any]) -> Rows:
     may_cut = body.flag("truncate", True)
     result = await instance.run(output, inputs)
-    exchange.entry.input_tokens = sum(result.lengths)
+    call.entry.input_tokens = sum(result.lengths)
     if not may_cut and any(result.cut):
         limit = instance.model.max_length
         message = f"input {result.cut.index(True)} has over {limit} tokens, the model's limit, and truncate is false"
-        raise Refusal(400, "context_length_exceeded", message)
+        raise ApiError(400, "context_length_exceeded", message)
     return result
 
 

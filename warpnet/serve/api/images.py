@@ -4,7 +4,7 @@ import base64
 import io
 from typing import Any
 
-from warpnet.serve.refusals import invalid
+from warpnet.serve.errors import invalid
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")  # of the others, EPS would start Ghostscript
 _MOST_PIXELS = 1 << 25

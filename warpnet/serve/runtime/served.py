@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from warpnet.serve.instance import Instance
-from warpnet.serve.refusals import Refusal
+from warpnet.serve.errors import ApiError
+from warpnet.serve.runtime.instance import Instance
 
 _DRAIN_SECONDS = 0.05
 
 
-class Served:
+class ServedModel:
     """It belongs to the event loop."""
 
     def __init__(self, name: str, instance: Instance, max_queue: int) -> None:
@@ -30,7 +30,7 @@ class Served:
         """Hold places in the queue, and an instance that stays loaded until the block ends."""
         if self.held + places > self.max_queue:
             message = f"{self.name} holds {self.held:,} requests and has room for {self.max_queue:,}; try again shortly"
-            raise Refusal(429, "queue_full", message)
+            raise ApiError(429, "queue_full", message)
         instance = self.instance
         self.held += places
         instance.users += 1
@@ -59,7 +59,7 @@ class Served:
     async def move(self, device: str) -> None:
         """Load a second instance, send new requests to it, and drop the first when its last request has ended."""
         if self.moving_to:
-            raise Refusal(409, "already_moving", f"{self.name} is on its way to {self.moving_to}; wait for that")
+            raise ApiError(409, "already_moving", f"{self.name} is on its way to {self.moving_to}; wait for that")
         old = self.instance
         if device == old.model.device:
             return

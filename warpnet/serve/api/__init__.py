@@ -1,0 +1,1 @@
+"""The routes that run a model: their request bodies, and their handlers."""

@@ -1,0 +1,1 @@
+"""The dashboard: its page, the readings that it shows, and its controls."""

@@ -1,0 +1,1 @@
+"""The loaded models: their queues, batches and threads."""
