@@ -18,6 +18,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail GPU tests, rather than skip them, without a GPU")
+    parser.addoption("--update-snapshots", action="store_true", help="rewrite the stored lists of kernel launches")
 
 
 @cache

@@ -21,7 +21,8 @@ from warpnet.backends.cuda import probe
 from warpnet.backends.cuda.launch import Buffer
 from warpnet.errors import OutOfMemoryError
 
-_SPAN = 1 << 48  # each device allocation has this many addresses to itself, all above the host's
+SPAN = 1 << 48  # each device allocation has this many addresses to itself, all above the host's
+FRESH_BYTE = 0xFF  # makes a NaN in every float dtype
 _check_names = probe.extension().check if find_spec("warpnet._kernels") else lambda launches: None
 
 
@@ -110,14 +111,14 @@ class EmulatedDevice:
             while True:
                 stream, freed = self._pool.pop()
                 stream.work.append(partial(self._blocks.pop, freed))
-        address, owner = next(self._serials) * _SPAN, _Owner()
-        self._blocks[address], self._sizes[address] = np.full(nbytes, 0xFF, np.uint8), nbytes
+        address, owner = next(self._serials) * SPAN, _Owner()
+        self._blocks[address], self._sizes[address] = np.full(nbytes, FRESH_BYTE, np.uint8), nbytes
         weakref.finalize(owner, self._free, self._blocks, address, None if lasting else self.current)
         return Buffer(address, owner)
 
     def allocate_pinned(self, nbytes):
         self._require_active()
-        room = np.full(nbytes + 256, 0xFF, np.uint8)
+        room = np.full(nbytes + 256, FRESH_BYTE, np.uint8)
         block = room[-room.ctypes.data % 256 :][:nbytes]
         self._pinned[block.ctypes.data] = block
         owner = (ctypes.c_uint8 * nbytes).from_buffer(block)
@@ -127,7 +128,7 @@ class EmulatedDevice:
     def reserve(self, nbytes):
         self._require_active()
         owner = _Owner()
-        owner.address, owner.room = next(self._serials) * _SPAN, np.empty(nbytes, np.uint8)
+        owner.address, owner.room = next(self._serials) * SPAN, np.empty(nbytes, np.uint8)
         self._blocks[owner.address] = owner.room[:0]
         weakref.finalize(owner, self._free, self._blocks, owner.address, None)
         return owner
@@ -137,7 +138,7 @@ class EmulatedDevice:
         before = len(self._blocks[reserved.address])
         if self.used + nbytes - before > self.capacity:
             raise MemoryError(f"{nbytes} bytes")
-        reserved.room[before:nbytes] = 0xFF
+        reserved.room[before:nbytes] = FRESH_BYTE
         self._blocks[reserved.address], self._sizes[reserved.address] = reserved.room[:nbytes], nbytes
 
     def free_bytes(self):
@@ -156,8 +157,8 @@ class EmulatedDevice:
 
     def find(self, address, nbytes):
         """The bytes at `address`, or None if it is neither the device's nor pinned."""
-        if address >= _SPAN:
-            start = address - address % _SPAN
+        if address >= SPAN:
+            start = address - address % SPAN
             assert start in self._blocks, "the memory has been freed"
             block = self._blocks[start]
         else:
