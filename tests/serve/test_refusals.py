@@ -1,10 +1,14 @@
 """Bad input gets a 4xx that names the cause, before any stream starts."""
 
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import warpnet as wn
 from tests.serve.running import HELLO
+from warpnet.serve.errors import to_api_error
 
 GOOD = {
     "/v1/embeddings": {"model": "bert", "input": "a"},
@@ -86,8 +90,56 @@ def test_bad_json(server, path, data):
     assert (answer.status, answer.body["error"]["code"]) == (400, "invalid_json")
 
 
-def test_a_deep_value(server):
-    assert server.ask(EMBED, b'{"model": "bert", "input": ' + b"[" * 900 + b"]" * 900 + b"}").status == 400
+@pytest.mark.parametrize("depth", [300, 1000])
+@pytest.mark.parametrize(("opening", "closing"), [("[", "]"), ('{"a":', "}")])
+def test_a_deeply_nested_value_in_any_field(server, depth, opening, closing):
+    for path, good in GOOD.items():
+        for field in FIELDS:
+            data = json.dumps(good | {field: "@"}).replace('"@"', f"{opening * depth}1{closing * depth}")
+            answer = server.ask(path, data.encode())
+            assert (answer.status, answer.body["error"]["type"]) == (400, "invalid_request_error"), field
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "message", "param", "code"),
+    [
+        (EMBED, {"truncate": 1}, "truncate must be true or false, got 1", "truncate", "invalid_value"),
+        (EMBED, {"model": 1}, "model must be a string, got 1", "model", "invalid_value"),
+        (RERANK, {"query": None}, "query must be a string, and is missing", "query", "invalid_value"),
+        (RERANK, {"top_n": 1.0}, "top_n must be an integer of at least 1, got 1.0", "top_n", "invalid_value"),
+        (CHAT, {"min_p": "1"}, "min_p must be a number from 0 (off) to 1, got '1'", None, "invalid_value"),
+        (
+            CHAT,
+            {"stream_options": {"other": 1}},
+            "stream_options.other is not supported; the fields here are include_usage",
+            "stream_options.other",
+            "unsupported",
+        ),
+        (
+            CHAT,
+            {"messages": [*HELLO, {"role": "tool", "content": "a", "tool_call_id": "1"}]},
+            'messages[1].role must be one of system, developer, user, assistant, got "tool"',
+            "messages[1].role",
+            "invalid_value",
+        ),
+    ],
+)
+def test_an_error_has_a_message_a_field_and_a_code(server, path, change, message, param, code):
+    error = server.ask(path, GOOD[path] | change).body["error"]
+    assert error == {"message": message, "type": "invalid_request_error", "param": param, "code": code}
+
+
+def test_a_library_errors_own_code_is_passed_on():
+    error = wn.InputError("too long")
+    assert to_api_error(error).code == "invalid_value"
+    error.code = "context_length_exceeded"
+    assert (to_api_error(error).status, to_api_error(error).code) == (400, "context_length_exceeded")
+
+
+def test_documents_and_text_parts_may_have_keys_of_their_own(server):
+    assert server.ask(RERANK, GOOD[RERANK] | {"documents": [{"text": "b", "id": 7}]}).status == 200
+    content = [{"type": "text", "text": "hi", "cache_control": {"type": "ephemeral"}}]
+    assert server.ask(CHAT, GOOD[CHAT] | {"messages": [{"role": "user", "content": content}]}).status == 200
 
 
 def test_unknown_routes(server):

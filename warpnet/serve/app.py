@@ -1,30 +1,22 @@
 """The routes."""
 
-from functools import partial
-
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from warpnet.errors import WarpNetError
-from warpnet.serve.api import completions, encoders
+from warpnet.serve.api.routes import OPERATIONS
 from warpnet.serve.dashboard.monitor import Monitor
-from warpnet.serve.dashboard.routes import Dashboard, describe, json_response
+from warpnet.serve.dashboard.routes import Dashboard, describe
 from warpnet.serve.errors import ApiError, to_api_error
 from warpnet.serve.http.access import AccessControl
-from warpnet.serve.http.endpoint import AppState, ClientDisconnect, Endpoint, Handler, to_json
+from warpnet.serve.http.endpoint import Endpoint
+from warpnet.serve.http.wire import json_response, to_json
 from warpnet.serve.metrics import CLIENT_CLOSED
-
-_HANDLERS: dict[str, Handler] = {
-    "/v1/embeddings": encoders.embeddings,
-    "/v1/chat/completions": partial(completions.complete, chat=True),
-    "/v1/completions": partial(completions.complete, chat=False),
-    "/v1/rerank": encoders.rerank,
-    "/v2/rerank": encoders.rerank,
-    "/classify": encoders.classify,
-}
+from warpnet.serve.state import AppState
 
 
 def make_app(state: AppState, monitor: Monitor) -> ASGIApp:
@@ -32,7 +24,7 @@ def make_app(state: AppState, monitor: Monitor) -> ASGIApp:
     dashboard = Dashboard(state, monitor)
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.router.routes += [
-        Route(path, Endpoint(state, path, work), methods=["POST"]) for path, work in _HANDLERS.items()
+        Route(operation.path, Endpoint(state, operation), methods=["POST"]) for operation in OPERATIONS
     ]
     for kind in (HTTPException, WarpNetError, ClientDisconnect):
         app.add_exception_handler(kind, _explain)
@@ -65,7 +57,8 @@ async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=CLIENT_CLOSED)
     if isinstance(error, HTTPException):
-        message = f"there is no {request.method} {request.scope['path']:.100}; POST goes to {', '.join(_HANDLERS)}"
+        posts = ", ".join(operation.path for operation in OPERATIONS)
+        message = f"there is no {request.method} {request.scope['path']:.100}; POST goes to {posts}"
         refusal, headers = ApiError(error.status_code, "unknown_route", message), error.headers
     else:
         refusal = to_api_error(error)

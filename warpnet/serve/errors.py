@@ -2,6 +2,8 @@
 
 import logging
 
+import orjson
+
 from warpnet.errors import (
     InputError,
     MissingFileError,
@@ -21,6 +23,15 @@ _HEADERS: dict[int, Headers] = {
     500: [(b"x-should-retry", b"false")],  # or OpenAI's client would ask twice more for the same failure
     503: [(b"retry-after", b"1")],
 }
+# The first class that matches gives the status, and the code unless the error carries its own.
+_LIBRARY_ERRORS = (
+    (InputError, 400, "invalid_value"),
+    (UnsupportedError, 400, "unsupported"),
+    (MissingFileError, 400, "unsupported"),  # a model may lack a tokenizer
+    (OutOfMemoryError, 503, "out_of_memory"),
+    (NumericError, 500, "not_finite"),
+    (WarpNetError, 500, "model_failed"),
+)
 
 
 class ApiError(WarpNetError):
@@ -28,7 +39,9 @@ class ApiError(WarpNetError):
 
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+        self.status = status
+        self.code = code
+        self.param = param
 
     @property
     def headers(self) -> Headers:
@@ -43,22 +56,26 @@ class ApiError(WarpNetError):
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
 
+def shown(value: object) -> str:
+    """The start of a value as JSON, for a message."""
+    try:
+        text = orjson.dumps(value)[:240].decode(errors="ignore")
+    except orjson.JSONEncodeError:
+        return "a deeply nested value"
+    return text if len(text) <= 60 else f"{text[:60]}..."
+
+
 def invalid(param: str | None, message: str) -> ApiError:
     """A 400 about one field."""
     return ApiError(400, "invalid_value", message, param)
 
 
 def to_api_error(error: Exception) -> ApiError:
-    """What a client is told of `error`. One that nobody meant to raise goes to the operator instead."""
+    """What a client is told of `error`. An unexpected one is logged for the operator, and its message is not sent."""
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, InputError):
-        return invalid(None, str(error))
-    if isinstance(error, UnsupportedError | MissingFileError):  # a model may lack a tokenizer
-        return ApiError(400, "unsupported", str(error))
-    if isinstance(error, OutOfMemoryError):
-        return ApiError(503, "out_of_memory", str(error))
-    if isinstance(error, WarpNetError):
-        return ApiError(500, "not_finite" if isinstance(error, NumericError) else "model_failed", str(error))
+    for kind, status, code in _LIBRARY_ERRORS:
+        if isinstance(error, kind):
+            return ApiError(status, getattr(error, "code", None) or code, str(error))
     logging.getLogger("uvicorn.error").error("A request failed", exc_info=error)
     return ApiError(500, "internal_error", "the server failed; its standard error says why")

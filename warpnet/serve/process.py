@@ -15,11 +15,11 @@ from warpnet.errors import InputError, WarpNetWarning
 from warpnet.serve.app import make_app
 from warpnet.serve.dashboard.monitor import Monitor
 from warpnet.serve.http.access import is_loopback
-from warpnet.serve.http.endpoint import AppState
 from warpnet.serve.metrics import Metrics
 from warpnet.serve.runtime.instance import Instance
 from warpnet.serve.runtime.served import ServedModel
 from warpnet.serve.settings import Settings
+from warpnet.serve.state import AppState
 from warpnet.tasks import load
 
 _SWITCH_SECONDS = 0.0005  # Python's 5 ms would let a busy event loop keep the GIL for several of a GPU's steps

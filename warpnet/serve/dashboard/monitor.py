@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from warpnet.serve.dashboard.hardware import Hardware
-from warpnet.serve.http.endpoint import AppState
 from warpnet.serve.metrics import CLIENT_CLOSED, LogEntry
+from warpnet.serve.state import AppState
 
 _PERIOD, _KEPT = 1.0, 300
 

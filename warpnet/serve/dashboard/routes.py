@@ -12,12 +12,13 @@ from fastapi import Request, Response, WebSocket, WebSocketDisconnect
 
 from warpnet import __version__
 from warpnet.errors import WarpNetError
-from warpnet.serve.api.body import Body
 from warpnet.serve.dashboard import hardware, profiling
+from warpnet.serve.dashboard.bodies import LogTextRequest, MoveRequest, NamedModel, ProfileRequest
 from warpnet.serve.dashboard.monitor import Monitor
 from warpnet.serve.errors import ApiError
-from warpnet.serve.http.endpoint import AppState, read_body, to_json
+from warpnet.serve.http.wire import json_response, parse_object, read_body, to_json
 from warpnet.serve.runtime.served import ServedModel
+from warpnet.serve.state import AppState
 
 _SCRIPTS = ("common", "charts", "trial", "kernels", "main")
 
@@ -31,11 +32,6 @@ def describe(served: ServedModel) -> dict[str, Any]:
         **{"quantize": model.quantize, "device": model.device, "moving_to": served.moving_to},
         "max_tokens": model.context_length if model.can_generate else model.max_length,
     }
-
-
-def json_response(value: object) -> Response:
-    """A 200."""
-    return Response(to_json(value), media_type="application/json")
 
 
 def _assemble() -> tuple[str, dict[str, str]]:
@@ -78,11 +74,11 @@ class Dashboard:
 
     async def move(self, request: Request) -> Response:
         """Put a model on another device, and answer when it has left the first."""
-        body = await self._body(request, "model", "device")
-        served, device = self._state.find(body.text("model")), body.choice("device", tuple(self._devices))
+        body = MoveRequest.read(await self._json(request), self._devices)
+        served = self._state.find(body.model)
         asyncio.get_running_loop().call_soon(self._monitor.announce)
         try:
-            await served.move(device)
+            await served.move(body.device)
         except ApiError:
             raise
         except WarpNetError as error:
@@ -94,27 +90,26 @@ class Dashboard:
 
     async def profile(self, request: Request) -> Response:
         """Profile a model, and show the result on every open page."""
-        body = await self._body(request, "model", "batch", "length")
-        served = self._state.find(body.text("model"))
+        values = await self._json(request)
+        served = self._state.find(NamedModel.read({"model": values.get("model")}).model)
+        body = ProfileRequest.read(values, served.instance.model)
         if self._profiling.locked():
             raise ApiError(409, "already_profiling", "another profile is being taken; wait for that")
         async with self._profiling:
             with served.admit() as instance:
-                self._profile = await asyncio.to_thread(profiling.measure, instance.model, served.name, body)
+                self._profile = await asyncio.to_thread(profiling.measure, instance.model, body)
         self._monitor.announce()
         return json_response(self._profile)
 
     async def log_text(self, request: Request) -> Response:
         """Switch users' text in the log on or off."""
-        body = await self._body(request, "enabled")
-        self._state.metrics.keep_text(body.flag("enabled"))
+        body = LogTextRequest.read(await self._json(request))
+        self._state.metrics.keep_text(body.enabled)
         self._monitor.announce()
         return json_response({"enabled": self._state.metrics.keeps_text})
 
-    async def _body(self, request: Request, *fields: str) -> Body:
-        body = await read_body(request.scope, request.receive, self._state.settings)
-        body.allow(fields)
-        return body
+    async def _json(self, request: Request) -> dict[str, Any]:
+        return parse_object(await read_body(request.scope, request.receive, self._state.settings))
 
     async def _tell(self, socket: WebSocket) -> None:
         """A slow reader misses nothing that is still kept, and nothing piles up for it."""

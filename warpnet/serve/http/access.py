@@ -9,8 +9,9 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from warpnet.serve.errors import ApiError
-from warpnet.serve.http.endpoint import AppState, respond, to_json
+from warpnet.serve.http.wire import send_json, to_json
 from warpnet.serve.metrics import LogEntry
+from warpnet.serve.state import AppState
 
 _OPEN_PATHS = ("/", "/health")
 
@@ -46,7 +47,7 @@ class AccessControl:
         self._metrics.add(LogEntry("", status=refusal.status, code=refusal.code))
         if scope["type"] == "websocket":
             return await send({"type": "websocket.close", "code": 1008})
-        await respond(send, to_json(refusal.body), refusal.status, refusal.headers)
+        await send_json(send, to_json(refusal.body), refusal.status, refusal.headers)
 
     def _refusal(self, scope: Scope) -> ApiError | None:
         if scope["type"] == "http" and scope["method"] in ("GET", "HEAD") and scope["path"] in _OPEN_PATHS:

@@ -1,18 +1,21 @@
-"""The life of one request to a model: its body, its answer, and the watch for a client that leaves."""
+"""The life of one request to a model: its body, its place in the queue, its response, and a client that disconnects."""
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
-import orjson
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from warpnet.serve.api.body import Body, shown
-from warpnet.serve.errors import ApiError, Headers, invalid, to_api_error
-from warpnet.serve.metrics import CLIENT_CLOSED, LOG_CHARACTERS, LogEntry, Metrics
+from warpnet.serve.errors import ApiError, Headers, invalid, shown, to_api_error
+from warpnet.serve.http.schema import OptionalText, Schema
+from warpnet.serve.http.wire import event, parse_object, read_body, send_json, to_json
+from warpnet.serve.metrics import CLIENT_CLOSED, LOG_CHARACTERS, LogEntry
+from warpnet.serve.runtime.instance import Instance
 from warpnet.serve.runtime.served import ServedModel
-from warpnet.serve.settings import Settings
+from warpnet.serve.state import AppState
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -21,90 +24,32 @@ _EVENT_HEADERS = [
 ]
 
 
-class AppState(NamedTuple):
-    """What every request shares."""
-
-    settings: Settings
-    models: Mapping[str, ServedModel]
-    metrics: Metrics
-
-    def find(self, name: str) -> ServedModel:
-        """A name is only ever looked up among those that the operator gave."""
-        if name not in self.models:
-            message = f"there is no model {shown(name)} here; choose from {', '.join(self.models)}"
-            raise ApiError(404, "model_not_found", message, "model")
-        return self.models[name]
-
-
-class ClientDisconnect(Exception):
-    """The connection closed before the body was whole."""
-
-
-def to_json(value: object) -> bytes:
-    """Arrays become lists, with the fewest digits that give the same float32."""
-    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
-
-
-def event(value: object) -> bytes:
-    """One server-sent event."""
-    return b"data: " + orjson.dumps(value) + b"\n\n"
-
-
-async def respond(send: Send, data: bytes, status: int = 200, headers: Headers | None = None) -> None:
-    """Send a whole JSON response."""
-    usual = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
-    await send({"type": "http.response.start", "status": status, "headers": usual + (headers or [])})
-    await send({"type": "http.response.body", "body": data})
-
-
-async def read_body(scope: Scope, receive: Receive, settings: Settings) -> Body:
-    """The request's JSON, within the limits of size and time."""
-    size = next((int(value) for name, value in scope["headers"] if name == b"content-length"), 0)
-    parts, read, more = [], 0, True
-    deadline = time.monotonic() + settings.body_timeout
-    while more and max(size, read) <= settings.max_body:
-        try:
-            message = await asyncio.wait_for(receive(), deadline - time.monotonic())
-        except asyncio.TimeoutError:
-            raise ApiError(408, "body_timeout", f"the body took over {settings.body_timeout} s to arrive") from None
-        if message["type"] == "http.disconnect":
-            raise ClientDisconnect
-        parts.append(message.get("body", b""))
-        read, more = read + len(parts[-1]), message.get("more_body", False)
-    if max(size, read) > settings.max_body:
-        raise ApiError(413, "body_too_large", f"the body is over this server's limit of {settings.max_body:,} bytes")
-    return Body.parse(b"".join(parts))
-
-
 class Call:
-    """What a handler gets. It returns the response's JSON, or the last events of a stream that it has begun."""
+    """A handler's view of its request."""
 
-    def __init__(self, state: AppState, entry: LogEntry, send: Send) -> None:
-        self.state, self.entry, self._send = state, entry, send
+    served: ServedModel
+    """The model that the request is for."""
+    body_bytes: int
+
+    def __init__(self, state: AppState, entry: LogEntry, send: Send, cleanup: ExitStack) -> None:
+        self.state = state
+        self.entry = entry
+        self._send = send
+        self._cleanup = cleanup
         self._streaming = False
 
-    def model(self, body: Body, task: str) -> ServedModel:
-        """The model that the body names, or else the only one for `task`."""
-        if "model" in body.values:
-            served = self.state.find(body.text("model"))
-        else:
-            able = [served for served in self.state.models.values() if task in served.instance.tasks]
-            if len(able) != 1:
-                raise invalid("model", f"model is missing; choose from {', '.join(self.state.models)}")
-            served = able[0]
-        self.entry.model = served.name
-        if task not in (tasks := served.instance.tasks):
-            raise ApiError(400, "unsupported", f"{served.name} cannot {task}; it can {', '.join(tasks)}", "model")
-        return served
+    def admit(self, sequences: int = 1) -> Instance:
+        """Take places in the model's queue, or raise a 429. They are held until the response has been written."""
+        return self._cleanup.enter_context(self.served.admit(sequences))
 
-    def note(self, inputs: int, sample: object) -> None:
-        """Tell the log what was asked."""
-        self.entry.inputs = inputs
+    def log_inputs(self, count: int, sample: object) -> None:
+        """Record how many inputs there are and, if the log keeps text, the start of one."""
+        self.entry.inputs = count
         if self.state.metrics.keeps_text:
             self.entry.text = sample[:LOG_CHARACTERS] if isinstance(sample, str) else shown(sample)
 
     async def begin_stream(self) -> None:
-        """Commit the response to status 200 and to events, unless that is done."""
+        """Send status 200 and the headers of an event stream, unless that is done."""
         if not self._streaming:
             self._streaming = True
             await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
@@ -116,56 +61,104 @@ class Call:
 
     async def finish(self, data: bytes, status: int = 200, headers: Headers | None = None) -> None:
         """End the response."""
-        await (self.stream(data, more=False) if self._streaming else respond(self._send, data, status, headers))
+        if self._streaming:
+            await self.stream(data, more=False)
+        else:
+            await send_json(self._send, data, status, headers)
 
-    async def refuse(self, refusal: ApiError) -> None:
+    async def fail(self, error: ApiError) -> None:
         """End the response with an error, which is an event if a stream has begun."""
-        self.entry.status, self.entry.code = refusal.status, refusal.code
-        await self.finish((event if self._streaming else to_json)(refusal.body), refusal.status, refusal.headers)
+        self.entry.status = error.status
+        self.entry.code = error.code
+        data = event(error.body) if self._streaming else to_json(error.body)
+        await self.finish(data, error.status, error.headers)
 
 
-Handler = Callable[[Call, Body], Awaitable[bytes]]
+class Operation(NamedTuple):
+    """A POST route that runs a model."""
+
+    path: str
+    task: str
+    """What the model must be able to do."""
+    body: type[Schema]
+    handler: Callable[[Call, Any], Awaitable[bytes]]
+    """Takes the checked body. Gives the response's JSON, or the last events of a stream that it has begun."""
+
+
+class _ModelField(Schema):
+    """Read before the rest of a body, whose limits depend on the model."""
+
+    model: OptionalText = None
 
 
 class Endpoint:
-    """A handler as an ASGI application. The handler is cancelled if its client leaves."""
+    """An operation as an ASGI application. Its handler is cancelled if the client disconnects."""
 
-    def __init__(self, state: AppState, route: str, handler: Handler) -> None:
-        self._state, self._route, self._handler = state, route, handler
+    def __init__(self, state: AppState, operation: Operation) -> None:
+        self._state = state
+        self._operation = operation
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, entry = time.perf_counter(), LogEntry(self._route)
-        call = Call(self._state, entry, send)
+        started = time.perf_counter()
+        entry = LogEntry(self._operation.path)
+        cleanup = ExitStack()
+        call = Call(self._state, entry, send, cleanup)
         try:
-            body = await read_body(scope, receive, self._state.settings)
-            await call.finish(await _unless_left(self._handler(call, body), receive))
+            body = self._check(call, await read_body(scope, receive, self._state.settings))
+            await _cancel_on_disconnect(self._answer(call, body), receive)
         except ClientDisconnect:
-            entry.status, entry.code = CLIENT_CLOSED, "client_left"
-        except asyncio.CancelledError:  # by uvicorn, which will wait no longer
-            await call.refuse(ApiError(503, "stopping", "the server stopped before this request was finished"))
+            entry.status = CLIENT_CLOSED
+            entry.code = "client_left"
+        except asyncio.CancelledError:  # the grace period after a signal is over
+            await call.fail(ApiError(503, "stopping", "the server stopped before this request was finished"))
         except Exception as error:
-            await call.refuse(to_api_error(error))
-            error.__traceback__ = None  # its frames hold it, and the body with it, until a collection
+            await call.fail(to_api_error(error))
+            error.__traceback__ = None  # a reference cycle through its frames would keep the body in memory
         finally:
+            cleanup.close()
             entry.seconds = time.perf_counter() - started
             self._state.metrics.add(entry)
 
+    def _check(self, call: Call, data: bytes) -> Schema:
+        """Choose the call's model, and validate the body against it."""
+        operation = self._operation
+        values = parse_object(data)
+        name = _ModelField.read({"model": values.get("model")}).model
+        served = self._default_model(operation) if name is None else self._state.find(name)
+        call.served = served
+        call.body_bytes = len(data)
+        call.entry.model = served.name
+        if operation.task not in served.instance.tasks:
+            message = f"{served.name} cannot {operation.task}; it can {', '.join(served.instance.tasks)}"
+            raise ApiError(400, "unsupported", message, "model")
+        return operation.body.read(values, call)
 
-async def _unless_left(work: Awaitable[bytes], receive: Receive) -> bytes:
-    task, left = asyncio.current_task(), False
+    def _default_model(self, operation: Operation) -> ServedModel:
+        able = [served for served in self._state.models.values() if operation.task in served.instance.tasks]
+        if len(able) != 1:
+            raise invalid("model", f"model is missing; choose from {', '.join(self._state.models)}")
+        return able[0]
+
+    async def _answer(self, call: Call, body: Schema) -> None:
+        await call.finish(await self._operation.handler(call, body))
+
+
+async def _cancel_on_disconnect(work: Awaitable[None], receive: Receive) -> None:
+    task = asyncio.current_task()
     assert task
+    disconnected = False
 
     async def watch() -> None:
-        nonlocal left
+        nonlocal disconnected
         await receive()  # after the body, the only message is the disconnection
-        left = True
+        disconnected = True
         task.cancel()
 
     watcher = asyncio.ensure_future(watch())
     try:
-        return await work
+        await work
     except asyncio.CancelledError:
-        if left:
+        if disconnected:
             raise ClientDisconnect from None
         raise
     finally:

@@ -108,5 +108,7 @@ class Batcher:
 def _renumbered(error: Exception, first: int) -> Exception:
     facts = vars(error)
     if isinstance(error, WarpNetError) and "index" in facts:
-        return blame(type(error), first + facts["index"], facts["reason"])
+        renumbered = blame(type(error), first + facts["index"], facts["reason"])
+        vars(renumbered).update(facts, index=first + facts["index"])  # keeps its `code`
+        return renumbered
     return error

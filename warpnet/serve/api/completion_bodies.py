@@ -1,0 +1,207 @@
+"""The bodies of `/v1/completions` and `/v1/chat/completions`, and how they become the arguments of `generate`.
+
+To support one more option, declare its field, take it out of `no_op_values`, and pass it on in `generate_options`.
+"""
+
+from contextlib import suppress
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+    with_config,
+)
+from typing_extensions import Self, TypedDict
+
+from warpnet.errors import InputError
+from warpnet.serve.api.inputs import WITHIN_MAX_INPUTS, Prompts
+from warpnet.serve.errors import invalid, to_api_error
+from warpnet.serve.http.schema import Count, Flag, Items, MustBe, OptionalText, Schema, Tag
+
+_MAX_STOPS = 16  # stop strings are searched for in the engine's thread, which every reply shares
+_MAX_STOP_LENGTH = 256
+
+_NO_OP_VALUES: dict[str, list[object]] = {
+    "best_of": [1],
+    "echo": [False],
+    "frequency_penalty": [0],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
+    "logit_bias": [{}],
+    "logprobs": [False],
+    "modalities": [["text"]],
+    "n": [1],
+    "parallel_tool_calls": [False, True],
+    "presence_penalty": [0],
+    "response_format": [{"type": "text"}],
+    "service_tier": ["auto", "default"],
+    "store": [False],
+    "suffix": [""],
+    "tool_choice": ["none", "auto"],
+    "tools": [[]],
+    "top_logprobs": [0],
+}
+_MESSAGE_NO_OP_VALUES: dict[str, list[object]] = {"annotations": [[]], "tool_calls": [[]]}
+
+
+def _check_generate_option(value: Any, check_type: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+    """`generate` checks each option's range, and its message states it. So a wrong type gets that message too."""
+    try:
+        return check_type(value)
+    except ValidationError:
+        assert info.context
+        try:
+            with suppress(RecursionError):  # the value is nested too deeply to quote
+                info.context.served.instance.generator().defaults.choose({info.field_name: value})
+        except InputError as error:
+            raise to_api_error(error) from None
+        raise
+
+
+def _variables_without_nulls(value: object) -> object:
+    if not isinstance(value, dict):
+        raise MustBe("an object")
+    variables = {name: item for name, item in value.items() if item is not None}
+    if not all(isinstance(item, bool | str) for item in variables.values()):
+        raise ValueError("a wrong value")  # pydantic would build an error for each, and there may be a million
+    return variables
+
+
+_GENERATE_OPTION = WrapValidator(_check_generate_option)
+_Number = Annotated[int | float | None, Field(description="a number"), _GENERATE_OPTION]
+_Integer = Annotated[int | None, Field(description="an integer"), _GENERATE_OPTION]
+_Stop = Annotated[str, Field(max_length=_MAX_STOP_LENGTH)]
+_Role = Literal["system", "developer", "user", "assistant"]
+
+
+@with_config(ConfigDict(extra="ignore"))
+class TextPart(TypedDict):
+    """A part of a message's content. Other keys, such as `cache_control`, are hints that change no reply."""
+
+    type: Literal["text"]
+    text: str
+
+
+class Message(Schema):
+    """One turn of a conversation."""
+
+    no_op_values = _MESSAGE_NO_OP_VALUES
+
+    role: _Role = Field(description=f"one of {', '.join(get_args(_Role))}")
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)] = Field(
+        description="a string or a list of text parts"
+    )
+    name: OptionalText = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _report_the_role_first(cls, values: Any) -> Any:
+        """An unknown role is the cause of the unknown fields that come with it."""
+        if isinstance(values, dict) and values.get("role") not in get_args(_Role):
+            return {"role": values.get("role")}
+        return values
+
+    def for_template(self) -> dict[str, str]:
+        """The message as a chat template reads it."""
+        role = "system" if self.role == "developer" else self.role
+        content = self.content if isinstance(self.content, str) else "".join(part["text"] for part in self.content)
+        if self.name is None:
+            return {"role": role, "content": content}
+        return {"role": role, "content": content, "name": self.name}
+
+
+class StreamOptions(Schema):
+    """What a stream holds beside its text."""
+
+    no_op_values = {"include_obfuscation": [False]}
+
+    include_usage: Flag = False
+
+
+class GenerationRequest(Schema):
+    """The fields that every route for generating has."""
+
+    no_op_values = _NO_OP_VALUES
+
+    model: OptionalText = None
+    stream: Flag = False
+    stream_options: StreamOptions | None = Field(None, description="an object")
+    max_tokens: Count = None
+    max_completion_tokens: Count = None
+    temperature: _Number = None
+    top_p: _Number = None
+    top_k: _Integer = None
+    min_p: _Number = None
+    repetition_penalty: _Number = None
+    seed: _Integer = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=_MAX_STOPS, fail_fast=True)] | None = Field(
+        None, description=f"a string or up to {_MAX_STOPS} of them, each within {_MAX_STOP_LENGTH} characters"
+    )
+    ignore_eos: Annotated[Flag, _GENERATE_OPTION] = False
+    user: Tag = None
+    metadata: Tag = None
+    safety_identifier: Tag = None
+    prompt_cache_key: Tag = None
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.max_tokens and self.max_completion_tokens and self.max_tokens != self.max_completion_tokens:
+            raise invalid("max_tokens", "max_tokens and max_completion_tokens disagree; send one")
+        if self.include_usage and not self.stream:
+            raise invalid("stream_options", "stream_options applies only when stream is true")
+        return self
+
+    @property
+    def include_usage(self) -> bool:
+        """Whether a stream ends with a chunk of token counts."""
+        return self.stream_options is not None and self.stream_options.include_usage
+
+    def generate_options(self) -> dict[str, Any]:
+        """The keyword arguments of `generate`, where None leaves one to the checkpoint."""
+        options = {
+            "max_new_tokens": self.max_tokens or self.max_completion_tokens,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": self.top_k,
+            "min_p": self.min_p,
+            "repetition_penalty": self.repetition_penalty,
+            "seed": None if self.seed is None else self.seed % 2**64,
+            "stop": self.stop,
+            "ignore_eos": self.ignore_eos,
+        }
+        if self.top_p == 0:  # which for OpenAI keeps only the likeliest token
+            options.update(top_p=None, top_k=1)
+        return options
+
+
+class CompletionRequest(GenerationRequest):
+    """Texts or token ids to continue."""
+
+    no_op_values = _NO_OP_VALUES | {"logprobs": []}  # here it is a count, and even 0 asks for the chosen token's
+
+    prompt: Prompts
+
+
+class ChatRequest(GenerationRequest):
+    """A conversation to answer."""
+
+    messages: Annotated[
+        list[Message],
+        Field(min_length=1, fail_fast=True, description="a list of messages"),
+        Items("message", "an object with a role and a content"),
+        WITHIN_MAX_INPUTS,
+    ]
+    chat_template_kwargs: Annotated[
+        dict[str, bool | str],
+        Field(default_factory=dict, description="an object of strings and booleans"),
+        BeforeValidator(_variables_without_nulls),
+    ]
+
+    def generate_options(self) -> dict[str, Any]:
+        return super().generate_options() | {"template_variables": self.chat_template_kwargs}
