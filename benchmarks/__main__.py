@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib
 import itertools
+import re
 import shutil
 import sys
 import tempfile
@@ -19,7 +20,9 @@ from benchmarks.report import tables
 
 Job = tuple[Worker, list[Case]]
 
-_SHARED_MEMORY, _AMPLE_BYTES = Path("/dev/shm"), 40e9  # twice the decoders' checkpoints
+_SHARED_MEMORY = Path("/dev/shm")
+_CHECKPOINT_BYTES = 20e9
+_PARTIAL_RESULTS = results.ROOT / "build" / "benchmarks"
 
 
 def main() -> int:
@@ -27,23 +30,21 @@ def main() -> int:
     options = _parse()
     began = time.monotonic()
     rows: list[Row] = []
-    with tempfile.TemporaryDirectory(prefix="warpnet-benchmarks-") as scratch, contextlib.ExitStack() as cleanup:
-        roomy = _SHARED_MEMORY.is_dir() and shutil.disk_usage(_SHARED_MEMORY).free > _AMPLE_BYTES
-        decoders = tempfile.TemporaryDirectory(prefix="warpnet-decoders-", dir=_SHARED_MEMORY if roomy else scratch)
-        folders, deadline = (Path(scratch), Path(cleanup.enter_context(decoders))), began + options.prepare_limit
-        setup = Setup(*folders, deadline, options.tokenizers_path, options.skip_tuned_decoders)
+    with contextlib.ExitStack() as cleanup:
+        setup = _setup(options, began + options.prepare_limit, cleanup)
         jobs = {part: _start(part, setup, cleanup) for part in dict.fromkeys(options.parts or GPU_PARTS)}
+        if not any(jobs.values()):
+            sys.exit("no row matches every --only")
         for worker, _ in itertools.chain(*jobs.values()):
-            worker.wait_until_prepared(deadline)
+            worker.wait_until_prepared(setup.prepare_deadline)
         print(f"Prepared after {time.monotonic() - began:.0f} s", flush=True)
-        for part, its_jobs in jobs.items():
-            result = Result(part, results.describe_run(gpu=part in GPU_PARTS), _measure(its_jobs))
-            results.save(result, options.results)
-            rows += result.rows
-            for group, members in tables.by_group(result.rows).items():
+        for part in filter(jobs.get, jobs):
+            measured = _measure(part, jobs[part], setup, options.results)
+            rows += measured
+            for group, members in tables.by_group(measured).items():
                 print(f"\n{group}\n{tables.group_table(members)}")
             print(f"Finished {part} after {time.monotonic() - began:.0f} s", flush=True)
-    print(f"\n{tables.summary_table(rows)}")
+    print(f"\n{tables.summary_table(rows)}\n\nThe results are in {options.results}")
     return int(any(row.figures.error for row in rows))
 
 
@@ -51,7 +52,10 @@ def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default those that need a GPU")
-    add("--results", type=Path, default=results.FOLDER, metavar="DIR", help="where the JSON files go")
+    add("--only", action="append", default=[], metavar="REGEX", help='run the rows whose "group, case" matches each')
+    add("--results", type=Path, metavar="DIR", help="where the JSON files go")
+    add("--checkpoints", type=Path, metavar="DIR", help="keep the random decoders here, for later runs to use")
+    add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses some parts on tiny models")
     add("--tokenizers-path", type=Path, metavar="DIR", help="a `pip install --target` of tokenizers 1.x, for texts")
     add("--prepare-limit", type=float, default=180, metavar="SECONDS", help="the time allowed for compiling the peers")
     add("--skip-tuned-decoders", action="store_true", help="time WarpNet alone in the decoders part")
@@ -60,7 +64,32 @@ def _parse() -> argparse.Namespace:
         parser.error(f"unknown part {unknown[0]!r}; choose from {', '.join(PARTS)}")
     if options.tokenizers_path and not (options.tokenizers_path / "tokenizers").is_dir():
         parser.error(f"--tokenizers-path: {options.tokenizers_path} holds no tokenizers package")
+    for pattern in options.only:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            parser.error(f"--only {pattern!r}: {error}")
+    if options.results is None:  # only a standard run replaces the published results
+        options.results = _PARTIAL_RESULTS if options.only or options.device == "cpu" else results.FOLDER
     return options
+
+
+def _setup(options: argparse.Namespace, prepare_deadline: float, cleanup: contextlib.ExitStack) -> Setup:
+    def temporary(parent: Path | None) -> Path:
+        return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="warpnet-benchmarks-", dir=parent)))
+
+    fits_in_memory = _SHARED_MEMORY.is_dir() and shutil.disk_usage(_SHARED_MEMORY).free > 2 * _CHECKPOINT_BYTES
+    checkpoints = options.checkpoints or temporary(_SHARED_MEMORY if fits_in_memory else None)
+    checkpoints.mkdir(parents=True, exist_ok=True)
+    return Setup(
+        scratch=temporary(None),
+        checkpoints=checkpoints.resolve(),
+        prepare_deadline=prepare_deadline,
+        device=options.device,
+        only=tuple(options.only),
+        tokenizers_path=options.tokenizers_path,
+        skip_tuned_decoders=options.skip_tuned_decoders,
+    )
 
 
 def _start(part: str, setup: Setup, cleanup: contextlib.ExitStack) -> list[Job]:
@@ -69,7 +98,8 @@ def _start(part: str, setup: Setup, cleanup: contextlib.ExitStack) -> list[Job]:
     except ModuleNotFoundError as error:
         sys.exit(f"{part} needs {error.name}; install the peers with: pip install '.[bench]'")
     jobs = []
-    for _, sharing in itertools.groupby(cases, lambda case: case.process):
+    selected = [case for case in cases if setup.selects(case.group, case.name)]
+    for _, sharing in itertools.groupby(selected, lambda case: case.process):
         members = list(sharing)
         worker = Worker(members)
         cleanup.callback(worker.stop)
@@ -77,10 +107,15 @@ def _start(part: str, setup: Setup, cleanup: contextlib.ExitStack) -> list[Job]:
     return jobs
 
 
-def _measure(jobs: list[Job]) -> list[Row]:
+def _measure(part: str, jobs: list[Job], setup: Setup, folder: Path) -> list[Row]:
+    """The part's rows. Its file is rewritten after each, and under `--only` it keeps the rows that are not run."""
+    context = results.describe_run(gpu=part in GPU_PARTS and setup.device == "cuda")
+    kept = [row for old in results.load(folder) if old.part == part for row in old.rows] if setup.only else []
     rows = []
     for worker, cases in jobs:
-        rows += [Row(case.group, case.name, worker.measure(case)) for case in cases]
+        for case in cases:
+            rows.append(Row(case.group, case.name, worker.measure(case)))
+            results.save(Result(part, context, results.merge(kept, rows)), folder)
         worker.stop()
     return rows
 

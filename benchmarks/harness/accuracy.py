@@ -1,6 +1,9 @@
 """The check that every answer passes before it is timed."""
 
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 # Rounding to bfloat16 alone moves a number by up to 0.004, and attention rounds twice. A wrong tile gives about 1.
 BFLOAT16 = 2e-2
@@ -25,10 +28,24 @@ def check(name: str, answer: Any, expected: Any, tolerance: float) -> None:
         raise WrongAnswerError(f"{name} is wrong: its worst row is off by {worst:.3g}, and {tolerance} is allowed")
 
 
-def check_greedy(name: str, shortfalls: Any) -> None:
-    """Hold each chosen token's float32 logit to the best of its row; `shortfalls` are in standard deviations."""
+def check_greedy(name: str, shortfalls: Any, limit: float = GREEDY_SHORTFALL) -> None:
+    """Raise if a chosen token is too far from the best one.
+
+    A token's shortfall is how far its reference logit lies below the largest of its row, in standard deviations.
+    """
     worst = float(shortfalls.max())
-    if not worst <= GREEDY_SHORTFALL:
+    if not worst <= limit:
         raise WrongAnswerError(
-            f"{name} is wrong: a token is {worst:.3g} deviations below the best, and {GREEDY_SHORTFALL} is allowed"
+            f"{name} is wrong: a token is {worst:.3g} deviations below the best, and {limit} is allowed"
         )
+
+
+def reply_logits(model: Any, prompt: Sequence[int], reply: Sequence[int]) -> np.ndarray:
+    """The logits before each token of `reply`, by a WarpNet model's `forward`: no cache, and no decode kernel."""
+    return model.forward([*prompt, *reply[:-1]]).numpy()[len(prompt) - 1 :]
+
+
+def forward_shortfalls(model: Any, prompt: Sequence[int], reply: Sequence[int]) -> np.ndarray:
+    """The shortfall of each token of `reply` under `reply_logits`."""
+    logits = reply_logits(model, prompt, reply)
+    return (logits.max(1) - logits[np.arange(len(reply)), reply]) / logits.std(1)

@@ -1,6 +1,7 @@
 """What a part hands to the runner, and the rows of figures that come back."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,16 +11,22 @@ WARPNET = "WarpNet"
 
 @dataclass(frozen=True)
 class Setup:
-    """What the command line gives every part. `scratch` and `decoders` are folders that are deleted after the run."""
+    """What the command line gives every part."""
 
     scratch: Path
-    decoders: Path
+    """A folder that is deleted after the run."""
+    checkpoints: Path
+    """Where the random decoders are kept."""
     prepare_deadline: float
     """By `time.monotonic`, which is the same in every process."""
+    device: str = "cuda"
+    only: tuple[str, ...] = ()
     tokenizers_path: Path | None = None
     skip_tuned_decoders: bool = False
-    device: str = "cuda"
-    """Where the decoders and `start` run; their tests use the CPU."""
+
+    def selects(self, group: str, name: str) -> bool:
+        """Whether this row matches every pattern of `--only`."""
+        return all(re.search(pattern, f"{group}, {name}", re.IGNORECASE) for pattern in self.only)
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,7 @@ class Case:
     """One row of a table. Its functions must pickle, because they run in a worker process.
 
     Every case's `prepare` runs first, side by side with other processes, so it must time nothing; it fills caches
-    that `measure` reads. `measure` has the machine to itself for at most `limit_s` seconds. A part's cases share a
+    that `measure` reads. `measure` runs alone on the machine, for at most `limit_s` seconds. A part's cases share a
     process unless they name different ones.
     """
 

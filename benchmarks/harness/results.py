@@ -16,9 +16,9 @@ from xml.etree import ElementTree
 
 import warpnet as wn
 from benchmarks.harness.cases import Figures
+from benchmarks.harness.processes import ROOT
 from benchmarks.parts import PARTS
 
-ROOT = Path(__file__).resolve().parents[2]
 FOLDER = ROOT / "benchmarks" / "results"
 GPU_CHECK = ROOT / "build" / "gpu-check"
 
@@ -61,6 +61,11 @@ def load(folder: Path) -> list[Result]:
             rows = [Row(row["group"], row["name"], Figures(**row["figures"])) for row in stored["rows"]]
             results.append(Result(part, stored["context"], rows))
     return results
+
+
+def merge(old: Sequence[Row], new: Sequence[Row]) -> list[Row]:
+    """The `old` rows, each replaced by a `new` one of the same case, and then the rest of the new."""
+    return list({(row.group, row.name): row for row in [*old, *new]}.values())
 
 
 def describe_run(*, gpu: bool) -> dict[str, Any]:

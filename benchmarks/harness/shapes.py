@@ -1,4 +1,4 @@
-"""The shapes that are timed. The `OTHER_` lists come from other models, and show how dispatch holds in between."""
+"""The shapes that are timed. The `OTHER_` lists come from other models, and test the kernel choice between them."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -56,6 +56,16 @@ class Decoder:
 
     name: str
     config: dict[str, Any] = field(compare=False)
+
+    @property
+    def vocabulary(self) -> int:
+        """The number of token ids."""
+        return self.config["vocab_size"]
+
+    @property
+    def deviation(self) -> float:
+        """The standard deviation of the random weights in its matrices."""
+        return self.config.get("initializer_range", 0.02)
 
 
 class Workload(NamedTuple):
@@ -166,14 +176,19 @@ BANDWIDTH = tuple(Rows(2**26 // width, width) for width in (384, 896, 1024, 3584
 ENCODER_BATCHES = (Rows(1, 16), Rows(1, 128), Rows(64, 128), Rows(32, 512))
 VIT_BATCHES = (1, 64)
 
+_GPT2_SIZES = {"n_layer": 12, "n_embd": 768, "n_head": 12, "n_positions": 1024}
 _SMOL = {"vocab_size": 49152, "max_position_embeddings": 8192, "rope_theta": 1e5, "tie_word_embeddings": True}
-_LLAMA_1B = _llama("Llama-3.2-1B", 16, 2048, 8192, 32, 8, tie_word_embeddings=True, **_llama3(32.0))
-_LLAMA_8B = _llama("Llama-3.1-8B", 32, 4096, 14336, 32, 8, **_llama3(8.0))
+LLAMA_1B = _llama("Llama-3.2-1B", 16, 2048, 8192, 32, 8, tie_word_embeddings=True, **_llama3(32.0))
+LLAMA_8B = _llama("Llama-3.1-8B", 32, 4096, 14336, 32, 8, **_llama3(8.0))
+# Stands in for them all under `--device cpu`. Its weights are large enough for a reply to depend on the prompt.
+TINY_LLAMA = _llama(
+    "tiny-Llama", 2, 64, 128, 2, 1, vocab_size=1000, max_position_embeddings=512, initializer_range=0.125
+)
 DECODERS = (
-    Decoder("GPT-2", {"model_type": "gpt2"}),  # transformers' defaults
+    Decoder("GPT-2", {"model_type": "gpt2", "vocab_size": 50257, **_GPT2_SIZES}),
     _llama("SmolLM2-135M", 30, 576, 1536, 9, 3, **_SMOL),
-    _LLAMA_1B,
-    _LLAMA_8B,
+    LLAMA_1B,
+    LLAMA_8B,
 )
 
 ONE_SEQUENCE = Workload(1, 128, 128, warm_ups=2, calls=3)
@@ -185,6 +200,6 @@ QUANTIZED_WORKLOADS = (
     Workload(16, 128, 48, warm_ups=1, calls=2),
 )
 DECODER_WORKLOADS = {
-    _LLAMA_1B: (Workload(64, 128, 128, warm_ups=2, calls=3), _FIRST_TOKEN, _LONG_CONTEXT),
-    _LLAMA_8B: (_FIRST_TOKEN, _LONG_CONTEXT),
+    LLAMA_1B: (Workload(64, 128, 128, warm_ups=2, calls=3), _FIRST_TOKEN, _LONG_CONTEXT),
+    LLAMA_8B: (_FIRST_TOKEN, _LONG_CONTEXT),
 }

@@ -34,7 +34,7 @@ def call_times(activities: Iterable[Activity]) -> list[float]:
 
 
 def split_calls(activities: Iterable[Activity], calls: int, kernels: int) -> list[list[Activity]] | None:
-    """The kernels of each of several equal calls, less one that may upload its input; None if any record is missing."""
+    """The kernels of each of several equal calls, less any that uploads the input. None if a record is missing."""
     found = sorted(item for item in activities if MARKER not in item.name and not item.name.startswith("Mem"))
     each, rest = divmod(len(found), calls)
     if rest or each - kernels not in (0, 1):

@@ -15,7 +15,7 @@ from typing import Any
 
 from benchmarks.harness.cases import Case, Figures
 
-_MOST_PROCESSES = 3  # for one worker; a fault in every row must not cost a restart each
+_MOST_PROCESSES = 3  # a worker stops restarting after this many, or a crash in every row would cost minutes
 
 
 class Worker:

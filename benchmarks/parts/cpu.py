@@ -10,8 +10,8 @@ import numpy as np
 
 from benchmarks.harness import accuracy, corpus
 from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
-from benchmarks.harness.programs import OFFLINE, run_module
-from benchmarks.trials.cpu_trial import LIBRARIES
+from benchmarks.harness.processes import OFFLINE, run_module
+from benchmarks.trials.cpu_encoder import LIBRARIES
 
 _COUNT = 512
 _TRIALS = 5
@@ -49,7 +49,7 @@ def _trial(setup: Setup, library: str, batch_size: int) -> dict[str, float]:
     files = setup.scratch / "sentences.json", setup.scratch / f"{library}.npy"
     arguments = library, _prepare(setup)[library], batch_size, *files
     began = time.monotonic()
-    found = run_module("benchmarks.trials.cpu_trial", *arguments, variables=OFFLINE, limit_s=300)
+    found = run_module("benchmarks.trials.cpu_encoder", *arguments, variables=OFFLINE, limit_s=300)
     return {**found, "start_seconds": found["first_vector_at"] - began}
 
 

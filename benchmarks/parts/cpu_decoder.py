@@ -5,8 +5,8 @@ from functools import partial
 
 from benchmarks.harness.accuracy import WrongAnswerError
 from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
-from benchmarks.harness.programs import OFFLINE, run_module
-from benchmarks.trials.cpu_decoder_trial import LIBRARIES
+from benchmarks.harness.processes import OFFLINE, run_module
+from benchmarks.trials.cpu_decoder import LIBRARIES
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TRIALS = 5
@@ -26,7 +26,7 @@ def _download() -> None:
 
 
 def _round() -> dict[str, float]:
-    trial = partial(run_module, "benchmarks.trials.cpu_decoder_trial", variables=OFFLINE, limit_s=300)
+    trial = partial(run_module, "benchmarks.trials.cpu_decoder", variables=OFFLINE, limit_s=300)
     found = {library: trial(library, _MODEL) for library in LIBRARIES}
     if found[WARPNET]["tokens"] != found["transformers"]["tokens"]:
         raise WrongAnswerError(f"{WARPNET}'s reply is not the same as transformers'")

@@ -1,14 +1,14 @@
 """The larger decoders without a peer: many sequences, long prompts, loading and memory."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from benchmarks.harness import shapes
 from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
 from benchmarks.harness.shapes import Decoder, Workload
-from benchmarks.peers import stock_decoder
-from benchmarks.trials import decoder_trials
+from benchmarks.peers import reference_decoder
+from benchmarks.trials import decoder_launcher
 
 
 def cases(setup: Setup) -> list[Case]:
@@ -20,7 +20,7 @@ def cases(setup: Setup) -> list[Case]:
             for work in workloads
         ]
         rows += [("Loading a decoder", "", _loading), ("Peak GPU memory", "", _gpu), ("Peak host memory", "", _host)]
-        prepare = partial(decoder_trials.prepare, setup, shape)
+        prepare = partial(_prepare, setup, shape)
         found += [
             Case(
                 group,
@@ -28,22 +28,32 @@ def cases(setup: Setup) -> list[Case]:
                 partial(measure, setup, shape),
                 prepare,
                 shape.name,
-                decoder_trials.LIMIT_S + 30,
+                decoder_launcher.LIMIT_S + 30,
             )
             for group, detail, measure in rows
         ]
     return found
 
 
+def _prepare(setup: Setup, shape: Decoder) -> None:
+    decoder_launcher.prepare(setup, shape)
+    reference_decoder.import_transformers()
+
+
+@cache
+def _reference(setup: Setup, shape: Decoder) -> Any:
+    return reference_decoder.build(shape, setup.device)
+
+
 def _trial(setup: Setup, shape: Decoder) -> dict[str, Any]:
-    return decoder_trials.trial(setup, shape, shapes.DECODER_WORKLOADS[shape])
+    return decoder_launcher.trial(setup, shape, shapes.DECODER_WORKLOADS[shape])
 
 
 def _speed(setup: Setup, shape: Decoder, work: Workload) -> Figures:
     found = _trial(setup, shape)["workloads"][shapes.DECODER_WORKLOADS[shape].index(work)]
     if "error" in found:
         return Figures(error=found["error"])
-    stock_decoder.check_replies(WARPNET, decoder_trials.stock(setup, shape), found["sequences"], work.prompt)
+    reference_decoder.check_replies(WARPNET, _reference(setup, shape), found["sequences"], work.prompt)
     if work.reply == 1:
         return compare("ms", {WARPNET: 1000 * found["first_token_seconds"]})
     note = f"{work.sequences / found['step_seconds']:,.0f} tokens/s"
@@ -60,8 +70,9 @@ def _loading(setup: Setup, shape: Decoder) -> Figures:
 
 
 def _gpu(setup: Setup, shape: Decoder) -> Figures:
-    peak, weights, cached = (_trial(setup, shape)[key] for key in ("gpu_mb", "weights_mb", "cache_mb"))
-    note = f"{weights:,.0f} of weights, {cached:,.0f} of cache and {peak - weights - cached:,.0f} besides"
+    found = _trial(setup, shape)
+    peak, weights = found["gpu_mb"], found["weights_mb"]
+    note = f"{weights:,.0f} of weights, and {peak - weights:,.0f} of cache, scratch and CUDA context"
     return compare("MB", {WARPNET: peak}, note)
 
 

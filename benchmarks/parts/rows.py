@@ -11,7 +11,7 @@ from torch.nn import functional
 import warpnet as wn
 from benchmarks.harness import operands, shapes, timing
 from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
-from benchmarks.peers.compiling import compile_for
+from benchmarks.peers.torch_compile import compile_for
 
 _COPY_BYTES = 2**30
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.harness import accuracy, corpus
 from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
-from benchmarks.harness.programs import OFFLINE, run_module
+from benchmarks.harness.processes import OFFLINE, run_module
 
 _PEER = "sentence-transformers"
 _ROUNDS = 2

@@ -1,6 +1,5 @@
 """Texts to vectors with the real all-MiniLM-L6-v2, against sentence-transformers in float16."""
 
-import os
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -10,10 +9,9 @@ import tokenizers
 
 from benchmarks.harness import corpus
 from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
-from benchmarks.harness.clock import host_times
-from benchmarks.harness.programs import run_module
-from benchmarks.trials.embedding import MANY, ONE, TURNS, checked_calls
-from warpnet.core.dtypes import Array
+from benchmarks.harness.host_timing import host_times
+from benchmarks.harness.processes import python_path, run_module
+from benchmarks.trials.texts import MANY, ONE, TURNS, checked_calls
 
 _COUNT = 20_000
 _BATCH_SIZES = (128, 256, 512)
@@ -23,7 +21,7 @@ _PEER = "sentence-transformers"
 class _Prepared(NamedTuple):
     texts: list[str]
     mean_tokens: float
-    expected: Array
+    expected: np.ndarray
     encode: Callable[..., object]
 
 
@@ -63,7 +61,7 @@ def _warpnet_calls() -> dict[str, Callable[[], object]]:
 
 @cache
 def _peer_call(kind: str) -> tuple[Callable[[], object], str]:
-    """The peer at its best, and words for the case."""
+    """The peer at its best batch size, and a note that describes the case."""
     texts, mean_tokens, _, encode = _prepare()
     if kind == ONE:
         text = texts[corpus.typical(texts)]
@@ -84,10 +82,8 @@ def _times_under_new_tokenizers(setup: Setup) -> Any:
     """transformers refuses tokenizers 1.x, so WarpNet runs alone in a second process."""
     assert setup.tokenizers_path
     np.save(expected := setup.scratch / "expected.npy", _prepare().expected)
-    paths = [str(setup.tokenizers_path.resolve()), *filter(None, [os.environ.get("PYTHONPATH")])]
-    found = run_module(
-        "benchmarks.trials.embedding", expected, variables={"PYTHONPATH": os.pathsep.join(paths)}, limit_s=45
-    )
+    variables = {"PYTHONPATH": python_path(setup.tokenizers_path)}
+    found = run_module("benchmarks.trials.texts", expected, variables=variables, limit_s=45)
     if not found["tokenizers"].startswith("1."):
         raise RuntimeError(f"--tokenizers-path gave tokenizers {found['tokenizers']}, not 1.x")
     return found

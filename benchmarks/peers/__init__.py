@@ -1,1 +1,1 @@
-"""The libraries that WarpNet is timed against, and the checkpoints that both sides load."""
+"""The libraries that WarpNet is timed against."""

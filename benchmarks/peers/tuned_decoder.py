@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks.harness.limits import exclusive
+from benchmarks.harness.processes import exclusive
 
 _OPTIONS = {"coordinate_descent_tuning": True, "compile_threads": 1}
 _MASKED = -6e4  # finite, so that no attention kernel meets a tile of infinities

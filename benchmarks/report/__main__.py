@@ -21,6 +21,7 @@ _HEADLINE_GROUPS = (
     "Process start to first vector",
     "Encoders at batch 1",
     "Encoders at large batches",
+    "Encoders under sustained load",
     "Decoders at batch 1",
     "GEMM",
     "Attention",
@@ -32,7 +33,7 @@ _HEADLINE_GROUPS = (
 
 def write_report(measured: Sequence[Result], page: Path) -> None:
     """Fill the `summary`, `tables` and `machines` blocks of `page`, and draw its plots beside it."""
-    rows = [row for result in measured for row in result.rows]
+    rows = _rows(measured)
     plots: dict[str, str] = {}
     summary, sections = [tables.summary_table(rows)], []
     for group, members in tables.by_group(rows).items():
@@ -56,8 +57,7 @@ def write_headline(measured: Sequence[Result], readme: Path) -> None:
     rows = [row for group in _HEADLINE_GROUPS for result in measured for row in result.rows if row.group == group]
     plots: dict[str, str] = {}
     chart = _plot("headline", "Speed against the peers, as geometric means", _mean_bars(rows), plots, "docs/")
-    hardware = dict.fromkeys(result.context.get("card", result.context["host"]) for result in measured)
-    content = f"{chart}\n\n{tables.summary_table(rows)}\n\nMeasured on {' and on '.join(hardware)}."
+    content = f"{chart}\n\n{tables.summary_table(rows)}\n\nMeasured on {_hardware(measured)}."
     text = replace_block(readme.read_text(encoding="utf-8"), "headline", content)
     _save(plots, readme.parent / "docs")
     readme.write_text(text, encoding="utf-8")
@@ -114,15 +114,40 @@ def _machines(measured: Sequence[Result]) -> list[str]:
     return [f"{', '.join(parts)}: {words}" for words, parts in runs.items()]
 
 
+def comparison(old: Sequence[Result], new: Sequence[Result]) -> str:
+    """A table of each new row's change, under the hardware of both runs."""
+    table = tables.change_table(_rows(old), _rows(new))
+    return f"Old: on {_hardware(old)}. New: on {_hardware(new)}.\n\n{table}"
+
+
+def _rows(measured: Sequence[Result]) -> list[Row]:
+    return [row for result in measured for row in result.rows]
+
+
+def _hardware(measured: Sequence[Result]) -> str:
+    return " and on ".join(dict.fromkeys(result.context.get("card", result.context["host"]) for result in measured))
+
+
+def _load(folder: Path) -> list[Result]:
+    measured = results.load(folder)
+    if not measured:
+        sys.exit(f"{folder} holds no results; run python -m benchmarks first")
+    return measured
+
+
 def main() -> None:
     """Run from the command line."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     parser.add_argument("--results", type=Path, default=results.FOLDER, metavar="DIR", help="where the JSON files are")
     parser.add_argument("--page", type=Path, metavar="FILE", help="rewrite this page instead, and not the README")
+    parser.add_argument(
+        "--compare", type=Path, metavar="OLD_DIR", help="only print each row's change from these results"
+    )
     options = parser.parse_args()
-    measured = results.load(options.results)
-    if not measured:
-        sys.exit(f"{options.results} holds no results; run python -m benchmarks first")
+    measured = _load(options.results)
+    if options.compare:
+        print(comparison(_load(options.compare), measured))
+        return
     pages = {options.page: write_report} if options.page else {_PAGE: write_report, _README: write_headline}
     for page, write in pages.items():
         try:

@@ -4,8 +4,10 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from benchmarks.harness.cases import Figures
+from benchmarks.harness.cases import WARPNET, Figures
 from benchmarks.harness.results import Row
+
+_NOTABLE_CHANGE = 0.03
 
 
 class Summary(NamedTuple):
@@ -45,7 +47,7 @@ def summarise(group: str, rows: Sequence[Row]) -> list[Summary]:
 
 
 def summary_table(rows: Iterable[Row]) -> str:
-    """One line for each group and peer. Rows that failed are counted, never left out unseen."""
+    """One line for each group and peer. Its last column also counts the rows that failed."""
     lines = []
     for group, members in by_group(rows).items():
         summaries = summarise(group, members)
@@ -76,8 +78,35 @@ def group_table(rows: Sequence[Row]) -> str:
     return _table(["Case", *(f"{name}, {unit}" for name in names), *(f"Against {p}" for p in against), "Note"], lines)
 
 
+def change_table(old: Iterable[Row], new: Iterable[Row]) -> str:
+    """How WarpNet's figure in each `new` row differs from the `old` one, and its ratio to the main peer in both."""
+    before = {(row.group, row.name): row.figures for row in old}
+    lines = []
+    for row in new:
+        was, now = before.get((row.group, row.name), Figures()), row.figures
+        peer = next(iter(now.ratios or was.ratios), "")
+        ratios = [ratio_text(figures.ratios[peer]) if peer in figures.ratios else "" for figures in (was, now)]
+        lines.append([row.group, row.name, _own_figure(was), _own_figure(now), _change(was, now), peer, *ratios])
+    return _table(["Benchmark", "Case", "Old", "New", "Change", "Against", "Old ratio", "New ratio"], lines)
+
+
+def _own_figure(figures: Figures) -> str:
+    if WARPNET in figures.values:
+        return f"{_number(figures.values[WARPNET])} {figures.unit}"
+    return "failed" if figures.error else ""
+
+
+def _change(old: Figures, new: Figures) -> str:
+    if not old.values.get(WARPNET) or WARPNET not in new.values or old.unit != new.unit:
+        return ""
+    change = new.values[WARPNET] / old.values[WARPNET] - 1
+    if abs(change) <= _NOTABLE_CHANGE:
+        return f"{change:+.1%}"
+    return f"{change:+.1%} {'WORSE' if change > 0 else 'better'}"
+
+
 def ratio_text(ratio: float) -> str:
-    """A ratio to two decimals, or one from 10 up. A loss never rounds up to a draw."""
+    """A ratio to two decimals, or one from 10 up. One below 1 is never rounded up to 1.00."""
     return f"{min(ratio, 0.99) if ratio < 1 else ratio:.{2 if ratio < 10 else 1}f}x"
 
 
@@ -87,7 +116,9 @@ def _remarks(figures: Figures) -> str:
 
 
 def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.1f}" if value >= 10 else f"{value:#.3g}"
+    if value >= 1000:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if value >= 10 else f"{value:#.3g}"
 
 
 def _table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:

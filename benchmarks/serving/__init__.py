@@ -1,1 +1,1 @@
-"""A server on loopback, its models and its load."""
+"""A server on loopback, a client for it, and a mixed load of requests."""

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from threading import Thread
 
-from benchmarks.harness.results import ROOT
+from benchmarks.harness.processes import ROOT
 
 _HOST = "127.0.0.1"
 

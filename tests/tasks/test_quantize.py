@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import warpnet as wn
-from benchmarks import faithfulness
+from benchmarks import quantization_quality as quality
 from tests.models import tiny
 from tests.models.test_families import assert_close
 from tests.ops import quantized_cases
@@ -230,9 +230,9 @@ def test_a_model_too_large_to_load_plainly_loads_quantised(monkeypatch):
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("name", "form", "limit"),
-    [(faithfulness.MODEL, "int8", 0.01), (faithfulness.MODEL, "int4", 0.14), ("distilbert/distilgpt2", "int8", 0.01)],
+    [(quality.MODEL, "int8", 0.01), (quality.MODEL, "int4", 0.14), ("distilbert/distilgpt2", "int8", 0.01)],
 )
 def test_a_real_model_is_faithful(name, form, limit, device):
-    texts = faithfulness.held_out()[:3]
+    texts = quality.held_out()[:3]
     models = wn.load(name, "cpu"), wn.load(name, device, quantize=form)
-    assert faithfulness.divergence(*(faithfulness.log_probabilities(model, texts) for model in models))[0] < limit
+    assert quality.divergence(*(quality.log_probabilities(model, texts) for model in models))[0] < limit

@@ -11,14 +11,13 @@ import tokenizers
 import warpnet as wn
 from benchmarks.harness import accuracy, corpus
 from benchmarks.harness.cases import WARPNET
-from benchmarks.harness.clock import host_times
-from warpnet.core.dtypes import Array
+from benchmarks.harness.host_timing import host_times
 
 MANY, ONE = "many", "one"
 TURNS = {MANY: partial(host_times, rounds=3, turn_s=0.3), ONE: partial(host_times, rounds=6, turn_s=0.1)}
 
 
-def checked_calls(texts: list[str], expected: Array) -> dict[str, Callable[[], object]]:
+def checked_calls(texts: list[str], expected: np.ndarray) -> dict[str, Callable[[], object]]:
     """Warm calls that embed all the texts and a typical one, once their answers agree with `expected`."""
     model, index = wn.load(corpus.MODEL, device="cuda", dtype="float16"), corpus.typical(texts)
     calls = {MANY: partial(model.embed, texts, progress=False), ONE: partial(model.embed, texts[index])}

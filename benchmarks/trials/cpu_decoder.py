@@ -1,6 +1,6 @@
 """One library's greedy reply on the CPU in float32, from a fresh process.
 
-python -m benchmarks.trials.cpu_decoder_trial LIBRARY MODEL
+python -m benchmarks.trials.cpu_decoder LIBRARY MODEL
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Race cuBLAS on products that no list names: `python -m benchmarks.drawn_gemm [--count N] [--seed N]`.
+"""Time GEMMs of random shapes against cuBLAS: `python -m benchmarks.random_gemms [--count N] [--seed N]`.
 
 They have the widths of real and made-up models, and ragged row counts. Each is timed as the listed ones are.
 """
@@ -18,7 +18,9 @@ _LOSSES = 0.85, 0.9, 0.95, 1
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=300)
-    parser.add_argument("--seed", type=int, default=2026, help="not a sweep's, or the cost model has seen the shapes")
+    parser.add_argument(
+        "--seed", type=int, default=2026, help="must differ from the seeds that the cost model was fitted with"
+    )
     options = parser.parse_args()
     operands.start()
     ratios = {}

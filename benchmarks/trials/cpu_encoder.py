@@ -1,6 +1,6 @@
-"""One library's life on the CPU, from a fresh process: the first vector, then many sentences.
+"""Times one library on the CPU, in a fresh process: the first vector, then many sentences.
 
-    python -m benchmarks.trials.cpu_trial LIBRARY MODEL BATCH_SIZE TEXTS.json VECTORS.npy
+    python -m benchmarks.trials.cpu_encoder LIBRARY MODEL BATCH_SIZE TEXTS.json VECTORS.npy
 
 Imports count towards the time, so each library imports only what it needs, when it needs it.
 """
@@ -64,12 +64,6 @@ def _onnx_runtime(folder: str, batch_size: int) -> Embed:
 LIBRARIES = {"WarpNet": _warpnet, "sentence-transformers": _sentence_transformers, "ONNX Runtime": _onnx_runtime}
 
 
-def peak_mb() -> float:
-    """The most memory that this process has held, or NaN where the kernel does not say."""
-    with open("/proc/self/status") as file:  # getrusage's peak starts from the parent's
-        return next((int(line.split()[1]) * 1024 / 1e6 for line in file if line.startswith("VmHWM:")), float("nan"))
-
-
 def main(library: str, model: str, batch_size: str, texts_path: str, vectors_path: str) -> None:
     """Save the vectors, and print the figures as JSON. The monotonic clock is the same in every process."""
     embed = LIBRARIES[library](model, int(batch_size))
@@ -81,7 +75,9 @@ def main(library: str, model: str, batch_size: str, texts_path: str, vectors_pat
     before = time.perf_counter()
     vectors = embed(texts)
     seconds = time.perf_counter() - before
-    peak = peak_mb()
+    from benchmarks.harness.memory import peak_host_mb
+
+    peak = peak_host_mb()
     import numpy as np
 
     np.save(vectors_path, vectors)

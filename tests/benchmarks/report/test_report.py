@@ -8,7 +8,7 @@ from benchmarks.harness import results
 from benchmarks.harness.cases import WARPNET, Figures, compare
 from benchmarks.harness.results import Result, Row
 from benchmarks.report import tables
-from benchmarks.report.__main__ import replace_block, write_headline, write_report
+from benchmarks.report.__main__ import comparison, replace_block, write_headline, write_report
 from benchmarks.report.plots import ratio_chart
 
 ROWS = [
@@ -103,3 +103,20 @@ def test_a_figure_without_a_peer_is_no_failure(tmp_path):
 def test_warpnets_figure_and_note_outlast_a_peer_that_failed():
     rows = [Row("Decoders", "small", compare("µs", {WARPNET: 200.0, "peer": float("nan")}, "5,000 tokens/s"))]
     assert tables.group_table(rows).endswith("| small | 200.0 | 5,000 tokens/s; failed: peer did not run |")
+
+
+def test_a_comparison_gives_each_rows_change_and_marks_those_past_three_percent():
+    new = [
+        Row("GEMM", "won", compare("µs", {WARPNET: 1.02, "cuBLAS": 8.0})),
+        Row("GEMM", "lost", compare("µs", {WARPNET: 5.0, "cuBLAS": 2.0})),
+        Row("GEMM", "broken", compare("µs", {WARPNET: 3.0})),
+        Row("GEMM", "added", Figures(error="wrong")),
+    ]
+    text = comparison([Result("gemm", {"host": "one host"}, ROWS)], [Result("gemm", {"host": "another"}, new)])
+    assert text.splitlines()[0] == "Old: on one host. New: on another."
+    assert text.splitlines()[4:] == [
+        "| GEMM | won | 1.00 µs | 1.02 µs | +2.0% | cuBLAS | 8.00x | 7.84x |",
+        "| GEMM | lost | 4.00 µs | 5.00 µs | +25.0% WORSE | cuBLAS | 0.50x | 0.40x |",
+        "| GEMM | broken | failed | 3.00 µs |  |  |  |  |",
+        "| GEMM | added |  | failed |  |  |  |  |",
+    ]

@@ -8,7 +8,7 @@ import torch
 
 
 class _CompiledError(Exception):
-    """Leaves the first call once its code exists."""
+    """Raised in place of running the kernels, to end the first call as soon as they are compiled."""
 
 
 def compile_for(function: Callable[..., torch.Tensor], *example: torch.Tensor) -> Callable[..., torch.Tensor]:
@@ -23,13 +23,13 @@ def compile_for(function: Callable[..., torch.Tensor], *example: torch.Tensor) -
 
     dynamo_config.recompile_limit = 64
     inductor_config.compile_threads = 1  # the other cores are compiling the other peers
-    held = True
+    compile_only = True
 
     def inductor(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., Any]:
         kernels = compile_fx(graph, inputs)
 
         def run(*arguments: torch.Tensor) -> Any:
-            if held:
+            if compile_only:
                 raise _CompiledError
             return kernels(*arguments)
 
@@ -39,5 +39,5 @@ def compile_for(function: Callable[..., torch.Tensor], *example: torch.Tensor) -
     with contextlib.suppress(_CompiledError):
         compiled(*example)
         raise RuntimeError("torch.compile ran the function without compiling it; is Dynamo disabled?")
-    held = False
+    compile_only = False
     return compiled

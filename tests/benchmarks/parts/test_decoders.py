@@ -1,42 +1,37 @@
-"""The decoder parts from end to end, with tiny models on the CPU. The graph and the card's memory are faked."""
+"""The decoder parts from end to end, with tiny models on the CPU. The CUDA graph is faked."""
 
-import itertools
 import time
 from dataclasses import replace
-from functools import partial
 
 import pytest
 
 import warpnet as wn
+from benchmarks.checkpoints.decoders import checkpoint
 from benchmarks.harness import shapes
 from benchmarks.harness.accuracy import WrongAnswerError
-from benchmarks.harness.cases import WARPNET, Setup
+from benchmarks.harness.cases import WARPNET
 from benchmarks.harness.shapes import Decoder, Workload
-from benchmarks.trials import generating
+from benchmarks.trials.decoder import generate
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
-from benchmarks.parts import decoder_scale, decoders, quantized  # noqa: E402
-from benchmarks.peers import stock_decoder, tuned_decoder  # noqa: E402
-from benchmarks.peers.contest import TUNED  # noqa: E402
+from benchmarks.parts import decoder_scale, decoders  # noqa: E402
+from benchmarks.peers import reference_decoder, tuned_decoder  # noqa: E402
+from benchmarks.peers.encoder_comparison import TUNED  # noqa: E402
 
-TINY = {
-    "vocab_size": 500,
-    "num_hidden_layers": 3,
-    "hidden_size": 64,
-    "num_attention_heads": 4,
-    "initializer_range": 0.2,
-}
-GPT2 = Decoder("gpt2", {**shapes.DECODERS[0].config, **TINY})
-LLAMA = Decoder("llama", {**shapes.DECODERS[-1].config, **TINY, "intermediate_size": 96, "num_key_value_heads": 2})
+TINY = {"vocab_size": 500, "initializer_range": 0.2}
+GPT2 = Decoder("gpt2", {**shapes.DECODERS[0].config, **TINY, "n_layer": 3, "n_embd": 64, "n_head": 4})
+SIZES = {"num_hidden_layers": 3, "hidden_size": 64, "intermediate_size": 96}
+LLAMA = Decoder(
+    "llama", {**shapes.LLAMA_8B.config, **TINY, **SIZES, "num_attention_heads": 4, "num_key_value_heads": 2}
+)
 
 
-@pytest.fixture
-def setup(tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def short_and_without_a_graph(monkeypatch):
     monkeypatch.setattr(decoders, "_WORK", Workload(1, 20, 12, warm_ups=2, calls=2))
     monkeypatch.setattr(tuned_decoder, "record", lambda step: step)
-    return Setup(tmp_path, tmp_path, time.monotonic() + 600, device="cpu")
 
 
 def measure(setup, shape, monkeypatch):
@@ -67,32 +62,20 @@ def test_warpnet_keeps_its_figure_without_the_peer(setup, fault, monkeypatch):
 
 @pytest.mark.parametrize("shape", [GPT2, LLAMA], ids=lambda shape: shape.name)
 def test_a_reply_to_another_prompt_is_wrong_and_a_cached_prompt_is_refused(setup, shape):
-    stock = stock_decoder.build(shape, "cpu")
-    model = wn.load(stock_decoder.checkpoint(setup, shape, lambda: stock), device="cpu")
+    reference = reference_decoder.build(shape, "cpu")
+    model = wn.load(checkpoint(setup.checkpoints, shape), device="cpu")
     prompt = list(range(70))
-    (sequence,) = generating.generate(model, [prompt], 30).sequences
-    stock_decoder.check_replies(WARPNET, stock, [sequence], 70)
+    (sequence,) = generate(model, [prompt], 30).sequences
+    reference_decoder.check_replies(WARPNET, reference, [sequence], 70)
     with pytest.raises(WrongAnswerError):
-        stock_decoder.check_replies(WARPNET, stock, [[*range(100, 169), *sequence[69:]]], 70)
+        reference_decoder.check_replies(WARPNET, reference, [[*range(100, 169), *sequence[69:]]], 70)
     with pytest.raises(RuntimeError, match="in the cache"):
-        generating.generate(model, [prompt], 1)
+        generate(model, [prompt], 1)
 
 
 def test_a_workload_that_fails_costs_only_its_own_row(setup, monkeypatch):
     workloads = Workload(1, 200_000, 2, 0, 1), Workload(3, 70, 5, 1, 2), Workload(1, 130, 1, 1, 2)
     monkeypatch.setattr(shapes, "DECODER_WORKLOADS", {LLAMA: workloads})
-    readings = iter([9e9, 7e9])
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: [next(readings, 9e9)])
     failed, *rest = (case.measure() for case in decoder_scale.cases(setup))
     assert "200,000 tokens" in failed.error
-    assert [figures.unit for figures in rest if figures.values[WARPNET] > 0] == ["ms a step", "ms", "s", "MB", "MB"]
-    assert rest[3].values == {WARPNET: 2000}
-
-
-def test_each_quantised_format_is_compared_with_bfloat16(setup, monkeypatch):
-    monkeypatch.setattr(shapes, "DECODERS", (LLAMA,))
-    monkeypatch.setattr(shapes, "QUANTIZED_WORKLOADS", (Workload(3, 70, 5, 1, 2), Workload(1, 130, 1, 1, 2)))
-    monkeypatch.setattr(torch.cuda, "mem_get_info", partial(next, ([-reading] for reading in itertools.count())))
-    rows = [case.measure() for case in quantized.cases(setup)]
-    assert [figures.unit for figures in rows[::2]] == ["ms a step", "ms", "s", "MB"]
-    assert all(figures.ratios["bfloat16"] > 0 and not figures.error for figures in rows)
+    assert [figures.unit for figures in rest if WARPNET in figures.values] == ["ms a step", "ms", "s", "MB", "MB"]

@@ -1,4 +1,4 @@
-"""Tuned PyTorch: BERT and ViT written for speed, since compiling the stock transformers models is no fair peer.
+"""Tuned PyTorch: BERT and ViT written for speed, since transformers' own models, even compiled, would be a weak peer.
 
 Both use float16, one product for queries, keys and values, cuDNN's attention with no mask, and cuBLASLt's fused tanh
 GELU. They run under `torch.compile`, in one CUDA graph that also holds the copies from and to pinned memory.
@@ -14,8 +14,7 @@ from safetensors.torch import load_file
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.peers.compiling import compile_for
-from warpnet.core.dtypes import Array
+from benchmarks.peers.torch_compile import compile_for
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
 
@@ -97,13 +96,13 @@ def vit(folder: Path, config: Any) -> Forward:
 class Tuned:
     """`forward`, compiled for host arrays like `example`."""
 
-    def __init__(self, forward: Forward, example: Array) -> None:
+    def __init__(self, forward: Forward, example: np.ndarray) -> None:
         self._input = torch.from_numpy(example).to("cuda")
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             forward(self._input)  # cuDNN compiles its kernel now
             self._compiled = compile_for(forward, self._input)
 
-    def capture(self) -> Callable[[Array], Array]:
+    def capture(self) -> Callable[[np.ndarray], np.ndarray]:
         """Let Inductor tune its kernels, record the graph, and give a function from host array to host array."""
         graph, recording = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         source = self._input.cpu().pin_memory()
@@ -116,7 +115,7 @@ class Tuned:
                 target.copy_(self._compiled(self._input), non_blocking=True)
         stream, staged, result = torch.cuda.current_stream(), source.numpy(), target.numpy()
 
-        def run(array: Array) -> Array:
+        def run(array: np.ndarray) -> np.ndarray:
             if array.nbytes < _THREADED_COPY_BYTES:
                 np.copyto(staged, array)
             else:

@@ -1,4 +1,4 @@
-"""Full-size checkpoints with random weights, made by transformers."""
+"""Full-size encoder checkpoints with random weights, made by transformers."""
 
 import tempfile
 from pathlib import Path
