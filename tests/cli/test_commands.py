@@ -1,7 +1,9 @@
 """`embed`, `rerank` and `classify` give the library's answers, stream, and end cleanly."""
 
+import gzip
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -148,7 +150,8 @@ def test_images_choose_the_image_model_and_a_bad_one_is_named_by_line(run, monke
     Path("vit/preprocessor_config.json").write_text('{"size": {"height": 32, "width": 32}}')
     monkeypatch.setattr(commands, "IMAGE_CLASSIFIER", "vit")
     Image.linear_gradient("L").save("a.PNG")
-    (row,), _ = run("classify", "a.PNG")
+    (row,), errors = run("classify", "a.PNG")
+    assert errors == ""
     assert row["scores"] == pytest.approx(wn.load("vit", device="cpu").classify("a.PNG"), abs=1e-6)
 
     Path("in.txt").write_text("a.PNG\n\n" * 4 + "gone.png\n")
@@ -164,6 +167,52 @@ def test_a_late_failure_keeps_the_previous_output(run, bert):
     assert errors.startswith("warpnet: error: in.jsonl, line 9: the input ")
     assert Path("out.npy").read_text() == "previous"
     assert sorted(os.listdir()) == ["in.jsonl", "in.txt", "out.npy"]
+
+
+def test_a_disk_that_fills_at_the_last_write_of_rows_changes_neither_file(bert, tmp_path):
+    vectors, rows = tmp_path / "out.npy", tmp_path / "rows.jsonl"
+    vectors.write_text("old")
+    rows.write_text("old")
+
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))  # the vector fits, and its row does not
+
+    with start("embed", "-m", bert, "a" * 1500, "-o", vectors, "--rows", rows, preexec_fn=limit_files) as process:
+        _, errors = process.communicate()
+    assert process.returncode == 1
+    assert errors.endswith(b"rows.jsonl: File too large\n")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"out.npy": "old", "rows.jsonl": "old"}
+
+
+def test_a_typed_text_that_names_a_file_is_run_with_a_warning(run, bert, reranker):
+    for command, model in (["embed"], bert), (["classify"], bert), (["rerank", "a"], reranker):
+        rows, errors = run(*command, "in.txt", "-m", model)
+        assert column(rows, "input") == ["in.txt"]
+        assert "warning: 'in.txt' is a file's name" in errors and "--input" in errors
+    assert "the query comes first" in run("rerank", "in.txt", "a", "-m", reranker)[1]
+    assert run("embed", ".", "a" * 300, "-m", bert)[1] == ""
+
+
+ESCAPES = "\x1b]0;title\x07\x9b2J\r\u202e\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        (["-i", "in.jsonl"], 1),
+        (["-i", f"gone{ESCAPES}.txt"], 1),
+        (["-i", f"empty{ESCAPES}.txt"], 0),
+        (["a", "-m", f"./gone{ESCAPES}"], 1),
+        (["a", "-o", f"gone{ESCAPES}/out.npy"], 1),
+        (["a", f"--gone{ESCAPES}"], 2),
+    ],
+)
+def test_no_message_sends_control_characters_to_the_terminal(run, bert, arguments, status):
+    Path("in.jsonl").write_text('["\x1b[2J"]')
+    Path(f"empty{ESCAPES}.txt").touch()
+    _, errors = run("embed", "-m", bert, *arguments, status=status)
+    assert errors.removesuffix("\n").isprintable()
+    assert "\\x1b" in errors or "\\u001b" in errors
 
 
 @pytest.mark.parametrize(
@@ -196,6 +245,18 @@ def test_standard_input_in_any_locale(bert):
         output, errors = process.communicate("é a\r\n\r\nb".encode("utf-16"))
     rows = [json.loads(line) for line in output.splitlines()]
     assert (column(rows, "input"), column(rows, "line"), errors) == (["é a", "b"], [1, 3], b"")
+
+
+def test_a_piped_table_is_announced_and_reads_with_its_format(bert):
+    def inputs_and_errors(*options):
+        with start("embed", "-m", bert, *options, stdin=subprocess.PIPE) as process:
+            output, errors = process.communicate(gzip.compress(b"id,text\n1,a\n2,b\n"))
+        return column(map(json.loads, output.splitlines()), "input"), errors.decode()
+
+    inputs, errors = inputs_and_errors()
+    assert inputs == ["id,text", "1,a", "2,b"]
+    assert "standard input looks like a table" in errors and "--format csv" in errors
+    assert inputs_and_errors("--format", "csv") == (["a", "b"], "")
 
 
 def test_a_closed_pipe_ends_quietly(bert, tmp_path):

@@ -11,23 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import warpnet as wn
+from warpnet.cli import decoding
+from warpnet.cli.header import Dialect
 from warpnet.cli.inputs import InputFile
-from warpnet.cli.tables import Dialect
 
 pytestmark = pytest.mark.filterwarnings("ignore::warpnet.WarpNetWarning")
 
 TEXTS = ["Café, “crème”; 5 €", "two\nlines", 'say "hi"']
 TABLE = 'id,text\n1,"Café, “crème”; 5 €"\n2,"two\nlines"\n3,"say ""hi"""\n'
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(name, content, **settings):
-        path = tmp_path / name
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(InputFile(str(path), **settings))
-
-    return read
 
 
 def located(records):
@@ -43,6 +34,7 @@ def located(records):
         (codecs.BOM_UTF16_LE, "utf-16-le"),
         (codecs.BOM_UTF16_BE, "utf-16-be"),
         (codecs.BOM_UTF32_LE, "utf-32-le"),
+        (codecs.BOM_UTF32_BE, "utf-32-be"),
         (b"", "utf-16-le"),
         (b"", "utf-16-be"),
         (b"", "cp1252"),
@@ -56,6 +48,22 @@ def test_encodings_and_line_ends(read, mark, encoding, line_end):
 def test_windows_1252_is_noticed_however_late(read):
     with pytest.warns(wn.WarpNetWarning, match="line 50001.*Windows-1252"):
         assert read("a.txt", b"plain\n" * 50_000 + b"caf\xe9\n")[-1].text == "café"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
+@pytest.mark.parametrize("text", ["£5 or €6", "it’s – é", "ID3 é", '<meta charset="koi8-r"> é'])  # noqa: RUF001
+def test_text_reads_the_same_wherever_a_block_ends(read, monkeypatch, encoding, text):
+    monkeypatch.setattr(decoding, "_BLOCK_BYTES", 32)
+    for length in range(1, 33):
+        lines = ["x" * length, text, "", text]
+        assert located(read("a.txt", "\r\n".join(lines).encode(encoding)))[1:] == [(2, text), (4, text)]
+
+
+def test_a_line_past_the_limit_is_refused(read, monkeypatch):
+    monkeypatch.setattr(decoding, "LONGEST_LINE", 100_000)
+    assert len(read("a.txt", "a\n" + "x" * 100_000 + "\n")) == 2
+    with pytest.raises(wn.InputError, match="line 2: longer than 100,000"):
+        read("a.txt", "a\n" + "x" * 100_001 + "\n")
 
 
 def test_a_named_encoding_is_used(read):
@@ -80,7 +88,10 @@ def test_a_named_encoding_is_used(read):
         ("a.csv", "Reviews\n\ntext\n\na\n", [(5, "a")]),
         ("a.csv", "Reviews\nMay\n\ntext\n\na\nimage\nb\n", [(6, "a"), (7, "image"), (8, "b")]),
         ("a.csv", "from,May\n\ntext,kind\n\na,image\nb,2\n", [(5, "a"), (6, "b")]),
-        ("a.csv", "from,May,2024\n\nid,text\n\n1,a\n\n2,b\n", [(5, "a"), (7, "b")]),
+        ("a.csv", "# made,in,May\nid,text\n1,a\n", [(3, "a")]),
+        ("a.csv", "Text;;\nid;text;stars\n1;a;5\n", [(3, "a")]),
+        ("a.csv", '"Reviews\nid,text\n1,a\n', [(3, "a")]),
+        ("a.csv", '"Order\nnumber",text\n1,a\n', [(3, "a")]),
         ("a.csv", "text\ntext\na\n", [(2, "text"), (3, "a")]),
         ("a.csv", "Reviews, May, 2024\r\r\nid,text\r\r\n1,a\r\r\n", [(5, "a")]),
         ("a.csv", "Text\nid,text\n1,a\n", [(3, "a")]),
@@ -135,19 +146,23 @@ def test_ids_and_pairs_come_along(read):
         ("a.txt", "café\n".encode() + b"caf\xe9\n", r"a\.txt, line 2: not UTF-8, although line 1 is"),
         ("a.txt", b"caf\xe9\n" + "café\n".encode(), "line 1: not UTF-8, although line 2 is"),
         ("a.txt", b"ok\n" + "привет".encode("cp1251"), "line 2: neither UTF-8 nor Windows-1252.*--encoding"),
-        ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: not valid utf-16-le"),
+        ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: not valid utf-16"),
         ("a.txt", b"a line of ordinary text\nand one with \0\n", "line 2: holds NUL"),
         ("a.csv", b"PK\x03\x04...", "Excel workbook"),
-        ("a.json", "[]", "--format"),
+        ("a.dat", "a", "unknown extension.*--format"),
         ("a.csv", "id,name\n1,a\n", "line 1: no column is called 'text'; choose from 'id', 'name'"),
         ("a.csv", "hello\nworld\n", "line 1: .*--no-header"),
         ("a.csv", "id,kind\n1,text\n2,b\n", "line 1: no column.*--skip 1 if line 2 is the header"),
         ("a.csv", "id,kind\r\r\n1,text\r\r\n2,b\r\r\n", "line 1: no column"),
         ("a.csv", "id, kind\n1, text\n2, b\n", "line 1: no column"),
         ("a.csv", "hello\nworld\ntext\nb\n", "line 1: no column"),
-        ("a.csv", '"id,text\n1,a\n', "line 1: a quoted cell"),
+        ("a.csv", '"id,text\n1,a\n', "line 1: no column"),
+        ("a.csv", "\n" * 100 + "text\na\n", "line 1: 100 blank lines and no header.*--skip"),
         ("a.csv", 'id,text\n1,"a" b\n', "line 2: a quoted cell"),
-        ("a.txt", "日本語です".encode("shift_jis"), "line 1: neither UTF-8 nor Windows-1252"),
+        ("a.txt", "日本語です".encode("shift_jis"), "line 1: not valid utf-8.*--encoding"),
+        ("a.txt", "ファイル".encode("shift_jis"), "line 1: .*--encoding"),
+        ("a.txt", "café\n".encode() * 50_000 + b"caf\xe9\n", "line 50001: not valid utf-8"),
+        ("a.txt", b"caf\xe9\n" * 50_000 + "café\n".encode(), "line 1: not UTF-8, although line 50001 is"),
         ("a.csv", "text,text\na,b\n", "line 1: the columns 'text', 'text' all fit"),
         ("a.csv", "id,text\n1,a\n2,b, c\n", "line 3: 3 cell"),
         ("a.csv", "id,text\n1,a\nb\n", "line 3: 1 cell"),
@@ -179,6 +194,8 @@ def test_what_is_left_out_or_empty_is_announced(read):
     ("name", "content", "message"),
     [
         ("a.csv", "text,label\nhello\nworld,1\nagain\nb,0\n", "line 2, .*fewer cells than the header"),
+        ("a.csv", "text,label\na,1\n,\nb,0\n,\nc,1\n", "line 3, .*an empty row is left out"),
+        ("a.csv", "text\na\n\nb\n", "line 3, .*an empty row is left out"),
         ("a.tsv", 'id\ttext\n1\t"open\n2\t6 ft 2"\n', "line 2, .*--no-quotes"),
     ],
 )
@@ -186,6 +203,38 @@ def test_a_row_that_may_mean_something_else_is_announced_once(read, name, conten
     with pytest.warns(wn.WarpNetWarning, match=message) as caught:
         read(name, content)
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'text\nfirst\n""\nthird\n'),
+        ("a.tsv", 'text\r\nfirst\r\n""\r\nthird\r\n\r\n'),
+        ("a.csv", '"text"\n"first"\n" "\n"third"\n'),
+        ("a.csv", '"id","text"\n"1","first"\n"",""\n"3","third"\n'),
+        ("a.csv", ",text\n0,first\n1,\n2,third\n,\n"),
+        ("a.jsonl", '\n"first"\nnull\n"third"\n'),
+        ("a.jsonl", '\n{"text": "first"}\n{"text": NaN}\n{"text": "third"}\n'),
+        ("a.json", '[\n"first",\nnull,\n"third"]'),
+        ("a.json", '[\n{"text": "first"},\n{"text": NaN},\n{"text": "third"}]'),
+    ],
+)
+def test_a_missing_value_keeps_its_row(read, name, content):
+    with pytest.warns(wn.WarpNetWarning, match=r"1 row\(s\) have no text, the first on line 3") as caught:
+        assert [record.text for record in read(name, content)] == ["first", "", "third"]
+    assert len(caught) == 1
+
+
+@given(st.lists(st.text('ab ,;|\t"\né#', max_size=6), max_size=8), st.booleans())
+def test_any_single_column_that_the_csv_module_writes_reads_back(tmp_path_factory, texts, has_header):
+    texts = [text.strip() for text in texts]
+    content = io.StringIO()
+    csv.writer(content, quoting=csv.QUOTE_MINIMAL if has_header else csv.QUOTE_ALL).writerows(
+        [text] for text in (["text", *texts] if has_header else texts)
+    )
+    path = tmp_path_factory.mktemp("column") / "a.csv"
+    path.write_bytes(content.getvalue().encode())
+    assert [record.text for record in InputFile(str(path), dialect=Dialect(header=has_header))] == texts
 
 
 @given(st.lists(st.text('ab ,;|\t"\né#', max_size=12), max_size=8), st.sampled_from(",;\t|"), st.booleans())

@@ -65,6 +65,14 @@ def test_piped_text_may_be_saved_in_any_usual_way(run, command):
     assert seen("hi\ng".encode("utf-32-be"), "--encoding", "utf-32-be") == expected
 
 
+def test_a_prompt_that_names_a_file_is_run_with_a_warning(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("s").touch()
+    output, errors = run("generate", "s", "-q")
+    assert output == "t🌞u\n"
+    assert "'s' is a file's name" in errors and "generate - < FILE" in errors
+
+
 def test_chat_remembers_until_it_is_cleared(run, device):
     output, errors = run("chat", typed=b"h" * 70 + b"\n\nhi\n/clear\nhi\n/exit\nhi\n", device=device)
     assert output == "a b\n" * 3
@@ -79,7 +87,7 @@ def test_refusals_are_one_message(run, tmp_path):
         "top_p must be": run("generate", "g", "--top-p", "2", status=1),
         "the prompt has 302 tokens": run("generate", "g" * 300, status=1),
         "the conversation has 309 tokens": run("chat", typed=b"g" * 300, status=1),
-        "standard input, line 1: neither UTF-8 nor": run("chat", typed=b"\x81\n", status=1),
+        "standard input, line 1: not valid utf-8": run("chat", typed=b"\x81\n", status=1),
         "the prompt holds the lone surrogate": run("generate", "\udcff", status=1),
         "cannot chat": run("chat", status=1, model=no_template),
         "cannot generate": run("generate", "g", status=1, model=ROOT / "tests/data/tiny/bert"),

@@ -3,6 +3,8 @@
 import unicodedata
 from collections.abc import Sequence
 
+from warpnet.errors import InputError
+
 USUAL_NAMES = ("text", "sentence", "document", "passage", "content", "image")
 
 
@@ -12,6 +14,14 @@ def matches(names: Sequence[str], wanted: str | None) -> list[int]:
         return matches(names, USUAL_NAMES[0]) or [i for i, name in enumerate(names) if _fold(name) in USUAL_NAMES]
     exact = [i for i, name in enumerate(names) if name == wanted]
     return exact or [i for i, name in enumerate(names) if _fold(name) == _fold(wanted)]
+
+
+def place_of(names: Sequence[str], wanted: str | None, noun: str, where: str) -> int:
+    """The one place of `wanted` among `names`. `where` starts the message if there is none, or several."""
+    found = matches(names, wanted)
+    if len(found) != 1:
+        raise InputError(f"{where}: {mismatch(names, wanted, noun)}")
+    return found[0]
 
 
 def mismatch(names: Sequence[str], wanted: str | None, noun: str) -> str:

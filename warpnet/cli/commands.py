@@ -3,16 +3,16 @@
 import argparse
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import warpnet as wn
-from warpnet.cli.inputs import Record
+from warpnet.cli.inputs import Record, warn_of_file_names
 from warpnet.cli.job import CPU_CHUNK, GPU_CHUNK, Job
-from warpnet.cli.outputs import NpyWriter, json_line, open_output, vector_line
+from warpnet.cli.outputs import NpyWriter, json_line, open_outputs, vector_line
 
 TEXT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 IMAGE_CLASSIFIER = "google/vit-base-patch16-224"
@@ -24,9 +24,10 @@ def embed(options: argparse.Namespace) -> None:
     _check_outputs(options, output=(".npy", ".jsonl"), rows=(".jsonl",))
     settings = _settings(options, "normalize", "prompt", "prompt_name", "dimensions")
     job = Job(options)
-    with ExitStack() as files:
-        rows = files.enter_context(open_output(options.rows)) if options.rows else None
-        output = files.enter_context(open_output(options.output))
+    names = [options.output, options.rows] if options.rows else [options.output]
+    with open_outputs(*names) as files:
+        output = files[0]
+        rows = files[1] if options.rows else None
         model, size = _load(options.model, options)
         width = model.embed([], **settings).shape[1]
         matrix = NpyWriter(output, width) if _suffix(options.output) == ".npy" else None
@@ -44,7 +45,8 @@ def rerank(options: argparse.Namespace) -> None:
     """Writes each document's score, best first or in input order."""
     _check_outputs(options, output=(".jsonl",))
     job = Job(options)
-    with open_output(options.output) as output:
+    warn_of_file_names([options.query], "the query comes first, and --input FILE reads the documents")
+    with open_outputs(options.output) as (output,):
         model, size = _load(options.model, options)
         if len(model.labels) > 1:
             raise wn.UnsupportedError(
@@ -66,7 +68,7 @@ def classify(options: argparse.Namespace) -> None:
     _check_outputs(options, output=(".jsonl",))
     job = Job(options)
     is_image = job.first is not None and _suffix(job.first.text) in _IMAGE_SUFFIXES
-    with open_output(options.output) as output:
+    with open_outputs(options.output) as (output,):
         model, size = _load(options.model or (IMAGE_CLASSIFIER if is_image else TEXT_CLASSIFIER), options)
 
         def label(chunk: list[Record]) -> Any:
@@ -85,6 +87,8 @@ def _load(name: str, options: argparse.Namespace) -> tuple[wn.Model, int]:
     model = wn.load(
         name, device=options.device, dtype=options.dtype, quantize=options.quantize, revision=options.revision
     )
+    if not model.takes_images:
+        warn_of_file_names(options.texts, "to read a file, use --input FILE")
     return model, CPU_CHUNK if model.device == "cpu" else GPU_CHUNK
 
 

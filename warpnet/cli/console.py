@@ -1,5 +1,6 @@
 """What goes to standard error: messages, warnings and the progress bar."""
 
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -8,11 +9,24 @@ from contextlib import contextmanager
 from warpnet.errors import WarpNetWarning
 from warpnet.tasks.faults import TruncationWarning
 
+# Characters that a terminal obeys instead of showing: controls, line breaks, and those that reorder text.
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """`text` with control characters written as escapes. A message may quote any file, or a file's name."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
 
 def say(kind: str, message: str) -> None:
-    """Prints one error or warning, over the progress bar if there is one."""
+    """Prints one error or warning on one line, over the progress bar if there is one."""
     erase = "\r\x1b[K" if sys.stderr.isatty() else ""
-    print(f"{erase}warpnet: {kind}: {message}", file=sys.stderr)
+    print(f"{erase}warpnet: {kind}: {printable(message)}", file=sys.stderr)
+
+
+def warn(message: str) -> None:
+    """Issues a warning, which `collect_warnings` prints once however often a file is read."""
+    warnings.warn(message, WarpNetWarning, stacklevel=2)
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from itertools import chain, islice
 from typing import TypeVar
 
 from warpnet.cli.console import progress_bar
+from warpnet.cli.header import Dialect
 from warpnet.cli.inputs import Arguments, InputFile, Record, Source
-from warpnet.cli.tables import Dialect
 from warpnet.errors import WarpNetError
 
 Result = TypeVar("Result")

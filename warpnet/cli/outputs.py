@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,46 +16,80 @@ from numpy.typing import NDArray
 
 from warpnet.errors import InputError
 
-# JSON allows these inside strings, but many readers, Python's splitlines among them, end a line at them.
-_LINE_ENDS = (("\x85", "\\u0085"), ("\u2028", "\\u2028"), ("\u2029", "\\u2029"))
-_encode = json.JSONEncoder(ensure_ascii=False).encode
+# JSON allows these inside strings, but a terminal obeys the controls, and many readers end a line at the last two.
+_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")
+_encode = json.JSONEncoder(ensure_ascii=False, default=str).encode  # an id from Parquet may be a date or a decimal
 
 
-@contextmanager
-def open_output(name: str | None) -> Iterator[BinaryIO]:
-    """Standard output for None or "-"; otherwise a hidden file that replaces `name` if the block succeeds."""
-    if name is None or name == "-":
-        yield sys.stdout.buffer
-        sys.stdout.buffer.flush()
-        return
-    path = Path(os.path.realpath(name))
-    if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
-        raise InputError(f"cannot write {name}: it is read-only or not a regular file; choose another name")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {name}: there is no folder {path.parent}; create it first")
-    partial = path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}.partial")
-    try:
-        with partial.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, partial)
+class _Replacement:
+    """A hidden file that is to take the place of `name`."""
+
+    def __init__(self, name: str) -> None:
+        self.path = Path(os.path.realpath(name))
+        if self.path.exists() and not (self.path.is_file() and os.access(self.path, os.W_OK)):
+            raise InputError(f"cannot write {name}: it is read-only or not a regular file; choose another name")
+        if not self.path.parent.is_dir():
+            raise InputError(f"cannot write {name}: there is no folder {self.path.parent}; create it first")
+        hidden = f".{self.path.name[:48]}.{secrets.token_hex(4)}"
+        self.partial = self.path.with_name(f"{hidden}.partial")
+        self.previous = self.path.with_name(f"{hidden}.previous")
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        """The hidden file, which is on the disk once the block has succeeded."""
+        with self.partial.open("xb") as file:
+            if self.path.exists():
+                shutil.copymode(self.path, self.partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+
+
+@contextmanager
+def open_outputs(*names: str) -> Iterator[list[BinaryIO]]:
+    """A stream for each name, where "-" is standard output. At the block's end all the files change, or none."""
+    replacements = {name: _Replacement(name) for name in names if name != "-"}
+    try:
+        with ExitStack() as stack:
+            files = {name: stack.enter_context(each.open()) for name, each in replacements.items()}
+            yield [files.get(name, sys.stdout.buffer) for name in names]
+            sys.stdout.buffer.flush()
+        _put_in_place(list(replacements.values()))
     except OSError as error:
-        if error.filename in (None, str(partial)) and error.errno:
-            error.filename = name
+        # A failed write names no file, and a hidden name would mean nothing to the user.
+        hidden = {str(each.partial): name for name, each in replacements.items()}
+        if error.errno and error.filename is None:
+            error.filename = " or ".join("standard output" if name == "-" else name for name in names)
+        elif error.filename in hidden:
+            error.filename = hidden[error.filename]
         raise
     finally:
-        partial.unlink(missing_ok=True)
+        for each in replacements.values():
+            each.partial.unlink(missing_ok=True)
+
+
+def _put_in_place(replacements: list[_Replacement]) -> None:
+    """One rename is atomic. Of several, the old files first move aside, so that no old one stands beside a new one."""
+    try:
+        for each in replacements:
+            if len(replacements) > 1 and each.path.exists():
+                each.path.replace(each.previous)
+        for each in replacements:
+            each.partial.replace(each.path)
+    except BaseException:
+        for each in replacements:
+            if each.previous.exists():
+                each.previous.replace(each.path)
+            elif len(replacements) > 1 and not each.partial.exists():
+                each.path.unlink()
+        raise
+    for each in replacements:
+        each.previous.unlink(missing_ok=True)
 
 
 def json_line(fields: dict[str, Any]) -> bytes:
     """`fields` as one line of UTF-8."""
-    line = _encode(fields)
-    if not line.isascii():
-        for character, escape in _LINE_ENDS:
-            line = line.replace(character, escape)
+    line = _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", _encode(fields))
     return line.encode("utf-8", "backslashreplace") + b"\n"
 
 
@@ -68,7 +103,9 @@ class NpyWriter:
     """Grows a float32 matrix in a .npy file. NumPy pads the header so that the row count can be rewritten."""
 
     def __init__(self, file: BinaryIO, width: int) -> None:
-        self._file, self._rows, self._width = file, 0, width
+        self._file = file
+        self._rows = 0
+        self._width = width
         self.append(np.empty((0, width), np.float32))
 
     def append(self, rows: NDArray[np.float32]) -> None:

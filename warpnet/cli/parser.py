@@ -7,7 +7,8 @@ from typing import NoReturn
 
 from warpnet import __version__
 from warpnet.cli import commands, info, profile, talk
-from warpnet.cli.inputs import FORMATS
+from warpnet.cli.console import printable
+from warpnet.cli.formats import FORMATS
 from warpnet.serve import command as serving
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -16,7 +17,7 @@ RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"warpnet: error: {message}; see '{self.prog} --help'\n")
+        self.exit(2, f"warpnet: error: {printable(message)}; see '{self.prog} --help'\n")
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -97,11 +98,12 @@ def _add_job_options(sub: argparse.ArgumentParser, inputs: str, model: str, outp
     sub.add_argument("-m", "--model", default=model, help=f"a hub name or a folder (default: {model})")
     sub.add_argument("--revision", help="the model's branch, tag or commit")
     sub.add_argument("--max-length", type=_at_least(1), metavar="N", help="tokens to keep (default: the model's limit)")
-    sub.add_argument("-o", "--output", metavar="FILE", help=f"{output} (default: JSON lines on standard output)")
+    sub.add_argument("-o", "--output", default="-", metavar="FILE", help=f"{output} (default: standard output)")
     sub.add_argument("--progress", action=argparse.BooleanOptionalAction, help="show a bar (default: on a terminal)")
 
     files = sub.add_argument_group("input files")
-    files.add_argument("-i", "--input", metavar="FILE", help=".txt, .csv, .tsv or .jsonl; - is standard input")
+    extensions = ", ".join(f".{name}" for name in FORMATS)
+    files.add_argument("-i", "--input", metavar="FILE", help=f"{extensions}; may be gzipped; - is standard input")
     files.add_argument("-c", "--column", metavar="NAME", help="the column or JSON key to read (default: text)")
     files.add_argument("--id-column", metavar="NAME", help="a column or JSON key to copy to the output as 'id'")
     files.add_argument("--format", type=str.lower, choices=FORMATS, help="default: from the extension, else txt")

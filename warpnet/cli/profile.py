@@ -2,11 +2,11 @@
 
 import argparse
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 import warpnet as wn
-from warpnet.cli.outputs import open_output
+from warpnet.cli.inputs import warn_of_file_names
+from warpnet.cli.outputs import open_outputs
 from warpnet.core.dtypes import Array
 
 
@@ -14,18 +14,19 @@ def run(options: argparse.Namespace) -> None:
     """Profiles one call of the model's own task, prints the table and writes the files."""
     from warpnet.profiler import FORMATS, trial
 
-    suffixes = [Path(name).suffix.lower() for name in options.output]
-    for name, suffix in zip(options.output, suffixes, strict=True):
+    suffixes = {name: Path(name).suffix.lower() for name in options.output}
+    for name, suffix in suffixes.items():
         if suffix not in FORMATS:
             options.parser.error(f"--output must end in {' or '.join(FORMATS)}, got {name!r}")
     if options.texts and (options.batch or options.length):
         options.parser.error("--batch and --length size made-up inputs, so they cannot go with inputs typed here")
-    with ExitStack() as stack:
-        files = [stack.enter_context(open_output(name)) for name in options.output]
+    with open_outputs(*suffixes) as files:
         model = wn.load(options.model, options.device, options.dtype, options.quantize, options.revision)
+        if not model.takes_images:
+            warn_of_file_names(options.texts, "type the text itself")
         inputs = options.texts or _made_up(model, options.batch or 1, options.length)
         report = trial.profile_task(model, inputs, model.name)
-        for file, suffix in zip(files, suffixes, strict=True):
+        for file, suffix in zip(files, suffixes.values(), strict=True):
             file.write(FORMATS[suffix](report).encode())
     sys.stdout.buffer.write(f"{report}\n".encode())
 

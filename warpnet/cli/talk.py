@@ -8,8 +8,10 @@ from contextlib import suppress
 from typing import Any, cast
 
 import warpnet as wn
-from warpnet.cli.console import say
-from warpnet.cli.lines import read_lines
+from warpnet.cli.console import printable, say
+from warpnet.cli.decoding import read_text, split_lines
+from warpnet.cli.formats import unpacked
+from warpnet.cli.inputs import warn_of_file_names
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop", "seed")
@@ -18,6 +20,8 @@ _OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetit
 def generate(options: argparse.Namespace) -> None:
     """Writes the continuation of one prompt as it comes."""
     prompt = "".join(_lines(options)) if options.prompt == "-" else options.prompt
+    if options.prompt != "-":
+        warn_of_file_names([prompt], "to read the file, use: warpnet generate - < FILE")
     is_chat = options.chat or options.system is not None
     model = _load(options)
     _answer(model, [*_opening(options), {"role": "user", "content": prompt}] if is_chat else prompt, options, [])
@@ -33,7 +37,8 @@ def chat(options: argparse.Namespace) -> None:
             f"choose a model such as {MODEL}, or use 'warpnet generate'"
         )
     if on_terminal:
-        print(f"{model.name} on {model.device}. /clear starts afresh; /exit or Ctrl-D leaves.", file=sys.stderr)
+        loaded = f"{printable(model.name)} on {model.device}"
+        print(f"{loaded}. /clear starts afresh; /exit or Ctrl-D leaves.", file=sys.stderr)
     messages = _opening(options)
     for line in filter(None, map(str.strip, _typed_lines() if on_terminal else lines)):
         if line == "/exit":
@@ -65,9 +70,15 @@ def _lines(options: argparse.Namespace) -> Iterator[str]:
     if not isinstance(sys.stdin, io.TextIOWrapper):
         raise wn.InputError("there is no standard input to read; pipe a text in, or run the command on a terminal")
     if not sys.stdin.isatty():
-        return read_lines(cast(io.BufferedReader, sys.stdin.buffer), "standard input", options.encoding)
+        return _piped_lines(cast(io.BufferedReader, sys.stdin.buffer), options.encoding)
     sys.stdin.reconfigure(errors="surrogateescape")
     return sys.stdin
+
+
+def _piped_lines(stream: io.BufferedReader, encoding: str | None) -> Iterator[str]:
+    name = "standard input"
+    with unpacked(stream, name) as source:
+        yield from split_lines(read_text(source, name, encoding), name)
 
 
 def _opening(options: argparse.Namespace) -> list[dict[str, str]]:
@@ -75,9 +86,9 @@ def _opening(options: argparse.Namespace) -> list[dict[str, str]]:
 
 
 def _typed_lines() -> Iterator[str]:
-    """The prompt stays out of standard output unless that is the terminal, where readline must know its width."""
+    """Lines typed at a "> " prompt. If standard output is redirected, that prompt goes to standard error."""
     with suppress(ImportError):
-        import readline  # noqa: F401
+        import readline  # noqa: F401  (importing it gives `input` line editing and history)
     with suppress(EOFError):
         while True:
             if not sys.stdout.isatty():
@@ -113,7 +124,7 @@ def _show(text: str) -> None:
 
 def _speed(reply: "wn.Generation") -> str:
     count = len(reply.token_ids)
-    parts = [f"{count:,} token{'s' * (count > 1)}"]
+    parts = ["1 token" if count == 1 else f"{count:,} tokens"]
     if count > 1:
         parts.append(f"{(count - 1) / (reply.seconds - reply.first_token_seconds):,.1f} tokens/s")
     parts.append(f"first after {reply.first_token_seconds * 1000:,.0f} ms")
