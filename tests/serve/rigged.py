@@ -1,7 +1,8 @@
 """`warpnet`, changed from outside for a test: `python -m tests.serve.rigged RIGS GATE ARGUMENTS`.
 
 Models stand still while the file GATE exists, and a decoder's steps are slow enough to interrupt. Among the RIGS,
-"emulated" makes "cuda" an emulated card, "twin" makes it a second CPU, and "nvml" makes NVML report a card.
+"emulated" makes "cuda" an emulated card, "twin" makes it a second CPU, and "nvml" makes NVML report a card. With
+"stuck template", rendering a chat computes for ever.
 """
 
 import os
@@ -19,6 +20,7 @@ from warpnet.cli import main
 from warpnet.engine import Engine
 from warpnet.errors import DeviceError
 from warpnet.tasks.encode.texts import TextEncoder
+from warpnet.tasks.text.chat import ChatTemplate
 
 
 class Twin(CpuBackend):
@@ -39,6 +41,11 @@ def hold(owner, name, gate, seconds):
         return usual(*arguments)
 
     setattr(owner, name, held)
+
+
+def compute_for_ever(*_, **__):
+    while True:
+        pass
 
 
 def report_a_card():
@@ -66,6 +73,8 @@ if __name__ == "__main__":
     if "emulated" in rigs or "twin" in rigs:
         probe._opened[0] = Twin() if "twin" in rigs else CudaBackend(EmulatedDevice(), 132, hopper=True)
         probe.gpu_present, probe.gpus, probe._open = lambda: True, lambda: [{}, {}], refuse
+    if "stuck template" in rigs:
+        ChatTemplate.render = compute_for_ever
     if "nvml" in rigs:
         report_a_card()
     sys.exit(main(arguments))

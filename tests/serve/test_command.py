@@ -1,5 +1,6 @@
 """`warpnet serve` refuses bad options with one message, and costs the other commands nothing."""
 
+import re
 import subprocess
 import sys
 
@@ -29,9 +30,11 @@ def test_a_taken_port_is_found_before_a_model_loads(capsys, server):
     assert f"cannot listen on 127.0.0.1 port {server.port}" in capsys.readouterr().err
 
 
-def test_quantize(tmp_path, paths):
-    with Server(tmp_path, {"parrot": paths["parrot"]}, "--quantize=int8") as server:
-        assert server.client.models.retrieve("parrot").quantize == "int8"
+def test_quantize_applies_where_it_can_and_says_so(tmp_path, paths):
+    with Server(tmp_path, {name: paths[name] for name in ("bert", "parrot", "vit")}, "--quantize=int8") as server:
+        assert [model.quantize for model in server.client.models.list()] == [None, "int8", None]
+        assert re.findall(r"--quantize int8 does not apply to (\w+)", server.errors) == ["bert", "vit"]
+        assert "parrot is on cpu, quantised to int8" in server.errors
         assert server.client.chat.completions.create(model="parrot", messages=HELLO).choices[0].message.content == "a b"
 
 

@@ -70,12 +70,16 @@ def test_overload_gets_429_and_health_still_answers(strict):
     assert [answer_of(connection).status for connection in connections] == [200] * 6
 
 
-def test_each_prompt_takes_a_place(strict):
+def test_each_prompt_takes_a_place_but_a_request_at_most_half_of_them(strict):
     assert "takes 6" in strict.ask("/v1/completions", ENDLESS | {"prompt": ["l"] * 7}).message
-    connection = strict.send("/v1/completions", ENDLESS | {"prompt": ["l"] * 6})
-    strict.wait_for("queue_places", 6)
+    strict.gate.touch()
+    connections = []
+    for prompts, places in ((6, 3), (1, 4), (2, 6)):
+        connections.append(strict.send("/v1/completions", ENDLESS | {"prompt": ["l"] * prompts, "max_tokens": 2}))
+        strict.wait_for("queue_places", places)
     assert strict.ask("/v1/completions", ENDLESS | {"stream": True}).status == 429
-    connection.close()
+    strict.gate.unlink()
+    assert [len(answer_of(connection).body["choices"]) for connection in connections] == [6, 1, 2]
 
 
 def test_a_client_that_leaves_the_queue_is_never_run(strict):

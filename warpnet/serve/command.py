@@ -12,7 +12,7 @@ _LIMITS = {
     "max_body": ("BYTES", "the largest request body"),
     "max_inputs": ("N", "the most texts, documents, prompts or messages in a request"),
     "max_queue": ("N", "the most requests that one model holds, running or waiting"),
-    "body_timeout": ("SECONDS", "the time that a client has to send a body"),
+    "body_timeout": ("SECONDS", "the time that a client has to send headers or a body, and may go without reading"),
     "grace": ("SECONDS", "the time that requests have to finish after SIGTERM"),
 }
 

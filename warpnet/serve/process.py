@@ -2,45 +2,63 @@
 
 import asyncio
 import gc
+import os
 import signal
 import socket
 import sys
+import threading
 import warnings
 from collections.abc import Mapping
 from types import FrameType
 
 import uvicorn
 
-from warpnet.errors import InputError, WarpNetWarning
+from warpnet.errors import InputError, UnsupportedError, WarpNetWarning
 from warpnet.serve.app import make_app
 from warpnet.serve.dashboard.monitor import Monitor
 from warpnet.serve.http.access import is_loopback
+from warpnet.serve.http.timeouts import StallWatch
 from warpnet.serve.metrics import Metrics
 from warpnet.serve.runtime.instance import Instance
 from warpnet.serve.runtime.served import ServedModel
 from warpnet.serve.settings import Settings
 from warpnet.serve.state import AppState
-from warpnet.tasks import load
+from warpnet.tasks import Model, load
 
 _SWITCH_SECONDS = 0.0005  # Python's 5 ms would let a busy event loop keep the GIL for several of a GPU's steps
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that it is they who close it
+_STALL_SECONDS_WHEN_STOPPING = 5
+_EXIT_SECONDS = 2
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, monitor: Monitor) -> None:
+    """uvicorn's, with the background tasks, and a stop that no client or thread can hold up."""
+
+    def __init__(self, config: uvicorn.Config, monitor: Monitor, stall_timeout: float) -> None:
         super().__init__(config)
         self._monitor = monitor
+        self._stalls = StallWatch(self.server_state.connections, stall_timeout)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        self._sampling = asyncio.ensure_future(self._monitor.run())
+        self._background = [asyncio.ensure_future(self._monitor.run()), asyncio.ensure_future(self._stalls.run())]
         assert sockets
         host, port = sockets[0].getsockname()[:2]
         _say(f"serving on http://{f'[{host}]' if ':' in host else host}:{port}")
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._stalls.timeout = min(self._stalls.timeout, _STALL_SECONDS_WHEN_STOPPING)
+        await super().shutdown(sockets)
+        self._stalls.drop_unread()
+        # Python waits for its threads as it exits, and one that is deep in a template or a batch cannot be interrupted.
+        last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [0])
+        last_resort.daemon = True
+        last_resort.start()
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, it does not raise the signal again at the end: an orderly stop is a success."""
-        self.force_exit, self.should_exit = self.should_exit and sig == signal.SIGINT, True
+        self.force_exit = self.should_exit and sig == signal.SIGINT
+        self.should_exit = True
 
 
 def run(sources: Mapping[str, str], device: str, dtype: str | None, quantize: str | None, settings: Settings) -> None:
@@ -49,13 +67,11 @@ def run(sources: Mapping[str, str], device: str, dtype: str | None, quantize: st
         if not settings.api_key and not is_loopback(listener.getsockname()[0]):
             message = f"anyone who can reach {settings.host} can use the models and the dashboard; add --api-key"
             warnings.warn(message, WarpNetWarning, stacklevel=2)
-        gc.freeze()  # collections then skip the libraries; models come later, since a move must free them
+        gc.freeze()  # so that collections skip the libraries; the models load after it, since a move must free them
         models = {}
         for name, source in sources.items():
-            models[name] = served = ServedModel(
-                name, Instance(load(source, device, dtype, quantize)), settings.max_queue
-            )
-            _say(f"{name} is on {served.instance.model.device}: {', '.join(served.instance.tasks)}")
+            models[name] = ServedModel(name, Instance(_load(name, source, device, dtype, quantize)), settings.max_queue)
+            _announce(models[name])
         sys.setswitchinterval(_SWITCH_SECONDS)
         state = AppState(settings, models, Metrics(models, settings.log_text))
         monitor = Monitor(state)
@@ -71,7 +87,26 @@ def run(sources: Mapping[str, str], device: str, dtype: str | None, quantize: st
             ws_max_size=1024,
             ws_per_message_deflate=False,
         )
-        _Server(config, monitor).run([listener])
+        _Server(config, monitor, settings.body_timeout).run([listener])
+
+
+def _load(name: str, source: str, device: str, dtype: str | None, quantize: str | None) -> Model:
+    """The model, quantised if that is asked for and it can be. --quantize is one flag for models of every kind."""
+    try:
+        return load(source, device, dtype, quantize)
+    except UnsupportedError as error:
+        if quantize is None:
+            raise
+        reason = str(error)
+    model = load(source, device, dtype)
+    warnings.warn(f"--quantize {quantize} does not apply to {name}: {reason}", WarpNetWarning, stacklevel=2)
+    return model
+
+
+def _announce(served: ServedModel) -> None:
+    model = served.instance.model
+    form = f", quantised to {model.quantize}" if model.quantize else ""
+    _say(f"{served.name} is on {model.device}{form}: {', '.join(served.instance.tasks)}")
 
 
 def _bind(settings: Settings) -> socket.socket:

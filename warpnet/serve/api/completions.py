@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -17,8 +16,6 @@ from warpnet.tasks.generation import Generation
 _MIN_INTERVAL = 0.025
 _INTERVAL_PER_REQUEST = 0.001
 _MAX_INTERVAL = 0.1
-# Tokenising can take a hundred times a text's size in memory, and seconds. Large bodies take turns in one thread.
-_LARGE_BYTES, _SLOW_LANE = 1 << 17, ThreadPoolExecutor(1, "warpnet-large-prompts")
 
 
 class _OutputQueue:
@@ -92,8 +89,7 @@ async def _generate(call: Call, body: GenerationRequest, prompts: list[Any], for
             for index, prompt in enumerate(prompts)
         ]
 
-    threads = _SLOW_LANE if call.body_bytes > _LARGE_BYTES else None
-    replies = await asyncio.get_running_loop().run_in_executor(threads, prepare)
+    replies = await instance.in_thread(prepare, call.body_bytes)
     generator.submit(replies)  # in one call, so that the engine treats them as one caller's
     try:
         results, last_events = await _collect(call, outputs, len(replies), writer if body.stream else None)

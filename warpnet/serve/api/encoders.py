@@ -76,7 +76,7 @@ async def classify(call: Call, body: ClassifyRequest) -> bytes:
 async def _inputs(call: Call, instance: Instance, inputs: list[Any]) -> list[Any]:
     takes_images = instance.model.takes_images
     call.log_inputs(len(inputs), "(image)" if takes_images else inputs[0])
-    return await asyncio.to_thread(images.decode, inputs) if takes_images else inputs
+    return await instance.in_thread(lambda: images.decode(inputs), call.body_bytes) if takes_images else inputs
 
 
 async def _run(call: Call, instance: Instance, output: str, inputs: list[Any], may_cut: bool) -> Rows:

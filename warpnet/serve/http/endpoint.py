@@ -37,6 +37,7 @@ class Call:
         self._send = send
         self._cleanup = cleanup
         self._streaming = False
+        self._finishing = False
 
     def admit(self, sequences: int = 1) -> Instance:
         """Take places in the model's queue, or raise a 429. They are held until the response has been written."""
@@ -61,6 +62,7 @@ class Call:
 
     async def finish(self, data: bytes, status: int = 200, headers: Headers | None = None) -> None:
         """End the response."""
+        self._finishing = True
         if self._streaming:
             await self.stream(data, more=False)
         else:
@@ -70,6 +72,8 @@ class Call:
         """End the response with an error, which is an event if a stream has begun."""
         self.entry.status = error.status
         self.entry.code = error.code
+        if self._finishing and not self._streaming:
+            return  # the headers and body of a 200 are on their way, and nothing can follow them
         data = event(error.body) if self._streaming else to_json(error.body)
         await self.finish(data, error.status, error.headers)
 

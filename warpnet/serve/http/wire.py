@@ -12,6 +12,8 @@ from starlette.types import Receive, Scope, Send
 from warpnet.serve.errors import ApiError, Headers, shown
 from warpnet.serve.settings import Settings
 
+_WRITE_BUFFER_BYTES = 1 << 16  # above this, asyncio and uvloop count a connection's buffer as full
+
 
 def to_json(value: object) -> bytes:
     """Arrays become lists, with the fewest digits that give the same float32."""
@@ -29,10 +31,13 @@ def json_response(value: object) -> Response:
 
 
 async def send_json(send: Send, data: bytes, status: int = 200, headers: Headers | None = None) -> None:
-    """Send a whole JSON response."""
+    """Send a whole JSON response. If it is large, return only when the client has read nearly all of it."""
     usual = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
     await send({"type": "http.response.start", "status": status, "headers": usual + (headers or [])})
-    await send({"type": "http.response.body", "body": data})
+    large = len(data) > _WRITE_BUFFER_BYTES
+    await send({"type": "http.response.body", "body": data, "more_body": large})
+    if large:
+        await send({"type": "http.response.body"})  # uvicorn waits for a full buffer to drain before the next message
 
 
 async def read_body(scope: Scope, receive: Receive, settings: Settings) -> bytes:

@@ -1,8 +1,11 @@
 """One model on one device."""
 
+import asyncio
 import gc
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,35 +15,61 @@ from warpnet.serve.runtime.batcher import Batcher, Rows
 from warpnet.tasks import Model
 from warpnet.tasks.encode import scores
 from warpnet.tasks.encode.texts import TextEncoder
+from warpnet.tasks.encode.threads import cores
 from warpnet.tasks.generate.generator import Generator
 from warpnet.tasks.model import load_again, parts_of
 
-_GPU_INPUTS, _CPU_INPUTS = 1024, 64  # in one run: enough to fill the device, and few enough to keep turns short
+# A shared batch is a few of the library's own, so that a GPU's work overlaps with tokenising and each CPU core has one.
+# A request that arrives meanwhile waits for all of them, so there are no more than that takes.
+_GPU_BATCH_TOKENS = 65536
+_CPU_BATCH_TOKENS_PER_CORE = 1024
+_MAX_CPU_CORES = 8
+_ASCII_CHARACTERS_PER_TOKEN = 4  # usual for English; other characters are counted as a token each
+_SPECIAL_TOKENS = 2
+_HOST_THREADS = 2  # their work mostly holds the GIL, so more would only slow the event loop and the engine
+_LARGE_BODY_BYTES = 1 << 17
+
+T = TypeVar("T")
 
 
 class Instance:
-    """Making one runs the model once, so that no request pays for its start and a device that cannot run it says so."""
+    """A loaded model with its batcher and its threads.
+
+    Making one runs the model once, so that no request pays for its start and a device that cannot run it says so.
+    """
 
     def __init__(self, model: Model) -> None:
-        self.model, self._parts = model, parts_of(model)
+        self.model = model
+        self._parts = parts_of(model)
         self.users = 0
         """The requests that hold it."""
         self.width = self._parts.width
-        texts = not model.takes_images
         abilities = {
             "chat": model.can_chat,
             "generate": model.can_generate,
-            "rerank": texts and len(model.labels) == 1,
+            "rerank": not model.takes_images and len(model.labels) == 1,
             "classify": bool(model.labels),
             "embed": "vectors" in self._parts.requests,
         }
         self.tasks = tuple(task for task, able in abilities.items() if able)
-        """The most particular comes first."""
-        self.batcher = Batcher(self._compute, _CPU_INPUTS if model.device == "cpu" else _GPU_INPUTS)
+        """What it can do. The first is what it was made for."""
+        cpu_tokens = _CPU_BATCH_TOKENS_PER_CORE * min(cores(), _MAX_CPU_CORES)
+        self.batcher = Batcher(self._compute, cpu_tokens if model.device == "cpu" else _GPU_BATCH_TOKENS)
+        self._threads = ThreadPoolExecutor(_HOST_THREADS, "warpnet-inputs")
+        self._large_body_thread = ThreadPoolExecutor(1, "warpnet-large-inputs")
         self._warm_up()
 
+    async def in_thread(self, work: Callable[[], T], body_bytes: int) -> T:
+        """Prepare a request's inputs: render a template, tokenise or decode.
+
+        The threads are this model's own, so slow work delays no other model. Large bodies, which can take seconds and
+        a hundred times their size in memory, take turns in a thread apart from the small ones.
+        """
+        threads = self._large_body_thread if body_bytes > _LARGE_BODY_BYTES else self._threads
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
+
     def generator(self) -> Generator:
-        """The way in for replies. They go out as text, which would be empty without a tokenizer."""
+        """The model's generator. Replies go out as text, so a model without a tokenizer is refused."""
         generator = self._parts.generator
         assert generator
         generator.require_tokenizer()
@@ -58,8 +87,10 @@ class Instance:
         return scores.classify_activation(layout.transformer.config, labels)
 
     async def run(self, output: str, inputs: list[Any]) -> Rows:
-        """The "vectors" or "logits" of inputs that are all token ids, or none."""
-        return await self.batcher.run((output, isinstance(inputs[0], list)), inputs)
+        """The "vectors" or "logits" of inputs that are either all token ids or none."""
+        key = output, isinstance(inputs[0], list)
+        limit = self.model.max_length
+        return await self.batcher.run(key, inputs, [min(_estimate_tokens(item, limit), limit) for item in inputs])
 
     def on(self, device: str) -> "Instance":
         """Another instance, from the folder that this one was read from."""
@@ -68,17 +99,22 @@ class Instance:
     def close(self) -> None:
         """Give back the threads and the memory. It waits for them, and nothing works afterwards."""
         self.batcher.close()
+        self._threads.shutdown()
+        self._large_body_thread.shutdown()
         del self.model, self._parts
         gc.collect()
 
     def _compute(self, key: tuple[str, bool], inputs: list[Any]) -> Rows:
-        (output, are_ids), model = key, self.model
-        encoder, request = self._parts.encoder, self._parts.requests[output]
-        result, cut = encoder.run(inputs, request), [False] * len(inputs)
+        output, are_ids = key
+        model = self.model
+        encoder = self._parts.encoder
+        request = self._parts.requests[output]
+        result = encoder.run(inputs, request)
+        cut = [False] * len(inputs)
         if are_ids or not isinstance(encoder, TextEncoder):
             return Rows(result.rows, [len(item) if are_ids else model.max_length for item in inputs], cut)
         full = [index for index, length in enumerate(result.lengths) if length == model.max_length]
-        if len(full) > result.cut:  # some fit exactly
+        if len(full) > result.cut:  # the result only counts the cut texts, and some of these fit exactly
             full = [index for index in full if result.cut and _is_cut(encoder, request.prompt, inputs[index])]
         for index in full:
             cut[index] = True
@@ -92,6 +128,17 @@ class Instance:
         for output in self._parts.requests:
             with suppress(InputError):  # an image model may refuse to resize
                 self._compute((output, True), [np.zeros((8, 8, 3), np.uint8) if model.takes_images else [0]])
+
+
+def _estimate_tokens(item: object, limit: int) -> int:
+    """About how many tokens an input has, without tokenising it. It only sizes batches."""
+    if isinstance(item, str):
+        start = item[: limit * _ASCII_CHARACTERS_PER_TOKEN]
+        plain = len(start.encode("ascii", "ignore"))
+        return _SPECIAL_TOKENS + plain // _ASCII_CHARACTERS_PER_TOKEN + len(start) - plain
+    if isinstance(item, tuple):
+        return sum(_estimate_tokens(text, limit) for text in item)
+    return len(item) if isinstance(item, list) else limit  # an image always has that many
 
 
 def _is_cut(encoder: TextEncoder, prompt: str, text: str | tuple[str, str]) -> bool:

@@ -13,21 +13,27 @@ _DRAIN_SECONDS = 0.05
 
 
 class ServedModel:
-    """It belongs to the event loop."""
+    """Use it only from the event loop."""
 
     def __init__(self, name: str, instance: Instance, max_queue: int) -> None:
-        self.name, self.instance, self.max_queue = name, instance, max_queue
+        self.name = name
+        self.instance = instance
+        self.max_queue = max_queue
         self.created = int(time.time())
         self.held = 0
         """The places in the queue that are taken."""
         self.moving_to: str | None = None
-        self._leaving: list[Instance] = []
-        self._earlier = Counter[str]()
-        self._earlier.subtract(_totals(instance))  # warming up is nobody's work
+        self._leaving: list[Instance] = []  # those that a move has replaced, until their requests have ended
+        self._earlier = Counter[str]()  # the totals of instances that have gone
+        self._earlier.subtract(_totals(instance))  # so that the warm-up is not counted
 
     @contextmanager
-    def admit(self, places: int = 1) -> Iterator[Instance]:
-        """Hold places in the queue, and an instance that stays loaded until the block ends."""
+    def admit(self, sequences: int = 1) -> Iterator[Instance]:
+        """Hold places in the queue, and an instance that stays loaded until the block ends.
+
+        Each sequence takes a place, up to half of the queue, so that one request cannot shut the others out.
+        """
+        places = min(sequences, max(1, self.max_queue // 2))
         if self.held + places > self.max_queue:
             message = f"{self.name} holds {self.held:,} requests and has room for {self.max_queue:,}; try again shortly"
             raise ApiError(429, "queue_full", message)
