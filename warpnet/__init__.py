@@ -1,12 +1,9 @@
 """WarpNet runs Hugging Face safetensors models on hand-written CUDA kernels, or on NumPy."""
 
-import typing
+import sys
+from importlib import import_module
+from types import ModuleType
 
-from warpnet import nn, ops
-from warpnet.backends.cuda.settings import use_kernels
-from warpnet.checkpoint import load_safetensors, save_safetensors
-from warpnet.convert import from_dlpack, tensor
-from warpnet.core.tensor import Tensor
 from warpnet.errors import (
     CheckpointError,
     DeviceError,
@@ -19,21 +16,54 @@ from warpnet.errors import (
     WarpNetError,
     WarpNetWarning,
 )
-from warpnet.graph import graph
-from warpnet.tasks import Model, TruncationWarning, load
 
-if typing.TYPE_CHECKING:
+# Importing the package loads nothing slow, so that the `warpnet` command can handle Ctrl-C before NumPy is imported.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from warpnet import nn, ops
+    from warpnet.backends.cuda.settings import use_kernels
+    from warpnet.checkpoint import load_safetensors, save_safetensors
+    from warpnet.convert import from_dlpack, tensor
+    from warpnet.core.tensor import Tensor
+    from warpnet.graph import graph
     from warpnet.profiler import profile
+    from warpnet.tasks import Model, TruncationWarning, load
     from warpnet.tasks.generation import Generation
 else:
-    _ON_DEMAND = {"Generation": "warpnet.tasks.generation", "profile": "warpnet.profiler"}
+    _SUBMODULES = ("nn", "ops")
+    _DEFINED_IN = {
+        "Generation": "warpnet.tasks.generation",
+        "Model": "warpnet.tasks",
+        "Tensor": "warpnet.core.tensor",
+        "TruncationWarning": "warpnet.tasks",
+        "from_dlpack": "warpnet.convert",
+        "graph": "warpnet.graph",
+        "load": "warpnet.tasks",
+        "load_safetensors": "warpnet.checkpoint",
+        "profile": "warpnet.profiler",
+        "save_safetensors": "warpnet.checkpoint",
+        "tensor": "warpnet.convert",
+        "use_kernels": "warpnet.backends.cuda.settings",
+    }
 
     def __getattr__(name):
-        if name not in _ON_DEMAND:
+        if name in _SUBMODULES:
+            return import_module(f"warpnet.{name}")
+        if name not in _DEFINED_IN:
             raise AttributeError(f"module 'warpnet' has no attribute {name!r}")
-        from importlib import import_module
+        globals()[name] = getattr(import_module(_DEFINED_IN[name]), name)
+        return globals()[name]
 
-        return getattr(import_module(_ON_DEMAND[name]), name)
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
+    class _Package(ModuleType):
+        def __setattr__(self, name, value):
+            """Python binds each submodule here as it is imported, but `warpnet.graph` must remain the function."""
+            if not (name == "graph" and isinstance(value, ModuleType)):
+                super().__setattr__(name, value)
+
+    sys.modules[__name__].__class__ = _Package
 
 
 __version__ = "0.1.0"

@@ -1,4 +1,7 @@
-"""Runs a command, and turns every way that it can end into an exit status and at most one message."""
+"""Runs a command, and turns every way that it can end into an exit status and at most one message.
+
+It imports nothing slow at the top, since Ctrl-C prints a traceback until `main` has begun.
+"""
 
 import os
 import signal
@@ -7,23 +10,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
-from warpnet.cli.console import collect_warnings, say
-from warpnet.cli.parser import parse
 from warpnet.errors import WarpNetError
 
-_SIGNALLED = 128
-_CLOSED_PIPE = _SIGNALLED + 13
+_SIGNALLED = 128  # a shell reports the end by a signal as this plus the signal's number
+_INTERRUPTED = _SIGNALLED + signal.SIGINT
+_CLOSED_PIPE = _SIGNALLED + 13  # SIGPIPE
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs `warpnet` with `arguments`, by default the process's own, and returns its exit status."""
     try:
+        with _ctrl_c_exits_at_once():
+            from warpnet.cli.console import collect_warnings
+            from warpnet.cli.parser import parse
         options = parse(arguments)
         with _signals_unwind(), collect_warnings():
             options.run(options)
             sys.stdout.flush()
     except KeyboardInterrupt:
-        return _finish(_SIGNALLED + signal.SIGINT)
+        return _finish(_INTERRUPTED)
     except BrokenPipeError:
         return _finish(_CLOSED_PIPE)
     except WarpNetError as error:
@@ -37,6 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _finish(status: int, message: str | None = None) -> int:
     if message:
+        from warpnet.cli.console import say
+
         say("error", message)
     try:
         sys.stdout.flush()
@@ -44,6 +51,19 @@ def _finish(status: int, message: str | None = None) -> int:
         # Python flushes again as it exits, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return status
+
+
+@contextmanager
+def _ctrl_c_exits_at_once() -> Iterator[None]:
+    """For imports, which leave nothing to clean up, and which may swallow a KeyboardInterrupt or rename it."""
+    if signal.getsignal(signal.SIGINT) != signal.default_int_handler:  # it is ignored, as in a background job
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda number, frame: os._exit(_INTERRUPTED))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @contextmanager
