@@ -11,11 +11,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.harness import results
+from benchmarks.harness import chats, results
 from benchmarks.harness.cases import Case, Setup
 from benchmarks.harness.results import Result, Row
 from benchmarks.harness.workers import Worker
-from benchmarks.parts import GPU_PARTS, PARTS
+from benchmarks.parts import GPU_PARTS, PARTS, SMALL_PARTS
 from benchmarks.report import tables
 
 Job = tuple[Worker, list[Case]]
@@ -32,7 +32,7 @@ def main() -> int:
     rows: list[Row] = []
     with contextlib.ExitStack() as cleanup:
         setup = _setup(options, began + options.prepare_limit, cleanup)
-        jobs = {part: _start(part, setup, cleanup) for part in dict.fromkeys(options.parts or GPU_PARTS)}
+        jobs = {part: _start(part, setup, cleanup) for part in options.parts}
         if not any(jobs.values()):
             sys.exit("no row matches every --only")
         for worker, _ in itertools.chain(*jobs.values()):
@@ -55,22 +55,35 @@ def _parse() -> argparse.Namespace:
     add("--only", action="append", default=[], metavar="REGEX", help='run the rows whose "group, case" matches each')
     add("--results", type=Path, metavar="DIR", help="where the JSON files go")
     add("--checkpoints", type=Path, metavar="DIR", help="keep the random decoders here, for later runs to use")
-    add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses some parts on tiny models")
+    add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu runs some parts at a small size")
     add("--tokenizers-path", type=Path, metavar="DIR", help="a `pip install --target` of tokenizers 1.x, for texts")
     add("--prepare-limit", type=float, default=180, metavar="SECONDS", help="the time allowed for compiling the peers")
     add("--skip-tuned-decoders", action="store_true", help="time WarpNet alone in the decoders part")
+    add("--vllm-path", type=Path, metavar="DIR", help="a `pip install --target` of vLLM, for load")
+    add("--skip-vllm", action="store_true", help="use vLLM's stored figures even where it is installed")
+    add("--requests", type=int, metavar="N", help="how many requests arrive in load; a p99 needs several hundred")
+    add("--speculation-model", default=chats.MODEL, metavar="MODEL", help="the chat model's name or folder")
     options = parser.parse_args()
     if unknown := [part for part in options.parts if part not in PARTS]:
         parser.error(f"unknown part {unknown[0]!r}; choose from {', '.join(PARTS)}")
+    runnable = SMALL_PARTS if options.device == "cpu" else GPU_PARTS
+    options.parts = sorted(set(options.parts or runnable), key=PARTS.index)
+    if too_large := [part for part in options.parts if part in GPU_PARTS and part not in runnable]:
+        parser.error(f"{too_large[0]} needs a GPU; --device cpu runs {', '.join(SMALL_PARTS)}")
     if options.tokenizers_path and not (options.tokenizers_path / "tokenizers").is_dir():
         parser.error(f"--tokenizers-path: {options.tokenizers_path} holds no tokenizers package")
+    if options.vllm_path and not (options.vllm_path / "vllm").is_dir():
+        parser.error(f"--vllm-path: {options.vllm_path} holds no vllm package")
+    if options.requests is not None and options.requests < 1:
+        parser.error(f"--requests must be at least 1, not {options.requests}")
     for pattern in options.only:
         try:
             re.compile(pattern)
         except re.error as error:
             parser.error(f"--only {pattern!r}: {error}")
     if options.results is None:  # only a standard run replaces the published results
-        options.results = _PARTIAL_RESULTS if options.only or options.device == "cpu" else results.FOLDER
+        standard = options.device == "cuda" and not options.only and not options.requests
+        options.results = results.FOLDER if standard else _PARTIAL_RESULTS
     return options
 
 
@@ -89,6 +102,10 @@ def _setup(options: argparse.Namespace, prepare_deadline: float, cleanup: contex
         only=tuple(options.only),
         tokenizers_path=options.tokenizers_path,
         skip_tuned_decoders=options.skip_tuned_decoders,
+        vllm_path=options.vllm_path,
+        skip_vllm=options.skip_vllm,
+        requests=options.requests,
+        speculation_model=options.speculation_model,
     )
 
 
@@ -109,7 +126,7 @@ def _start(part: str, setup: Setup, cleanup: contextlib.ExitStack) -> list[Job]:
 
 def _measure(part: str, jobs: list[Job], setup: Setup, folder: Path) -> list[Row]:
     """The part's rows. Its file is rewritten after each, and under `--only` it keeps the rows that are not run."""
-    context = results.describe_run(gpu=part in GPU_PARTS and setup.device == "cuda")
+    context = results.describe_run(gpu=part in GPU_PARTS and setup.device == "cuda", extra_path=setup.vllm_path)
     kept = [row for old in results.load(folder) if old.part == part for row in old.rows] if setup.only else []
     rows = []
     for worker, cases in jobs:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from benchmarks.harness import chats
+
 WARPNET = "WarpNet"
 
 
@@ -23,6 +25,10 @@ class Setup:
     only: tuple[str, ...] = ()
     tokenizers_path: Path | None = None
     skip_tuned_decoders: bool = False
+    vllm_path: Path | None = None
+    skip_vllm: bool = False
+    requests: int | None = None
+    speculation_model: str = chats.MODEL
 
     def selects(self, group: str, name: str) -> bool:
         """Whether this row matches every pattern of `--only`."""

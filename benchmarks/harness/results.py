@@ -1,12 +1,13 @@
 """One JSON file for each part: its rows, and the machine and test outcome they came with."""
 
-import contextlib
 import datetime
+import itertools
 import json
 import os
 import platform
 import re
 import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib import metadata
@@ -23,7 +24,7 @@ FOLDER = ROOT / "benchmarks" / "results"
 GPU_CHECK = ROOT / "build" / "gpu-check"
 
 _LIBRARIES = ("numpy", "tokenizers", "torch", "transformers", "sentence-transformers")
-_GPU_LIBRARIES = ("cupy-cuda13x", "triton", "nvidia-cublas", "nvidia-cudnn-cu13")
+_GPU_LIBRARIES = ("cupy-cuda13x", "triton", "nvidia-cublas", "nvidia-cudnn-cu13", "vllm")
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,16 @@ def merge(old: Sequence[Row], new: Sequence[Row]) -> list[Row]:
     return list({(row.group, row.name): row for row in [*old, *new]}.values())
 
 
-def describe_run(*, gpu: bool) -> dict[str, Any]:
-    """The date, the hardware, library versions and, for a GPU, how its tests went."""
+def describe_run(*, gpu: bool, extra_path: Path | None = None) -> dict[str, Any]:
+    """The date, the hardware, library versions and, for a GPU, how its tests went.
+
+    A library is also looked for in `extra_path`.
+    """
     versions = {"python": platform.python_version(), "warpnet": wn.__version__}
+    path = [*sys.path, str(extra_path)] if extra_path else sys.path
     for library in (*_LIBRARIES, *(_GPU_LIBRARIES if gpu else ["onnxruntime"])):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[library] = metadata.version(library)
+        for found in itertools.islice(metadata.distributions(name=library, path=path), 1):
+            versions[library] = found.version
     context = {"date": datetime.date.today().isoformat(), "host": _host(), "versions": versions}
     return {**context, **_card(), "checks": check_outcomes(GPU_CHECK)} if gpu else context
 

@@ -10,6 +10,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from functools import cache
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -81,8 +82,9 @@ def _serve(pipe: Connection) -> None:
     warnings.filterwarnings("ignore", message=".*Profiler clears events")
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
+            attempt = cache(_attempt)  # cases that share a `prepare` also share its failure, which may be slow
             for function in pipe.recv():
-                pipe.send(_attempt(function))
+                pipe.send(attempt(function))
 
 
 def _attempt(function: Callable[[], object]) -> tuple[Figures | None, str, bool]:

@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -65,15 +66,23 @@ class Connection:
 
     async def ask(self, data: bytes) -> tuple[int, bytes]:
         """The status and the whole body."""
+        status, pieces = await self.ask_timed(data)
+        return status, b"".join(piece for _, piece in pieces)
+
+    async def ask_timed(self, data: bytes) -> tuple[int, list[tuple[float, bytes]]]:
+        """The status, and each piece of the body after the `time.monotonic()` at which it was read."""
         reader = await self.send(data)
         head = await reader.readuntil(b"\r\n\r\n")
+        status = int(head[9:12])
         if length := re.search(rb"content-length: (\d+)", head):
-            return int(head[9:12]), await reader.readexactly(int(length[1]))
-        parts = []
+            body = await reader.readexactly(int(length[1]))
+            return status, [(time.monotonic(), body)]
+        pieces = []
         while size := int(await reader.readline(), 16):
-            parts.append((await reader.readexactly(size + 2))[:-2])
+            chunk = await reader.readexactly(size + 2)
+            pieces.append((time.monotonic(), chunk[:-2]))
         await reader.readline()
-        return int(head[9:12]), b"".join(parts)
+        return status, pieces
 
     async def metric(self, pattern: str) -> float:
         """The sum of the samples whose name and labels start with `pattern`."""

@@ -1,0 +1,1 @@
+"""Serving workloads, and the engines that the same workload code drives."""
