@@ -22,6 +22,16 @@ def _poison_encoder(folder):
     return folder
 
 
+def _prompted_embedder(folder):
+    folders.make_folder(folder, base="mpnet", **folders.EMBEDDERS["prompt not pooled"])
+    folders.update_json(folder / "config.json", {"architectures": ["MPNetModel"]})
+    weights = load_file(folder / "model.safetensors")
+    save_file(
+        {name: value for name, value in weights.items() if "classifier" not in name}, folder / "model.safetensors"
+    )
+    return folder
+
+
 def _poison_decoder(weights):
     weights["model.embed_tokens.weight"][scripted.ID[POISON]] = np.nan
 
@@ -39,6 +49,7 @@ def paths(tmp_path_factory):
         "vit": folders.make_folder(new("vit"), base="vit"),
         "damaged bert": _poison_encoder(folders.make_folder(new("damaged"), modules=embedder)),
         "damaged parrot": scripted.make_folder(new("damaged"), change=_poison_decoder),
+        "prompted": _prompted_embedder(new("prompted")),
         "no tokenizer": scripted.make_folder(new("mute"), tokenizer=False),
     }
 
@@ -59,8 +70,9 @@ def server(tmp_path_factory, paths):
 @pytest.fixture(scope="session")
 def _strict(tmp_path_factory, paths):
     limits = "--max-queue=6", "--max-inputs=200", "--max-body=20000", "--body-timeout=1", "--allow-host=Proxy.test"
+    extras = "--allow-origin=https://App.test:443/", "--access-log"
     models = {name: paths[name] for name in ("bert", "parrot", "damaged bert")}
-    with Server(tmp_path_factory.mktemp("strict"), models, *limits, key="sec+ret/?>", rig="gate") as running:
+    with Server(tmp_path_factory.mktemp("strict"), models, *limits, *extras, key="sec+ret/?>", rig="gate") as running:
         yield running
 
 

@@ -76,16 +76,17 @@ class Server:
     def errors(self):
         return self._log.read_text()
 
-    def send(self, path, body=None, headers=None):
+    def send(self, path, body=None, headers=None, method=None):
         """Starts a request, a POST if there is a body, and gives its connection. A header of None is left out."""
         headers = {"Authorization": self.key and f"Bearer {self.key}", **(headers or {})}
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
         data = json.dumps(body).encode() if isinstance(body, dict | list) else body
-        connection.request("GET" if body is None else "POST", path, data, {k: v for k, v in headers.items() if v})
+        method = method or ("GET" if body is None else "POST")
+        connection.request(method, path, data, {k: v for k, v in headers.items() if v})
         return connection
 
-    def ask(self, path, body=None, headers=None):
-        return answer_of(self.send(path, body, headers))
+    def ask(self, path, body=None, headers=None, method=None):
+        return answer_of(self.send(path, body, headers, method))
 
     def socket(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=30)

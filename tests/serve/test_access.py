@@ -2,18 +2,21 @@
 
 import base64
 import json
+import re
 
 import openai
 import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from tests.serve.running import until
+from tests.serve.running import Server, until
 
 EMBED = {"model": "bert", "input": "a"}
 POSTS = "/v1/embeddings /v1/completions /v1/chat/completions /v1/rerank /classify /dashboard/move /dashboard/log-text"
 ROUTES = [
     *((path, {}) for path in (*POSTS.split(), "/dashboard/profile", "/health")),
+    *((path, {}) for path in ("/", "/embed", "/rerank", "/predict", "/models/bert", "/models/bert/embed")),
+    *((path, None) for path in ("/info", "/models/bert/info", "/openapi.json")),
     *((path, None) for path in ("/v1/models", "/v1/models/bert", "/metrics", "/other", "/health/../metrics")),
 ]
 
@@ -60,6 +63,58 @@ def test_its_own_origin_can(server, strict):
     for host in (f"127.0.0.1:{server.port}", f"localhost:{server.port}", "[::1]:80"):
         assert server.ask("/v1/embeddings", EMBED, {"Origin": f"http://{host}", "Host": host}).status == 200
     assert strict.ask("/v1/embeddings", EMBED, {"Origin": "https://proxy.test"}).status == 200
+
+
+def preflight(server, path, origin):
+    asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization, x-stainless-os"}
+    return server.ask(path, None, {"Authorization": None, "Origin": origin, **asked}, "OPTIONS")
+
+
+def test_an_allowed_origin_can_use_the_api_with_the_key(strict):
+    origin = "https://app.test"
+    answer = preflight(strict, "/v1/embeddings", origin)
+    assert (answer.status, answer.headers["access-control-allow-origin"]) == (200, origin)
+    assert "authorization" in answer.headers["access-control-allow-headers"]
+    stream = {"model": "parrot", "prompt": "s", "stream": True}
+    for path, body, headers, status in (
+        ("/v1/embeddings", EMBED, {}, 200),
+        ("/v1/completions", stream, {}, 200),
+        ("/v1/embeddings", EMBED, {"Authorization": None}, 401),
+    ):
+        answer = strict.ask(path, body, {"Origin": origin, **headers})
+        assert (answer.status, answer.headers["access-control-allow-origin"]) == (status, origin)
+    for other in ("http://app.test", "https://app.test.other.test", "null"):
+        for answer in (preflight(strict, "/embed", other), strict.ask("/v1/embeddings", EMBED, {"Origin": other})):
+            assert (answer.status, answer.headers["access-control-allow-origin"]) == (403, None)
+
+
+def test_even_with_every_origin_allowed_the_dashboard_is_not(tmp_path, paths):
+    page = {"Origin": "https://app.test"}
+    with Server(tmp_path, {"bert": paths["bert"]}, "--allow-origin=*") as server:
+        answer = server.ask("/v1/embeddings", EMBED, page)
+        assert (answer.status, answer.headers["access-control-allow-origin"]) == (200, "*")
+        assert server.ask("/v1/embeddings", EMBED, page | {"Host": "other.test"}).status == 403
+        assert server.ask("/dashboard/log-text", {"enabled": True}, page).status == 403
+        with pytest.raises(InvalidStatus, match="403"):
+            first_news(server, origin=page["Origin"])
+
+
+def test_the_access_log_has_a_line_for_each_request_and_no_secret(server, strict):
+    before = len(strict.errors)
+    strict.ask("/v1/completions?private", {"model": "parrot", "prompt": "s", "user": "private"})
+    strict.ask("/v1/embeddings", {"model": "private", "input": "a"})
+    strict.ask("/a%0A%1Bb", None, {"Authorization": "Bearer private"})
+    until(lambda: " 401 " in strict.errors[before:])
+    lines = [
+        re.fullmatch(r"\d{4}-\S+ 127\.0\.0\.1 (.+) [\d.]+ms(.*)", line) for line in strict.errors.splitlines()[-3:]
+    ]
+    assert [line.groups() for line in lines] == [
+        ("POST /v1/completions 200", ' model="parrot" tokens_in=3 tokens_out=7'),
+        ("POST /v1/embeddings 404", " code=model_not_found"),
+        ("GET /a%0A%1Bb 401", ""),
+    ]
+    server.ask("/v1/embeddings", EMBED)
+    assert "/v1/embeddings" not in server.errors
 
 
 def test_without_a_key_an_unknown_dns_name_is_refused(server, strict):

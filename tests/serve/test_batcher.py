@@ -79,5 +79,5 @@ def test_an_error_in_a_later_slice_keeps_its_code_and_gets_its_own_index():
 def test_a_models_batches_are_bounded_by_tokens(library, long):
     instance = Instance(library["bert"])
     instance.batcher.max_tokens = 4 * library["bert"].max_length
-    result = asyncio.run(instance.run("logits", [long] * 40))
+    result = asyncio.run(instance.run(instance.request("logits"), [long] * 40))
     assert (instance.batcher.batches, result.lengths) == (10, [library["bert"].max_length] * 40)

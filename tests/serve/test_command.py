@@ -17,6 +17,8 @@ from warpnet.serve.command import _sources
         (["-m", "a", "-m", "a=b"], "two models are called 'a'"),
         (["-m", "=b"], "NAME=MODEL"),
         (["-m", "a", "--api-key", ""], "not empty"),
+        (["-m", "a", "--allow-origin", "app.test"], "an origin such as"),
+        (["-m", "a", "--allow-origin", "https://app.test/page"], "an origin such as"),
         (["-m", "a", "--port", "70000"], "0 to 65535"),
     ],
 )

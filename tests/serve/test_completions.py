@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.serve.running import HELLO
+from tests.serve.running import HELLO, Server
 from tests.tasks import scripted
 
 
@@ -101,6 +101,35 @@ def test_text_parts_equal_the_string_and_a_developer_is_the_system(server):
 def test_values_that_ask_for_nothing_are_taken(server):
     idle = {"n": 1, "tools": [], "response_format": {"type": "text"}, "presence_penalty": 0.0, "logprobs": False}
     assert chat(server, user="someone", stop=[], **idle).choices[0].message.content == "a b"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"stop": ""},
+        {"stop": ["", "q"]},
+        {"top_k": -1},
+        {"reasoning_effort": "none"},
+        {"min_tokens": 0, "stop_token_ids": [], "typical_p": 1.0, "skip_special_tokens": True},
+    ],
+    ids=str,
+)
+def test_other_servers_values_for_off_are_taken(server, fields):
+    assert chat(server, extra_body=fields).choices[0].message.content == "a b"
+
+
+def test_top_k_of_minus_one_keeps_every_token(server, library):
+    text = complete(server, "a", temperature=1, seed=3, max_tokens=40, extra_body={"top_k": -1}).choices[0].text
+    assert text == library["parrot"].generate("a", temperature=1, seed=3, max_new_tokens=40, top_k=0).text
+
+
+def test_the_default_length_and_no_reasoning(tmp_path):
+    template = "{% if enable_thinking is false %}g{% else %}l{% endif %}"
+    (folder := tmp_path / "thinker").mkdir()
+    scripted.make_folder(folder, {"tokenizer_config.json": {"chat_template": template}})
+    with Server(tmp_path, {"parrot": folder}, "--default-max-tokens=6") as server:
+        options = [{}, {"max_tokens": 8}, {"reasoning_effort": "none"}]
+        assert [chat(server, **given).choices[0].message.content for given in options] == ["ml" * 3, "ml" * 4, "xENDyz"]
 
 
 def test_concurrent_sampled_replies_are_the_librarys(server, library):

@@ -64,6 +64,17 @@ def test_dimensions_cut_and_then_normalise(server, library, name):
     assert_allclose(vectors(response), cut / np.linalg.norm(cut, axis=1, keepdims=True), **CLOSE)
 
 
+def test_prompt_name(server, library):
+    found = []
+    for name in (None, "passage", "document"):
+        response = server.client.embeddings.create(model="prompted", input=TEXTS, extra_body={"prompt_name": name})
+        found.append(vectors(response))
+        assert_allclose(found[-1], library["prompted"].embed(TEXTS, prompt_name=name), **CLOSE)
+    assert not np.allclose(found[0], found[1], atol=1e-3)
+    answer = server.ask("/v1/embeddings", {"model": "prompted", "input": [2, 7, 3], "prompt_name": "passage"})
+    assert (answer.status, "a prompt applies to texts" in answer.message) == (400, True)
+
+
 def test_a_long_request_keeps_its_order_and_its_indices(server, library):
     texts = [" ".join(folders.WORDS[: 1 + index % 7] * (1 + index % 4)) for index in range(300)]
     response = server.client.embeddings.create(model="bert", input=texts)

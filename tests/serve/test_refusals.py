@@ -70,7 +70,10 @@ BAD = [
     (CHAT, {"max_tokens": 1, "max_completion_tokens": 2}, "disagree"),
     (CHAT, {"temperature": -1}, "temperature must be"),
     (CHAT, {"stop": ["a"] * 17}, "up to 16"),
-    (CHAT, {"stop": ""}, "empty text"),
+    (CHAT, {"top_k": -2}, "top_k must be"),
+    (CHAT, {"reasoning_effort": "high"}, "reasoning_effort must be"),
+    (CHAT, {"typical_p": 0.5}, "typical_p=0.5 is not supported"),
+    (EMBED, {"prompt_name": "other"}, "prompt_name must be one of query, document"),
     (CHAT, {"stream": "yes"}, "true or false"),
     (CHAT, {"stream": False, "stream_options": {"include_usage": True}}, "only when stream"),
 ]

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable
 
 from warpnet.errors import InputError, UnsupportedError
@@ -19,12 +20,16 @@ _LIMITS = {
 
 def add_options(sub: argparse.ArgumentParser, at_least: Callable[[int], Callable[[str], int]]) -> None:
     """Declares the command's options."""
-    usual, add = Settings(), sub.add_argument
+    usual = Settings()
+    add = sub.add_argument
     add("-m", "--model", action="append", required=True, metavar="[NAME=]MODEL", help="a hub name or a folder; repeat")
     add("--host", default=usual.host, help=f"the address to listen on (default: {usual.host})")
     add("--port", type=at_least(0), default=usual.port, help=f"0 takes any free port (default: {usual.port})")
     add("--api-key", metavar="KEY", help=f"require this bearer token (default: ${_KEY_VARIABLE})")
     add("--allow-host", action="append", default=[], metavar="NAME", help="a DNS name that clients use; repeat")
+    add("--allow-origin", action="append", default=[], metavar="URL", help="a site whose pages may call (CORS); repeat")
+    add("--access-log", action="store_true", help="write a line to standard error for each request")
+    add("--default-max-tokens", type=at_least(1), metavar="N", help="the length of a reply whose request gives none")
     add("--log-text", action="store_true", help="show users' text in the dashboard's request log")
     limits = sub.add_argument_group("limits")
     for name, (unit, words) in _LIMITS.items():
@@ -41,7 +46,8 @@ def serve(options: argparse.Namespace) -> None:
     if options.port > 65535:
         raise InputError(f"--port must be from 0 to 65535, got {options.port}")
     settings = Settings._make(getattr(options, name) for name in Settings._fields)
-    settings = settings._replace(api_key=key, allow_host=tuple(map(str.lower, options.allow_host)))
+    hosts = tuple(map(str.lower, options.allow_host))
+    settings = settings._replace(api_key=key, allow_host=hosts, allow_origin=tuple(map(_origin, options.allow_origin)))
     try:
         from warpnet.serve.process import run
     except ModuleNotFoundError as error:
@@ -49,6 +55,15 @@ def serve(options: argparse.Namespace) -> None:
             f"serving needs {error.name}; in WarpNet's folder, run: pip install '.[serve]'"
         ) from None
     run(sources, options.device, options.dtype, options.quantize, settings)
+
+
+def _origin(argument: str) -> str:
+    """An origin as a browser writes it."""
+    origin = argument.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[\w.:\[\]-]+", origin, re.ASCII):
+        raise InputError(f"--allow-origin takes * or an origin such as http://localhost:3000, got {argument!r}")
+    default_port = {"http": ":80", "https": ":443"}.get(origin.partition(":")[0], "")
+    return origin.removesuffix(default_port)
 
 
 def _sources(arguments: list[str]) -> dict[str, str]:

@@ -10,9 +10,12 @@ class Settings(NamedTuple):
     port: int = 8000
     api_key: str | None = None
     allow_host: tuple[str, ...] = ()
+    allow_origin: tuple[str, ...] = ()
     max_body: int = 8 << 20
     max_inputs: int = 2048
     max_queue: int = 512
     body_timeout: int = 30
     grace: int = 300
     log_text: bool = False
+    access_log: bool = False
+    default_max_tokens: int | None = None

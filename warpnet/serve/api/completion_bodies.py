@@ -39,6 +39,7 @@ _NO_OP_VALUES: dict[str, list[object]] = {
     "n": [1],
     "parallel_tool_calls": [False, True],
     "presence_penalty": [0],
+    "reasoning_effort": ["none"],
     "response_format": [{"type": "text"}],
     "service_tier": ["auto", "default"],
     "store": [False],
@@ -46,8 +47,31 @@ _NO_OP_VALUES: dict[str, list[object]] = {
     "tool_choice": ["none", "auto"],
     "tools": [[]],
     "top_logprobs": [0],
+    "verbosity": ["medium"],
+    # Those of vLLM, llama.cpp and their clients:
+    "add_generation_prompt": [True],
+    "bad_words": [[]],
+    "continue_final_message": [False],
+    "include_stop_str_in_output": [False],
+    "length_penalty": [1],
+    "min_tokens": [0],
+    "mirostat": [0],
+    "priority": [0],
+    "repeat_penalty": [1],
+    "skip_special_tokens": [True],
+    "stop_token_ids": [[]],
+    "tfs_z": [1],
+    "top_a": [0],
+    "typical_p": [1],
+    "use_beam_search": [False],
 }
-_MESSAGE_NO_OP_VALUES: dict[str, list[object]] = {"annotations": [[]], "tool_calls": [[]]}
+_MESSAGE_NO_OP_VALUES: dict[str, list[object]] = {
+    "annotations": [[]],
+    "reasoning": [""],
+    "reasoning_content": [""],
+    "refusal": [""],
+    "tool_calls": [[]],
+}
 
 
 def _check_generate_option(value: Any, check_type: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
@@ -119,7 +143,7 @@ class Message(Schema):
 class StreamOptions(Schema):
     """What a stream holds beside its text."""
 
-    no_op_values = {"include_obfuscation": [False]}
+    no_op_values = {"continuous_usage_stats": [False], "include_obfuscation": [False]}
 
     include_usage: Flag = False
 
@@ -148,6 +172,7 @@ class GenerationRequest(Schema):
     metadata: Tag = None
     safety_identifier: Tag = None
     prompt_cache_key: Tag = None
+    prompt_cache_retention: Tag = None
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -168,16 +193,23 @@ class GenerationRequest(Schema):
             "max_new_tokens": self.max_tokens or self.max_completion_tokens,
             "temperature": self.temperature,
             "top_p": self.top_p,
-            "top_k": self.top_k,
+            "top_k": 0 if self.top_k == -1 else self.top_k,  # vLLM's value for "off"
             "min_p": self.min_p,
             "repetition_penalty": self.repetition_penalty,
             "seed": None if self.seed is None else self.seed % 2**64,
-            "stop": self.stop,
+            "stop": self._stop_strings(),
             "ignore_eos": self.ignore_eos,
         }
         if self.top_p == 0:  # which for OpenAI keeps only the likeliest token
             options.update(top_p=None, top_k=1)
         return options
+
+    def _stop_strings(self) -> list[str] | None:
+        """Forms send an empty string for a box that is left blank. Only an empty list turns off the checkpoint's."""
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        if not stops:
+            return stops
+        return [stop for stop in stops if stop] or None
 
 
 class CompletionRequest(GenerationRequest):
@@ -203,5 +235,10 @@ class ChatRequest(GenerationRequest):
         BeforeValidator(_variables_without_nulls),
     ]
 
+    reasoning_effort: Literal["none"] | None = Field(None, description='"none", the only effort that is supported')
+
     def generate_options(self) -> dict[str, Any]:
-        return super().generate_options() | {"template_variables": self.chat_template_kwargs}
+        variables = self.chat_template_kwargs
+        if self.reasoning_effort == "none":
+            variables = {"enable_thinking": False, **variables}  # the switch of Qwen3's template and others
+        return super().generate_options() | {"template_variables": variables}

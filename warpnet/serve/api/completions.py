@@ -72,6 +72,8 @@ async def complete(call: Call, body: CompletionRequest) -> bytes:
 async def _generate(call: Call, body: GenerationRequest, prompts: list[Any], format_class: type[TextFormat]) -> bytes:
     writer = format_class(call.served.name, stream=body.stream, include_usage=body.include_usage)
     options = body.generate_options()
+    if options["max_new_tokens"] is None:
+        options["max_new_tokens"] = call.state.settings.default_max_tokens
     outputs = _OutputQueue()
     instance = call.admit(len(prompts))
     generator = instance.generator()

@@ -2,16 +2,21 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, ConfigDict, Field, with_config
+from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
 from warpnet.serve.api.inputs import WITHIN_MAX_INPUTS, Inputs, InputsOrPairs, Query
-from warpnet.serve.http.schema import Count, Flag, Items, OptionalText, Schema, Tag, count_up_to
+from warpnet.serve.http.schema import Count, Flag, Items, OptionalText, Schema, Tag, count_up_to, one_of
 
 Dimensions = Annotated[
     int | None,
     Field(description="an integer from 1 to the model's width"),
     count_up_to(lambda call: call.served.instance.width),
+]
+PromptName = Annotated[
+    str | None,
+    Field(description="the name of one of the model's prompts"),
+    one_of(lambda call: list(call.served.instance.model.prompts)),
 ]
 
 
@@ -31,17 +36,18 @@ class EmbeddingsRequest(Schema):
     dimensions: Dimensions = None
     truncate: Flag = True
     user: Tag = None
+    prompt_name: PromptName = None
 
 
 class RerankRequest(Schema):
     """Documents to put in order of their relevance to a query."""
 
-    no_op_values = {"rank_fields": [["text"]]}
+    no_op_values = {"max_chunks_per_doc": [1], "priority": [0], "rank_fields": [["text"]]}
 
     model: OptionalText = None
     query: Query
     documents: Annotated[
-        list[str | Annotated[Document, AfterValidator(lambda document: document["text"])]],
+        list[str | Document],
         Field(min_length=1, fail_fast=True, description="a list of strings"),
         Items("document", 'a string or {"text": ...}'),
         WITHIN_MAX_INPUTS,
@@ -49,6 +55,10 @@ class RerankRequest(Schema):
     top_n: Count = None
     return_documents: Flag = False
     truncate: Flag = True
+
+    def texts(self) -> list[str]:
+        """Each document's text."""
+        return [document if isinstance(document, str) else document["text"] for document in self.documents]
 
 
 class ClassifyRequest(Schema):

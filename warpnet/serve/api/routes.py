@@ -1,15 +1,38 @@
-"""The table of routes that run a model. A new route is a body, a handler and a line here."""
+"""The table of routes that run a model. A new route is a body, a handler, a response and a line here."""
 
-from warpnet.serve.api import completions, encoders
+from typing import Any
+
+from warpnet.serve.api import completions, encoders, response_types, tei
 from warpnet.serve.api.completion_bodies import ChatRequest, CompletionRequest
 from warpnet.serve.api.encoder_bodies import ClassifyRequest, EmbeddingsRequest, RerankRequest
+from warpnet.serve.api.tei_bodies import TeiEmbedRequest, TeiPredictRequest, TeiRerankRequest
 from warpnet.serve.http.endpoint import Operation
 
+_Predictions = list[response_types.TeiPrediction] | list[list[response_types.TeiPrediction]]
+
+_EMBED = Operation("/embed", "embed", TeiEmbedRequest, tei.embed, list[list[float]], tei=True)
+_RERANK = Operation("/rerank", "rerank", TeiRerankRequest, tei.rerank, list[response_types.TeiRank], tei=True)
+_PREDICT = Operation("/predict", "classify", TeiPredictRequest, tei.predict, _Predictions, tei=True)
+
 OPERATIONS = (
-    Operation("/v1/embeddings", "embed", EmbeddingsRequest, encoders.embeddings),
-    Operation("/v1/chat/completions", "chat", ChatRequest, completions.chat),
-    Operation("/v1/completions", "generate", CompletionRequest, completions.complete),
-    Operation("/v1/rerank", "rerank", RerankRequest, encoders.rerank),
-    Operation("/v2/rerank", "rerank", RerankRequest, encoders.rerank),
-    Operation("/classify", "classify", ClassifyRequest, encoders.classify),
+    Operation("/v1/embeddings", "embed", EmbeddingsRequest, encoders.embeddings, response_types.EmbeddingsResponse),
+    Operation("/v1/chat/completions", "chat", ChatRequest, completions.chat, response_types.ChatResponse),
+    Operation(
+        "/v1/completions", "generate", CompletionRequest, completions.complete, response_types.CompletionResponse
+    ),
+    Operation("/v1/rerank", "rerank", RerankRequest, encoders.rerank, response_types.RerankResponse),
+    Operation("/v2/rerank", "rerank", RerankRequest, encoders.rerank, response_types.RerankResponse),
+    Operation("/classify", "classify", ClassifyRequest, encoders.classify, response_types.ClassifyResponse),
+    _EMBED,
+    _RERANK,
+    _PREDICT,
 )
+
+
+def operation_at_root(values: dict[str, Any]) -> Operation:
+    """The TEI route that a body is for. huggingface_hub's `InferenceClient` posts every task to the base URL."""
+    if "query" in values:
+        return _RERANK
+    if "parameters" in values or "raw_scores" in values:
+        return _PREDICT
+    return _EMBED

@@ -17,21 +17,9 @@ from warpnet.serve.dashboard.bodies import LogTextRequest, MoveRequest, NamedMod
 from warpnet.serve.dashboard.monitor import Monitor
 from warpnet.serve.errors import ApiError
 from warpnet.serve.http.wire import json_response, parse_object, read_body, to_json
-from warpnet.serve.runtime.served import ServedModel
 from warpnet.serve.state import AppState
 
 _SCRIPTS = ("common", "charts", "trial", "kernels", "main")
-
-
-def describe(served: ServedModel) -> dict[str, Any]:
-    """An entry of `/v1/models`."""
-    model = served.instance.model
-    return {
-        **{"id": served.name, "object": "model", "created": served.created, "owned_by": "warpnet"},
-        **{"tasks": served.instance.tasks, "takes_images": model.takes_images, "dtype": model.dtype},
-        **{"quantize": model.quantize, "device": model.device, "moving_to": served.moving_to},
-        "max_tokens": model.context_length if model.can_generate else model.max_length,
-    }
 
 
 def _assemble() -> tuple[str, dict[str, str]]:
@@ -86,7 +74,7 @@ class Dashboard:
             raise ApiError(422, "cannot_move", message, "device") from None
         finally:
             self._monitor.announce()
-        return json_response(describe(served))
+        return json_response(served.describe())
 
     async def profile(self, request: Request) -> Response:
         """Profile a model, and show the result on every open page."""
@@ -123,7 +111,10 @@ class Dashboard:
                 last_entry = entries[-1].number if entries else last_entry
                 message = {
                     **{"version": __version__, "uptime": time.time() - self._started, "devices": self._devices},
-                    **{"models": list(map(describe, state.models.values())), "logs_text": state.metrics.keeps_text},
+                    **{
+                        "models": [served.describe() for served in state.models.values()],
+                        "logs_text": state.metrics.keeps_text,
+                    },
                     **{"samples": samples, "entries": entries},
                     "profile": None if self._profile is last_profile else self._profile,
                 }

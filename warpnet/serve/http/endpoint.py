@@ -87,6 +87,10 @@ class Operation(NamedTuple):
     body: type[Schema]
     handler: Callable[[Call, Any], Awaitable[bytes]]
     """Takes the checked body. Gives the response's JSON, or the last events of a stream that it has begun."""
+    response: Any
+    """The type of that JSON, for the OpenAPI document."""
+    tei: bool = False
+    """Whether it follows text-embeddings-inference, whose clients name no model."""
 
 
 class _ModelField(Schema):
@@ -96,20 +100,26 @@ class _ModelField(Schema):
 
 
 class Endpoint:
-    """An operation as an ASGI application. Its handler is cancelled if the client disconnects."""
+    """An operation as an ASGI application. Its handler is cancelled if the client disconnects.
 
-    def __init__(self, state: AppState, operation: Operation) -> None:
+    With `dispatch`, the body decides which operation runs.
+    """
+
+    def __init__(
+        self, state: AppState, operation: Operation, dispatch: Callable[[dict[str, Any]], Operation] | None = None
+    ) -> None:
         self._state = state
         self._operation = operation
+        self._dispatch = dispatch
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
-        entry = LogEntry(self._operation.path)
+        entry = scope["log_entry"] = LogEntry(self._operation.path)
         cleanup = ExitStack()
         call = Call(self._state, entry, send, cleanup)
         try:
-            body = self._check(call, await read_body(scope, receive, self._state.settings))
-            await _cancel_on_disconnect(self._answer(call, body), receive)
+            operation, body = await self._read(call, scope, receive)
+            await _cancel_on_disconnect(_answer(operation, call, body), receive)
         except ClientDisconnect:
             entry.status = CLIENT_CLOSED
             entry.code = "client_left"
@@ -123,28 +133,39 @@ class Endpoint:
             entry.seconds = time.perf_counter() - started
             self._state.metrics.add(entry)
 
-    def _check(self, call: Call, data: bytes) -> Schema:
-        """Choose the call's model, and validate the body against it."""
-        operation = self._operation
+    async def _read(self, call: Call, scope: Scope, receive: Receive) -> tuple[Operation, Schema]:
+        """Read the body, choose the call's model, and validate the one against the other."""
+        data = await read_body(scope, receive, self._state.settings)
         values = parse_object(data)
-        name = _ModelField.read({"model": values.get("model")}).model
-        served = self._default_model(operation) if name is None else self._state.find(name)
-        call.served = served
+        operation = self._dispatch(values) if self._dispatch else self._operation
+        call.entry.route = operation.path
         call.body_bytes = len(data)
+        call.served = served = self._choose_model(operation, values, scope["path_params"].get("name"))
         call.entry.model = served.name
         if operation.task not in served.instance.tasks:
             message = f"{served.name} cannot {operation.task}; it can {', '.join(served.instance.tasks)}"
             raise ApiError(400, "unsupported", message, "model")
-        return operation.body.read(values, call)
+        return operation, operation.body.read(values, call)
 
-    def _default_model(self, operation: Operation) -> ServedModel:
+    def _choose_model(self, operation: Operation, values: dict[str, Any], in_path: str | None) -> ServedModel:
+        in_body = _ModelField.read({"model": values.get("model")}).model
+        if in_path is not None:
+            if in_body not in (None, in_path):
+                raise invalid("model", f"the URL names the model {shown(in_path)} and the body {shown(in_body)}")
+            return self._state.find(in_path)
+        if in_body is not None:
+            return self._state.find(in_body)
         able = [served for served in self._state.models.values() if operation.task in served.instance.tasks]
-        if len(able) != 1:
-            raise invalid("model", f"model is missing; choose from {', '.join(self._state.models)}")
-        return able[0]
+        if operation.tei and len(able) > 1:
+            able = [served for served in able if served.instance.tasks[0] == operation.task]
+        if len(able) == 1:
+            return able[0]
+        cure = ", or use the base URL /models/NAME" if operation.tei else ""
+        raise invalid("model", f"model is missing; choose from {', '.join(self._state.models)}{cure}")
 
-    async def _answer(self, call: Call, body: Schema) -> None:
-        await call.finish(await self._operation.handler(call, body))
+
+async def _answer(operation: Operation, call: Call, body: Schema) -> None:
+    await call.finish(await operation.handler(call, body))
 
 
 async def _cancel_on_disconnect(work: Awaitable[None], receive: Receive) -> None:

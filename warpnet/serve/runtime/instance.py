@@ -14,9 +14,11 @@ from warpnet.errors import InputError
 from warpnet.serve.runtime.batcher import Batcher, Rows
 from warpnet.tasks import Model
 from warpnet.tasks.encode import scores
+from warpnet.tasks.encode.request import Request
 from warpnet.tasks.encode.texts import TextEncoder
 from warpnet.tasks.encode.threads import cores
 from warpnet.tasks.generate.generator import Generator
+from warpnet.tasks.layout import optional_config
 from warpnet.tasks.model import load_again, parts_of
 
 # A shared batch is a few of the library's own, so that a GPU's work overlaps with tokenising and each CPU core has one.
@@ -44,6 +46,8 @@ class Instance:
         self.users = 0
         """The requests that hold it."""
         self.width = self._parts.width
+        tokenizer_settings = optional_config(self._parts.layout.transformer, "tokenizer_config.json")
+        self.truncation_side = tokenizer_settings.text("truncation_side", "right")
         abilities = {
             "chat": model.can_chat,
             "generate": model.can_generate,
@@ -86,9 +90,16 @@ class Instance:
             return scores.rerank_activation(layout, labels)
         return scores.classify_activation(layout.transformer.config, labels)
 
-    async def run(self, output: str, inputs: list[Any]) -> Rows:
-        """The "vectors" or "logits" of inputs that are either all token ids or none."""
-        key = output, isinstance(inputs[0], list)
+    def request(self, output: str, prompt_name: str | None = None) -> Request:
+        """How the library computes "vectors" or "logits", by default or with one of the model's named prompts."""
+        usual = self._parts.requests[output]
+        if prompt_name is None:
+            return usual
+        return usual._replace(prompt=self.model.prompts[prompt_name], prompt_is_default=False)
+
+    async def run(self, request: Request, inputs: list[Any]) -> Rows:
+        """The results of inputs that are either all token ids or none. Equal requests share batches."""
+        key = request, isinstance(inputs[0], list)
         limit = self.model.max_length
         return await self.batcher.run(key, inputs, [min(_estimate_tokens(item, limit), limit) for item in inputs])
 
@@ -104,11 +115,10 @@ class Instance:
         del self.model, self._parts
         gc.collect()
 
-    def _compute(self, key: tuple[str, bool], inputs: list[Any]) -> Rows:
-        output, are_ids = key
+    def _compute(self, key: tuple[Request, bool], inputs: list[Any]) -> Rows:
+        request, are_ids = key
         model = self.model
         encoder = self._parts.encoder
-        request = self._parts.requests[output]
         result = encoder.run(inputs, request)
         cut = [False] * len(inputs)
         if are_ids or not isinstance(encoder, TextEncoder):
@@ -125,9 +135,9 @@ class Instance:
         if model.can_generate:
             model.generate([0], max_new_tokens=2, ignore_eos=True)
             return
-        for output in self._parts.requests:
+        for request in self._parts.requests.values():
             with suppress(InputError):  # an image model may refuse to resize
-                self._compute((output, True), [np.zeros((8, 8, 3), np.uint8) if model.takes_images else [0]])
+                self._compute((request, True), [np.zeros((8, 8, 3), np.uint8) if model.takes_images else [0]])
 
 
 def _estimate_tokens(item: object, limit: int) -> int:

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from warpnet.serve.errors import ApiError
 from warpnet.serve.runtime.instance import Instance
@@ -45,6 +46,23 @@ class ServedModel:
         finally:
             self.held -= places
             instance.users -= 1
+
+    def describe(self) -> dict[str, Any]:
+        """Its entry in `/v1/models`."""
+        model = self.instance.model
+        return {
+            "id": self.name,
+            "object": "model",
+            "created": self.created,
+            "owned_by": "warpnet",
+            "tasks": self.instance.tasks,
+            "takes_images": model.takes_images,
+            "dtype": model.dtype,
+            "quantize": model.quantize,
+            "device": model.device,
+            "moving_to": self.moving_to,
+            "max_tokens": model.context_length if model.can_generate else model.max_length,
+        }
 
     def gauges(self) -> Counter[str]:
         """What is running, waiting and cached now."""

@@ -1,0 +1,152 @@
+"""The shapes of responses, for the OpenAPI document. Handlers write plain dicts, which the tests hold to these."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(defer_build=True)  # a server that is never asked for the document does not pay for it
+
+
+class ErrorDetail(_Object):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorResponse(_Object):
+    error: ErrorDetail
+
+
+class Health(_Object):
+    status: Literal["ok"]
+
+
+class ModelCard(_Object):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    tasks: list[str]
+    takes_images: bool
+    dtype: str
+    quantize: str | None
+    device: str
+    moving_to: str | None
+    max_tokens: int
+
+
+class ModelList(_Object):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class Usage(_Object):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class _EncoderResponse(_Object):
+    model: str
+    usage: Usage
+    truncated: list[int] = Field([], description="The indices of the inputs that were cut to the model's limit")
+
+
+class Embedding(_Object):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str = Field(description="Numbers, or little-endian float32 in base64")
+
+
+class EmbeddingsResponse(_EncoderResponse):
+    object: Literal["list"]
+    data: list[Embedding]
+
+
+class RankedDocument(_Object):
+    index: int
+    relevance_score: float
+    document: dict[Literal["text"], str] | None = None
+
+
+class RerankResponse(_EncoderResponse):
+    id: str
+    results: list[RankedDocument]
+
+
+class Classification(_Object):
+    index: int
+    label: str
+    scores: dict[str, float]
+
+
+class ClassifyResponse(_EncoderResponse):
+    object: Literal["list"]
+    data: list[Classification]
+
+
+class CompletionUsage(Usage):
+    completion_tokens: int
+    prompt_tokens_details: dict[Literal["cached_tokens"], int]
+
+
+class _Choice(_Object):
+    index: int
+    logprobs: None
+    finish_reason: Literal["stop", "length"]
+
+
+class CompletionChoice(_Choice):
+    text: str
+
+
+class AssistantMessage(_Object):
+    role: Literal["assistant"]
+    content: str
+
+
+class ChatChoice(_Choice):
+    message: AssistantMessage
+
+
+class _GenerationResponse(_Object):
+    id: str
+    created: int
+    model: str
+    usage: CompletionUsage
+
+
+class CompletionResponse(_GenerationResponse):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+
+
+class ChatResponse(_GenerationResponse):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+
+
+class TeiRank(_Object):
+    index: int
+    score: float
+    text: str | None = None
+
+
+class TeiPrediction(_Object):
+    label: str
+    score: float
+
+
+class TeiInfo(_Object):
+    model_id: str
+    served_model_name: str
+    model_dtype: str
+    model_type: dict[Literal["embedding", "classifier", "reranker"], dict[str, Any]]
+    max_concurrent_requests: int
+    max_input_length: int
+    max_batch_tokens: int
+    max_client_batch_size: int
+    auto_truncate: bool
+    version: str
