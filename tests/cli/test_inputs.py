@@ -66,6 +66,22 @@ def test_a_line_past_the_limit_is_refused(read, monkeypatch):
         read("a.txt", "a\n" + "x" * 100_001 + "\n")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", ["€6", "naïve", "déjà vu", "¿Qué tal?", "æøå", "a\xa0b", "ÄÖÜ äöü ß", "«oui»"])
+def test_short_files(read, text, encoding):
+    assert located(read("a.txt", f"{text}\r\n".encode(encoding))) == [(1, text)]
+    assert located(read("a.csv", f"id;text\r\n1;{text}\r\n".encode(encoding))) == [(2, text)]
+
+
+def test_the_warning_shows_how_another_code_page_was_misread(read):
+    with pytest.warns(wn.WarpNetWarning, match="line 2: .*Windows-1252, giving 'ïðèâåò'.*--encoding"):
+        read("a.txt", "ok\nsay привет".encode("cp1251"))
+
+
+def test_utf_8_with_many_control_characters_is_still_text(read):
+    assert located(read("a.txt", "\x1b[1mcafé\x1b[0m\x07\n")) == [(1, "\x1b[1mcafé\x1b[0m\x07")]
+
+
 def test_a_named_encoding_is_used(read):
     assert located(read("a.txt", "привет".encode("cp1251"), encoding="cp1251")) == [(1, "привет")]
 
@@ -145,7 +161,6 @@ def test_ids_and_pairs_come_along(read):
     [
         ("a.txt", "café\n".encode() + b"caf\xe9\n", r"a\.txt, line 2: not UTF-8, although line 1 is"),
         ("a.txt", b"caf\xe9\n" + "café\n".encode(), "line 1: not UTF-8, although line 2 is"),
-        ("a.txt", b"ok\n" + "привет".encode("cp1251"), "line 2: neither UTF-8 nor Windows-1252.*--encoding"),
         ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: not valid utf-16"),
         ("a.txt", b"a line of ordinary text\nand one with \0\n", "line 2: holds NUL"),
         ("a.csv", b"PK\x03\x04...", "Excel workbook"),
@@ -159,8 +174,7 @@ def test_ids_and_pairs_come_along(read):
         ("a.csv", '"id,text\n1,a\n', "line 1: no column"),
         ("a.csv", "\n" * 100 + "text\na\n", "line 1: 100 blank lines and no header.*--skip"),
         ("a.csv", 'id,text\n1,"a" b\n', "line 2: a quoted cell"),
-        ("a.txt", "日本語です".encode("shift_jis"), "line 1: not valid utf-8.*--encoding"),
-        ("a.txt", "ファイル".encode("shift_jis"), "line 1: .*--encoding"),
+        ("a.txt", "こんにちは、世界".encode("shift_jis"), "line 1: not valid cp1252.*--encoding"),
         ("a.txt", "café\n".encode() * 50_000 + b"caf\xe9\n", "line 50001: not valid utf-8"),
         ("a.txt", b"caf\xe9\n" * 50_000 + "café\n".encode(), "line 1: not UTF-8, although line 50001 is"),
         ("a.csv", "text,text\na,b\n", "line 1: the columns 'text', 'text' all fit"),

@@ -87,7 +87,7 @@ def test_refusals_are_one_message(run, tmp_path):
         "top_p must be": run("generate", "g", "--top-p", "2", status=1),
         "the prompt has 302 tokens": run("generate", "g" * 300, status=1),
         "the conversation has 309 tokens": run("chat", typed=b"g" * 300, status=1),
-        "standard input, line 1: not valid utf-8": run("chat", typed=b"\x81\n", status=1),
+        "standard input, line 1: not valid cp1252": run("chat", typed=b"\x81\n", status=1),
         "the prompt holds the lone surrogate": run("generate", "\udcff", status=1),
         "cannot chat": run("chat", status=1, model=no_template),
         "cannot generate": run("generate", "g", status=1, model=ROOT / "tests/data/tiny/bert"),

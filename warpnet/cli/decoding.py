@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
@@ -17,8 +16,6 @@ _BLOCK_BYTES = 64 << 10
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _CURE = "repair the file, or name its encoding with --encoding, such as cp1251, shift_jis or utf-16-le"
 _DOS_END_OF_FILE = "\x1a"
-# Read as Windows-1252, Cyrillic, Greek and Chinese show runs of accented letters, and Japanese kana the second pattern.
-_GARBLED = re.compile("[°-ÿ]{5}|(?:[\u201a\u0192].){2}")
 # Stands in for bytes that cannot be decoded, so that their line can be named. No valid text holds it.
 _UNDECODABLE = "\ud800"
 codecs.register_error("warpnet.mark", lambda error: (_UNDECODABLE, error.end))
@@ -81,27 +78,27 @@ def _decode(stream: io.BufferedIOBase, encoding: str | None) -> Iterator[tuple[s
 
 
 def _detect(sample: bytes) -> str:
-    """One of `_ENCODINGS`. If none fits it is UTF-8, whose decoding then fails on the line at fault."""
+    """One of `_ENCODINGS`. chardet names none if control characters abound, and such bytes must be valid UTF-8."""
     import chardet
 
-    found = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False)
-    return found["encoding"] or "utf-8"
+    return chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"] or "utf-8"
 
 
 def _check_windows_1252(text: str, name: str, start: int, first_lines: dict[str, int]) -> None:
-    """Nearly any bytes decode as Windows-1252, so this refuses lines that were plainly saved in something else.
+    """Warns, showing how the first accented words were read, and refuses a file that has lines of UTF-8 too.
 
     `first_lines` keeps, from one block to the next, the first line that is valid UTF-8 and the first that is not.
     """
-    is_announced = "other" in first_lines
+    notice = None
     for number, line in enumerate(text.split("\n"), start):
         if line.isascii():
             continue
         is_utf8 = _UNDECODABLE not in line.encode("cp1252").decode("utf-8", "warpnet.mark")
+        if not first_lines and not is_utf8:
+            words = " ".join(word for word in line.split(" ") if not word.isascii())
+            notice = f"{name}, line {number}: not UTF-8, so the file is read as Windows-1252, giving {words[:40]!r}"
         first_lines.setdefault("utf-8" if is_utf8 else "other", number)
         if len(first_lines) == 2:
             raise bad_line(name, first_lines["other"], f"not UTF-8, although line {first_lines['utf-8']} is; {_CURE}")
-        if not is_utf8 and _GARBLED.search(line):
-            raise bad_line(name, number, f"neither UTF-8 nor Windows-1252; {_CURE}")
-    if "other" in first_lines and not is_announced:
-        warn(f"{name}, line {first_lines['other']}: not UTF-8, so the file is read as Windows-1252 (see --encoding)")
+    if notice:
+        warn(f"{notice}; if that is wrong, name the encoding with --encoding")
