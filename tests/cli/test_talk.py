@@ -1,6 +1,7 @@
 """`generate` and `chat` print the library's text, and their speed apart from it."""
 
 import io
+import json
 import os
 import re
 import signal
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.tasks import scripted
-from warpnet.cli import main
+from warpnet.cli import main, talk
 
 ROOT = Path(__file__).parents[2]
 
@@ -71,6 +72,70 @@ def test_a_prompt_that_names_a_file_is_run_with_a_warning(run, tmp_path, monkeyp
     output, errors = run("generate", "s", "-q")
     assert output == "t🌞u\n"
     assert "'s' is a file's name" in errors and "generate - < FILE" in errors
+
+
+def rows_of(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def test_a_file_of_prompts_keeps_its_order_across_chunks(run, tmp_path, monkeypatch, device):
+    monkeypatch.setattr(talk, "CPU_PROMPTS", 2)
+    monkeypatch.setattr(talk, "GPU_PROMPTS", 2)
+    (prompts := tmp_path / "prompts.txt").write_text("l\ng\n\ns\n")
+    output, errors = run("generate", "--input", str(prompts), "-n", "8", device=device)
+    keys = ("index", "line", "input", "reply", "finish_reason", "prompt_tokens", "reply_tokens")
+    assert rows_of(output) == [
+        dict(zip(keys, values, strict=True))
+        for values in [
+            (0, 1, "l", "mlmlmlml", "length", 3, 8),
+            (1, 2, "g", "xENDyz", "stop", 3, 5),
+            (2, 4, "s", "t🌞u", "stop", 3, 7),
+        ]
+    ]
+    assert re.fullmatch(r"\[3 prompt\(s\); 20 tokens; [\d,.]+ tokens/s; 1 cut at the length limit\]\n", errors)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("a.csv", 'key;text;Prompt\r\n7;s;"s\nd"\r\n'.encode("utf-16"), []),
+        ("a.jsonl", b'{"key": "7", "question": "s\\nd"}', []),
+        ("a.json", b'[{"key": "7", "prompt": "s", "ask": "s\\nd"}]', ["--column", "ask"]),
+    ],
+)
+@pytest.mark.parametrize("settings", [["-t", "3", "--top-k", "2", "--seed", "1"], ["--system", "x"], ["--stop", "a"]])
+def test_a_prompt_in_a_file_gets_the_reply_of_a_typed_one(run, tmp_path, name, content, options, settings):
+    (prompts := tmp_path / name).write_bytes(content)
+    files = ["-i", str(prompts), "--id-column", "key", "-o", str(replies := tmp_path / "replies.jsonl"), *options]
+    assert run("generate", *files, *settings, "-n", "20", "-q") == ("", "")
+    (row,) = rows_of(replies.read_text())
+    output, errors = run("generate", *settings, "-n", "20", "s\nd")
+    assert (row["id"], row["reply"], row["prompt_tokens"]) == ("7", output.removesuffix("\n"), *prompt_sizes(errors))
+
+
+def test_a_refused_prompt_is_named_by_line_and_the_previous_output_stays(run, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text(f"g\n\n{'g' * 300}\n")
+    (replies := tmp_path / "replies.jsonl").write_text("old")
+    errors = run("generate", "-i", str(prompts), "-o", str(replies), status=1).err
+    assert "prompts.txt, line 3: the input has 302 tokens" in errors
+    assert replies.read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "either a PROMPT"),
+        (["g", "--input", "a.txt"], "either a PROMPT"),
+        (["g", "-o", "a.jsonl"], "--output is for a file of prompts"),
+        (["-", "--format", "csv"], "--format is for a file of prompts"),
+        (["g", "h"], "unrecognised arguments: h"),
+        (["-i", "a.jsonl", "-o", "a.jsonl"], "would overwrite --input"),
+    ],
+)
+def test_options_that_do_not_go_together_are_refused(capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", *arguments])
+    assert message in capsys.readouterr().err
 
 
 def test_chat_remembers_until_it_is_cleared(run, device):

@@ -11,7 +11,7 @@ import numpy as np
 
 import warpnet as wn
 from warpnet.cli.inputs import Record, warn_of_file_names
-from warpnet.cli.job import CPU_CHUNK, GPU_CHUNK, Job
+from warpnet.cli.job import CPU_CHUNK, GPU_CHUNK, Job, source_of
 from warpnet.cli.outputs import NpyWriter, json_line, open_outputs, vector_line
 
 TEXT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -21,9 +21,9 @@ _IMAGE_SUFFIXES = (".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".t
 
 def embed(options: argparse.Namespace) -> None:
     """Writes one vector for each input, in input order."""
-    _check_outputs(options, output=(".npy", ".jsonl"), rows=(".jsonl",))
+    check_outputs(options, output=(".npy", ".jsonl"), rows=(".jsonl",))
     settings = _settings(options, "normalize", "prompt", "prompt_name", "dimensions")
-    job = Job(options)
+    job = Job(source_of(options), options.progress)
     names = [options.output, options.rows] if options.rows else [options.output]
     with open_outputs(*names) as files:
         output = files[0]
@@ -43,8 +43,8 @@ def embed(options: argparse.Namespace) -> None:
 
 def rerank(options: argparse.Namespace) -> None:
     """Writes each document's score, best first or in input order."""
-    _check_outputs(options, output=(".jsonl",))
-    job = Job(options)
+    check_outputs(options, output=(".jsonl",))
+    job = Job(source_of(options), options.progress)
     warn_of_file_names([options.query], "the query comes first, and --input FILE reads the documents")
     with open_outputs(options.output) as (output,):
         model, size = _load(options.model, options)
@@ -65,8 +65,8 @@ def rerank(options: argparse.Namespace) -> None:
 
 def classify(options: argparse.Namespace) -> None:
     """Writes each input's likeliest labels, in input order."""
-    _check_outputs(options, output=(".jsonl",))
-    job = Job(options)
+    check_outputs(options, output=(".jsonl",))
+    job = Job(source_of(options), options.progress)
     is_image = job.first is not None and _suffix(job.first.text) in _IMAGE_SUFFIXES
     with open_outputs(options.output) as (output,):
         model, size = _load(options.model or (IMAGE_CLASSIFIER if is_image else TEXT_CLASSIFIER), options)
@@ -121,7 +121,7 @@ def _suffix(name: str | None) -> str:
     return Path(name or "").suffix.lower()
 
 
-def _check_outputs(options: argparse.Namespace, **suffixes: tuple[str, ...]) -> None:
+def check_outputs(options: argparse.Namespace, **suffixes: tuple[str, ...]) -> None:
     """Refuses an output option that has the wrong extension, or names the input or the other output."""
     taken = {os.path.realpath(options.input): "input"} if options.input else {}
     for option, allowed in suffixes.items():

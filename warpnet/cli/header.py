@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise, takewhile, zip_longest
 from typing import NamedTuple
 
-from warpnet.cli.columns import matches, mismatch
+from warpnet.cli.columns import Column, matches, mismatch
 from warpnet.cli.decoding import bad_line
 
 DELIMITERS = ",;\t|"
@@ -38,7 +38,7 @@ class Header(NamedTuple):
     start: int
 
 
-def find_header(sample: Sequence[str], delimiters: str, dialect: Dialect, column: str | None, name: str) -> Header:
+def find_header(sample: Sequence[str], delimiters: str, dialect: Dialect, column: Column, name: str) -> Header:
     """The first line that names `column`. It is refused if the lines above it look like rows rather than titles."""
 
     def split(start: int) -> Header:
@@ -77,10 +77,10 @@ def number_columns(sample: Sequence[str], delimiters: str, dialect: Dialect) -> 
     return Header([str(number + 1) for number in range(width)], delimiter, 0)
 
 
-def looks_like_table(lines: Sequence[str]) -> bool:
+def looks_like_table(lines: Sequence[str], usual_names: tuple[str, ...]) -> bool:
     """Whether the first lines of a plain text have a usual column's name in a header, or all have several cells."""
     rows = [re.split(f"[{DELIMITERS}](?! )", line.replace('"', "")) for line in lines]
-    has_header = any(matches(cells, None) for cells in rows if cells is rows[0] or len(cells) > 1)
+    has_header = any(matches(cells, usual_names) for cells in rows if cells is rows[0] or len(cells) > 1)
     return len(rows) > 1 and (has_header or all(len(cells) > 1 for cells in rows))
 
 

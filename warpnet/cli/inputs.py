@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from warpnet.cli.columns import place_of
+from warpnet.cli.columns import TEXT_NAMES, Column, place_of
 from warpnet.cli.console import warn
 from warpnet.cli.decoding import read_text, split_lines
 from warpnet.cli.formats import open_input
@@ -70,6 +70,7 @@ class InputFile:
     pair_column: str | None = None
     id_column: str | None = None
     dialect: Dialect = Dialect()  # noqa: RUF009
+    usual_names: tuple[str, ...] = TEXT_NAMES
 
     @property
     def name(self) -> str:
@@ -88,7 +89,7 @@ class InputFile:
         return None if self._is_pipe() else sum(1 for _ in self)
 
     def __iter__(self) -> Iterator[Record]:
-        columns = {"text": self.column}
+        columns: dict[str, Column] = {"text": self.usual_names if self.column is None else self.column}
         columns |= {field: name for field, name in (("pair", self.pair_column), ("id", self.id_column)) if name}
         position = -1
         empty_count, first_empty = 0, ""
@@ -117,7 +118,7 @@ class InputFile:
             return f"{self.name}, line {line}, item {position + 1}"
         return f"{self.name}, line {line}"
 
-    def _rows(self, columns: dict[str, str | None]) -> Iterator[Row]:
+    def _rows(self, columns: dict[str, Column]) -> Iterator[Row]:
         wanted = list(columns.values())
         with open_input(self.path, self.name, self.format) as (stream, format):
             if format is None and self.column is not None:
@@ -134,7 +135,8 @@ class InputFile:
                 yield from self._values(read_json_lines(self._numbered(lines), self.name), columns)
             elif format == "csv":
                 yield from read_table(lines, self.name, self.dialect, ",", wanted)
-            elif format == "tsv" or any(wanted):  # Excel's "Text" formats are tables with tabs, named .txt
+            elif format == "tsv" or self.column or len(wanted) > 1:
+                # Excel's "Text" formats are tables with tabs, named .txt.
                 yield from read_table(lines, self.name, self.dialect, "\t", wanted)
             else:
                 yield from self._plain_lines(self._numbered(lines))
@@ -146,14 +148,14 @@ class InputFile:
 
     def _plain_lines(self, lines: Iterator[tuple[int, str]]) -> Iterator[Row]:
         first = list(islice(lines, _LINES_TO_JUDGE))
-        if first and not self.format and (likely := _likely_format([text for _, text in first])):
+        if first and not self.format and (likely := _likely_format([text for _, text in first], self.usual_names)):
             warn(
                 f"{self.name} looks like {'JSON' if likely == 'json' else 'a table'}, but each whole line is run as a "
                 f"text; pass --format {likely} to read one column, or --format txt if this is what you want"
             )
         return ((line, [text]) for line, text in chain(first, lines))
 
-    def _values(self, rows: Iterator[tuple[int | None, Any]], columns: dict[str, str | None]) -> Iterator[Row]:
+    def _values(self, rows: Iterator[tuple[int | None, Any]], columns: dict[str, Column]) -> Iterator[Row]:
         """The `columns` of JSON or Parquet rows. A null text is the empty text, and an id may be any value."""
         for position, (line, row) in enumerate(rows):
             where = self._locate(line, position)
@@ -182,11 +184,11 @@ def warn_of_file_names(texts: Sequence[str], cure: str) -> None:
         warn(f"{names[0]!r} is a file's name{others}, but the name itself is run as a text; {cure}")
 
 
-def _likely_format(lines: list[str]) -> str | None:
+def _likely_format(lines: list[str], usual_names: tuple[str, ...]) -> str | None:
     """The format that the first lines of a plain text look like, if any."""
     if re.match(r'\{\s*"|\[\s*(\{\s*)?"|[\[{]$', lines[0]):
         return "json"
-    return "csv" if looks_like_table(lines) else None
+    return "csv" if looks_like_table(lines, usual_names) else None
 
 
 def _shown(value: object) -> str:

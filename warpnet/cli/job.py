@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import TypeVar
 
+from warpnet.cli.columns import TEXT_NAMES
 from warpnet.cli.console import progress_bar
 from warpnet.cli.header import Dialect
 from warpnet.cli.inputs import Arguments, InputFile, Record, Source
@@ -21,9 +22,9 @@ CHUNK_CHARACTERS = 16 << 20
 class Job:
     """A command's inputs. Making one reads enough of them to refuse a bad file before a model is loaded."""
 
-    def __init__(self, options: argparse.Namespace) -> None:
-        self._source = _source(options)
-        self._progress = options.progress
+    def __init__(self, source: Source, progress: bool | None) -> None:
+        self._source = source
+        self._progress = progress
         self._total = self._source.check()
         records = iter(self._source)
         self.first = next(records, None)
@@ -57,7 +58,8 @@ def _take(records: Iterable[Record], size: int) -> list[Record]:
     return chunk
 
 
-def _source(options: argparse.Namespace) -> Source:
+def source_of(options: argparse.Namespace) -> Source:
+    """The texts typed as arguments, or else the input file, or else what is piped in."""
     if options.texts:
         for name in ("input", "column", "id_column", "pair_column"):
             if getattr(options, name) is not None:
@@ -65,6 +67,11 @@ def _source(options: argparse.Namespace) -> Source:
         return Arguments(options.texts)
     if options.input is None and (sys.stdin is None or sys.stdin.isatty()):
         options.parser.error("no inputs: type them as arguments, or name a file with --input")
+    return input_file(options, TEXT_NAMES)
+
+
+def input_file(options: argparse.Namespace, usual_names: tuple[str, ...]) -> InputFile:
+    """The file that the options describe. Without `--column`, its column has one of `usual_names`."""
     return InputFile(
         "-" if options.input is None else options.input,
         options.format,
@@ -73,4 +80,5 @@ def _source(options: argparse.Namespace) -> Source:
         options.pair_column,
         options.id_column,
         Dialect(options.delimiter, not options.no_header, not options.no_quotes, options.skip),
+        usual_names,
     )

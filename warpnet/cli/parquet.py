@@ -5,14 +5,14 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from warpnet.cli.columns import place_of
+from warpnet.cli.columns import Column, place_of
 from warpnet.errors import InputError, UnsupportedError
 
 _BATCH_ROWS = 1024
 _BUFFER_BYTES = 1 << 20  # without a buffer, pyarrow reads a whole row group's column at once
 
 
-def read_parquet(file: io.BufferedIOBase, name: str, columns: Sequence[str | None]) -> Iterator[dict[str, Any]]:
+def read_parquet(file: io.BufferedIOBase, name: str, columns: Sequence[Column]) -> Iterator[dict[str, Any]]:
     """Each row's values in `columns`, by the file's names for them."""
     try:
         import pyarrow

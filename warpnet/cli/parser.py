@@ -71,12 +71,15 @@ def _build() -> argparse.ArgumentParser:
     classify.add_argument("--top-k", type=_at_least(1), default=5, metavar="K", help="labels to give (default: 5)")
     classify.add_argument("--pair-column", metavar="NAME", help="the column with each pair's second text")
 
-    generate = command("generate", talk.generate, "continue a text, or answer one question")
-    generate.add_argument("prompt", metavar="PROMPT", help="- is standard input")
+    generate = command("generate", talk.generate, "continue a text or answer a question, or a file of them")
+    generate.add_argument("prompt", nargs="?", metavar="PROMPT", help="- is standard input")
     _add_talk_options(generate)
+    _add_file_options(generate, "prompt", "FILE.jsonl")
     generate.add_argument("--chat", action="store_true", help="answer the prompt as a user's message")
 
-    _add_talk_options(command("chat", talk.chat, "hold a conversation, a line at a time"))
+    chat = command("chat", talk.chat, "hold a conversation, a line at a time")
+    _add_talk_options(chat)
+    chat.add_argument("--encoding", type=_encoding, help="of text piped in (default: found as for an input file)")
 
     measure = command("profile", profile.run, "show where a model's time goes, op by op")
     measure.add_argument("texts", nargs="*", default=[], metavar="TEXT_OR_IMAGE", help="default: made-up inputs")
@@ -93,18 +96,22 @@ def _build() -> argparse.ArgumentParser:
 
 
 def _add_job_options(sub: argparse.ArgumentParser, inputs: str, model: str, output: str) -> None:
-    sub.set_defaults(pair_column=None)
     sub.add_argument("texts", nargs="*", default=[], metavar=inputs)
     sub.add_argument("-m", "--model", default=model, help=f"a hub name or a folder (default: {model})")
     sub.add_argument("--revision", help="the model's branch, tag or commit")
     sub.add_argument("--max-length", type=_at_least(1), metavar="N", help="tokens to keep (default: the model's limit)")
+    _add_file_options(sub, "text", output)
+
+
+def _add_file_options(sub: argparse.ArgumentParser, column: str, output: str) -> None:
+    sub.set_defaults(pair_column=None)
     sub.add_argument("-o", "--output", default="-", metavar="FILE", help=f"{output} (default: standard output)")
     sub.add_argument("--progress", action=argparse.BooleanOptionalAction, help="show a bar (default: on a terminal)")
 
     files = sub.add_argument_group("input files")
     extensions = ", ".join(f".{name}" for name in FORMATS)
     files.add_argument("-i", "--input", metavar="FILE", help=f"{extensions}; may be gzipped; - is standard input")
-    files.add_argument("-c", "--column", metavar="NAME", help="the column or JSON key to read (default: text)")
+    files.add_argument("-c", "--column", metavar="NAME", help=f"the column or JSON key to read (default: {column})")
     files.add_argument("--id-column", metavar="NAME", help="a column or JSON key to copy to the output as 'id'")
     files.add_argument("--format", type=str.lower, choices=FORMATS, help="default: from the extension, else txt")
     files.add_argument("--encoding", type=_encoding, help="default: found among UTF-8, UTF-16, UTF-32 and Windows-1252")
@@ -120,7 +127,6 @@ def _add_talk_options(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--system", metavar="TEXT", help="start the chat with this system message")
     sub.add_argument("-n", "--max-new-tokens", type=_at_least(1), metavar="N", help="the most tokens in a reply")
     sub.add_argument("--stop", action="append", metavar="TEXT", help="end a reply before this; may be repeated")
-    sub.add_argument("--encoding", type=_encoding, help="of text piped in (default: found as for an input file)")
     sub.add_argument("-q", "--quiet", action="store_true", help="leave out the line that gives tokens/s")
 
     sampling = sub.add_argument_group("sampling (default: as the model's generation_config.json says)")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 
-from warpnet.cli.columns import place_of
+from warpnet.cli.columns import Column, place_of
 from warpnet.cli.console import warn
 from warpnet.cli.decoding import LONGEST_LINE, bad_line
 from warpnet.cli.header import DELIMITERS, Dialect, Header, find_header, is_blank, number_columns
@@ -20,7 +20,7 @@ Row = tuple[int, list[str]]
 
 
 def read_table(
-    lines: Iterator[str], name: str, dialect: Dialect, usual_delimiter: str, columns: Sequence[str | None]
+    lines: Iterator[str], name: str, dialect: Dialect, usual_delimiter: str, columns: Sequence[Column]
 ) -> Iterator[Row]:
     """The line on which each row starts, and the row's cells in `columns`. Blank rows are left out."""
     csv.field_size_limit(LONGEST_LINE)
@@ -41,8 +41,9 @@ def read_table(
         header = header._replace(delimiter=_NO_DELIMITER)
 
     start = dialect.skip + header.start + 1
-    only_column = "1" if header.names == ["1"] else None
-    places = [place_of(header.names, column or only_column, "column", f"{name}, line {start}") for column in columns]
+    if header.names == ["1"]:  # the only column needs no name
+        columns = [column if isinstance(column, str) else "1" for column in columns]
+    places = [place_of(header.names, column, "column", f"{name}, line {start}") for column in columns]
     if not is_blank("".join(sample[: header.start]), delimiters):
         warn(f"{name}: the header is on line {start}; the lines above it are left out")
     rows = _rows(chain(sample[header.start :], lines), start, header.delimiter, dialect, name)

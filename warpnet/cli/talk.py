@@ -3,28 +3,80 @@
 import argparse
 import io
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, cast
 
 import warpnet as wn
+from warpnet.cli.columns import PROMPT_NAMES
+from warpnet.cli.commands import check_outputs
 from warpnet.cli.console import printable, say
 from warpnet.cli.decoding import read_text, split_lines
 from warpnet.cli.formats import unpacked
-from warpnet.cli.inputs import warn_of_file_names
+from warpnet.cli.inputs import Record, warn_of_file_names
+from warpnet.cli.job import Job, input_file
+from warpnet.cli.outputs import json_line, open_outputs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop", "seed")
+_FILE_OPTIONS = ("output", "progress", "column", "id_column", "format", "delimiter", "skip", "no_header", "no_quotes")
+# Prompts given to the engine at a time. It batches as many as fit, and starts the next whenever a reply ends.
+GPU_PROMPTS, CPU_PROMPTS = 2048, 32
 
 
 def generate(options: argparse.Namespace) -> None:
-    """Writes the continuation of one prompt as it comes."""
+    """Replies to the prompt that was typed, or to each prompt of a file."""
+    if (options.prompt is None) == (options.input is None):
+        options.parser.error("give either a PROMPT, or a file of prompts with --input")
+    if options.input is None:
+        _generate_one(options)
+    else:
+        _generate_many(options)
+
+
+def _generate_one(options: argparse.Namespace) -> None:
+    """Writes the reply as it comes."""
+    for name in _FILE_OPTIONS:
+        if getattr(options, name) != options.parser.get_default(name):
+            options.parser.error(f"--{name.replace('_', '-')} is for a file of prompts, so it needs --input")
     prompt = "".join(_lines(options)) if options.prompt == "-" else options.prompt
     if options.prompt != "-":
-        warn_of_file_names([prompt], "to read the file, use: warpnet generate - < FILE")
-    is_chat = options.chat or options.system is not None
-    model = _load(options)
-    _answer(model, [*_opening(options), {"role": "user", "content": prompt}] if is_chat else prompt, options, [])
+        warn_of_file_names([prompt], "for a prompt on each line, use --input FILE; for one: generate - < FILE")
+    _answer(_load(options), _as_prompt(prompt, options), options, [])
+
+
+def _generate_many(options: argparse.Namespace) -> None:
+    """Writes a line of JSON for each prompt, in input order."""
+    check_outputs(options, output=(".jsonl",))
+    job = Job(input_file(options, PROMPT_NAMES), options.progress)
+    with open_outputs(options.output) as (output,):
+        model = _load(options)
+
+        def reply_to(chunk: list[Record]) -> "list[wn.Generation]":
+            return model.generate_batch([_as_prompt(record.text, options) for record in chunk], **_settings(options))
+
+        started, count, tokens, cut = time.perf_counter(), 0, 0, 0
+        for chunk, replies in job.run(CPU_PROMPTS if model.device == "cpu" else GPU_PROMPTS, reply_to):
+            for record, reply in zip(chunk, replies, strict=True):
+                output.write(json_line(record.fields() | _reply_fields(reply)))
+                count += 1
+                tokens += len(reply.token_ids)
+                cut += reply.finish_reason == "length"
+            output.flush()
+        rate = tokens / (time.perf_counter() - started)
+    if count and not options.quiet:
+        totals = f"{count:,} prompt(s); {tokens:,} tokens; {rate:,.1f} tokens/s; {cut:,} cut at the length limit"
+        print(f"[{totals}]", file=sys.stderr)
+
+
+def _reply_fields(reply: "wn.Generation") -> dict[str, Any]:
+    return {
+        "reply": reply.text,
+        "finish_reason": reply.finish_reason,
+        "prompt_tokens": len(reply.prompt_ids),
+        "reply_tokens": len(reply.token_ids),
+    }
 
 
 def chat(options: argparse.Namespace) -> None:
@@ -65,6 +117,16 @@ def _load(options: argparse.Namespace) -> wn.Model:
     )
 
 
+def _settings(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in _OPTIONS}
+
+
+def _as_prompt(text: str, options: argparse.Namespace) -> str | list[dict[str, str]]:
+    """A text to continue, or with `--chat` or `--system` a user's message."""
+    is_chat = options.chat or options.system is not None
+    return [*_opening(options), {"role": "user", "content": text}] if is_chat else text
+
+
 def _lines(options: argparse.Namespace) -> Iterator[str]:
     """Standard input. A pipe is decoded as a file is; on a terminal, bad bytes fail only their own prompt."""
     if not isinstance(sys.stdin, io.TextIOWrapper):
@@ -100,7 +162,7 @@ def _typed_lines() -> Iterator[str]:
 def _answer(model: wn.Model, prompt: Any, options: argparse.Namespace, pieces: list[str]) -> None:
     """Shows a reply and then its speed. `pieces` gains what was shown, even if the reply is interrupted."""
     try:
-        stream = model.stream(prompt, **{name: getattr(options, name) for name in _OPTIONS})
+        stream = model.stream(prompt, **_settings(options))
     except wn.InputError as error:
         if not hasattr(error, "reason"):
             raise
