@@ -130,6 +130,9 @@ def test_the_default_length_and_no_reasoning(tmp_path):
     with Server(tmp_path, {"parrot": folder}, "--default-max-tokens=6") as server:
         options = [{}, {"max_tokens": 8}, {"reasoning_effort": "none"}]
         assert [chat(server, **given).choices[0].message.content for given in options] == ["ml" * 3, "ml" * 4, "xENDyz"]
+        options = [{}, {"max_output_tokens": 8}, {"reasoning": {"effort": "none"}}]
+        responses = [server.client.responses.create(model="parrot", input="hi", **given) for given in options]
+        assert [response.output_text for response in responses] == ["ml" * 3, "ml" * 4, "xENDyz"]
 
 
 def test_concurrent_sampled_replies_are_the_librarys(server, library):

@@ -10,6 +10,7 @@ EXAMPLES = {
     "/v1/embeddings": {"model": "bert", "input": ["a", "cat " * 500], "dimensions": 4},
     "/v1/chat/completions": {"model": "parrot", "messages": HELLO, "stop": "q", "temperature": 0},
     "/v1/completions": {"model": "parrot", "prompt": [[1, 5]], "max_tokens": 1},
+    "/v1/responses": {"model": "parrot", "input": "hi", "instructions": "a", "max_output_tokens": 1},
     "/v1/rerank": {"query": "a", "documents": ["b", {"text": "c"}], "return_documents": True},
     "/v2/rerank": {"query": "a", "documents": ["b"]},
     "/classify": {"model": "bert", "input": [["a", "b"], {"text": "c", "text_pair": "d"}]},

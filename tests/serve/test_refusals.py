@@ -16,8 +16,9 @@ GOOD = {
     "/classify": {"model": "bert", "input": "a"},
     "/v1/completions": {"model": "parrot", "prompt": "s", "stream": True},
     "/v1/chat/completions": {"model": "parrot", "messages": HELLO, "stream": True},
+    "/v1/responses": {"model": "parrot", "input": "hi", "stream": True},
 }
-EMBED, RERANK, CLASSIFY, COMPLETE, CHAT = GOOD
+EMBED, RERANK, CLASSIFY, COMPLETE, CHAT, RESPOND = GOOD
 PICTURE = [{"type": "image_url", "image_url": {"url": "cat.png"}}]
 BAD = [
     (EMBED, {"input": ""}, "input 0 is an empty string"),
@@ -76,6 +77,20 @@ BAD = [
     (EMBED, {"prompt_name": "other"}, "prompt_name must be one of query, document"),
     (CHAT, {"stream": "yes"}, "true or false"),
     (CHAT, {"stream": False, "stream_options": {"include_usage": True}}, "only when stream"),
+    (RESPOND, {"input": None}, "input must be a string or a list of messages"),
+    (RESPOND, {"input": ["hi"]}, "input 0 is"),
+    (RESPOND, {"input": [{"type": "function_call_output", "call_id": "1", "output": "a"}]}, "input[0].type must be"),
+    (RESPOND, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content must be"),
+    (RESPOND, {"input": HELLO * 2049}, "takes 2,048"),
+    (RESPOND, {"input": "a" * 300}, "context is 200"),
+    (RESPOND, {"previous_response_id": "resp_1"}, "send the whole conversation"),
+    (RESPOND, {"conversation": "conv_1"}, "nothing is stored"),
+    (RESPOND, {"store": True}, "store=true is not supported"),
+    (RESPOND, {"truncation": "auto"}, 'truncation="auto"'),
+    (RESPOND, {"tools": [{"type": "function", "name": "f"}]}, "tools="),
+    (RESPOND, {"text": {"format": {"type": "json_object"}}}, "text.format="),
+    (RESPOND, {"reasoning": {"effort": "high"}}, "reasoning.effort must be"),
+    (RESPOND, {"max_output_tokens": 1, "max_tokens": 2}, "max_output_tokens and max_tokens disagree"),
 ]
 
 
@@ -146,12 +161,13 @@ def test_documents_and_text_parts_may_have_keys_of_their_own(server):
 
 
 def test_unknown_routes(server):
-    assert (server.ask("/v1/responses", {}).status, server.ask(EMBED).status) == (404, 405)
-    assert "/v1/chat/completions" in server.ask("/v1/responses", {}).message
+    assert (server.ask("/v1/moderations", {}).status, server.ask(EMBED).status) == (404, 405)
+    assert "/v1/chat/completions" in server.ask("/v1/moderations", {}).message
 
 
 FIELDS = """input query documents top_n top_k prompt messages dimensions encoding_format truncate stop seed temperature
-top_p min_p repetition_penalty max_tokens stream_options ignore_eos chat_template_kwargs n tools""".split()  # noqa: SIM905
+top_p min_p repetition_penalty max_tokens stream_options ignore_eos chat_template_kwargs n tools instructions
+text reasoning max_output_tokens""".split()  # noqa: SIM905
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=4),
     lambda inner: (

@@ -49,7 +49,7 @@ class ApiError(WarpNetError):
         return _HEADERS.get(self.status, [])
 
     @property
-    def body(self) -> dict[str, object]:
+    def body(self) -> dict[str, dict[str, str | None]]:
         """The response's JSON."""
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         message = str(self).encode(errors="backslashreplace").decode()

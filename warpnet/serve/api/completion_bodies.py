@@ -4,7 +4,7 @@ To support one more option, declare its field, take it out of `no_op_values`, an
 """
 
 from contextlib import suppress
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import (
     BeforeValidator,
@@ -27,7 +27,7 @@ from warpnet.serve.http.schema import Count, Flag, Items, MustBe, OptionalText, 
 _MAX_STOPS = 16  # stop strings are searched for in the engine's thread, which every reply shares
 _MAX_STOP_LENGTH = 256
 
-_NO_OP_VALUES: dict[str, list[object]] = {
+NO_OP_VALUES: dict[str, list[object]] = {
     "best_of": [1],
     "echo": [False],
     "frequency_penalty": [0],
@@ -102,6 +102,12 @@ _Number = Annotated[int | float | None, Field(description="a number"), _GENERATE
 _Integer = Annotated[int | None, Field(description="an integer"), _GENERATE_OPTION]
 _Stop = Annotated[str, Field(max_length=_MAX_STOP_LENGTH)]
 _Role = Literal["system", "developer", "user", "assistant"]
+ReasoningEffort = Annotated[Literal["none"] | None, Field(description='"none", the only effort that is supported')]
+TemplateVariables = Annotated[
+    dict[str, bool | str],
+    Field(default_factory=dict, description="an object of strings and booleans"),
+    BeforeValidator(_variables_without_nulls),
+]
 
 
 @with_config(ConfigDict(extra="ignore"))
@@ -140,6 +146,14 @@ class Message(Schema):
         return {"role": role, "content": content, "name": self.name}
 
 
+Messages = Annotated[
+    list[Message],
+    Field(min_length=1, fail_fast=True, description="a list of messages"),
+    Items("message", "an object with a role and a content"),
+    WITHIN_MAX_INPUTS,
+]
+
+
 class StreamOptions(Schema):
     """What a stream holds beside its text."""
 
@@ -151,7 +165,9 @@ class StreamOptions(Schema):
 class GenerationRequest(Schema):
     """The fields that every route for generating has."""
 
-    no_op_values = _NO_OP_VALUES
+    no_op_values = NO_OP_VALUES
+    length_fields: ClassVar[tuple[str, ...]] = ("max_tokens", "max_completion_tokens")
+    """The names under which a request may give its reply's length."""
 
     model: OptionalText = None
     stream: Flag = False
@@ -176,8 +192,9 @@ class GenerationRequest(Schema):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.max_tokens and self.max_completion_tokens and self.max_tokens != self.max_completion_tokens:
-            raise invalid("max_tokens", "max_tokens and max_completion_tokens disagree; send one")
+        lengths = self._lengths()
+        if len(set(lengths.values())) > 1:
+            raise invalid(next(iter(lengths)), f"{' and '.join(lengths)} disagree; send one")
         if self.include_usage and not self.stream:
             raise invalid("stream_options", "stream_options applies only when stream is true")
         return self
@@ -190,7 +207,7 @@ class GenerationRequest(Schema):
     def generate_options(self) -> dict[str, Any]:
         """The keyword arguments of `generate`, where None leaves one to the checkpoint."""
         options = {
-            "max_new_tokens": self.max_tokens or self.max_completion_tokens,
+            "max_new_tokens": next(iter(self._lengths().values()), None),
             "temperature": self.temperature,
             "top_p": self.top_p,
             "top_k": 0 if self.top_k == -1 else self.top_k,  # vLLM's value for "off"
@@ -204,6 +221,9 @@ class GenerationRequest(Schema):
             options.update(top_p=None, top_k=1)
         return options
 
+    def _lengths(self) -> dict[str, int]:
+        return {name: length for name in self.length_fields if (length := getattr(self, name))}
+
     def _stop_strings(self) -> list[str] | None:
         """Forms send an empty string for a box that is left blank. Only an empty list turns off the checkpoint's."""
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
@@ -215,30 +235,30 @@ class GenerationRequest(Schema):
 class CompletionRequest(GenerationRequest):
     """Texts or token ids to continue."""
 
-    no_op_values = _NO_OP_VALUES | {"logprobs": []}  # here it is a count, and even 0 asks for the chosen token's
+    no_op_values = NO_OP_VALUES | {"logprobs": []}  # here it is a count, and even 0 asks for the chosen token's
 
     prompt: Prompts
 
 
-class ChatRequest(GenerationRequest):
-    """A conversation to answer."""
+class ConversationRequest(GenerationRequest):
+    """The fields of the routes whose prompt comes from the chat template."""
 
-    messages: Annotated[
-        list[Message],
-        Field(min_length=1, fail_fast=True, description="a list of messages"),
-        Items("message", "an object with a role and a content"),
-        WITHIN_MAX_INPUTS,
-    ]
-    chat_template_kwargs: Annotated[
-        dict[str, bool | str],
-        Field(default_factory=dict, description="an object of strings and booleans"),
-        BeforeValidator(_variables_without_nulls),
-    ]
+    chat_template_kwargs: TemplateVariables
+    reasoning_effort: ReasoningEffort = None
 
-    reasoning_effort: Literal["none"] | None = Field(None, description='"none", the only effort that is supported')
+    @property
+    def effort(self) -> str | None:
+        """How much the model is to reason, if the request says."""
+        return self.reasoning_effort
 
     def generate_options(self) -> dict[str, Any]:
         variables = self.chat_template_kwargs
-        if self.reasoning_effort == "none":
+        if self.effort == "none":
             variables = {"enable_thinking": False, **variables}  # the switch of Qwen3's template and others
         return super().generate_options() | {"template_variables": variables}
+
+
+class ChatRequest(ConversationRequest):
+    """A conversation to answer."""
+
+    messages: Messages

@@ -3,43 +3,71 @@
 import os
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
+from warpnet.serve.api.completion_bodies import GenerationRequest
+from warpnet.serve.errors import ApiError
 from warpnet.serve.http.wire import event, to_json
 from warpnet.tasks.generation import Generation
 
 
+class Format(Protocol):
+    """Writes the replies to one request. All but `whole` give the events of a stream."""
+
+    def opening(self) -> bytes:
+        """What comes before the first text."""
+
+    def piece(self, index: int, text: str) -> bytes:
+        """More text of reply `index`."""
+
+    def end(self, index: int, result: Generation) -> bytes:
+        """The end of reply `index`."""
+
+    def closing(self, results: Sequence[Generation]) -> bytes:
+        """What comes after the last reply has ended."""
+
+    def failure(self, error: ApiError) -> bytes:
+        """What ends the stream instead, if a reply fails."""
+
+    def whole(self, results: Sequence[Generation]) -> bytes:
+        """The JSON of a response that is not streamed."""
+
+
 class TextFormat:
-    """Writes one response of `/v1/completions`."""
+    """The `Format` of `/v1/completions`."""
 
     id_prefix = "cmpl"
     whole_kind = "text_completion"
     chunk_kind = "text_completion"
 
-    def __init__(self, model: str, *, stream: bool, include_usage: bool) -> None:
+    def __init__(self, model: str, body: GenerationRequest) -> None:
+        self._include_usage = body.include_usage
         self._head: dict[str, Any] = {
             "id": f"{self.id_prefix}-{os.urandom(12).hex()}",
-            "object": self.chunk_kind if stream else self.whole_kind,
+            "object": self.chunk_kind if body.stream else self.whole_kind,
             "created": int(time.time()),
             "model": model,
         }
-        if include_usage:
+        if body.include_usage:
             self._head["usage"] = None
 
     def opening(self) -> bytes:
-        """The events that come before a stream's first text."""
         return b""
 
-    def piece(self, index: int, text: str, finish_reason: str | None = None) -> bytes:
-        """The event for more text of choice `index`, or for its end."""
-        return self._chunk(index, self._delta(text), finish_reason)
+    def piece(self, index: int, text: str) -> bytes:
+        return self._chunk(index, self._delta(text), None)
 
-    def usage(self, results: Sequence[Generation]) -> bytes:
-        """The event with a stream's token counts."""
-        return event(self._head | {"choices": [], "usage": _usage(results)})
+    def end(self, index: int, result: Generation) -> bytes:
+        return self._chunk(index, self._delta(""), result.finish_reason)
+
+    def closing(self, results: Sequence[Generation]) -> bytes:
+        usage = event(self._head | {"choices": [], "usage": _usage(results)}) if self._include_usage else b""
+        return usage + b"data: [DONE]\n\n"
+
+    def failure(self, error: ApiError) -> bytes:
+        return event(error.body)
 
     def whole(self, results: Sequence[Generation]) -> bytes:
-        """The JSON of a response that is not streamed."""
         choices = [
             {"index": index, "logprobs": None, "finish_reason": result.finish_reason, **self._content(result)}
             for index, result in enumerate(results)
@@ -58,7 +86,7 @@ class TextFormat:
 
 
 class ChatFormat(TextFormat):
-    """Writes one response of `/v1/chat/completions`."""
+    """The `Format` of `/v1/chat/completions`."""
 
     id_prefix = "chatcmpl"
     whole_kind = "chat.completion"

@@ -1,4 +1,4 @@
-"""`/v1/completions` and `/v1/chat/completions`."""
+"""`/v1/completions`, `/v1/chat/completions` and `/v1/responses`, which differ only in their bodies and formats."""
 
 import asyncio
 from collections import deque
@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any
 
 from warpnet.serve.api.completion_bodies import ChatRequest, CompletionRequest, GenerationRequest
-from warpnet.serve.api.completion_format import ChatFormat, TextFormat
+from warpnet.serve.api.completion_format import ChatFormat, Format, TextFormat
+from warpnet.serve.api.responses_bodies import ResponsesRequest
+from warpnet.serve.api.responses_format import ResponsesFormat
 from warpnet.serve.http.endpoint import Call
 from warpnet.tasks.generate.replies import Reply
 from warpnet.tasks.generation import Generation
@@ -60,17 +62,24 @@ async def chat(call: Call, body: ChatRequest) -> bytes:
     """Answer a conversation."""
     messages = [message.for_template() for message in body.messages]
     call.log_inputs(1, messages[-1]["content"])
-    return await _generate(call, body, [messages], ChatFormat)
+    return await _generate(call, body, [messages], ChatFormat(call.served.name, body))
+
+
+async def respond(call: Call, body: ResponsesRequest) -> bytes:
+    """Answer a conversation, in the form of OpenAI's Responses API."""
+    messages = body.template_messages()
+    call.log_inputs(1, messages[-1]["content"])
+    return await _generate(call, body, [messages], ResponsesFormat(call.served.name, body))
 
 
 async def complete(call: Call, body: CompletionRequest) -> bytes:
     """Continue each prompt."""
     call.log_inputs(len(body.prompt), body.prompt[0])
-    return await _generate(call, body, body.prompt, TextFormat)
+    return await _generate(call, body, body.prompt, TextFormat(call.served.name, body))
 
 
-async def _generate(call: Call, body: GenerationRequest, prompts: list[Any], format_class: type[TextFormat]) -> bytes:
-    writer = format_class(call.served.name, stream=body.stream, include_usage=body.include_usage)
+async def _generate(call: Call, body: GenerationRequest, prompts: list[Any], writer: Format) -> bytes:
+    call.error_event = writer.failure
     options = body.generate_options()
     if options["max_new_tokens"] is None:
         options["max_new_tokens"] = call.state.settings.default_max_tokens
@@ -105,13 +114,11 @@ async def _generate(call: Call, body: GenerationRequest, prompts: list[Any], for
     if not body.stream:
         return writer.whole(results)
     await call.begin_stream()
-    if body.include_usage:
-        last_events += writer.usage(results)
-    return last_events + b"data: [DONE]\n\n"
+    return last_events + writer.closing(results)
 
 
 async def _collect(
-    call: Call, outputs: _OutputQueue, count: int, writer: TextFormat | None
+    call: Call, outputs: _OutputQueue, count: int, writer: Format | None
 ) -> tuple[list[Generation], bytes]:
     """Wait for `count` replies. With a `writer`, stream them, and return the last events unsent.
 
@@ -131,7 +138,7 @@ async def _collect(
                 ended.append(index)
         if writer:
             events += [writer.piece(index, "".join(pieces)) for index, pieces in texts.items()]
-            events += [writer.piece(index, "", results[index].finish_reason) for index in ended]
+            events += [writer.end(index, results[index]) for index in ended]
         if len(results) == count:
             return [results[index] for index in range(count)], b"".join(events)
         if writer:

@@ -128,6 +128,48 @@ class ChatResponse(_GenerationResponse):
     choices: list[ChatChoice]
 
 
+class OutputText(_Object):
+    type: Literal["output_text"]
+    text: str
+    annotations: list[Any]
+
+
+class OutputMessage(_Object):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    status: Literal["completed", "incomplete"]
+    content: list[OutputText]
+
+
+class ResponsesUsage(_Object):
+    input_tokens: int
+    input_tokens_details: dict[Literal["cached_tokens", "cache_write_tokens"], int]
+    output_tokens: int
+    output_tokens_details: dict[Literal["reasoning_tokens"], int]
+    total_tokens: int
+
+
+class ResponsesResponse(_Object):
+    id: str
+    object: Literal["response"]
+    created_at: int
+    model: str
+    status: Literal["completed", "incomplete"]
+    incomplete_details: dict[Literal["reason"], Literal["max_output_tokens"]] | None
+    error: None
+    output: list[OutputMessage]
+    usage: ResponsesUsage
+    instructions: str | None
+    max_output_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    tools: list[Any]
+    tool_choice: str
+    parallel_tool_calls: bool
+    store: Literal[False]
+
+
 class TeiRank(_Object):
     index: int
     score: float

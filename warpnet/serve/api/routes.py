@@ -5,6 +5,7 @@ from typing import Any
 from warpnet.serve.api import completions, encoders, response_types, tei
 from warpnet.serve.api.completion_bodies import ChatRequest, CompletionRequest
 from warpnet.serve.api.encoder_bodies import ClassifyRequest, EmbeddingsRequest, RerankRequest
+from warpnet.serve.api.responses_bodies import ResponsesRequest
 from warpnet.serve.api.tei_bodies import TeiEmbedRequest, TeiPredictRequest, TeiRerankRequest
 from warpnet.serve.http.endpoint import Operation
 
@@ -20,6 +21,7 @@ OPERATIONS = (
     Operation(
         "/v1/completions", "generate", CompletionRequest, completions.complete, response_types.CompletionResponse
     ),
+    Operation("/v1/responses", "chat", ResponsesRequest, completions.respond, response_types.ResponsesResponse),
     Operation("/v1/rerank", "rerank", RerankRequest, encoders.rerank, response_types.RerankResponse),
     Operation("/v2/rerank", "rerank", RerankRequest, encoders.rerank, response_types.RerankResponse),
     Operation("/classify", "classify", ClassifyRequest, encoders.classify, response_types.ClassifyResponse),

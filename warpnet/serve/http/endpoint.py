@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from warpnet.serve.errors import ApiError, Headers, invalid, shown, to_api_error
 from warpnet.serve.http.schema import OptionalText, Schema
-from warpnet.serve.http.wire import event, parse_object, read_body, send_json, to_json
+from warpnet.serve.http.wire import parse_object, read_body, send_json, to_json
 from warpnet.serve.metrics import CLIENT_CLOSED, LOG_CHARACTERS, LogEntry
 from warpnet.serve.runtime.instance import Instance
 from warpnet.serve.runtime.served import ServedModel
@@ -30,6 +30,8 @@ class Call:
     served: ServedModel
     """The model that the request is for."""
     body_bytes: int
+    error_event: Callable[[ApiError], bytes]
+    """How a stream reports an error. A handler that streams sets it."""
 
     def __init__(self, state: AppState, entry: LogEntry, send: Send, cleanup: ExitStack) -> None:
         self.state = state
@@ -74,7 +76,7 @@ class Call:
         self.entry.code = error.code
         if self._finishing and not self._streaming:
             return  # the headers and body of a 200 are on their way, and nothing can follow them
-        data = event(error.body) if self._streaming else to_json(error.body)
+        data = self.error_event(error) if self._streaming else to_json(error.body)
         await self.finish(data, error.status, error.headers)
 
 
