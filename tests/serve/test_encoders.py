@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import warpnet as wn
-from tests.tasks import folders
+from tests.tasks import folders, scripted
 
 TEXTS = ["the cat sat", "a", "cats : 1 2 é"]
 CLOSE = {"rtol": 0, "atol": 1e-5}  # float32 sums, in a batch of another shape
@@ -49,12 +49,32 @@ def test_base64_is_little_endian_float32_and_floats_lose_nothing(server):
 
 
 @pytest.mark.parametrize(
-    ("given", "count", "tokens"), [("a b", 1, 4), (["a b"], 1, 4), ([1, 2], 1, 2), ([[1, 2], [3]], 2, 3)]
+    ("given", "count", "tokens"), [("a b", 1, 4), (["a b"], 1, 4), ([2, 7, 3], 1, 3), ([[2, 7, 3], [2, 3]], 2, 5)]
 )
 def test_each_form_of_input(server, library, given, count, tokens):
     response = server.client.embeddings.create(model="bert", input=given)
     assert_allclose(vectors(response), library["bert"].embed(given).reshape(count, -1), **CLOSE)
     assert response.usage.total_tokens == tokens
+
+
+@pytest.mark.parametrize("ids", [[7, 8], [2, 7], [7, 3], [3, 7, 2], [7, 2, 3, 8], [2, 7, 3, 0], [2]], ids=str)
+def test_ids_without_the_tokenizers_special_tokens_are_refused(server, ids):
+    """LangChain's OpenAIEmbeddings sends lists of tiktoken's ids by default."""
+    with pytest.raises(openai.BadRequestError, match=r"input 1 lacks .* check_embedding_ctx_length=False"):
+        server.client.embeddings.create(model="bert", input=[[2, 7, 3], ids])
+    for path, field in (("/classify", "input"), ("/embed", "inputs")):
+        assert "must begin with [2] and end with [3]" in server.ask(path, {"model": "bert", field: ids}).message
+
+
+def test_a_decoders_ids_need_its_special_tokens_only_to_embed(server, library):
+    start, letter = scripted.ids("<s>", "s")
+    assert (
+        "must begin with [1], without" in server.ask("/v1/embeddings", {"model": "parrot", "input": [letter]}).message
+    )
+    for name, ids in (("parrot", [start, letter]), ("no tokenizer", [letter])):
+        response = server.client.embeddings.create(model=name, input=ids)
+        assert_allclose(vectors(response), library[name].embed([ids]), **CLOSE)
+    assert server.client.completions.create(model="parrot", prompt=[letter]).choices[0].text == "t🌞u"
 
 
 @pytest.mark.parametrize("name", ["bert", "llama"])
@@ -71,7 +91,7 @@ def test_prompt_name(server, library):
         found.append(vectors(response))
         assert_allclose(found[-1], library["prompted"].embed(TEXTS, prompt_name=name), **CLOSE)
     assert not np.allclose(found[0], found[1], atol=1e-3)
-    answer = server.ask("/v1/embeddings", {"model": "prompted", "input": [2, 7, 3], "prompt_name": "passage"})
+    answer = server.ask("/v1/embeddings", {"model": "prompted", "input": [0, 7, 2], "prompt_name": "passage"})
     assert (answer.status, "a prompt applies to texts" in answer.message) == (400, True)
 
 
@@ -82,7 +102,7 @@ def test_a_long_request_keeps_its_order_and_its_indices(server, library):
     assert response.usage.total_tokens == sum(len(text.split()) + 2 for text in texts)
     assert (
         "input 290 has token id 9999"
-        in server.ask("/v1/embeddings", {"model": "bert", "input": [[1]] * 290 + [[9999]]}).message
+        in server.ask("/v1/embeddings", {"model": "bert", "input": [[2, 3]] * 290 + [[2, 9999, 3]]}).message
     )
 
 

@@ -48,7 +48,11 @@ def test_concurrent_replies_share_steps(strict):
 
 
 @pytest.mark.parametrize(
-    ("inputs", "status"), [(["a", "b", "c", ["d", "z"], "e"], 500), ([[1], [2], [3], [[4], [9999]], [5]], 400)]
+    ("inputs", "status"),
+    [
+        (["a", "b", "c", ["d", "z"], "e"], 500),
+        ([[2, 5, 3], [2, 6, 3], [2, 7, 3], [[2, 8, 3], [2, 9999, 3]], [2, 9, 3]], 400),
+    ],
 )
 def test_one_bad_request_in_a_batch_fails_alone(strict, library, inputs, status):
     connections = queue_up(strict, "damaged bert", inputs)

@@ -8,7 +8,7 @@ import numpy as np
 
 from warpnet.core.dtypes import Array
 from warpnet.serve.api import images
-from warpnet.serve.errors import ApiError
+from warpnet.serve.errors import ApiError, invalid
 from warpnet.serve.http.endpoint import Call
 from warpnet.serve.http.wire import to_json
 from warpnet.serve.runtime.batcher import Rows
@@ -25,6 +25,8 @@ async def run_inputs(call: Call, instance: Instance, request: Request, inputs: l
         files = await instance.in_thread(lambda: images.decode(inputs), call.body_bytes)
         return await _run(call, instance, request, files, truncate)
     call.log_inputs(len(inputs), inputs[0])
+    if isinstance(inputs[0], list):
+        _require_special_tokens(instance, inputs)
     return await _run(call, instance, request, inputs, truncate)
 
 
@@ -58,6 +60,22 @@ async def serialize(build: Callable[[], object], result: Rows) -> bytes:
     if result.rows.size <= _MAX_NUMBERS_ON_THE_LOOP:
         return to_json(build())
     return await asyncio.to_thread(lambda: to_json(build()))
+
+
+def _require_special_tokens(instance: Instance, sequences: list[list[int]]) -> None:
+    """Some clients send ids from OpenAI's tokenizer, whatever the model. Those in its range would embed as noise."""
+    opening, closing = instance.opening_ids, instance.closing_ids
+    for index, ids in enumerate(sequences):
+        if ids[: len(opening)] != opening or ids[len(ids) - len(closing) :] != closing:
+            ends = " and ".join(
+                f"{verb} {own}" for verb, own in (("begin with", opening), ("end with", closing)) if own
+            )
+            raise invalid(
+                "input",
+                f"input {index} lacks this model's special tokens, so its ids may be another tokenizer's: they must "
+                f"{ends}, without padding. Send texts instead; LangChain's OpenAIEmbeddings does so with "
+                "check_embedding_ctx_length=False",
+            )
 
 
 async def _run(call: Call, instance: Instance, request: Request, inputs: list[Any], truncate: bool) -> Rows:

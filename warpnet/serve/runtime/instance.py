@@ -20,6 +20,7 @@ from warpnet.tasks.encode.threads import cores
 from warpnet.tasks.generate.generator import Generator
 from warpnet.tasks.layout import optional_config
 from warpnet.tasks.model import load_again, parts_of
+from warpnet.tasks.text.tokenizer import Tokenizer
 
 # A shared batch is a few of the library's own, so that a GPU's work overlaps with tokenising and each CPU core has one.
 # A request that arrives meanwhile waits for all of them, so there are no more than that takes.
@@ -48,6 +49,9 @@ class Instance:
         self.width = self._parts.width
         tokenizer_settings = optional_config(self._parts.layout.transformer, "tokenizer_config.json")
         self.truncation_side = tokenizer_settings.text("truncation_side", "right")
+        encoder = self._parts.encoder
+        self.tokenizer = encoder.tokenizer if isinstance(encoder, TextEncoder) else None
+        self.opening_ids, self.closing_ids = _enclosing_ids(self.tokenizer) if self.tokenizer else ([], [])
         abilities = {
             "chat": model.can_chat,
             "generate": model.can_generate,
@@ -138,6 +142,14 @@ class Instance:
         for request in self._parts.requests.values():
             with suppress(InputError):  # an image model may refuse to resize
                 self._compute((request, True), [np.zeros((8, 8, 3), np.uint8) if model.takes_images else [0]])
+
+
+def _enclosing_ids(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """The special tokens that a tokenizer puts before a text, and those that it puts after."""
+    special = tokenizer.ids("", special_tokens=True)
+    with_text = tokenizer.ids("a", special_tokens=True)
+    before = next((place for place, token in enumerate(special) if token != with_text[place]), len(special))
+    return special[:before], special[before:]
 
 
 def _estimate_tokens(item: object, limit: int) -> int:
