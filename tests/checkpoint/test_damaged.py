@@ -21,7 +21,7 @@ from warpnet.checkpoint import Checkpoint
 from warpnet.checkpoint.files import parse_json
 
 WEIGHTS, INDEX, SHARD = "model.safetensors", "model.safetensors.index.json", "model-00002-of-00003.safetensors"
-WORD_TABLE = "bert.embeddings.word_embeddings.weight"
+EMBEDDING = "bert.embeddings.word_embeddings.weight"
 DEEP = b"[" * 200_000 + b"]" * 200_000
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 90868376\n"
 EMBEDDER = {
@@ -113,21 +113,14 @@ def test_each_kind_of_damage_is_named_within_seconds_and_4_gb(tmp_path):
         assert seconds < 3, message
 
 
-NOISE = np.random.default_rng(0).normal(size=(1000, 64))
-TRAINED = NOISE[np.arange(1000) % 50] + NOISE[::-1] / 2  # each token has others of a like meaning
 WORDS = [*folders.BERT_VOCAB, *(f"wörd{index}" for index in range(len(folders.BERT_VOCAB), 1000))]
-PADDING = {
-    "zeros": 0 * NOISE,
-    "noise": NOISE,
-    "noise that drifted": NOISE / 5 + 3,
-    "copies of the mean": TRAINED.mean(0) + TRAINED * 1e-4,
-}
 
 
-def with_table(folder, table, text, files=None):
-    """A BERT with this word table and this vocab.txt."""
-    folders.make_folder(folder, files={"config.json": {"vocab_size": len(table)}, **(files or {})})
-    save_file(load_file(folder / WEIGHTS) | {WORD_TABLE: np.float32(table)}, folder / WEIGHTS)
+def with_vocabulary(folder, rows, text, files=None):
+    """A BERT with this many rows in its token embedding, and this vocab.txt."""
+    folders.make_folder(folder, files={"config.json": {"vocab_size": rows}, **(files or {})})
+    embedding = np.random.default_rng(0).normal(size=(rows, 64)).astype(np.float32)
+    save_file(load_file(folder / WEIGHTS) | {EMBEDDING: embedding}, folder / WEIGHTS)
     (folder / "vocab.txt").write_bytes(text)
     return folder
 
@@ -137,32 +130,30 @@ def lines(count):
 
 
 @pytest.mark.parametrize(
-    ("table", "text", "files", "sign"),
+    ("rows", "text", "files", "sign"),
     [
-        (NOISE, lines(800)[:-2], None, "800 tokens and the model has 1,000, and its last line has no end"),
-        (NOISE, lines(800) + b"w\xc3", None, "inside a character"),
-        (NOISE, lines(800) + bytes(4096), None, "its last line has no end"),
-        (NOISE, lines(995), {"added_tokens.json": {"new": 999}}, "added after it start at id 999"),
-        *((TRAINED, lines(count), None, "the weights of the others are trained") for count in (20, 500, 960)),
+        (1000, lines(800)[:-2], None, "800 tokens and the model has 1,000, and its last line has no end"),
+        (1000, lines(800) + b"w\xc3", None, "inside a character"),
+        (1000, lines(800) + bytes(4096), None, "its last line has no end"),
+        (1000, lines(995), {"added_tokens.json": {"new": 999}}, "added after it start at id 999"),
+        *((997, lines(count), None, "padding does not explain") for count in (20, 500, 960)),
     ],
     ids=range(7),
 )
-def test_a_cut_vocabulary_is_refused(tmp_path, table, text, files, sign):
+def test_a_cut_vocabulary_is_refused(tmp_path, rows, text, files, sign):
     with pytest.raises(wn.CheckpointError, match=f"vocab.txt is cut short.*{sign}"):
-        wn.load(with_table(tmp_path, table, text, files), "cpu")
+        wn.load(with_vocabulary(tmp_path, rows, text, files), "cpu")
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("padding", PADDING)
-def test_a_whole_vocabulary_may_have_fewer_tokens_than_the_table_has_rows(tmp_path, padding):
+def test_a_whole_vocabulary_may_have_fewer_tokens_than_the_embedding_has_rows(tmp_path):
     def embed(rows, text, files=None):
-        table = np.concatenate([TRAINED[:400], PADDING[padding][400:rows]])
-        return wn.load(with_table(tmp_path, table, text, files), "cpu").embed("the cat 1")
+        return wn.load(with_vocabulary(tmp_path, rows, text, files), "cpu").embed("the cat 1")
 
     expected = embed(400, lines(400)[:-1])
     assert_array_equal(embed(512, lines(400)), expected)
     assert_array_equal(embed(401, lines(400)[:-1], {"added_tokens.json": {"new": 400}}), expected)
-    for rows, text in ((1000, lines(400)), (512, lines(400)[:-1])):
+    for rows, text in ((1000, lines(400)), (512, lines(400)[:-1]), (403, lines(400)), (1203, lines(1000))):
         with pytest.warns(wn.WarpNetWarning, match=f"vocab.txt may be cut short: .* the model has {rows:,}"):
             assert_array_equal(embed(rows, text), expected)
 
@@ -175,7 +166,7 @@ def test_a_real_vocabulary_cut_between_lines_is_refused(tmp_path, kept):
         (tmp_path / name).symlink_to(source / name)
     whole = (source / "vocab.txt").read_bytes().splitlines(keepends=True)
     (tmp_path / "vocab.txt").write_bytes(b"".join(whole[: int(kept * len(whole))]))
-    with pytest.raises(wn.CheckpointError, match=r"vocab\.txt is cut short.* trained"):
+    with pytest.raises(wn.CheckpointError, match=r"vocab\.txt is cut short.* padding does not explain"):
         wn.load(tmp_path, "cpu")
 
 

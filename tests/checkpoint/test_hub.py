@@ -1,22 +1,22 @@
-"""Downloads and the shared cache, against a stand-in for the hub's client and then the hub itself."""
+"""Downloads and the shared cache, against a mock hub on a local port and then the hub itself."""
 
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
-from huggingface_hub import errors
 
 import warpnet as wn
+from tests.checkpoint.mock_hub import COMMIT, NAME, MockHub
 from warpnet.checkpoint import Checkpoint
 from warpnet.models import check_supported
 
 pytestmark = pytest.mark.filterwarnings("error::warpnet.WarpNetWarning")
 
-NAME, COMMIT = "owner/model", "a" * 40
+LISTING = "/revision/main"
 MODULES = [
     ("", "Transformer"),
     ("1_Pooling", "Pooling"),
@@ -42,6 +42,12 @@ SHARDED = {
     "model.safetensors.index.json": {"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}},
     **dict.fromkeys(("one.safetensors", "two.safetensors", "vocab.txt"), 0),
 }
+CHAT = {
+    **ENCODER,
+    "config.json": {"architectures": ["LlamaForCausalLM"]},
+    **dict.fromkeys(("generation_config.json", "added_tokens.json", "special_tokens_map.json"), 0),
+    **dict.fromkeys(("chat_template.jinja", "additional_chat_templates/tool_use.jinja"), 0),
+}
 IMAGES = {"config.json": {"patch_size": 16}, "model.safetensors": 0, "preprocessor_config.json": 0}
 EXTRAS = dict.fromkeys(
     (
@@ -55,109 +61,136 @@ EXTRAS = dict.fromkeys(
 )
 
 
-class FakeHub:
-    def __init__(self, cache):
-        self.repository = cache / "models--owner--model"
-        self.files, self.downloaded = EMBEDDER | EXTRAS, []
-        self.listings, self.listing_error, self.broken_file = 0, None, None
-
-    def model_info(self, name, *, revision, timeout):
-        self.listings += 1
-        if self.listing_error:
-            raise self.listing_error
-        return SimpleNamespace(sha=COMMIT, siblings=[SimpleNamespace(rfilename=file) for file in self.files])
-
-    def hf_hub_download(self, name, file, *, revision, cache_dir):
-        assert (name, revision, cache_dir) == (NAME, COMMIT, self.repository.parent)
-        if file == self.broken_file:
-            raise ConnectionError("connection reset")
-        self.downloaded.append(file)
-        self.write(f"snapshots/{COMMIT}/{file}", json.dumps(self.files[file]))
-
-    def write(self, name, text):
-        (self.repository / name).parent.mkdir(parents=True, exist_ok=True)
-        (self.repository / name).write_text(text)
-
-    def fill(self, files, *, tree=False):
-        """Leave the cache as another library would."""
-        self.write("refs/main", COMMIT)
-        for file in files:
-            self.write(f"snapshots/{COMMIT}/{file}", json.dumps(self.files[file]))
-        if tree:
-            self.write(f"trees/{COMMIT}.json", json.dumps({"format_version": 1, "files": self.files}))
-
-
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    fake = FakeHub(tmp_path / "hub")
+    """Also has `repository`, its folder in the cache, and `waits`, the seconds of each sleep, which is skipped."""
+    server = MockHub()
+    server.files, server.repository, server.waits = EMBEDDER | EXTRAS, tmp_path / "hub" / "models--owner--model", []
     for variable in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
         monkeypatch.delenv(variable, raising=False)
+    monkeypatch.delenv("SENTENCE_TRANSFORMERS_HOME", raising=False)
     monkeypatch.setenv("HF_HOME", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub, "model_info", fake.model_info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fake.hf_hub_download)
-    return fake
+    constants = huggingface_hub.constants
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(huggingface_hub.model_info.__self__, "endpoint", server.url)
+    monkeypatch.setattr(time, "sleep", server.waits.append)
+    yield server
+    server.shutdown()
+    server.server_close()
 
 
-@pytest.mark.parametrize("needed", [ENCODER, EMBEDDER, SHARDED, IMAGES])
-@pytest.mark.parametrize("revision", [None, "refs/pr/1", COMMIT])
-def test_downloads_only_what_is_needed_and_only_once(hub, needed, revision):
+def fill(hub, files, *, tree=False):
+    """Leave the cache as another library would."""
+    contents = {"refs/main": COMMIT} | {f"snapshots/{COMMIT}/{file}": json.dumps(hub.files[file]) for file in files}
+    if tree:
+        contents[f"trees/{COMMIT}.json"] = json.dumps({"format_version": 1, "files": hub.files})
+    for name, text in contents.items():
+        (hub.repository / name).parent.mkdir(parents=True, exist_ok=True)
+        (hub.repository / name).write_text(text)
+
+
+def loads_without_a_request(hub, revision=None):
+    hub.requests.clear()
+    return Checkpoint.open(NAME, revision).folder == hub.repository / "snapshots" / COMMIT and not hub.requests
+
+
+@pytest.mark.parametrize("needed", [ENCODER, EMBEDDER, SHARDED, IMAGES, CHAT])
+def test_downloads_only_what_is_needed(hub, needed):
     hub.files = needed | EXTRAS
-    folders = {Checkpoint.open(NAME, revision).folder for _ in range(2)}
-    assert folders == {hub.repository / "snapshots" / COMMIT}
-    assert (sorted(hub.downloaded), hub.listings) == (sorted(needed), 1)
+    Checkpoint.open(NAME)
+    assert sorted(hub.downloaded) == sorted(needed)
+    assert loads_without_a_request(hub)
+
+
+@pytest.mark.parametrize("revision", ["refs/pr/1", COMMIT])
+def test_revisions(hub, revision):
+    hub.files = ENCODER
+    Checkpoint.open(NAME, revision)
+    assert loads_without_a_request(hub, revision)
+
+
+@pytest.mark.parametrize("lacks", ["trees", "marks of absent files"])
+def test_a_mirror_needs_only_one_way_to_say_that_a_file_is_absent(hub, lacks):
+    hub.files, hub.marks_absent_files = ENCODER, lacks == "trees"
+    hub.faults = {f"/tree/{COMMIT}": [(404, {})] * 9} if lacks == "trees" else {}
+    Checkpoint.open(NAME)
+    assert loads_without_a_request(hub)
 
 
 def test_cache_that_transformers_filled_gains_the_modules(hub):
-    hub.fill(ENCODER)
+    fill(hub, ENCODER)
     assert Checkpoint.open(NAME).has("1_Pooling/config.json")
 
 
 def test_listing_in_the_cache_saves_asking_the_hub(hub):
-    hub.fill(EMBEDDER, tree=True)
-    assert Checkpoint.open(NAME).has("modules.json")
-    assert hub.listings == 0
+    fill(hub, EMBEDDER, tree=True)
+    assert loads_without_a_request(hub)
 
 
-@pytest.mark.parametrize("file", EMBEDDER)
+def test_sentence_transformers_home_comes_before_the_hubs_cache(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("SENTENCE_TRANSFORMERS_HOME", str(tmp_path / "own"))
+    own = tmp_path / "own" / hub.repository.name
+    assert Checkpoint.open(NAME).folder.is_relative_to(own) and not hub.repository.exists()
+    fill(hub, EMBEDDER, tree=True)
+    assert Checkpoint.open(NAME).folder.is_relative_to(own)
+    monkeypatch.setenv("SENTENCE_TRANSFORMERS_HOME", str(tmp_path / "empty"))
+    assert loads_without_a_request(hub)
+
+
+@pytest.mark.parametrize("file", ["modules.json", "tokenizer.json", "3_LayerNorm/model.safetensors"])
 def test_interrupted_download_is_never_taken_for_a_whole_one(hub, file, monkeypatch):
-    hub.broken_file = file
-    with pytest.raises(wn.MissingFileError, match="connection reset"):
+    hub.faults = {f"{COMMIT}/{file}": [(403, {})]}
+    with pytest.raises(wn.MissingFileError, match=r"access is forbidden \(403\)"):
         Checkpoint.open(NAME)
     with monkeypatch.context() as offline, pytest.raises(wn.MissingFileError, match="HF_HUB_OFFLINE is set"):
         offline.setenv("HF_HUB_OFFLINE", "1")
         Checkpoint.open(NAME)
-    hub.broken_file = None
     assert Checkpoint.open(NAME).has(file)
 
 
-@pytest.mark.parametrize("offline", [True, False], ids=["offline", "unreachable"])
+@pytest.mark.parametrize("offline", [True, False], ids=["offline", "unavailable"])
 def test_without_the_hub_doubt_is_a_warning_and_a_known_gap_an_error(hub, offline, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", str(offline))
-    hub.listing_error = TimeoutError("no answer")
-    hub.fill(ENCODER)
+    hub.faults = {LISTING: [(503, {})] * 99}
+    fill(hub, ENCODER)
     with pytest.warns(wn.WarpNetWarning, match=r"has no modules\.json"):
         Checkpoint.open(NAME)
-    hub.fill(EMBEDDER)
+    fill(hub, EMBEDDER)
     assert Checkpoint.open(NAME).has("modules.json")
     (hub.repository / "snapshots" / COMMIT / "modules.json").unlink()
-    hub.fill([], tree=True)
+    fill(hub, [], tree=True)
     with pytest.raises(wn.MissingFileError, match=r"lacks modules\.json"):
         Checkpoint.open(NAME)
-    assert bool(hub.listings) != offline
+    assert bool(hub.requests) != offline
+
+
+def test_a_busy_hub_is_asked_again(hub):
+    hub.files, hub.faults = ENCODER, {LISTING: [(503, {}), (429, {"Retry-After": 7}), (502, {})]}
+    assert Checkpoint.open(NAME).has("model.safetensors")
+    assert hub.waits == [0.5, 7, 2]
 
 
 @pytest.mark.parametrize(
-    ("kind", "message"),
+    ("status", "headers", "requests", "message"),
     [
-        (errors.GatedRepoError, "gated"),
-        (errors.RepositoryNotFoundError, "no such model"),
-        (errors.RevisionNotFoundError, "no revision 'v2'"),
+        (403, {"X-Error-Code": "GatedRepo"}, 1, "gated"),
+        (404, {"X-Error-Code": "RepoNotFound"}, 1, "no such model"),
+        (404, {"X-Error-Code": "RevisionNotFound"}, 1, "no revision 'main'"),
+        (403, {}, 1, r"forbidden \(403\); check that HF_TOKEN may read it"),
+        (429, {"Retry-After": 3600}, 1, r"limiting the rate of requests \(429\)"),
+        (503, {}, 5, r"unavailable \(503\)"),
     ],
 )
-def test_hub_refusals_are_explained(hub, kind, message):
-    hub.listing_error = kind.__new__(kind)  # their constructors differ between the client's versions
+def test_hub_refusals_are_explained(hub, status, headers, requests, message):
+    hub.faults = {LISTING: [(status, headers)] * 9}
     with pytest.raises(wn.MissingFileError, match=f"{NAME}.*{message}"):
-        Checkpoint.open(NAME, "v2")
+        Checkpoint.open(NAME)
+    assert len(hub.requests) == requests
 
 
 @pytest.mark.parametrize(
@@ -165,6 +198,7 @@ def test_hub_refusals_are_explained(hub, kind, message):
     [
         ({"config.json": {"model_type": "bert"}, "pytorch_model.bin": 0}, "has pytorch_model.bin"),
         ({"adapter_config.json": 0, "adapter_model.safetensors": 0}, "only an adapter"),
+        ({**ENCODER, "adapter_config.json": 0}, "beside its weights"),
         ({"model.gguf": 0}, "has no config.json"),
         ({**ENCODER, "config.json": {"model_type": "t5"}}, "'model_type' is 't5'"),
         ({**EMBEDDER, "modules.json": [{"path": "../other"}]}, "not a path inside"),

@@ -111,3 +111,44 @@ def test_tied_parameters_need_one_name_and_one_value():
         tree.load_weights(weights | {"tied": [5.0]})
     del weights["scale"]
     assert tree.load_weights(weights).scale is tree.tied and tree.scale.numpy() == 1
+
+
+class TorchLike:
+    """As PyTorch's bfloat16 tensors, it offers DLPack and no NumPy array."""
+
+    dtype = "torch.bfloat16"
+
+    def __init__(self, values):
+        self.shared = wn.tensor(values, "bfloat16")
+
+    def detach(self):
+        return self
+
+    cpu = detach
+
+    def __array__(self, *_, **__):
+        raise TypeError("Got unsupported ScalarType BFloat16")
+
+    def __dlpack__(self, **options):
+        return self.shared.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.shared.__dlpack_device__()
+
+
+def test_bfloat16_weights_load_through_dlpack():
+    layer = nn.Linear(2, 1).load_weights({"weight": TorchLike([[1.5, -2.0]]), "bias": TorchLike([3.0])})
+    assert_array_equal(layer(wn.tensor([[1.0, 1.0]])).numpy(), np.float32([[2.5]]), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
+def test_pytorchs_parameters_load_as_copies(dtype):
+    torch = pytest.importorskip("torch")
+    source = torch.nn.Linear(4, 8).to(getattr(torch, dtype))
+    expected = source.weight.detach().float().numpy().copy()
+    layers = [nn.Linear(4, 8).load_weights(it) for it in (source.state_dict(), dict(source.named_parameters()))]
+    layers.append(nn.Linear(4, 8).to(dtype="bfloat16").load_weights(source.bfloat16().state_dict()))
+    source.weight.data.zero_()
+    for layer in layers[:2]:
+        assert_array_equal(layer.weight.numpy(), expected)
+    assert layers[2].weight.numpy().any()

@@ -50,6 +50,24 @@ def dense(columns, rows, **others):
 NORMALIZE = ("Normalize", None)
 ON_TOKENS = {"module_input_name": "token_embeddings"}
 
+# Chat templates that the byte-pair vocabulary can spell.
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{{ 'go' if add_generation_prompt }}."
+)
+PARTS_TEMPLATE = TEMPLATE.replace("m.content", "m.content[0].text")
+FORWARD = {"method": "forward", "method_output_name": "last_hidden_state"}
+MESSAGES = {"modality_config": {"text": FORWARD, "message": FORWARD}, "module_output_name": "token_embeddings"}
+
+
+def with_template(template=TEMPLATE, settings=MESSAGES, **tokenizer):
+    return {
+        "base": "decoders/qwen3-embedder",
+        "files": {TOKENIZER: {"chat_template": template, **tokenizer}, SETTINGS: settings, SAVED: PROMPTS},
+        "modules": [pooling(["mean", "lasttoken"], embedding_dimension=32, include_prompt=False)],
+    }
+
+
 EMBEDDERS = {
     "plain": {},
     "plain roberta": {"base": "roberta"},
@@ -101,6 +119,14 @@ EMBEDDERS = {
         "modules": [pooling("lasttoken", embedding_dimension=32), NORMALIZE],
         "files": {SAVED: PROMPTS},
     },
+    "old limit key": {"files": {TOKENIZER: {"max_len": 9}}},
+    "template": with_template(),
+    "template of parts": with_template(PARTS_TEMPLATE),
+    "template cut left": with_template(truncation_side="left"),
+    "template not saved": with_template(settings={}),
+    "template variables": with_template(
+        settings=MESSAGES | {"processing_kwargs": {"chat_template": {"add_generation_prompt": True}}}
+    ),
 }
 
 CROSS = {"model_type": "CrossEncoder"}
@@ -140,6 +166,11 @@ RERANKERS = {
         "files": {SAVED: CROSS},
     },
     "decoder": {"base": "decoders/qwen3-classifier", "files": {"config.json": {"pad_token_id": 1}}},
+    "template": {
+        "base": "decoders/qwen3-classifier",
+        "files": {"config.json": {"pad_token_id": 1}, TOKENIZER: {"chat_template": TEMPLATE}},
+    },
+    "no token types": {"files": {TOKENIZER: {"tokenizer_class": "DistilBertTokenizer"}}},
     "true less false": logit_score(true_token_id=9, false_token_id=4),
     "true alone": logit_score(true_token_id=0),
 }
@@ -148,6 +179,7 @@ CLASSIFIERS = {
     "softmax": {},
     "one label": {"base": "roberta"},
     "multi label": {"files": {"config.json": {"problem_type": "multi_label_classification"}}},
+    "template": RERANKERS["template"],
     "regression": {"files": {"config.json": {"problem_type": "regression"}}},
 }
 
@@ -156,6 +188,16 @@ IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.2
 PROCESSORS = {
     "defaults": {"preprocessor_config.json": {**VIT, "size": 32}},
     "nested": {"processor_config.json": {"image_processor": {**VIT, **IMAGENET}}},
+    "deit": {"preprocessor_config.json": {"image_processor_type": "DeiTImageProcessor", "size": 64, "crop_size": 32}},
+    "shorter edge": {
+        "preprocessor_config.json": {
+            **VIT,
+            "size": 32,
+            "default_to_square": False,
+            "do_center_crop": True,
+            "crop_size": 32,
+        }
+    },
     "crop": {
         "preprocessor_config.json": {
             **VIT,

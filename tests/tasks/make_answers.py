@@ -3,6 +3,7 @@
 Run it with both installed: `python -m tests.tasks.make_answers`.
 """
 
+import json
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import transformers
 from safetensors.numpy import save_file
 
 from tests.tasks import folders
+from tests.tasks.text import descriptions
 
 FLOAT32 = {"device": "cpu", "model_kwargs": {"dtype": "float32"}}
 
@@ -36,7 +38,9 @@ def classify(folder):
 
 def image_logits(folder):
     model = transformers.ViTForImageClassification.from_pretrained(folder, dtype="float32")
-    processor = transformers.ViTImageProcessorPil.from_pretrained(folder)
+    is_deit = any("DeiT" in path.read_text() for path in Path(folder).glob("*processor_config.json"))
+    kind = transformers.DeiTImageProcessorPil if is_deit else transformers.ViTImageProcessorPil
+    processor = kind.from_pretrained(folder)
     batch = processor([picture.convert("RGB") for picture in folders.pictures()], return_tensors="pt")
     return model(**batch).logits.detach().numpy()
 
@@ -45,6 +49,14 @@ def tokenize(folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     rows = tokenizer(folders.TEXTS).input_ids + tokenizer(folders.PAIRS[:2]).input_ids
     return np.concatenate(rows).astype(np.int16)
+
+
+def tokenizer_class(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids, pair = tokenizer(descriptions.TEXTS).input_ids, tokenizer(*descriptions.PAIR)
+    texts = tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    found = {"ids": ids, "pair": pair.input_ids, "types": pair.get("token_type_ids"), "texts": texts}
+    return np.frombuffer(json.dumps(found | {"special": tokenizer.special_tokens_map}).encode(), np.uint8)
 
 
 if __name__ == "__main__":
@@ -61,5 +73,8 @@ if __name__ == "__main__":
             with tempfile.TemporaryDirectory() as folder:
                 folders.make_folder(Path(folder), **recipe)
                 answers[f"{task.__name__}/{name}"] = np.ascontiguousarray(task(folder))
+    for name, files in descriptions.FOLDERS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            answers[f"classes/{name}"] = tokenizer_class(descriptions.write(Path(folder), files))
     versions = {library.__name__: library.__version__ for library in (sentence_transformers, transformers)}
     save_file(answers, folders.ANSWERS, metadata=versions)

@@ -46,6 +46,15 @@ def test_classify_matches_the_pipeline(load, answers, device, name):
     assert all(list(row.values()) == sorted(row.values(), reverse=True) for row in results)
 
 
+@pytest.mark.parametrize("body", ["{{ m.content if m.role == 'user' }}", "{{ raise_exception('unknown role') }}"])
+def test_a_template_that_cannot_carry_a_pair_is_refused(load, body):
+    template = "{% for m in messages %}" + body + "{% endfor %}."
+    model = load(base="decoders/qwen3-classifier", files={folders.TOKENIZER: {"chat_template": template}})
+    with pytest.raises(wn.UnsupportedError, match=r"chat template .* cannot carry a 'query' and a 'document'"):
+        model.rerank("a", ["b"])
+    assert model.logits(("a", "b")).shape == (len(model.labels),)
+
+
 def test_raw_scores_are_logits(load):
     model = load(base="roberta")
     assert_allclose(1 / (1 + np.exp(-model.rerank("cat", TEXTS, raw=True))), model.rerank("cat", TEXTS), rtol=1e-6)
@@ -132,7 +141,8 @@ def with_settings(**values):
         ({"modules": [pooling(), dense(64, 8, activation_function="mine.Tanh")]}, "mine.Tanh"),
         ({"modules": [pooling(), dense(64, 8, module_output_name="other")]}, "module_output_name"),
         ({"modules": [dense(64, 8), pooling()]}, "module_input_name"),
-        (with_settings(modality_config={"text": {}, "message": {}}), "message"),
+        (with_settings(modality_config={"text": {}, "audio": {}}), "audio"),
+        (with_settings(modality_config={"text": {}}, module_output_name="sentence_embedding"), "module_output_name"),
         (with_settings(modality_config={"text": {"method_output_name": "pooler_output"}}), "pooler_output"),
         (with_settings(processing_kwargs={"text": {"max_length": 4}}), "processing_kwargs"),
         (with_settings(transformer_task="fill-mask"), "fill-mask"),

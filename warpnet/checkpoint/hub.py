@@ -1,28 +1,41 @@
 """Hub repositories, through the cache that all Hugging Face libraries share.
 
-For each repository the cache keeps `refs/<revision>`, which holds a commit; `snapshots/<commit>/<file>`, which appears
-once the file is whole; an empty `.no_exist/<commit>/<file>` for a file known to be absent; and sometimes a list of all
-files in `trees/<commit>.json`. A snapshot may be partial, because a download was interrupted or another library wanted
-fewer files, so the hub is left alone only if every wanted file is there or known to be absent.
+Only `huggingface_hub` writes to the cache. Importing it takes longer than loading a small model, so this module reads
+the cache directly, and imports that library only when a needed file may be missing. For each repository the cache has:
 
-Importing `huggingface_hub` takes longer than loading a small model, so only a download does it.
+    refs/<revision>              the commit of a branch or tag
+    snapshots/<commit>/<file>    a file, once it is whole
+    trees/<commit>.json          the names of all of the commit's files
+    .no_exist/<commit>/<file>    an empty marker for a file that the commit lacks
 """
 
 import os
 import re
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from warpnet.checkpoint.config import Config
-from warpnet.checkpoint.manifest import DECISIVE_FILES, Manifest
+from warpnet.checkpoint.manifest import ADAPTER_FILE, RESULT_CHANGING_FILES, Manifest
 from warpnet.checkpoint.weights import SINGLE_FILE, no_weights
 from warpnet.errors import InputError, MissingFileError, WarpNetError, WarpNetWarning
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
+Check = Callable[[Config], object] | None
+
 _LISTING_TIMEOUT = 20  # seconds
+_RETRY_WAITS = (0.5, 1, 2, 4)  # seconds, unless the hub's Retry-After asks for more
+_LONGEST_RETRY_WAIT = 30
+_BUSY_STATUSES = (429, 500, 502, 503, 504)
+_STATUS_CAUSES = {
+    401: "the hub did not accept the token (401); check HF_TOKEN",
+    403: "access is forbidden (403); check that HF_TOKEN may read it, and that any proxy or mirror allows it",
+    429: "the hub is limiting the rate of requests (429); try again later, or set HF_TOKEN for a higher limit",
+    **{status: f"the hub is unavailable ({status}); try again later" for status in _BUSY_STATUSES[1:]},
+}
 
 
 def is_repository_name(name: str) -> bool:
@@ -30,25 +43,28 @@ def is_repository_name(name: str) -> bool:
     return bool(re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", name, re.ASCII)) and not re.search(r"--|\.\.", name)
 
 
-def snapshot(name: str, revision: str | None, vet: Callable[[Config], object] | None) -> Path:
+def snapshot(name: str, revision: str | None, vet: Check) -> Path:
     """The cached folder of a repository, after downloading whichever needed files it lacks."""
     if revision is None:
         revision = "main"
     if not isinstance(revision, str) or not re.fullmatch(r"\w[\w.+/-]{0,200}", revision) or ".." in revision:
         raise InputError(f"revision must be a branch, a tag or a commit, got {revision!r}")
-    repository = _cache_folder() / f"models--{name.replace('/', '--')}"
-    cached = _Snapshot(repository, _cached_commit(repository, revision))
-    lacking = Manifest(cached.folder, cached.has, vet).gather()
-    if not lacking and not cached.wanted:
-        return cached.folder
+    copies = []
+    for cache in _cache_folders():
+        copy = _Snapshot(cache, name, revision)
+        missing = Manifest(copy.folder, copy.has, vet).gather()
+        if not missing and not copy.uncached:
+            return copy.folder
+        copies.append((copy, missing))
+    cached, missing = next((found for found in copies if os.path.isdir(found[0].folder)), copies[0])
     try:
-        return _download(name, revision, repository, vet)
+        return _download(cached.cache, name, revision, vet)
     except _HubError as error:
         problem = str(error)
-    if lacking := lacking or next(iter(cached.listing.intersection(cached.wanted)), None):
-        state = f"its cached copy lacks {lacking}" if os.path.isdir(cached.folder) else "it is not in the cache"
+    if missing := missing or next(iter(cached.listing.intersection(cached.uncached)), None):
+        state = f"its cached copy lacks {missing}" if os.path.isdir(cached.folder) else "it is not in the cache"
         raise MissingFileError(f"{name} is not a local folder, {state}, and {problem}")
-    if doubtful := [file for file in cached.wanted if file.rpartition("/")[2] in DECISIVE_FILES]:
+    if doubtful := [file for file in cached.uncached if file.rpartition("/")[2] in RESULT_CHANGING_FILES]:
         warnings.warn(
             f"the cached copy of {name} has no {' or '.join(doubtful)}. If the repository has, results may differ from "
             f"the whole model's; WarpNet cannot check, because {problem}",
@@ -63,12 +79,17 @@ class _HubError(Exception):
 
 
 class _Snapshot:
-    """What the cache knows of one commit. `wanted` collects the files that it lacks and the hub may have."""
+    """What a cache holds of one revision. `uncached` collects the files asked for that the hub may still have."""
 
-    def __init__(self, repository: Path, commit: str) -> None:
+    def __init__(self, cache: Path, name: str, revision: str) -> None:
+        repository = cache / f"models--{name.replace('/', '--')}"
+        commit = revision
+        with suppress(OSError, ValueError):
+            commit = (repository / "refs" / revision).read_text().strip()
+        self.cache = cache
         self.folder = repository / "snapshots" / commit
-        self.absent = repository / ".no_exist" / commit
-        self.wanted: list[str] = []
+        self.uncached: list[str] = []
+        self._absent = repository / ".no_exist" / commit
         self._tree = repository / "trees" / f"{commit}.json"
 
     @cached_property
@@ -83,54 +104,85 @@ class _Snapshot:
     def has(self, file: str) -> bool:
         if os.path.exists(self.folder / file):
             return True
-        if not os.path.exists(self.absent / file) and (file in self.listing or not self.listing):
-            self.wanted.append(file)
+        if not os.path.exists(self._absent / file) and (file in self.listing or not self.listing):
+            self.uncached.append(file)
         return False
 
 
-def _cache_folder() -> Path:
+def _cache_folders() -> list[Path]:
+    """sentence-transformers' cache, if it has its own, and then the hub's."""
     setting = os.environ.get
     home = setting("HF_HOME") or os.path.join(setting("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    cache = setting("HF_HUB_CACHE") or setting("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub")
-    return Path(os.path.expandvars(os.path.expanduser(cache))).absolute()
+    shared = setting("HF_HUB_CACHE") or setting("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub")
+    folders = filter(None, [setting("SENTENCE_TRANSFORMERS_HOME"), shared])
+    return [Path(os.path.expandvars(os.path.expanduser(folder))).absolute() for folder in folders]
 
 
-def _cached_commit(repository: Path, revision: str) -> str:
-    with suppress(OSError, ValueError):
-        return (repository / "refs" / revision).read_text().strip()
-    return revision
-
-
-def _download(name: str, revision: str, repository: Path, vet: Callable[[Config], object] | None) -> Path:
+def _download(cache: Path, name: str, revision: str, vet: Check) -> Path:
     for variable in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
         if os.environ.get(variable, "").upper() in ("1", "ON", "YES", "TRUE"):
             raise _HubError(f"{variable} is set; load the model once without it")
     import huggingface_hub
 
     with _hub_errors(revision):
-        info = huggingface_hub.model_info(name, revision=revision, timeout=_LISTING_TIMEOUT)
+        info = _with_retries(lambda: huggingface_hub.model_info(name, revision=revision, timeout=_LISTING_TIMEOUT))
     commit, listed = str(info.sha), {file.rfilename for file in info.siblings or ()}
-    if not _COMMIT.fullmatch(commit):
+    if not re.fullmatch(r"[0-9a-f]{40}", commit):
         raise _HubError(f"the hub gave {commit!r:.60} as its commit; check HF_ENDPOINT")
-    target = _Snapshot(repository, commit)
+    target = _Snapshot(cache, name, commit)
+    asked: list[str] = []
 
     def fetch(file: str) -> bool:
-        if file not in listed:
-            _note(target.absent / file, "")
-            return False
-        with _hub_errors(revision):
-            huggingface_hub.hf_hub_download(name, file, revision=commit, cache_dir=repository.parent)
-        return True
+        asked.append(file)
+        if file in listed:
+            with _hub_errors(revision):
+                huggingface_hub.hf_hub_download(name, file, revision=commit, cache_dir=cache)
+        return file in listed
 
-    if lacking := Manifest(target.folder, fetch, vet).gather():
-        folder, _, file = lacking.rpartition("/")
-        if file == SINGLE_FILE or "adapter_config.json" in listed:
+    if missing := Manifest(target.folder, fetch, vet).gather():
+        folder, _, file = missing.rpartition("/")
+        if file == SINGLE_FILE or ADAPTER_FILE in listed:
             beside = [other.rpartition("/")[2] for other in listed if other.rpartition("/")[0] == folder]
             raise no_weights(f"{name}/{folder}".rstrip("/"), beside)
-        raise MissingFileError(f"{name} has no {lacking}; WarpNet needs a repository that `save_pretrained` wrote")
-    if revision != commit:  # last, so that an interrupted download leaves the revision on its earlier snapshot
-        _note(repository / "refs" / revision, commit)
+        raise MissingFileError(f"{name} has no {missing}; WarpNet needs a repository that `save_pretrained` wrote")
+
+    # Have the library record the branch's commit and which files it lacks, so that the next load needs no request.
+    # This comes last, so an interrupted download leaves the branch on its earlier snapshot. A failure costs only that.
+    with suppress(Exception):
+        _with_retries(
+            lambda: huggingface_hub.snapshot_download(
+                name, revision=revision, cache_dir=cache, allow_patterns=[file for file in asked if file in listed][:1]
+            )
+        )
+    if not target.listing:  # older versions keep no list, but mark each file that they fail to find
+        for file in asked:
+            with suppress(Exception):
+                huggingface_hub.hf_hub_download(name, file, revision=revision, cache_dir=cache)
     return target.folder
+
+
+def _with_retries(request: Callable[[], Any]) -> Any:
+    """Repeat a request while the hub is busy. The library does that for downloads, but not for listings."""
+    for wait in _RETRY_WAITS:
+        try:
+            return request()
+        except Exception as error:
+            response = _response(error)
+            if response is None or response.status_code not in _BUSY_STATUSES:
+                raise
+            retry_after = response.headers.get("Retry-After", "")
+            seconds = max(wait, int(retry_after)) if retry_after.isdecimal() else wait
+            if seconds > _LONGEST_RETRY_WAIT:
+                raise
+            time.sleep(seconds)
+    return request()
+
+
+def _response(error: BaseException | None) -> Any:
+    """The HTTP response behind an error, or None. The library wraps some in an error about the connection."""
+    while error is not None and getattr(error, "response", None) is None:
+        error = error.__cause__
+    return getattr(error, "response", None)
 
 
 @contextmanager
@@ -146,14 +198,8 @@ def _hub_errors(revision: str) -> Iterator[None]:
     except errors.RevisionNotFoundError as error:
         raise _HubError(f"the repository has no revision {revision!r}") from error
     except Exception as error:  # the client's HTTP library, and so its errors, depend on its version
+        if (response := _response(error)) is not None:
+            status = response.status_code
+            raise _HubError(_STATUS_CAUSES.get(status, f"the hub answered with status {status}")) from error
         cause = str(error).strip().partition("\n")[0]
         raise _HubError(f"the download failed ({type(error).__name__}: {cause})") from error
-
-
-def _note(path: Path, text: str) -> None:
-    """Write a record in one step, since other processes read the cache. A read-only cache just goes without."""
-    partial = path.with_name(f".{os.urandom(8).hex()}.partial")
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(text)
-        partial.replace(path)

@@ -7,9 +7,11 @@ from pathlib import Path
 from warpnet.checkpoint.config import Config
 from warpnet.checkpoint.files import read_json, relative_name
 from warpnet.checkpoint.weights import INDEX_FILE, SINGLE_FILE, shard_names
+from warpnet.errors import UnsupportedError
 
+ADAPTER_FILE = "adapter_config.json"
 # A model loads without any of these files, but may then give other results.
-DECISIVE_FILES = (
+RESULT_CHANGING_FILES = (
     "modules.json",
     "config_sentence_transformers.json",
     "sentence_bert_config.json",
@@ -24,8 +26,24 @@ SETTINGS_FILES = [
 ]
 _WITH_WEIGHTS = ("Transformer", "Dense", "LayerNorm")
 GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "DoubleHeadsModel")
-GENERATION_FILES = ("generation_config.json", "chat_template.jinja", "special_tokens_map.json")
-_VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json")
+GENERATION_FILES = ("generation_config.json",)
+# The chat templates that are ever chosen, by name. Where two files have one name, the later wins.
+TEMPLATE_FILES = {
+    "chat_template.jinja": "default",
+    "additional_chat_templates/default.jinja": "default",
+    "additional_chat_templates/tool_use.jinja": "tool_use",
+}
+_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *TEMPLATE_FILES)
+_VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt")
+_IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")
+
+
+def adapter_error(folder: Path) -> UnsupportedError:
+    """The error for an adapter beside full weights, to which transformers would add it."""
+    return UnsupportedError(
+        f"{folder} has an adapter ({ADAPTER_FILE}) beside its weights, which WarpNet does not apply; merge it with "
+        f"peft's merge_and_unload and save to a new folder, or delete {ADAPTER_FILE} if the weights include it"
+    )
 
 
 @dataclass(frozen=True)
@@ -40,7 +58,7 @@ class Manifest:
     vet: Callable[[Config], object] | None = None
 
     def gather(self) -> str | None:
-        """Fetch the files, stopping at the first that is indispensable and not to be had. Returns its name."""
+        """Fetch the files. If a required one is missing, stop there and return its name."""
         modules = self._modules() if self.fetch("modules.json") else []
         self.fetch("config_sentence_transformers.json")
         for kind, prefix in modules or [("Transformer", "")]:
@@ -50,21 +68,23 @@ class Manifest:
                 config = Config.read(self.folder / prefix / "config.json")
                 if self.vet:
                     self.vet(config)
+                if self.fetch(prefix + ADAPTER_FILE):
+                    raise adapter_error(self.folder / prefix)
                 self._preprocessing(prefix, images="patch_size" in config)
                 if any(name.endswith(GENERATING_CLASSES) for name in config.texts("architectures")):
                     for name in GENERATION_FILES:
                         self.fetch(prefix + name)
                 if modules:
                     self._first(prefix, *SETTINGS_FILES)
-            if kind in _WITH_WEIGHTS and (lacking := self._weights(prefix)):
-                return lacking
+            if kind in _WITH_WEIGHTS and (missing := self._weights(prefix)):
+                return missing
         return None
 
     def _first(self, prefix: str, *names: str) -> str | None:
         return next((name for name in names if self.fetch(prefix + name)), None)
 
     def _modules(self) -> list[tuple[str, str]]:
-        """The class name and folder prefix of each module. Whoever runs the modules reports a malformed list."""
+        """The class name and folder prefix of each module. A malformed list is reported later, on loading."""
         path = self.folder / "modules.json"
         listed, modules = read_json(path), []
         for module in listed if isinstance(listed, list) else []:
@@ -74,7 +94,7 @@ class Manifest:
         return modules
 
     def _preprocessing(self, prefix: str, *, images: bool) -> None:
-        names = ["preprocessor_config.json", "processor_config.json"] if images else ["tokenizer_config.json"]
+        names = list(_IMAGE_FILES if images else _TOKENIZER_FILES)
         if not images and not self.fetch(f"{prefix}tokenizer.json"):
             names += _VOCABULARY_FILES
         for name in names:

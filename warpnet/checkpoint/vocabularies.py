@@ -5,26 +5,19 @@ Neither vocab.txt nor merges.txt states its length, so a cut one would pass for 
 
 import json
 import re
-import warnings
 from collections.abc import Collection
 from pathlib import Path
 
-import numpy as np
-
 from warpnet.checkpoint.folder import Checkpoint
-from warpnet.checkpoint.weights import map_weights
-from warpnet.core.dtypes import Array
-from warpnet.errors import CheckpointError, WarpNetWarning
+from warpnet.checkpoint.keys import warn
+from warpnet.errors import CheckpointError
 
 MAX_TOKEN_ID = 9_999_999
 
 _LARGE_VALUE = re.compile(rf'":\s*\d{{{len(str(MAX_TOKEN_ID)) + 1}}}')
-_ROUND_SIZES = (8, 16, 32, 64, 128)  # a padded word table ends at the next multiple of one
+_PADDING_STEPS = (8, 16, 32, 64, 128)  # a padded token embedding ends at the next multiple of one of these
+_MOST_MISSING_TOKENS = 32  # so few may be added tokens whose own file was left behind
 _MOST_UNMERGED = 0.01  # of the vocabulary, since tokens may have been added to it by hand
-_FEWEST_ROWS, _TESTED_ROWS, _COMPARED_ROWS = 32, 128, 4096
-# In eight BERT, MiniLM and MPNet checkpoints, the rows of [unused] tokens and of padding had a spread of at most 0.22
-# or a nearness of at most 0.91. Those lost by cuts at 2%, 10%, 50% and 90% of the file had over 0.45 and 1.45.
-_TRAINED_SPREAD, _TRAINED_NEARNESS = 0.33, 1.3
 
 
 def read_word_pieces(checkpoint: Checkpoint) -> list[str]:
@@ -34,28 +27,30 @@ def read_word_pieces(checkpoint: Checkpoint) -> list[str]:
     return text.removesuffix("\n").split("\n")
 
 
-def check_word_count(checkpoint: Checkpoint, lines: int, added_ids: Collection[int]) -> None:
-    """Refuse a vocab.txt of this many lines if there is a sign that it was cut.
+def check_vocab_size(checkpoint: Checkpoint, lines: int, added_ids: Collection[int]) -> None:
+    """Compare a vocab.txt of this many lines with `vocab_size`, and refuse it if the counts show that it was cut.
 
-    Having fewer tokens than the word table has rows is no such sign, since whole files do too.
+    A whole file may have fewer tokens too: if the embedding was padded, or if either size was chosen as a round number.
     """
-    path, later = checkpoint.path("vocab.txt"), {index for index in added_ids if index >= lines}
-    count = lines + len(later)
+    path = checkpoint.path("vocab.txt")
+    later_ids = {index for index in added_ids if index >= lines}
+    count = lines + len(later_ids)
     size = checkpoint.config.integer("vocab_size", count)
     if count >= size:
         return
-    padded = any(size == count + -count % step for step in _ROUND_SIZES)
-    mid_line = not (checkpoint.read_text("vocab.txt") or "").endswith("\n")
+    padded = any(size == count + -count % step for step in _PADDING_STEPS)
+    round_size = size % 64 == 0 or size % 100 == 0 or lines % 1000 == 0
+    ends_mid_line = not (checkpoint.read_text("vocab.txt") or "").endswith("\n")
     counts = f"it gives {count:,} tokens and the model has {size:,}"
-    if later and min(later) > lines:
-        sign = f"the tokens added after it start at id {min(later):,}"
-    elif mid_line and not padded:
+    if later_ids and min(later_ids) > lines:
+        sign = f"the tokens added after it start at id {min(later_ids):,}"
+    elif ends_mid_line and not padded:
         sign = "its last line has no end"
-    elif _has_trained_rows(checkpoint, count):
-        sign = "the weights of the others are trained"
+    elif size - count > _MOST_MISSING_TOKENS and not padded and not round_size:
+        sign = "padding does not explain the difference"
     else:
-        if mid_line or not padded:
-            warnings.warn(f"{path} may be cut short: {counts}; check it or download it again", WarpNetWarning, 1)
+        if ends_mid_line or not padded:
+            warn(f"{path} may be cut short: {counts}; check it or download it again")
         return
     raise CheckpointError(
         f"{path} is cut short: {counts}, and {sign}; download it again, or if it is whole, save a tokenizer.json "
@@ -63,38 +58,8 @@ def check_word_count(checkpoint: Checkpoint, lines: int, added_ids: Collection[i
     )
 
 
-def _has_trained_rows(checkpoint: Checkpoint, start: int) -> bool:
-    """Whether the word table's rows from `start` on stood for tokens in training.
-
-    Rows that no text reached are their initial noise, plus a drift that they all share. Trained rows spread about as
-    widely as the rest, and each has a neighbour that is nearer than chance would put it.
-    """
-    arrays = map_weights(checkpoint.folder)[1]
-    table = next((array for name, array in arrays.items() if name.endswith("word_embeddings.weight")), None)
-    if table is None or len(table) - start < _FEWEST_ROWS:
-        return False
-    surplus, step = np.arange(start, len(table)), max(1, len(table) // _COMPARED_ROWS)
-    every = np.s_[:: max(2, len(surplus) // _TESTED_ROWS)]
-    tested, named, unnamed = (
-        _centred(table[rows]) for rows in (surplus[every], np.arange(0, start, step), np.delete(surplus, every)[::step])
-    )
-    others = np.concatenate([named, unnamed])
-    with np.errstate(all="ignore"):  # rows of zeros give NaN, which passes neither test
-        spread = np.median(np.linalg.norm(tested, axis=1)) / np.median(np.linalg.norm(named, axis=1))
-        cosines = tested @ others.T / np.outer(np.linalg.norm(tested, axis=1), np.linalg.norm(others, axis=1))
-    by_chance = np.sqrt(2 * np.log(len(others)) / table.shape[1])
-    nearness = np.median(np.nan_to_num(cosines).max(1)) / by_chance
-    return bool(spread > _TRAINED_SPREAD and nearness > _TRAINED_NEARNESS)
-
-
-def _centred(rows: Array) -> Array:
-    centred: Array = rows.astype(np.float64)
-    centred -= centred.mean(0)
-    return centred
-
-
 def read_merges(checkpoint: Checkpoint, vocab: Collection[str]) -> list[str]:
-    """The lines of merges.txt, which must lead to the tokens of `vocab` that are two others joined."""
+    """The lines of merges.txt. A token of `vocab` that is two others joined, but has no merge, suggests a cut."""
     lines = (checkpoint.read_text("merges.txt") or "").split("\n")
     merges = [line for line in lines if line and not line.startswith("#version")]
     made = {merge.replace(" ", "") for merge in merges}
@@ -107,7 +72,7 @@ def read_merges(checkpoint: Checkpoint, vocab: Collection[str]) -> list[str]:
     if lost > (0 if _ends_in_mid_merge(lines, vocab) else _MOST_UNMERGED * len(vocab)):
         raise CheckpointError(f"{path} is cut short or from another model: {problem}; download it again")
     if lost:
-        warnings.warn(f"{path} may be cut short: {problem}; check it or download it again", WarpNetWarning, 1)
+        warn(f"{path} may be cut short: {problem}; check it or download it again")
     return merges
 
 

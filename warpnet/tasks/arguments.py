@@ -7,12 +7,13 @@ import numpy as np
 from warpnet.errors import InputError, InputTypeError
 
 
-def count(name: str, value: object, most: int | None = None) -> int:
-    """`value`, if it is an integer from 1 to `most`."""
+def count(name: str, value: object, most: int | None = None, *, least: int = 1) -> int:
+    """`value`, if it is an integer from `least` to `most`."""
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise InputTypeError(f"{name} must be an integer, got {value!r:.60}")
-    if int(value) < 1 or (most is not None and int(value) > most):
-        raise InputError(f"{name} must be {'at least 1' if most is None else f'from 1 to {most}'}, got {value}")
+    if int(value) < least or (most is not None and int(value) > most):
+        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise InputError(f"{name} must be {bounds}, got {value}")
     return int(value)
 
 

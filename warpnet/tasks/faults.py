@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from warpnet.core.dtypes import Array
-from warpnet.errors import NumericError, WarpNetError, WarpNetWarning
+from warpnet.errors import InputError, NumericError, WarpNetError, WarpNetWarning
 
 E = TypeVar("E", bound=WarpNetError)
 
@@ -21,7 +21,8 @@ class TruncationWarning(WarpNetWarning):
 
     def __str__(self) -> str:
         inputs = "1 input was" if self.count == 1 else f"{self.count:,} inputs were"
-        return f"{inputs} cut to the model's limit of {self.max_length} tokens; split long texts to use all of them"
+        cure = "to use all of a long text, divide it with model.split(text)"
+        return f"{inputs} cut to the model's limit of {self.max_length} tokens; {cure}"
 
 
 def blame(kind: type[E], index: int, reason: str) -> E:
@@ -31,10 +32,17 @@ def blame(kind: type[E], index: int, reason: str) -> E:
     return error
 
 
+def context_length_error(index: int, reason: str) -> InputError:
+    """As `blame`, for an input that is too long. Its `code` is the one that OpenAI's clients look for."""
+    error = blame(InputError, index, reason)
+    vars(error).update(code="context_length_exceeded")
+    return error
+
+
 def require_finite(rows: Array, dtype: str, indices: range | Array) -> None:
     """Refuse results that hold an infinity or a NaN. The inputs `indices` have equal shares of `rows`."""
     if rows.size <= 4096 and rows.dtype == np.float32 and math.isfinite(np.vdot(rows, rows)):
-        return  # half the time of the exact test, which shows when there is one input
+        return  # a quicker test than the one below, which matters for a single input
     finite = np.isfinite(rows)
     if not finite.all():
         bad = np.flatnonzero(~finite.reshape(len(indices), -1).all(1))

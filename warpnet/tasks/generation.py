@@ -17,6 +17,7 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     seed: int | None
     ignore_eos: bool | None
+    continue_final_message: bool | None
     template_variables: Mapping[str, Any] | None
 
 

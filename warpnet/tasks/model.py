@@ -30,6 +30,7 @@ from warpnet.tasks.encode.texts import TextEncoder
 from warpnet.tasks.faults import TruncationWarning, blame
 from warpnet.tasks.generate.methods import Generating
 from warpnet.tasks.layout import Layout, Prompts, optional_config
+from warpnet.tasks.text.methods import Tokenizing
 from warpnet.tasks.text.vocabulary import load_tokenizer
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ def load(
     return Model(recipe, checkpoint, backend)
 
 
-class Model(Generating):
+class Model(Generating, Tokenizing):
     """A loaded checkpoint; make one with `warpnet.load`.
 
     Any number of threads may call one model. It pickles as the arguments that load it, not as its weights.
@@ -291,7 +292,7 @@ class Model(Generating):
         self, unit: bool, prompt: str | None, prompt_name: str | None, progress: bool | None, max_length: int | None
     ) -> Request:
         default = prompt is None and prompt_name is None
-        text = self._prompts.default if default else self._prompts.choose(prompt, prompt_name)
+        text = self._prompts.choose(prompt, prompt_name)
         output, pooler = "unit vectors" if unit else "vectors", self._pooler
         return Request(output, pooler.width, progress, self._limit(max_length), text, default, pooler.include_prompt)
 
@@ -303,7 +304,8 @@ class Model(Generating):
             )
         pool_prompt = self._pooler.include_prompt or not self._pooler.gives_scores
         prompt, limit = self._prompts.default, self._limit(max_length)
-        return Request("logits", len(self._labels), progress, limit, prompt, pool_prompt=pool_prompt, pairs=True)
+        request = Request("logits", len(self._labels), progress, limit, prompt, pool_prompt=pool_prompt, pairs=True)
+        return request._replace(reranks=verb == "rerank")
 
     def _limit(self, max_length: int | None) -> int | None:
         if max_length is None:
@@ -318,7 +320,7 @@ class Parts(NamedTuple):
 
     encoder: TextEncoder | ImageEncoder
     requests: dict[str, Request]
-    """The default ones for "vectors" and "logits", where the model gives them."""
+    """The default ones for "vectors", "logits" and "rerank", where the model gives them."""
     width: int
     """Of a vector before any cut."""
     layout: Layout
@@ -330,6 +332,8 @@ def parts_of(model: Model) -> Parts:
     requests = {} if model._pooler.gives_scores else {"vectors": model._plain_embedding._replace(progress=False)}
     if model.labels:
         requests["logits"] = model._logits_request("classify", False, None)
+        if not model.takes_images:
+            requests["rerank"] = model._logits_request("rerank", False, None)
     return Parts(model._encoder, requests, model._pooler.width, model._layout, model._generator)
 
 

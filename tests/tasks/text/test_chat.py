@@ -15,9 +15,10 @@ MESSAGES = [{"role": "user", "content": "<é>"}, {"role": "assistant", "content"
 
 @pytest.fixture
 def render(tmp_path):
-    def with_template(template, messages=MESSAGES, **variables):
-        update_json(tmp_path / TOKENIZER, {"chat_template": template, "bos_token": "<s>", "pad_token": None})
-        return ChatTemplate(Checkpoint(tmp_path)).render(messages, variables, 3)
+    def with_template(template, messages=MESSAGES, continues=False, **variables):
+        update_json(tmp_path / TOKENIZER, {"chat_template": template})
+        chat = ChatTemplate(Checkpoint(tmp_path), {"bos_token": "<s>"})
+        return chat.render(messages, variables, 3, continue_final_message=continues)
 
     return with_template
 
@@ -41,12 +42,74 @@ def test_the_date(render):
     assert render("{{ strftime_now('%Y') }}") == time.strftime("%Y")
 
 
-def test_where_templates_and_tokens_come_from(render, tmp_path):
+def test_where_templates_come_from(render, tmp_path):
     listed = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "usual"}]
-    assert (render(listed), render(listed, tools=[{}])) == ("usual", "tools")
-    update_json(tmp_path / "special_tokens_map.json", {"bos_token": "old", "eos_token": {"content": "</s>"}})
-    (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}file{{ eos_token }}")
-    assert render("inline") == "<s>file</s>"
+    assert (render(listed), render(listed, tools=[{}]), render({"default": "named"})) == ("usual", "tools", "named")
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text("tools file")
+    assert render("inline", tools=[]) == "tools file"
+    with pytest.raises(wn.UnsupportedError, match="no default chat template"):
+        render("inline")
+    (tmp_path / "chat_template.jinja").write_text("file")
+    assert render("inline") == "file"
+
+
+CALL = [{"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "tide"}}], "refusal": None}]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{{ m.content }}CALL{{ m.refusal }}",
+        "{{ '' + m.content }}CALL",
+        "{% if m.content is none %}CALL{% else %}{{ m.content }}{% endif %}",
+        "{% if 'content' in m %}{{ m.content }}{% else %}CALL{% endif %}",
+    ],
+)
+def test_a_call_without_content_reaches_the_prompt(render, body):
+    template = "{% set m = messages[0] %}" + body.replace("CALL", "{{ m.tool_calls[0].function.name }}")
+    assert render(template, CALL) == "tide"
+
+
+@pytest.mark.parametrize("field", ["reasoning", "thinking", "reasoning_content"])
+def test_reasoning_goes_by_each_of_its_names(render, field):
+    message = {"role": "assistant", "content": "a", field: "b"}
+    assert render("{{ messages[0].thinking }}{{ messages[0].reasoning_content }}", [message]) == "bb"
+
+
+@pytest.mark.parametrize(
+    ("key", "messages", "variables"),
+    [("tools", MESSAGES, {"tools": [{}]}), ("documents", MESSAGES, {"documents": [{}]}), ("tool_calls", CALL, {})],
+)
+def test_what_a_template_never_uses_is_warned_of(render, key, messages, variables):
+    with pytest.warns(wn.WarpNetWarning, match=f"never uses {key}"):
+        render("{{ messages[0].content }}", messages, **variables)
+
+
+@pytest.mark.parametrize(("content", "expected"), [("m.content", "[a][b "), ("m.content | trim", "[a][b")])
+def test_continuing_the_final_message(render, content, expected):
+    template = "{% for m in messages %}[{{ CONTENT }}]{% endfor %}{{ '[' if add_generation_prompt }}"
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b "}]
+    assert render(template.replace("CONTENT", content), messages, continues=True) == expected
+    assert messages[1]["content"] == "b "
+    with pytest.raises(wn.InputError, match="changes or drops"):
+        render("{{ messages[0].content }}", messages, continues=True)
+
+
+def test_a_continued_reply_keeps_its_first_space(parrot):
+    messages = [{"role": "assistant", "content": "b?"}]
+    for options in ({"continue_final_message": True}, {"template_variables": {"continue_final_message": True}}):
+        reply = parrot.generate(messages, **options)
+        assert (reply.prompt_ids[-3:], reply.text) == (ids(":", "▁b", "?"), " a b")
+    with pytest.raises(wn.InputError, match="add_generation_prompt"):
+        parrot.generate(messages, continue_final_message=True, template_variables={"add_generation_prompt": True})
+
+
+def test_arguments_that_no_template_reads_are_refused_or_warned_of(parrot):
+    with pytest.raises(wn.InputError, match="holds 'chat_template'"):
+        parrot.generate(MESSAGES, template_variables={"chat_template": "rag"})
+    with pytest.warns(wn.WarpNetWarning, match="only a list of messages"):
+        parrot.generate("g", template_variables={"tools": [{}]})
 
 
 def test_text_parts_equal_the_plain_text(render):

@@ -9,22 +9,9 @@ from hypothesis import strategies as st
 
 import warpnet as wn
 from tests.tasks import scripted
+from tests.tasks.text.descriptions import byte_level
 from warpnet.tasks.text.detokenizer import Detokenizer, IncrementalDetokenizer, StopFilter
 from warpnet.tasks.text.tokenizer import Tokenizer
-
-
-def byte_level():
-    shown = [byte for byte in range(256) if 33 <= byte <= 126 or (byte >= 161 and byte != 173)]
-    alphabet = [chr(code) for code in (*shown, *range(256, 512 - len(shown)))]
-    merges = [["Ġ", "ð"], ["Ġ", "a"], ["©", "Ã"]]  # two of them end within a character
-    vocab = {token: index for index, token in enumerate([*alphabet, *map("".join, merges)])}
-    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-    return {
-        "version": "1.0",
-        "pre_tokenizer": step,
-        "decoder": step,
-        "model": {"type": "BPE", "vocab": vocab, "merges": merges},
-    }
 
 
 def build(description):
@@ -39,7 +26,7 @@ KINDS = {
     "metaspace": build(PLAIN | {"decoder": PLAIN["pre_tokenizer"]}),
     "no decoder": build(PLAIN | {"decoder": None}),
 }
-TEXTS = st.lists(st.sampled_from([*"ab \n🌞é", "<|end|>"]), max_size=8).map("".join)
+TEXTS = st.lists(st.sampled_from([*"ab \n🌞é\ufffd", "<|end|>"]), max_size=8).map("".join)
 
 
 def pieces(detokenizer, ids, within):
@@ -67,6 +54,15 @@ def test_pieces_of_any_tokens_join_to_the_text(kind, ids, within):
 
 def test_an_unfinished_character_spares_the_one_before():
     assert KINDS["byte fallback"][1].text(scripted.ids("<0x0A>", scripted.SUN[0]), True) == "\n\ufffd"
+
+
+@pytest.mark.parametrize("kind", ["byte level", "byte fallback"])
+def test_replacement_characters_are_not_held_back(kind):
+    tokenizer, detokenizer = KINDS[kind]
+    whole = tokenizer.ids("\ufffd", special_tokens=False)[-3:]
+    assert pieces(detokenizer, whole * 50, True) == ["", "", "\ufffd"] * 50 + [""]
+    assert pieces(detokenizer, whole[-1:] * 50, True) == ["\ufffd"] * 50 + [""]  # a byte that starts no character
+    assert pieces(detokenizer, whole[:1] * 50, True) == [""] + ["\ufffd"] * 50  # one that only starts one
 
 
 def test_a_decoder_that_looks_back_is_refused():

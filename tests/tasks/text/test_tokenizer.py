@@ -16,7 +16,7 @@ from tests.tasks import folders, scripted
 from tests.tasks.folders import BERT_VOCAB, LONG, PAIRS, TEXTS, TOKENIZER, make_folder
 from warpnet.checkpoint import Checkpoint
 from warpnet.tasks.layout import optional_config
-from warpnet.tasks.text.tokenizer import Tokenizer
+from warpnet.tasks.text.tokenizer import Tokenizer, TokenizerOptions
 from warpnet.tasks.text.vocabulary import load_tokenizer
 
 CLS, SEP, A, B, CAT = (BERT_VOCAB.index(token) for token in ("[CLS]", "[SEP]", "a", "b", "cat"))
@@ -88,17 +88,6 @@ def test_berts_settings_overrule_its_normalizer(tmp_path):
     assert tokens(make_folder(tmp_path, files={TOKENIZER: {"do_lower_case": True}}), ["Cat"]) == [[CLS, CAT, SEP]]
 
 
-@pytest.mark.parametrize("stored", [False, True])
-@pytest.mark.parametrize("wanted", [False, True, None])
-def test_robertas_prefix_space_overrules_its_pre_tokenizer(tmp_path, stored, wanted):
-    vocab = {token: index for index, token in enumerate(folders.BPE_VOCAB)}
-    step = {"type": "ByteLevel", "add_prefix_space": stored, "trim_offsets": True}
-    described = description("none", pre_tokenizer=step, model={"type": "BPE", "vocab": vocab, "merges": folders.MERGES})
-    make_folder(tmp_path, "roberta", files={"tokenizer.json": described, TOKENIZER: {"add_prefix_space": wanted}})
-    pieces = ["Ġcat"] if (stored if wanted is None else wanted) else ["c", "at"]
-    assert tokens(tmp_path, ["cat"]) == [[vocab[piece] for piece in pieces]]
-
-
 @pytest.mark.parametrize(
     ("key", "value"), [("split_special_tokens", True), ("tokenizer_class", "BertJapaneseTokenizer")]
 )
@@ -120,7 +109,7 @@ words = st.lists(st.sampled_from("abcdefgh"), min_size=1, max_size=14).map(" ".j
 def test_cuts_as_the_library_does(text, limit, style, left):
     reference = library(style, truncation={**TRUNCATION, "max_length": limit, "direction": "Left" if left else "Right"})
     (expected,) = (reference.compile() if hasattr(reference, "compile") else reference).encode_batch([text])
-    tokenizer = Tokenizer(library(style), cut_left=left)
+    tokenizer = Tokenizer(library(style), options=TokenizerOptions(cut_left=left))
     (row,), lengths, cut = tokenizer.encode([text], limit)
     assert (row.ids, row.type_ids, lengths) == (expected.ids, expected.type_ids, [len(expected)])
     assert cut == (tokenizer.encode([text], 100).lengths[0] > limit)

@@ -26,6 +26,7 @@ class Request(NamedTuple):
     """A checkpoint's default prompt is left off inputs that are not text, where a caller's own is refused."""
     pool_prompt: bool = True
     pairs: bool = False
+    reranks: bool = False
 
 
 class Result(NamedTuple):

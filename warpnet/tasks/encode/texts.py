@@ -3,11 +3,13 @@
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from warpnet.checkpoint import Config
+from warpnet.checkpoint.keys import warn
+from warpnet.checkpoint.manifest import TEMPLATE_FILES
 from warpnet.core.backend import Backend
 from warpnet.core.batch import Capacity, pack, unpack
 from warpnet.core.dtypes import Array
@@ -19,16 +21,25 @@ from warpnet.tasks.encode.pipeline import Job, Pipeline
 from warpnet.tasks.encode.request import Outputs, Request, Result, collection
 from warpnet.tasks.faults import blame
 from warpnet.tasks.layout import Layout, optional_config
-from warpnet.tasks.text.token_ids import Marks, find_stray, in_range, read_ids, refuse_padding
+from warpnet.tasks.text.long_texts import LongTexts
+from warpnet.tasks.text.token_ids import BoundaryIds, find_out_of_range, in_range, read_ids, refuse_padding
 from warpnet.tasks.text.tokenizer import Encoded, Encoding, Text, Tokenizer, join
 from warpnet.tasks.text.vocabulary import load_tokenizer, no_tokenizer
 
+if TYPE_CHECKING:
+    from warpnet.tasks.encode.messages import MessageEncoder
+
 _CHUNK_CHARACTERS = 400_000  # tokenised and sorted together: about five of a GPU's batches
 _INPUT_CHARACTERS = 16  # what an input costs beyond its text, which bounds a chunk of empty texts
+_QUERY_CHARACTERS = 2000  # the most that a repeated query counts for, since it is tokenised once
 _TOKENISING_THREADS = 2  # each call fans out over the cores; a second covers the first one's serial start and end
 _EXPECTED = "a text, or a list of texts or of token-id sequences"
 _INTEGERS = (int, np.integer)
 _VOCABULARY = "vocabulary"  # the output that is a decoder's logits after every token
+_PLAIN_TEXTS = (
+    "{folder} has a chat template but no modules.json, so texts are embedded as they are, where sentence-transformers "
+    "would put them in the template; for its vectors, save the model with sentence-transformers and load that folder"
+)
 
 Network = TextNetwork | DecoderNetwork
 
@@ -51,11 +62,12 @@ class TextEncoder:
         self.tokenizer = load_tokenizer(self._checkpoint, settings, lowercase=lowercase)
         self.max_length = layout.max_length(settings, network.max_tokens)
         self.positions = network.max_tokens
-        fields = settings.texts("model_input_names")
-        self._reads_types = network.type_vocab_size > 1 and (not fields or "token_type_ids" in fields)
+        # Reranking goes through any chat template, and other tasks only if sentence-transformers saved the folder so.
+        self._rerank_messages = _message_encoder(layout, settings, self.tokenizer) if self.tokenizer else None
+        self._messages = self._rerank_messages if layout.lists_modules else None
         marked = self.tokenizer if isinstance(network, TextNetwork) else None
-        self._marks = marked and _marks(marked, settings, self._checkpoint.config)
-        self._network, self._vocab_size, self._backend = network, network.vocab_size, backend
+        self._boundary = marked and _boundary_ids(marked, self._checkpoint.config)
+        self._network, self.vocab_size, self._backend = network, network.vocab_size, backend
         self._pipeline = Pipeline(backend, partial(_forward, network, outputs), dtype)
         self._budget = self._pipeline.budget
         self._forward_output = _VOCABULARY if isinstance(network, DecoderNetwork) and network.has_head else "hidden"
@@ -83,19 +95,33 @@ class TextEncoder:
         """One sequence's hidden states or a decoder's logits, and whether it was cut."""
         cut = 0
         if isinstance(inputs, str):
-            rows, _, cut = self._require_tokenizer(self.max_length).encode([inputs], self.max_length)
+            rows, _, cut = self.require_tokenizer(self.max_length).encode([inputs], self.max_length)
             inputs = rows[0].ids
         items = collection(inputs, "one sequence of token ids")
         if len(items) and not np.isscalar(items[0]):
             raise InputError("forward takes one sequence of token ids, not a batch; embed and classify take many")
-        ids, lengths = read_ids([items], self._vocab_size, self.positions)
+        ids, lengths = read_ids([items], self.vocab_size, self.positions)
         hidden = self._pipeline.run(*self._pack(ids, lengths, None, self._forward_output, 0), 1, rows_each=len(ids))
         return self._backend.upload(hidden), cut
 
+    def embedded_length(self, text: str, prompt: str, bound: int) -> int:
+        """The tokens of a text with all that `embed` puts around it, or `bound` if that is less."""
+        if self._messages:
+            return self.require_tokenizer().count(self._messages.render(text, prompt), bound, special_tokens=False)
+        return self.require_tokenizer().count(prompt + text, bound, special_tokens=True)
+
+    def require_tokenizer(self, max_length: int | None = None) -> Tokenizer:
+        """The tokenizer, if there is one and `max_length` leaves room for text."""
+        if self.tokenizer is None:
+            raise no_tokenizer(self._checkpoint)
+        if max_length is not None and max_length <= (specials := self.tokenizer.most_special_tokens):
+            raise InputError(f"max_length {max_length} leaves no room beside {specials} special tokens; raise it")
+        return self.tokenizer
+
     def _run_ids(self, sequences: Sequence[Any] | Array, request: Request) -> Array:
-        ids, lengths = read_ids(sequences, self._vocab_size, request.max_length or self.positions)
-        if self._marks:
-            refuse_padding(ids, lengths, self._marks)
+        ids, lengths = read_ids(sequences, self.vocab_size, request.max_length or self.positions)
+        if self._boundary:
+            refuse_padding(ids, lengths, self._boundary)
         if self._is_one_batch(lengths, request):
             return self._pipeline.run(*self._pack(ids, lengths, None, request.output, 0), len(lengths))
         rows = np.split(ids, np.cumsum(lengths[:-1], dtype=np.intp))
@@ -107,10 +133,14 @@ class TextEncoder:
 
     def _run_texts(self, texts: list[Text], request: Request, *, single: bool) -> Result:
         prompt, limit = request.prompt, request.max_length or self.max_length
-        tokenizer = self._require_tokenizer(limit)
-        with_types = request.pairs and self._reads_types
-        skip = 0 if request.pool_prompt or not prompt else tokenizer.prompt_length(prompt, limit)
-        encode = partial(_encode_span, tokenizer, texts, prompt, limit)
+        tokenizer = self.require_tokenizer(limit)
+        with_types = self._network.type_vocab_size > 1 and tokenizer.options.gives_token_types
+        with_types &= request.pairs or tokenizer.marks_single_texts
+        messages = self._rerank_messages if request.reranks else self._messages
+        if self._rerank_messages and not messages and not request.pairs:
+            warn(_PLAIN_TEXTS.format(folder=self._checkpoint.folder))
+        skip = 0 if request.pool_prompt or messages or not prompt else tokenizer.prompt_length(prompt, limit)
+        encode = partial(_encode_span, tokenizer, messages, texts, prompt, limit, tokenizer.long_texts(limit))
         spans = [(0, 1)] if len(texts) == 1 else _chunk_spans(texts, len(prompt))
         if len(spans) > 1:
             chunks = threads.ahead(encode, spans, _TOKENISING_THREADS, depth=_TOKENISING_THREADS + 1)
@@ -153,11 +183,11 @@ class TextEncoder:
         self, rows: list[Encoding], lengths: list[int], with_types: bool, indices: range | Array
     ) -> tuple[Array, Array | None]:
         ids, types = join(rows, with_types)
-        if not in_range(ids, self._vocab_size):
-            row, reason = find_stray(ids, lengths, self._vocab_size)
+        if not in_range(ids, self.vocab_size):
+            row, reason = find_out_of_range(ids, lengths, self.vocab_size)
             raise blame(InputError, int(indices[row]), f"{reason}; the tokenizer has tokens that the weights lack")
         if types is not None and not in_range(types, self._network.type_vocab_size):
-            row, _ = find_stray(types, lengths, self._network.type_vocab_size)
+            row, _ = find_out_of_range(types, lengths, self._network.type_vocab_size)
             raise blame(InputError, int(indices[row]), "has a token type that the weights lack; repair tokenizer.json")
         return ids, types
 
@@ -178,22 +208,27 @@ class TextEncoder:
         capacity, packed = pack(ids, lengths, padded=padded, positions=positions, types=types, pool_skip=skip)
         return (capacity, output), packed
 
-    def _require_tokenizer(self, max_length: int) -> Tokenizer:
-        if self.tokenizer is None:
-            raise no_tokenizer(self._checkpoint)
-        if max_length <= (specials := self.tokenizer.most_special_tokens):
-            raise InputError(f"max_length {max_length} leaves no room beside {specials} special tokens; raise it")
-        return self.tokenizer
+
+def _message_encoder(layout: Layout, settings: Config, tokenizer: Tokenizer) -> "MessageEncoder | None":
+    """sentence-transformers uses a chat template if it saved the folder with one, or else if the folder has any."""
+    if layout.lists_modules:
+        wanted = "message" in layout.settings.section("modality_config").values
+    else:
+        wanted = "chat_template" in settings or any(map(layout.transformer.has, TEMPLATE_FILES))
+    if not wanted:
+        return None
+    from warpnet.tasks.encode.messages import MessageEncoder
+
+    return MessageEncoder(layout, tokenizer)
 
 
-def _marks(tokenizer: Tokenizer, settings: Config, config: Config) -> Marks | None:
+def _boundary_ids(tokenizer: Tokenizer, config: Config) -> BoundaryIds | None:
     """None unless special tokens enclose every text, since padding cannot be told from text otherwise."""
-    named, enclosing = settings.values.get("pad_token"), tokenizer.ids("", special_tokens=True)
-    named = named.get("content") if isinstance(named, dict) else named
-    padding = tokenizer.token_id(named) if isinstance(named, str) else config.values.get("pad_token_id")
+    named, enclosing = tokenizer.options.special_tokens.get("pad_token"), tokenizer.ids("", special_tokens=True)
+    padding = config.values.get("pad_token_id") if named is None else tokenizer.token_id(named)
     if len(enclosing) != 2 or not isinstance(padding, int) or padding in enclosing:
         return None
-    return Marks(enclosing[0], enclosing[1], padding)
+    return BoundaryIds(enclosing[0], enclosing[1], padding)
 
 
 def _without_final_padding(ids: Array, lengths: list[int], network: DecoderNetwork) -> tuple[Array, list[int]]:
@@ -230,12 +265,28 @@ def _as_text(index: int, item: Any, request: Request) -> Text:
 
 
 def _chunk_spans(texts: list[Text], prompt_size: int) -> list[tuple[int, int]]:
-    sizes = [len(text) if isinstance(text, str) else len(text[0]) + len(text[1]) for text in texts]
+    query = texts[0][0] if isinstance(texts[0], tuple) else ""
+    query_size = min(len(query), _QUERY_CHARACTERS)
+    sizes = [
+        len(text) if isinstance(text, str) else len(text[1]) + (query_size if text[0] is query else len(text[0]))
+        for text in texts
+    ]
     return batching.chunk_spans(np.array(sizes) + (prompt_size + _INPUT_CHARACTERS), _CHUNK_CHARACTERS)
 
 
-def _encode_span(tokenizer: Tokenizer, texts: list[Text], prompt: str, limit: int, span: tuple[int, int]) -> Encoded:
+def _encode_span(
+    tokenizer: Tokenizer,
+    messages: "MessageEncoder | None",
+    texts: list[Text],
+    prompt: str,
+    limit: int,
+    long_texts: LongTexts,
+    span: tuple[int, int],
+) -> Encoded:
     chunk = texts[span[0] : span[1]]
+    if messages:
+        return messages.encode(chunk, prompt, limit, span[0], long_texts)
     if prompt:
-        chunk = [prompt + text if isinstance(text, str) else (prompt + text[0], text[1]) for text in chunk]
-    return tokenizer.encode(chunk, limit, span[0])
+        queries = {query: prompt + query for query in {text[0] for text in chunk if not isinstance(text, str)}}
+        chunk = [prompt + text if isinstance(text, str) else (queries[text[0]], text[1]) for text in chunk]
+    return tokenizer.encode(chunk, limit, span[0], long_texts)

@@ -10,12 +10,13 @@ from queue import SimpleQueue
 from typing import Any
 
 from warpnet.checkpoint import Checkpoint
+from warpnet.checkpoint.keys import warn
 from warpnet.core.backend import Backend
 from warpnet.engine import Counters, Engine
 from warpnet.errors import InputError, InputTypeError, NumericError, OutOfMemoryError
 from warpnet.models import DecoderNetwork
 from warpnet.tasks.encode.request import collection
-from warpnet.tasks.faults import blame
+from warpnet.tasks.faults import blame, context_length_error
 from warpnet.tasks.generate.options import Choices, Defaults
 from warpnet.tasks.generate.replies import Reply, Stream
 from warpnet.tasks.generation import Generation
@@ -26,6 +27,9 @@ from warpnet.tasks.text.tokenizer import Tokenizer
 from warpnet.tasks.text.vocabulary import no_tokenizer
 
 _PROMPT = "a text, a sequence of token ids or a list of chat messages"
+# A prompt longer than both of these may be huge, so its tokens are first counted, which stops at twice the context.
+_SHORT_PROMPT = 100_000  # characters
+_CHARACTERS_PER_TOKEN = 4  # for each token of the context
 
 
 class Generator:
@@ -40,8 +44,12 @@ class Generator:
     ) -> None:
         self._checkpoint, self._network, self._tokenizer = checkpoint, network, tokenizer
         self._backend, self._dtype = backend, dtype
-        self.defaults, self.template = Defaults(checkpoint, network.vocab_size), ChatTemplate(checkpoint)
-        end = self.template.special_tokens.get("eos_token")
+        special_tokens = tokenizer.options.special_tokens if tokenizer else {}
+        self.defaults = Defaults(checkpoint, network.vocab_size)
+        self.template = ChatTemplate(checkpoint, special_tokens)
+        if tokenizer and tokenizer.options.cleans_up_spaces:
+            warn(f"{checkpoint.folder} sets clean_up_tokenization_spaces, which WarpNet does not apply to replies")
+        end = special_tokens.get("eos_token")
         end_id = tokenizer.token_id(end) if tokenizer and end else None
         self._chat_end_ids = self.defaults.end_ids | (set() if end_id is None else {end_id})
         self._engine: Engine | None = None
@@ -59,21 +67,22 @@ class Generator:
         started, context = time.perf_counter(), self._network.max_tokens
         if on_text or choices.stop:
             self.require_tokenizer()
-        ids, is_chat = self._read(prompt, choices.template_variables, index)
+        ids, is_chat = self._read(prompt, choices, index)
+        if not is_chat and any(choices.template_variables.get(key) for key in ("tools", "documents")):
+            warn("tools and documents go through the chat template, so only a list of messages shows them to the model")
         if not ids:
             raise blame(InputError, index, "has no tokens; give the model something to continue")
         if len(ids) >= context:
-            reason = f"has {len(ids):,} tokens, but the model's context is {context:,}, reply included; shorten it"
-            raise blame(InputError, index, reason)
+            raise self._too_long(index, f"{len(ids):,}")
         end_ids = self._chat_end_ids if is_chat else self.defaults.end_ids
-        detokenizer = self._detokenizer
+        detokenizer, starts_message = self._detokenizer, is_chat and not choices.continue_final_message
         return Reply(
             ids,
             min(self.defaults.most_tokens(choices, len(ids)), context),
             choices.fresh_sampling(),
             self._stop_ids(choices.stop) | (frozenset() if choices.ignore_eos else end_ids),
             detokenizer=detokenizer,
-            continues_text=not is_chat and detokenizer is not None and bool(detokenizer.decode(ids[-8:], True)),
+            continues_text=not starts_message and detokenizer is not None and bool(detokenizer.decode(ids[-8:], True)),
             stop=choices.stop,
             on_text=on_text,
             on_done=on_done,
@@ -126,6 +135,20 @@ class Generator:
         self.submit([reply])
         return stream
 
+    def chat_prompt(self, messages: Any, tools: Any, options: Mapping[str, Any]) -> str:
+        """The template's text for a conversation."""
+        self.require_tokenizer()  # which has the special tokens
+        choices = self.defaults.choose(options)
+        if tools is not None:
+            if choices.template_variables.get("tools") is not None:
+                raise InputError("tools are given both as an option and in template_variables; give them once")
+            variables = {**choices.template_variables, "tools": tools}
+            choices = self.defaults.choose({**options, "template_variables": variables})
+        items = list(collection(messages, "a list of chat messages"))
+        if not items:
+            raise InputError("messages is empty; give at least one")
+        return self._render(items, choices, 0)
+
     @cached_property
     def _detokenizer(self) -> Detokenizer | None:
         return Detokenizer(self._tokenizer, self._network.vocab_size) if self._tokenizer else None
@@ -146,7 +169,7 @@ class Generator:
                 self._engine = engine
             return self._engine
 
-    def _read(self, prompt: Any, variables: Mapping[str, Any], index: int) -> tuple[list[int], bool]:
+    def _read(self, prompt: Any, choices: Choices, index: int) -> tuple[list[int], bool]:
         """A prompt's token ids, and whether it is a chat. A template writes its own special tokens."""
         if isinstance(prompt, str):
             return self._encode(prompt, index, special_tokens=True), False
@@ -157,7 +180,7 @@ class Generator:
         if not len(items):
             return [], False
         if isinstance(items, list) and isinstance(items[0], Mapping):
-            return self._encode(self.template.render(items, variables, index), index, special_tokens=False), True
+            return self._encode(self._render(items, choices, index), index, special_tokens=False), True
         if not isinstance(items[0], numbers.Number):
             raise blame(InputTypeError, index, f"is {prompt!r:.60}, not {_PROMPT}; generate_batch takes several")
         try:
@@ -166,8 +189,21 @@ class Generator:
             raise blame(type(error), index, vars(error)["reason"]) from None
         return ids, False
 
+    def _render(self, messages: list[Any], choices: Choices, index: int) -> str:
+        continues = choices.continue_final_message
+        return self.template.render(messages, choices.template_variables, index, continue_final_message=continues)
+
+    def _too_long(self, index: int, tokens: str) -> InputError:
+        context = self._network.max_tokens
+        reason = f"has {tokens} tokens, but the model's context is {context:,}, reply included; shorten it"
+        return context_length_error(index, reason)
+
     def _encode(self, text: str, index: int, *, special_tokens: bool) -> list[int]:
-        ids = self.require_tokenizer().ids(text, special_tokens=special_tokens, index=index)
+        tokenizer, bound = self.require_tokenizer(), 2 * self._network.max_tokens
+        long = len(text) > max(_CHARACTERS_PER_TOKEN * self._network.max_tokens, _SHORT_PROMPT)
+        if long and tokenizer.count(text, bound, special_tokens=special_tokens, index=index) == bound:
+            raise self._too_long(index, f"at least {bound:,}")
+        ids = tokenizer.ids(text, special_tokens=special_tokens, index=index)
         if (largest := max(ids, default=0)) >= (size := self._network.vocab_size):
             reason = f"has token id {largest}, outside the model's 0 to {size - 1}"
             raise blame(InputError, index, f"{reason}; the tokenizer has tokens that the weights lack")

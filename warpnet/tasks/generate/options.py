@@ -2,19 +2,19 @@
 
 import numbers
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from warpnet.checkpoint import Checkpoint, Config
+from warpnet.checkpoint.keys import KeyTable, warn
 from warpnet.core.step import Sampling
-from warpnet.errors import CheckpointError, InputError, InputTypeError, WarpNetWarning
+from warpnet.errors import CheckpointError, InputError, InputTypeError
 from warpnet.tasks.arguments import flag
 
 DEFAULT_NEW_TOKENS = 512
 _SMALL, _LARGE = 1e-6, 1e6  # dividing logits by either stays within float32
 _FILTERS = ("top_k", "top_p", "min_p")
-# Each number's kind, least and greatest value, and words for them.
+# Each number's kind, least and greatest value, and how an error describes them.
 _NUMBERS: dict[str, tuple[type, float, float, str]] = {
     "max_new_tokens": (int, 1, float("inf"), "an integer of at least 1"),
     "temperature": (float, 0, _LARGE, "a number from 0 (greedy) to 1e6"),
@@ -24,16 +24,42 @@ _NUMBERS: dict[str, tuple[type, float, float, str]] = {
     "repetition_penalty": (float, _SMALL, _LARGE, "a number from 1e-6 to 1e6, where 1 is off"),
     "seed": (int, 0, 2**64 - 1, "an integer from 0 to 2**64 - 1"),
 }
-_NAMES = (*_NUMBERS, "stop", "ignore_eos", "template_variables")
-# Settings of transformers' that change its text, with the value at which they do not.
+_NAMES = (*_NUMBERS, "stop", "ignore_eos", "continue_final_message", "template_variables")
+# Arguments of transformers' `apply_chat_template` that would change a prompt, and that no template reads.
+_NOT_VARIABLES = ("chat_template", "sanitize_control_tokens", "truncation", "max_length", "padding", "tokenizer_kwargs")
+
+# The keys of generation_config.json that change transformers' text but not WarpNet's, which loading warns of.
+# Each is off when it is null, false, zero, empty, or the value here.
 _UNAPPLIED: dict[str, object] = {
-    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"), 0),
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"), []),  # noqa: RUF024
-    **dict.fromkeys(
-        ("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty", "penalty_alpha")
-    ),
+    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "typical_p", "guidance_scale"), 1),
+    "encoder_repetition_penalty": 1,
+    **dict.fromkeys(("top_h", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "dola_layers", "diversity_penalty")),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "exponential_decay_length_penalty")),
+    **dict.fromkeys(("min_length", "min_new_tokens", "max_time", "token_healing", "watermarking_config")),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints")),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty")),  # which other servers read
 }
+GENERATION_KEYS = KeyTable(
+    applied=(*_NUMBERS, "do_sample", "max_length", "stop_strings", "eos_token_id"),
+    harmless=(
+        *_UNAPPLIED,
+        *("transformers_version", "bos_token_id", "pad_token_id", "decoder_start_token_id"),
+        *("early_stopping", "length_penalty", "low_memory"),  # only with beams
+        *("renormalize_logits", "remove_invalid_values"),
+        # What transformers returns, and how it computes it.
+        *("output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate"),
+        *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "return_legacy_cache"),
+        *("compile_config", "disable_compile", "continuous_batching_config", "prefill_chunk_size"),
+        *("attn_implementation", "trust_remote_code"),
+        # Speculative decoding.
+        *("is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
+        *("prompt_lookup_num_tokens", "max_matching_ngram_size", "assistant_early_exit", "assistant_lookbehind"),
+        *("target_lookbehind", "assistant_ensemble_weight", "speculation_type", "use_mtp"),
+    ),
+)
+# Many checkpoints turn these off with 0 or -1.
+_OFF_AT_ZERO = ("top_k", "top_p", "max_length")
 
 
 class Choices(NamedTuple):
@@ -44,6 +70,7 @@ class Choices(NamedTuple):
     max_new_tokens: int | None
     stop: tuple[str, ...]
     ignore_eos: bool
+    continue_final_message: bool
     template_variables: Mapping[str, Any]
 
     def fresh_sampling(self) -> Sampling:
@@ -60,7 +87,9 @@ class Defaults:
     """What a checkpoint says about generating. As in transformers, config.json stands in for a missing file."""
 
     def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
-        saved = checkpoint.read_config("generation_config.json") or checkpoint.config
+        if saved := checkpoint.read_config("generation_config.json"):
+            GENERATION_KEYS.check(saved)
+        saved = _without_off_values(saved or checkpoint.config)
         self.end_ids = _end_ids(saved if "eos_token_id" in saved else checkpoint.config)
         self._vocab_size = vocab_size
         self._samples = saved.flag("do_sample", False)
@@ -70,9 +99,8 @@ class Defaults:
             self._stop = _stops("stop_strings", saved.values.get("stop_strings") or ())
         except InputError as error:
             raise CheckpointError(f"{saved.source}: {error}") from None
-        if unapplied := [key for key, off in _UNAPPLIED.items() if key in saved and saved.values[key] != off]:
-            message = f"{saved.source} sets {', '.join(unapplied)}, which WarpNet does not apply when it generates"
-            warnings.warn(message, WarpNetWarning, stacklevel=2)
+        if unapplied := [key for key in _UNAPPLIED if key in saved]:
+            warn(f"{saved.source} sets {', '.join(unapplied)}, which WarpNet does not apply when it generates")
 
     def choose(self, options: Mapping[str, Any]) -> Choices:
         """The caller's `options`, where None leaves one to the checkpoint."""
@@ -88,12 +116,16 @@ class Defaults:
             sampling = Sampling(temperature, top_k, top_p, min_p, penalty, values.get("seed", 0))
         else:
             sampling = Sampling(penalty=penalty)
-        variables = given.get("template_variables", {})
-        if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
-            raise InputTypeError(f"template_variables must be a dict whose keys are names, got {variables!r:.60}")
+        variables = _template_variables(given.get("template_variables", {}))
+        among_variables = variables.pop("continue_final_message", None) or False  # where transformers' users put it
+        continues = flag("continue_final_message", given.get("continue_final_message", among_variables))
+        if continues and variables.get("add_generation_prompt"):
+            raise InputError(
+                "continue_final_message leaves the last message open, so add_generation_prompt must be off"
+            )
         stop = _stops("stop", given["stop"]) if "stop" in given else self._stop
         ignore_eos = flag("ignore_eos", given.get("ignore_eos", False))
-        return Choices(sampling, "seed" in given, values.get("max_new_tokens"), stop, ignore_eos, variables)
+        return Choices(sampling, "seed" in given, values.get("max_new_tokens"), stop, ignore_eos, continues, variables)
 
     def most_tokens(self, choices: Choices, prompt_length: int) -> int:
         """The length, with its prompt, at which a reply ends if the context allows."""
@@ -102,13 +134,35 @@ class Defaults:
         return prompt_length + (choices.max_new_tokens or DEFAULT_NEW_TOKENS)
 
 
+def _without_off_values(saved: Config) -> Config:
+    def is_off(key: str, value: Any) -> bool:
+        if key in _UNAPPLIED:
+            return value == _UNAPPLIED[key] or (not value and not key.endswith("_id"))  # 0 is a token id
+        return key in _OFF_AT_ZERO and type(value) in (int, float) and value <= 0
+
+    return Config({key: value for key, value in saved.values.items() if not is_off(key, value)}, saved.source)
+
+
+def _template_variables(variables: Any) -> dict[str, Any]:
+    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+        raise InputTypeError(f"template_variables must be a dict whose keys are names, got {variables!r:.60}")
+    for name in (*_NOT_VARIABLES, "messages"):
+        if variables.get(name):
+            raise InputError(f"template_variables holds {name!r}, which WarpNet does not apply; leave it out")
+    for name in ("tools", "documents"):
+        items = variables.get(name) or []
+        if not isinstance(items, list | tuple) or any(map(callable, items)):
+            raise InputTypeError(f"{name} must be a list of dicts, such as JSON schemas, got {items!r:.60}")
+    return dict(variables)
+
+
 def _number(name: str, value: Any) -> Any:
-    kind, least, most, words = _NUMBERS[name]
+    kind, least, most, expected = _NUMBERS[name]
     if isinstance(value, bool) or not isinstance(value, numbers.Integral if kind is int else numbers.Real):
-        raise InputTypeError(f"{name} must be {words}, got {value!r:.60}")
+        raise InputTypeError(f"{name} must be {expected}, got {value!r:.60}")
     number: Any = int(value) if isinstance(value, numbers.Integral) else float(value)
     if not least <= number <= most:
-        raise InputError(f"{name} must be {words}, got {value}")
+        raise InputError(f"{name} must be {expected}, got {value}")
     return kind(number)
 
 

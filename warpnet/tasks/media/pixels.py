@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +12,30 @@ from typing import Any
 import numpy as np
 
 from warpnet.checkpoint import Checkpoint, Config
+from warpnet.checkpoint.keys import KeyTable, warn_of_custom_code
 from warpnet.core.dtypes import Array
 from warpnet.errors import InputError, InputTypeError, MissingFileError, UnsupportedError, WarpNetError
 from warpnet.tasks.faults import blame
 from warpnet.tasks.layout import optional_config
 
-_BILINEAR = 2
+# preprocessor_config.json, or `image_processor` in processor_config.json
+IMAGE_KEYS = KeyTable(
+    applied=(
+        *("image_processor_type", "feature_extractor_type", "auto_map", "do_resize", "size", "default_to_square"),
+        *("resample", "do_center_crop", "crop_size", "do_rescale", "rescale_factor", "do_normalize", "image_mean"),
+        "image_std",
+    ),
+    harmless=(
+        *("processor_class", "do_convert_rgb", "data_format", "input_data_format", "device", "return_tensors"),
+        *("disable_grouping", "image_seq_length", "do_pad"),  # images of one size need no padding
+    ),
+    refused={"pad_size": "images are resized and cropped, but not padded"},
+)
+_BILINEAR, _BICUBIC = 2, 3
+_CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
+    "ViT": {"resample": _BILINEAR},
+    "DeiT": {"resample": _BICUBIC, "size": 256, "do_center_crop": True},
+}
 _CHANNELS = (1, 3, 4)
 _ENCODED = (bytes, bytearray, memoryview)
 
@@ -43,12 +62,17 @@ class Processor:
         if not config.values:
             config = optional_config(checkpoint, "preprocessor_config.json")
         key = "image_processor_type" if "image_processor_type" in config else "feature_extractor_type"
-        if not config.text(key, "ViT").startswith(("ViT", "DeiT")):
-            raise config.unsupported(key, "it prepares images as ViTImageProcessor does")
+        family = re.sub(r"(ImageProcessor(Fast|Pil)?|FeatureExtractor)$", "", config.text(key, "ViT"))
+        if family not in _CLASS_DEFAULTS:
+            raise config.unsupported(key, "it prepares images as ViTImageProcessor and DeiTImageProcessor do")
+        IMAGE_KEYS.check(config)
+        warn_of_custom_code(config)
+        stated = {name: value for name, value in config.values.items() if value is not None}
+        config = Config(_CLASS_DEFAULTS[family] | stated, config.source)
         if channels not in (1, 3):
             raise checkpoint.config.unsupported("num_channels", "images must be grey or RGB")
         resize = _size(config, "size", size) if config.flag("do_resize", True) else None
-        crops = config.flag("do_center_crop", config.text(key, "").startswith("DeiT"))
+        crops = config.flag("do_center_crop", False)
         if (_size(config, "crop_size", size) if crops else resize or size) != size:
             raise config.invalid("crop_size" if crops else "size", f"the model's height and width, {size}")
         factor = config.number("rescale_factor", 1 / 255) if config.flag("do_rescale", True) else 1.0
@@ -57,7 +81,7 @@ class Processor:
             mean, std = _per_channel(config, "image_mean", channels), _per_channel(config, "image_std", channels)
         if not std.all():
             raise config.invalid("image_std", "other than zero")
-        resample = config.integer("resample", _BILINEAR, minimum=0, maximum=5)
+        resample = config.integer("resample", minimum=0, maximum=5)
         scale, offset = (factor / std).astype(np.float32), (-mean / std).astype(np.float32)
         return cls((*size, channels), resize, resample, crops, scale, offset)
 
@@ -171,7 +195,8 @@ def _size(config: Config, key: str, default: Size) -> Size | int:
     if isinstance(value, list):
         value = dict(zip(("height", "width"), value, strict=False))
     if not isinstance(value, dict):
-        return config.integer(key), config.integer(key)
+        square = key == "crop_size" or config.flag("default_to_square", True)
+        return (config.integer(key), config.integer(key)) if square else config.integer(key)
     sizes = Config(value, config.source, f"{key}.")
     if "longest_edge" in sizes:
         raise sizes.unsupported("longest_edge", "give a height and a width, or a shortest_edge")

@@ -1,121 +1,156 @@
-"""Chat messages to a prompt, by the checkpoint's Jinja template. The template is untrusted, and runs in a sandbox."""
+"""Chat messages to a prompt, by the checkpoint's Jinja template, as transformers' `apply_chat_template` does it."""
 
-import json
-import time
 from collections.abc import Mapping, Sequence
-from functools import cache, lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
 from warpnet.checkpoint import Checkpoint, Config
+from warpnet.checkpoint.keys import warn
+from warpnet.checkpoint.manifest import TEMPLATE_FILES
 from warpnet.errors import CheckpointError, InputError, InputTypeError, UnsupportedError
 from warpnet.tasks.faults import blame
 from warpnet.tasks.layout import optional_config
 
-_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+Message = dict[str, Any]
+
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # clients and templates differ on the name
+_END_MARK = "WarpNetEndOfMessage "  # ends in a space, which shows whether the template trims a message
 
 
 class ChatTemplate:
     """A folder's templates, which may be none. One is compiled when it is first used."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        settings = optional_config(checkpoint, "tokenizer_config.json")
-        self.special_tokens = _special_tokens(optional_config(checkpoint, "special_tokens_map.json"))
-        self.special_tokens |= _special_tokens(settings)
-        if (text := checkpoint.read_text("chat_template.jinja")) is not None:
-            self._source, self._texts = str(checkpoint.path("chat_template.jinja")), {"default": text}
-            if not text.strip():
-                raise CheckpointError(f"{self._source} is empty; download or save it again")
-        else:
-            self._source, self._texts = settings.source, _inline_templates(settings)
-        self.exists = "default" in self._texts
+    def __init__(self, checkpoint: Checkpoint, special_tokens: Mapping[str, str]) -> None:
         self._folder = checkpoint.folder
+        self._special_tokens = special_tokens
+        self._templates = _template_files(checkpoint) or _inline_templates(checkpoint)
+        """Each one's text and file, by name."""
+        self.exists = bool(self._templates.keys() & TEMPLATE_FILES.values())
 
-    def render(self, messages: Sequence[Any], variables: Mapping[str, Any], index: int) -> str:
-        """The prompt that asks for the assistant's next message. Errors are about input `index`."""
-        if not self.exists:
+    def text(self, name: str = "default") -> str:
+        """The source of a template."""
+        if name not in self._templates:
+            kind = "default chat template" if self._templates else "chat template"
             raise UnsupportedError(
-                f"{self._folder} has no chat template, in chat_template.jinja or tokenizer_config.json, so it cannot "
+                f"{self._folder} has no {kind}, in chat_template.jinja or tokenizer_config.json, so it cannot "
                 "take messages; pass the prompt as a text, or load an instruction-tuned model"
             )
+        return self._templates[name][0]
+
+    def render(
+        self, messages: Sequence[Any], variables: Mapping[str, Any], index: int, *, continue_final_message: bool = False
+    ) -> str:
+        """The prompt that asks for the assistant's next message, or that ends within the last one.
+
+        Errors are about input `index`.
+        """
+        name = "tool_use" if variables.get("tools") is not None and "tool_use" in self._templates else "default"
+        source = self.text(name)
+        chat = [_normalized(message, place, index) for place, message in enumerate(messages)]
+        given = {key for key in ("tools", "documents") if variables.get(key)}
+        given |= {"tool_calls" for message in chat if message.get("tool_calls")}
+        for key in sorted(given):
+            if key not in source:
+                warn(
+                    f"the chat template in {self._templates[name][1]} never uses {key}, so the model does not see them"
+                )
+        variables = {"add_generation_prompt": not continue_final_message, **variables}
+        if not continue_final_message:
+            return self._render_calls(name, chat, variables, index)
+
+        if "content" not in chat[-1]:
+            raise blame(InputError, index, "ends in a message without content, so continue_final_message cannot apply")
+        content = chat[-1]["content"]
+        chat[-1]["content"] += _END_MARK
+        prompt, mark, rest = self._render_calls(name, chat, variables, index).rpartition(_END_MARK.rstrip())
+        if not mark or content.strip() not in prompt:
+            reason = "ends in a message that the chat template changes or drops, so continue_final_message cannot apply"
+            raise blame(InputError, index, reason)
+        return prompt if rest.startswith(" ") else prompt.rstrip()
+
+    def run(self, messages: list[Message], variables: Mapping[str, Any], index: int, name: str = "default") -> str:
+        """A template's text for messages that need no checking."""
         from jinja2.exceptions import SecurityError, TemplateSyntaxError
 
-        name = "tool_use" if variables.get("tools") and "tool_use" in self._texts else "default"
-        usual = {**self.special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
-        plain = [_plain(message, place, index) for place, message in enumerate(messages)]
+        from warpnet.tasks.text import sandbox
+
+        source, file = self.text(name), self._templates[name][1]
+        usual = {**self._special_tokens, "tools": None, "documents": None, "add_generation_prompt": False}
         try:
-            prompt: str = _compile(self._texts[name]).render({**usual, **variables, "messages": plain})
+            return sandbox.render(source, {**usual, **variables, "messages": messages})
         except (TemplateSyntaxError, SecurityError, RecursionError) as error:
-            message = f"the chat template in {self._source} cannot be run ({error}); repair it or download it again"
+            message = f"the chat template in {file} cannot be run ({error}); repair it or download it again"
             raise CheckpointError(message) from error
         except Exception as error:
-            raise blame(InputError, index, f"is refused by the chat template in {self._source}: {error}") from error
-        return prompt
+            raise blame(InputError, index, f"is refused by the chat template in {file}: {error}") from error
+
+    def _render_calls(self, name: str, chat: list[Message], variables: Mapping[str, Any], index: int) -> str:
+        """Templates disagree on a tool call's missing content: some test for no key, some for null, some need a text.
+
+        Each form is tried, transformers' first. Of those that render, the first that names the calls most often wins.
+        """
+        if all("content" in message for message in chat):
+            return self.run(chat, variables, index, name)
+        prompts, refusals = [], []
+        forms: list[Message] = [{}, {"content": ""}, {"content": None}]
+        for form in forms:
+            try:
+                filled = [message if "content" in message else message | form for message in chat]
+                prompts.append(self.run(filled, variables, index, name))
+            except InputError as error:
+                refusals.append(error)
+        if not prompts:
+            raise refusals[0]
+        called = {tool for message in chat for tool in _called_tools(message)}
+        return max(prompts, key=lambda prompt: sum(map(prompt.count, called)))
 
 
-def _special_tokens(settings: Config) -> dict[str, str]:
-    keys = [key for role in _ROLES if (key := f"{role}_token") in settings]
-    return {
-        key: settings.section(key).text("content") if isinstance(settings.values[key], dict) else settings.text(key)
-        for key in keys
-    }
+def _template_files(checkpoint: Checkpoint) -> dict[str, tuple[str, str]]:
+    templates = {}
+    for file, name in TEMPLATE_FILES.items():
+        if (text := checkpoint.read_text(file)) is not None:
+            if not text.strip():
+                raise CheckpointError(f"{checkpoint.path(file)} is empty; download or save it again")
+            templates[name] = text, str(checkpoint.path(file))
+    return templates
 
 
-def _inline_templates(settings: Config) -> dict[str, str]:
-    listed = settings.values.get("chat_template")
-    if isinstance(listed, list):
-        entries = [Config(entry, f"a chat template in {settings.source}") for entry in listed]
-        return {entry.text("name"): entry.text("template") for entry in entries}
-    return {} if listed is None else {"default": settings.text("chat_template")}
+def _inline_templates(checkpoint: Checkpoint) -> dict[str, tuple[str, str]]:
+    settings = optional_config(checkpoint, "tokenizer_config.json")
+    stored = settings.values.get("chat_template")
+    if isinstance(stored, list):
+        entries = [Config(entry, f"a chat template in {settings.source}") for entry in stored]
+        texts = {entry.text("name"): entry.text("template") for entry in entries}
+    elif isinstance(stored, dict):
+        texts = {name: settings.section("chat_template").text(name) for name in stored}
+    else:
+        texts = {} if stored is None else {"default": settings.text("chat_template")}
+    return {name: (text, settings.source) for name, text in texts.items()}
 
 
-def _plain(message: Any, place: int, index: int) -> dict[str, Any]:
-    """A copy of the message whose content is one text, since a template would print anything else as Python does."""
+def _normalized(message: Any, place: int, index: int) -> Message:
+    """A copy without null fields. Its content is one text, since a template would print a list as Python does."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         reason = f"has {message!r:.60} as message {place}, which must be a dict with a 'role' and a 'content'"
         raise blame(InputTypeError, index, reason)
-    content = message.get("content")
+    fields = {key: value for key, value in message.items() if value is not None}
+    if reasoning := [fields[key] for key in _REASONING_FIELDS if key in fields]:
+        fields = {"thinking": reasoning[0], **fields, "reasoning_content": reasoning[0]}
+    content = fields.get("content")
     if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
-        content = "".join(part["text"] for part in content)
-    elif content is None and message.get("tool_calls"):
-        content = ""
-    if not isinstance(content, str):
+        fields["content"] = "".join(part["text"] for part in content)
+    elif not isinstance(content, str) and not (content is None and (reasoning or fields.get("tool_calls"))):
         reason = f"has {content!r:.60} as the content of message {place}, which must be a text or a list of text parts"
         raise blame(InputTypeError, index, reason)
-    return {**message, "content": content}
+    return fields
 
 
 def _is_text_part(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
-@lru_cache(maxsize=16)
-def _compile(text: str) -> Any:
-    return _environment().from_string(text)
-
-
-@cache
-def _environment() -> Any:
-    """Jinja as transformers sets it up, since templates are written against that."""
-    from jinja2 import ext, nodes, parser, sandbox
-
-    class GenerationTag(ext.Extension):
-        """Marks an assistant's words for training. Here it only shows its body."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: parser.Parser) -> nodes.Node:
-            next(parser.stream)
-            return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-    def refuse(message: str) -> NoReturn:
-        raise ValueError(message)
-
-    def to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
-
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, ext.LoopControlExtension]
-    )
-    environment.filters["tojson"] = to_json
-    environment.globals |= {"raise_exception": refuse, "strftime_now": lambda pattern: time.strftime(pattern)}
-    return environment
+def _called_tools(message: Message) -> list[str]:
+    calls = message.get("tool_calls")
+    if not isinstance(calls, list | tuple):
+        return []
+    functions = [call.get("function", call) for call in calls if isinstance(call, Mapping)]
+    return [str(function["name"]) for function in functions if isinstance(function, Mapping) and "name" in function]

@@ -1,75 +1,100 @@
 """New tokens to text, a token at a time, without splitting a character or passing a stop string."""
 
+import codecs
 import re
 from collections.abc import Sequence
 
 from warpnet.errors import UnsupportedError
 from warpnet.tasks.text.tokenizer import Tokenizer
 
-_UNFINISHED = "\ufffd"  # what the library makes of the first bytes of a character
+_REPLACEMENT = "\ufffd"  # what the library makes of bytes that are not a whole character
 _PROBE = "a 1 the"
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # how SentencePiece spells a byte
+_ESCAPED_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), _REPLACEMENT)
+
+# Byte-level BPE spells a printable Latin-1 byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = sorted(set(range(0x100)) - set(_PRINTABLE))
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + n): byte for n, byte in enumerate(_UNPRINTABLE)}
 
 
 class Detokenizer:
-    """How one tokenizer's tokens read, at the start of a text or within one.
+    """How one tokenizer's tokens read, at the start of a text or `within` one.
 
-    SentencePiece drops the space before a text's first word. To keep it, tokens are decoded after an anchor.
+    SentencePiece drops the space before a text's first word. To keep it, tokens are decoded after an ordinary token,
+    whose text is then removed.
     """
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        self._decode = decode = tokenizer.decode
-        plain = (token for token in range(vocab_size) if (text := decode([token])).isascii() and text.isalnum())
-        self._anchor = [token] if (token := next(plain, None)) is not None else []
-        self._anchor_size = len(decode(self._anchor))
-        self.pieces: dict[int, str] = {}
-        """The tokens met so far that are whole characters, as they read within a text."""
-        ids, writer = tokenizer.ids(_PROBE, special_tokens=False), IncrementalDetokenizer(self, within=False)
-        if "".join(map(writer.add, ids)) + writer.finish() != decode(ids):
+        self._tokenizer = tokenizer
+        decode = tokenizer.decode
+        ordinary = (token for token in range(vocab_size) if (text := decode([token])).isascii() and text.isalnum())
+        self._prefix = [token] if (token := next(ordinary, None)) is not None else []
+        self._prefix_size = len(decode(self._prefix))
+        self._bytes: dict[tuple[int, bool], bytes] = {}
+        self.has_byte_tokens = tokenizer.token_id("<0x80>") is not None
+        ids = tokenizer.ids(_PROBE, special_tokens=False)
+        if self._token_by_token(ids, within=False) != decode(ids):
             raise UnsupportedError(
                 "the decoder in tokenizer.json spells a token differently after different tokens, which WarpNet does "
                 "not support; remove the tokenizer's files, and work on token ids"
             )
 
     def decode(self, ids: list[int], within: bool) -> str:
-        """The text of `ids`."""
-        return self._decode(self._anchor + ids)[self._anchor_size :] if within else self._decode(ids)
+        """The library's text for `ids`."""
+        if within:
+            return self._tokenizer.decode(self._prefix + ids)[self._prefix_size :]
+        return self._tokenizer.decode(ids)
 
     def text(self, ids: list[int], within: bool) -> str:
-        """What a `IncrementalDetokenizer` would make of `ids`."""
+        """The text that an `IncrementalDetokenizer` would give for `ids`."""
         text = self.decode(ids, within)
-        if _UNFINISHED not in text:
-            return text
-        # SentencePiece would spoil every character in a run of bytes for one bad byte.
-        writer = IncrementalDetokenizer(self, within)
-        return "".join(map(writer.add, ids)) + writer.finish()
+        # For one bad byte, the library replaces every character in a run of SentencePiece's byte tokens.
+        return self._token_by_token(ids, within) if _REPLACEMENT in text else text
+
+    def token_bytes(self, token: int, within: bool) -> bytes:
+        """A token's text in UTF-8, which may begin or end inside a character. A special token has none."""
+        if (found := self._bytes.get((token, within))) is None:
+            text = self.decode([token], within)
+            found = text.encode()
+            if _REPLACEMENT in text:
+                spelling = self._tokenizer.token(token) or ""
+                if byte := _BYTE_TOKEN.fullmatch(spelling):
+                    found = bytes.fromhex(byte[1])
+                elif set(spelling) <= _BYTE_OF.keys():
+                    found = bytes(_BYTE_OF[character] for character in spelling)
+            self._bytes[token, within] = found
+        return found
+
+    def _token_by_token(self, ids: list[int], within: bool) -> str:
+        incremental = IncrementalDetokenizer(self, within)
+        return "".join(map(incremental.add, ids)) + incremental.finish()
 
 
 class IncrementalDetokenizer:
     """One reply's tokens to pieces of text. `within` says that the reply continues a text."""
 
     def __init__(self, detokenizer: Detokenizer, within: bool) -> None:
-        self._detokenizer, self._pieces, self._within = detokenizer, detokenizer.pieces, within
-        self._held: list[int] = []
+        self._token_bytes = detokenizer.token_bytes
+        self._within = within
+        # As in the library, each bad byte token becomes one U+FFFD, and byte-level BPE gives one for a cut character.
+        self._errors = "surrogateescape" if detokenizer.has_byte_tokens else "replace"
+        self._pending = b""  # the start of a character
 
     def add(self, token: int) -> str:
         """The text that `token` completes, which may be none."""
-        if self._within and not self._held and (piece := self._pieces.get(token)) is not None:
-            return piece
-        held = self._held
-        held.append(token)
-        piece = self._detokenizer.decode(held, self._within)
-        if piece.endswith(_UNFINISHED):
-            return ""
-        if not self._within:
-            self._within = bool(self._detokenizer.decode(held, True))  # a special token does not start the text
-        elif len(held) == 1:
-            self._pieces[token] = piece
-        held.clear()
-        return piece
+        data = self._pending + self._token_bytes(token, self._within)
+        self._within = self._within or bool(self._token_bytes(token, True))  # a special token does not start the text
+        return self._decode(data, final=False)
 
     def finish(self) -> str:
-        """The tokens still held, with U+FFFD for a character that was never completed."""
-        return self._detokenizer.decode(self._held, self._within) if self._held else ""
+        """U+FFFD for a character that was never completed, or else nothing."""
+        return self._decode(self._pending, final=True)
+
+    def _decode(self, data: bytes, final: bool) -> str:
+        text, used = codecs.utf_8_decode(data, self._errors, final)
+        self._pending = data[used:]
+        return text if text.isascii() else text.translate(_ESCAPED_BYTES)
 
 
 class StopFilter:

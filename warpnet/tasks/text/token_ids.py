@@ -10,7 +10,7 @@ import numpy as np
 
 from warpnet.core.dtypes import Array
 from warpnet.errors import InputError, InputTypeError
-from warpnet.tasks.faults import blame
+from warpnet.tasks.faults import blame, context_length_error
 
 
 def read_ids(sequences: Sequence[Any] | Array, vocab_size: int, max_length: int) -> tuple[Array, list[int]]:
@@ -23,14 +23,14 @@ def read_ids(sequences: Sequence[Any] | Array, vocab_size: int, max_length: int)
         raise blame(InputError, lengths.index(0), "has no token ids; leave out empty sequences")
     if (longest := max(lengths)) > max_length:
         reason = f"has {longest} token ids but the limit is {max_length}; shorten it, since only texts are cut"
-        raise blame(InputError, lengths.index(longest), reason)
+        raise context_length_error(lengths.index(longest), reason)
     if not in_range(ids, vocab_size):
-        sequence, reason = find_stray(ids, lengths, vocab_size)
+        sequence, reason = find_out_of_range(ids, lengths, vocab_size)
         raise blame(InputError, sequence, f"{reason}; use this model's tokenizer")
     return ids, lengths
 
 
-class Marks(NamedTuple):
+class BoundaryIds(NamedTuple):
     """The ids that a tokenizer puts before a text and after it, and pads with."""
 
     opening: int
@@ -38,15 +38,15 @@ class Marks(NamedTuple):
     padding: int
 
 
-def refuse_padding(ids: Array, lengths: list[int], marks: Marks) -> None:
+def refuse_padding(ids: Array, lengths: list[int], boundary: BoundaryIds) -> None:
     """Refuse a tokenizer's padded output. It comes without its mask, so the padding would change the result."""
-    if len(lengths) == 1 and ids.item(-1) != marks.padding:
+    if len(lengths) == 1 and ids.item(-1) != boundary.padding:
         return
     ends = np.fromiter(accumulate(lengths), np.intp, len(lengths))
-    for index in (ids[ends - 1] == marks.padding).nonzero()[0].tolist():
+    for index in (ids[ends - 1] == boundary.padding).nonzero()[0].tolist():
         row = ids[ends[index] - lengths[index] : ends[index]]
-        if row[0] == marks.opening and row[row != marks.padding][-1] == marks.closing:
-            reason = f"ends in padding (id {marks.padding}), which would be attended to; tokenise without padding"
+        if row[0] == boundary.opening and row[row != boundary.padding][-1] == boundary.closing:
+            reason = f"ends in padding (id {boundary.padding}), which would be attended to; tokenise without padding"
             raise blame(InputError, index, reason)
 
 
@@ -56,8 +56,8 @@ def in_range(ids: Array, count: int) -> bool:
     return bool(ids[ids.argmax()] < count and (ids.dtype.kind == "u" or ids[ids.argmin()] >= 0))
 
 
-def find_stray(ids: Array, lengths: list[int], count: int) -> tuple[int, str]:
-    """The first sequence that has an id out of range, and words for it."""
+def find_out_of_range(ids: Array, lengths: list[int], count: int) -> tuple[int, str]:
+    """The first sequence that has an id out of range, and the reason for its error."""
     place, starts = int(((ids < 0) | (ids >= count)).argmax()), [0, *accumulate(lengths)]
     sequence = bisect_right(starts, place) - 1
     position = place - starts[sequence]

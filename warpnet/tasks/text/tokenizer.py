@@ -1,45 +1,107 @@
 """Text to token ids, the same on tokenizers 0.2x and 1.x.
 
-The library neither pads nor truncates here. Its settings never change after loading, so threads share one tokenizer;
-and cutting afterwards tells which inputs were too long, and spares 0.2x from building every overflowing piece.
+The library neither pads, truncates nor joins pairs here. Its settings never change after loading, so threads share one
+tokenizer. Cutting afterwards tells which inputs were too long, and joining afterwards tokenises a query only once.
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
 from warpnet.core.dtypes import Array
-from warpnet.errors import CheckpointError, InputError
+from warpnet.errors import CheckpointError, InputError, UnsupportedError
 from warpnet.tasks.faults import blame
+from warpnet.tasks.text.long_texts import LongTexts, count_tokens
 
 Text = str | tuple[str, str]
 
-_PROBE = "a 1 the"  # any text that gives at least one ordinary token
+_PROBE = "a 1 the"  # a text that gives at least one ordinary token
 _LONG = 2000  # characters; 0.2x holds the GIL while it encodes one text, but not a list
 
 
-class Encoding(Protocol):
-    """One input's tokens. The library builds a new list each time that either is read."""
+class TokenizerOptions(NamedTuple):
+    """What transformers keeps beside a `tokenizers.Tokenizer`."""
+
+    special_tokens: Mapping[str, str] = {}
+    """By name, such as `eos_token`."""
+    cut_left: bool = False
+    gives_token_types: bool = False
+    cleans_up_spaces: bool = False
+
+
+class Tokens(Protocol):
+    """One text's tokens. The library builds a new list each time that `ids` is read."""
 
     @property
     def ids(self) -> list[int]: ...
 
-    @property
-    def type_ids(self) -> list[int]: ...
-
     def __len__(self) -> int: ...
 
 
+class Encoding(Tokens, Protocol):
+    """One input's tokens, with the special ones."""
+
+    @property
+    def type_ids(self) -> list[int]: ...
+
+
 @dataclass(frozen=True)
-class _Cut:
+class TokenList:
+    """An `Encoding` of one text, from a list of ids."""
+
     ids: list[int]
-    type_ids: list[int]
+
+    @property
+    def type_ids(self) -> list[int]:
+        return [0] * len(self.ids)
 
     def __len__(self) -> int:
         return len(self.ids)
+
+
+class _Template(NamedTuple):
+    """What the post-processor makes of one text or of a pair."""
+
+    special_ids: list[list[int]]
+    """The special tokens before each text, and after the last."""
+    special_types: list[list[int]]
+    text_types: list[int]
+    size: int
+    """The number of special tokens."""
+
+
+class _Joined:
+    """An `Encoding` of texts within a template, each cut to its `sizes`. Its lists are built only when read."""
+
+    __slots__ = ("_cut_left", "_sizes", "_template", "_texts")
+
+    def __init__(self, template: _Template, texts: Sequence[Tokens], sizes: list[int], cut_left: bool) -> None:
+        self._template = template
+        self._texts = texts
+        self._sizes = sizes
+        self._cut_left = cut_left
+
+    @property
+    def ids(self) -> list[int]:
+        ids: list[int] = []
+        for special, text, size in zip(self._template.special_ids, self._texts, self._sizes, strict=False):
+            ids += special
+            ids += text.ids[len(text) - size :] if self._cut_left else text.ids[:size]
+        return ids + self._template.special_ids[-1]
+
+    @property
+    def type_ids(self) -> list[int]:
+        template, types = self._template, []
+        for special, kind, size in zip(template.special_types, template.text_types, self._sizes, strict=False):
+            types += special + [kind] * size
+        return types + template.special_types[-1]
+
+    def __len__(self) -> int:
+        return self._template.size + sum(self._sizes)
 
 
 class Encoded(NamedTuple):
@@ -53,58 +115,82 @@ class Encoded(NamedTuple):
 class Tokenizer:
     """Wraps a `tokenizers.Tokenizer`, which it takes over. Errors name `file` as its origin."""
 
-    def __init__(self, source: Any, file: str = "tokenizer.json", *, cut_left: bool = False) -> None:
+    def __init__(self, source: Any, file: str = "tokenizer.json", options: TokenizerOptions | None = None) -> None:
         if hasattr(source, "compile"):
             source.padding = source.truncation = None
             source = source.compile()
         else:
             source.no_padding()
             source.no_truncation()
-        self._source, self._file = source, file
-        # 0.2x is faster without offsets, but then loses token types unless the post-processor sets them.
-        fast, pair = getattr(source, "encode_batch_fast", source.encode_batch), [(_PROBE, _PROBE)]
-        keeps_types = fast(pair)[0].type_ids == source.encode_batch(pair)[0].type_ids
-        self._encode_many = fast if keeps_types else source.encode_batch
-        self._cut_left = cut_left
-        self._single = self._special_runs("", [_PROBE])
-        self._pair = self._special_runs(("", ""), [(_PROBE, ""), ("", _PROBE)])
-        self.most_special_tokens = max(sum(self._single), sum(self._pair))
+        self._source = source
+        self._file = file
+        self._encode_many = getattr(source, "encode_batch_fast", source.encode_batch)  # 0.2x's, without offsets
+        self.options = options or TokenizerOptions()
+        self._single = self._probe_template(1)
+        self._pair = self._probe_template(2)
+        self.most_special_tokens = max(self._single.size, self._pair.size)
+        self.marks_single_texts = any(self._single.text_types) or any(map(any, self._single.special_types))
+        """Whether a text alone has a token type other than 0."""
 
-    def encode(self, texts: Sequence[Text], max_length: int, first_index: int = 0) -> Encoded:
+    @cached_property
+    def vocab_size(self) -> int:
+        """The number of tokens, with the added ones."""
+        return int(self._source.get_vocab_size())
+
+    def long_texts(self, max_length: int) -> LongTexts:
+        """For `encode`. One call's chunks share it, so that they share the work on a long query."""
+        return LongTexts(self._plain_ids, max_length, self.options.cut_left)
+
+    def encode(
+        self, texts: Sequence[Text], max_length: int, first_index: int = 0, long_texts: LongTexts | None = None
+    ) -> Encoded:
         """The tokens of texts or pairs, with special tokens. Errors count inputs from `first_index`."""
         try:
-            alone = len(texts) == 1 and isinstance(texts[0], str) and len(texts[0]) < _LONG
-            rows = [self._source.encode(texts[0])] if alone else self._encode_many(texts)
+            encoded = self._encode(texts, max_length, long_texts)
         except BaseException as error:
-            self._refuse(error, texts, first_index)
-        lengths = list(map(len, rows))
-        if 0 in lengths:
-            raise blame(InputError, first_index + lengths.index(0), "has no tokens; leave out empty texts")
-        if max(lengths) <= max_length:
-            return Encoded(rows, lengths, 0)
-        too_long = [index for index, length in enumerate(lengths) if length > max_length]
-        sizes = self._first_sizes([texts[index] for index in too_long])
-        for index in too_long:
-            text = texts[index]
-            rows[index] = self._cut(rows[index], None if isinstance(text, str) else sizes[text[0]], max_length)
-            lengths[index] = max_length
-        return Encoded(rows, lengths, len(too_long))
+            self._refuse(error, texts, first_index, lambda text: self._encode([text], max_length, long_texts))
+        if 0 in encoded.lengths:
+            index = first_index + encoded.lengths.index(0)
+            raise blame(InputError, index, "has no tokens; leave out empty texts")
+        return encoded
 
     def ids(self, text: str, *, special_tokens: bool, index: int = 0) -> list[int]:
         """All the tokens of input `index`, with those that the post-processor adds if `special_tokens`."""
-        try:
-            if len(text) < _LONG:
-                ids: list[int] = self._source.encode(text, add_special_tokens=special_tokens).ids
-            else:
-                ids = self._encode_many([text], add_special_tokens=special_tokens)[0].ids
-        except BaseException as error:
-            self._refuse(error, [text], index)
-        return ids
+        return self.many_ids([text], special_tokens=special_tokens, first_index=index)[0]
 
-    def decode(self, ids: list[int]) -> str:
-        """The text of `ids`, without special tokens and those that the vocabulary lacks."""
+    def many_ids(self, texts: list[str], *, special_tokens: bool, first_index: int = 0) -> list[list[int]]:
+        """As `ids`, for each of several texts."""
         try:
-            text: str = self._source.decode(ids, skip_special_tokens=True)
+            return [row.ids for row in self._library_rows(texts, special_tokens)]
+        except BaseException as error:
+            self._refuse(error, texts, first_index, lambda text: self._encode_many([text]))
+
+    def kept_ids(self, texts: list[str], long_texts: LongTexts, first_index: int = 0) -> list[list[int]]:
+        """Each text's tokens without special ones: all of them, or more than `long_texts` keeps."""
+        try:
+            return [tokens.ids for tokens in self._tokens(texts, long_texts)]
+        except BaseException as error:
+            self._refuse(error, texts, first_index, lambda text: self._tokens([text], long_texts))
+
+    def query_excerpt(self, query: str, long_texts: LongTexts, index: int) -> str:
+        """A shorter text whose kept tokens are those of a long query."""
+        try:
+            return long_texts.query_excerpt(query).text
+        except BaseException as error:
+            self._refuse(error, [query], index, long_texts.query_excerpt)
+
+    def count(self, text: str, bound: int, *, special_tokens: bool, index: int = 0) -> int:
+        """The length of `ids`, or `bound` if that is less. Tokenising stops there."""
+        count = partial(count_tokens, self._plain_ids, bound=bound)
+        try:
+            return min(count(text) + (self._single.size if special_tokens else 0), bound)
+        except BaseException as error:
+            self._refuse(error, [text], index, count)
+
+    def decode(self, ids: list[int], *, special_tokens: bool = False) -> str:
+        """The text of `ids`, without those that the vocabulary lacks."""
+        try:
+            text: str = self._source.decode(ids, skip_special_tokens=not special_tokens)
         except BaseException as error:
             if not is_library_failure(error):
                 raise
@@ -116,42 +202,100 @@ class Tokenizer:
         index: int | None = self._source.token_to_id(token)
         return index
 
+    def token(self, index: int) -> str | None:
+        """A token as the vocabulary spells it, if it has that id."""
+        token: str | None = self._source.id_to_token(index)
+        return token
+
     def prompt_length(self, prompt: str, max_length: int) -> int:
         """How many leading tokens of a prompted text are special or the prompt's."""
-        return self.encode([prompt], max_length).lengths[0] - self._single[-1]
+        return self.encode([prompt], max_length).lengths[0] - len(self._single.special_ids[-1])
 
-    def _special_runs(self, empty: Text, probes: list[Text]) -> list[int]:
-        """The number of special tokens before each text of an input, and after the last."""
-        bare, *filled = (row.ids for row in self._encode_many([empty, *probes]))
-        places = [next((i for i, token in enumerate(bare) if token != ids[i]), len(bare)) for ids in filled]
-        return [stop - start for start, stop in zip([0, *places], [*places, len(bare)], strict=True)]
+    def _library_rows(self, texts: Sequence[Any], special_tokens: bool) -> list[Encoding]:
+        if len(texts) == 1 and len(texts[0]) < _LONG:
+            return [self._source.encode(texts[0], add_special_tokens=special_tokens)]
+        return self._encode_many(texts, add_special_tokens=special_tokens) if texts else []
 
-    def _first_sizes(self, texts: list[Text]) -> dict[str, int]:
-        """The token count of the first text of each pair."""
-        firsts = list({text[0] for text in texts if not isinstance(text, str)})
-        return dict(zip(firsts, map(len, self._encode_many(firsts, add_special_tokens=False)), strict=True))
+    def _plain_ids(self, texts: list[str]) -> list[list[int]]:
+        return [row.ids for row in self._library_rows(texts, special_tokens=False)]
 
-    def _cut(self, row: Encoding, first_size: int | None, max_length: int) -> _Cut:
-        specials = self._single if first_size is None else self._pair
-        total, room = len(row) - sum(specials), max_length - sum(specials)
-        sizes = [total] if first_size is None else [first_size, total - first_size]
-        kept = [room] if first_size is None else _longest_first(sizes[0], sizes[1], room)
-        ids, types, start = row.ids, row.type_ids, 0
-        for special, size, keep in zip(specials, sizes, kept, strict=False):
-            start += special
-            surplus = slice(start, start + size - keep) if self._cut_left else slice(start + keep, start + size)
-            del ids[surplus], types[surplus]
-            start += keep
-        return _Cut(ids, types)
+    def _encode(self, texts: Sequence[Text], max_length: int, long_texts: LongTexts | None) -> Encoded:
+        longest = long_texts.threshold if long_texts else _LONG
+        if set(map(type, texts)) != {str} or max(map(len, texts)) > longest:
+            return self._encode_in_parts(texts, max_length, long_texts or self.long_texts(max_length))
+        rows = self._library_rows(texts, special_tokens=True)
+        lengths = list(map(len, rows))
+        if max(lengths) <= max_length:
+            return Encoded(rows, lengths, 0)
+        too_long = [index for index, length in enumerate(lengths) if length > max_length]
+        template = self._single
+        for index in too_long:
+            text = TokenList(rows[index].ids[len(template.special_ids[0]) :][: lengths[index] - template.size])
+            rows[index] = _Joined(template, [text], [max_length - template.size], self.options.cut_left)
+            lengths[index] = max_length
+        return Encoded(rows, lengths, len(too_long))
 
-    def _refuse(self, failure: BaseException, texts: Sequence[Text], first_index: int) -> NoReturn:
-        """Blame the first of `texts` that fails alone, unless `failure` is not the library's."""
+    def _encode_in_parts(self, texts: Sequence[Text], max_length: int, long_texts: LongTexts) -> Encoded:
+        """Tokenise each distinct text alone, then cut and join."""
+        queries = {text[0] for text in texts if not isinstance(text, str)}
+        tokens: dict[str, Tokens] = {
+            query: TokenList(long_texts.query_excerpt(query).ids)
+            for query in queries
+            if len(query) > long_texts.threshold
+        }
+        others = list((queries | {text if isinstance(text, str) else text[1] for text in texts}) - tokens.keys())
+        tokens.update(zip(others, self._tokens(others, long_texts), strict=True))
+        rows: list[Encoding] = []
+        cut = 0
+        for text in texts:
+            template = self._single if isinstance(text, str) else self._pair
+            parts = [tokens[text]] if isinstance(text, str) else [tokens[text[0]], tokens[text[1]]]
+            sizes, room = list(map(len, parts)), max_length - template.size
+            if sum(sizes) > room:
+                cut += 1
+                sizes = [room] if isinstance(text, str) else _longest_first(text, sizes, room, long_texts)
+            rows.append(_Joined(template, parts, sizes, self.options.cut_left))
+        return Encoded(rows, list(map(len, rows)), cut)
+
+    def _tokens(self, texts: list[str], long_texts: LongTexts) -> list[Tokens]:
+        longest = long_texts.threshold
+        whole = iter(self._library_rows([text for text in texts if len(text) <= longest], special_tokens=False))
+        excerpts = iter(long_texts.excerpts([text for text in texts if len(text) > longest]))
+        return [next(whole) if len(text) <= longest else TokenList(next(excerpts).ids) for text in texts]
+
+    def _probe_template(self, count: int) -> _Template:
+        """Find the special tokens around `count` texts by seeing where a text's tokens appear among them."""
+
+        def encode(texts: list[str]) -> Any:
+            return self._source.encode_batch([texts[0] if count == 1 else tuple(texts)])[0]
+
+        empty = encode([""] * count)
+        ids, types = empty.ids, empty.type_ids
+        places, text_types = [], []
+        for filled in range(count):
+            for probe in (_PROBE, *filter(None, map(self.token, range(8)))):  # a small vocabulary may drop the first
+                row = encode([probe if text == filled else "" for text in range(count)])
+                if len(row) > len(ids):
+                    break
+            place = next((place for place, token in enumerate(ids) if token != row.ids[place]), len(ids))
+            places.append(place)
+            text_types.append(row.type_ids[place] if len(row) > place else 0)
+        if places != sorted(places):
+            raise UnsupportedError(f"{self._file} puts a pair's second text first, which WarpNet does not support")
+        spans = [slice(start, stop) for start, stop in zip([0, *places], [*places, len(ids)], strict=True)]
+        return _Template([ids[span] for span in spans], [types[span] for span in spans], text_types, len(ids))
+
+    def _refuse(
+        self, failure: BaseException, texts: Sequence[Text], first_index: int, attempt: Callable[[Any], object]
+    ) -> NoReturn:
+        """Raise an error about the first of `texts` on which `attempt` fails, unless `failure` is not the library's."""
         if not is_library_failure(failure):
             raise failure
         for index, text in enumerate(texts, first_index):
             try:
-                "".join(text).encode()
-                self._encode_many([text])
+                for part in [text] if isinstance(text, str) else text:
+                    part.encode()
+                attempt(text)
             except UnicodeEncodeError as error:
                 reason = f"holds the lone surrogate {error.object[error.start]!a}, which is not text; remove it"
                 raise blame(InputError, index, reason) from None
@@ -160,7 +304,8 @@ class Tokenizer:
                     raise
                 if isinstance(error, Exception):  # as for a word that the vocabulary cannot spell
                     raise blame(InputError, index, f"cannot be tokenised with {self._file}: {error}") from error
-                raise blame(CheckpointError, index, f"has no tokens: {self._damaged('encode it', error)}") from error
+                reason = f"has no tokens: {self._damaged('encode it', error)}"
+                raise blame(CheckpointError, index, reason) from error
         raise CheckpointError(self._damaged("encode the inputs", failure)) from failure
 
     def _damaged(self, task: str, error: BaseException) -> str:
@@ -174,10 +319,13 @@ def is_library_failure(error: BaseException) -> bool:
     )
 
 
-def _longest_first(first: int, second: int, room: int) -> list[int]:
+def _longest_first(pair: tuple[str, str], sizes: list[int], room: int, long_texts: LongTexts) -> list[int]:
     """Share `room` by shortening the longer text. An odd token goes to the longer one, or in a tie to the second."""
-    shorter = min(first, second, room // 2)
-    return [room - shorter, shorter] if first > second else [shorter, room - shorter]
+    first_is_longer = sizes[0] > sizes[1]
+    if room % 2 and min(sizes) > room and max(map(len, pair)) > long_texts.threshold:  # a size is only an excerpt's
+        first_is_longer = long_texts.has_more_tokens(*pair)
+    shorter = min(*sizes, room // 2)
+    return [room - shorter, shorter] if first_is_longer else [shorter, room - shorter]
 
 
 def join(rows: Sequence[Encoding], with_types: bool) -> tuple[Array, Array | None]:

@@ -1,67 +1,87 @@
-"""Finds a checkpoint's tokenizer: its tokenizer.json, or one described afresh from older vocabulary files."""
-
-import json
-from typing import Any
+"""Builds a checkpoint's tokenizer from its files, to give the ids that transformers' AutoTokenizer gives."""
 
 from warpnet.checkpoint import Checkpoint, Config
 from warpnet.checkpoint.files import MAX_JSON_BYTES, parse_json
-from warpnet.checkpoint.vocabularies import check_token_ids, check_word_count, read_merges, read_word_pieces
+from warpnet.checkpoint.keys import KeyTable, warn, warn_of_custom_code
+from warpnet.checkpoint.vocabularies import check_vocab_size
 from warpnet.errors import CheckpointError, MissingFileError, UnsupportedError, WarpNetError
-from warpnet.tasks.text.tokenizer import Tokenizer, is_library_failure
+from warpnet.tasks.text import tokenizer_json
+from warpnet.tasks.text.added_tokens import LIST_KEYS, AddedTokens
+from warpnet.tasks.text.tokenizer import Tokenizer, TokenizerOptions, is_library_failure
+from warpnet.tasks.text.tokenizer_classes import (
+    CLASSES,
+    GENERIC,
+    TokenizerClass,
+    class_name,
+    normalizer_overrides,
+    split_step,
+    steps,
+)
+from warpnet.tasks.text.tokenizer_json import Description
 
-_BERT_SPECIALS = {"cls": "[CLS]", "sep": "[SEP]", "unk": "[UNK]", "pad": "[PAD]", "mask": "[MASK]"}
-_ROBERTA_SPECIALS = {"cls": "<s>", "sep": "</s>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"}
-_WORDPIECE_SPECIALS = {
-    "bert": _BERT_SPECIALS,
-    "distilbert": _BERT_SPECIALS,
-    "electra": _BERT_SPECIALS,
-    "mpnet": _ROBERTA_SPECIALS | {"unk": "[UNK]"},
-}
-_BYTE_PAIR_SPECIALS = {"roberta": _ROBERTA_SPECIALS, "gpt2": dict.fromkeys(("unk", "bos", "eos"), "<|endoftext|>")}
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# tokenizer_config.json. Any key that ends in "_token" is applied too, as a special token.
+TOKENIZER_KEYS = KeyTable(
+    applied=(
+        *("tokenizer_class", "auto_map", "added_tokens_decoder", *LIST_KEYS, "chat_template", "model_input_names"),
+        *("model_max_length", "max_len", "truncation_side", "do_lower_case", "strip_accents", "tokenize_chinese_chars"),
+        *("add_prefix_space", "legacy", "fix_mistral_regex", "clean_up_tokenization_spaces"),
+        "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
+    ),
+    harmless=(
+        # Padding, which WarpNet does not do, and what a training run's last call left behind.
+        *("padding_side", "pad_to_multiple_of", "pad_token_type_id", "padding", "truncation", "truncation_strategy"),
+        *("max_length", "max_seq_length", "stride", "return_tensors", "return_token_type_ids", "add_special_tokens"),
+        # Where the tokenizer came from, and how it was loaded.
+        *("name_or_path", "tokenizer_file", "special_tokens_map_file", "full_tokenizer_file", "vocab_file"),
+        *("merges_file", "init_inputs", "backend", "is_local", "local_files_only", "files_loaded", "from_slow"),
+        *("use_fast", "trust_remote_code", "cache_dir", "revision", "verbose", "processor_class", "vocab_size"),
+        *("unsloth_version", "errors", "trim_offsets"),
+        # Options of the Python tokenizers, which transformers no longer runs for these classes.
+        *("do_basic_tokenize", "never_split", "sp_model_kwargs", "spaces_between_special_tokens", "keep_accents"),
+        *("use_default_system_prompt", "suffix_first"),
+        # For parsing replies, and for `sanitize_control_tokens`.
+        *("response_template", "response_schema", "chat_control_tokens"),
+    ),
+    refused={
+        "split_special_tokens": "special tokens in a text are always kept whole",
+        "sanitize_control_tokens": "special tokens in a message are always kept whole",
+        "fast_tokenizer_files": "rename the file that applies to tokenizer.json, and remove the key",
+    },
+)
+_MISTRAL_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _CONVERT = "write one with transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
 
 
 def load_tokenizer(checkpoint: Checkpoint, settings: Config, *, lowercase: bool) -> Tokenizer | None:
     """The tokenizer, if the files describe one that can be built. `settings` is tokenizer_config.json."""
-    family = settings.text("tokenizer_class", checkpoint.config.text("model_type"))
-    family = family.removesuffix("Fast").removesuffix("Tokenizer").lower()
-    name, text = "tokenizer.json", checkpoint.read_text("tokenizer.json")
-    if text is None:
-        if family in _WORDPIECE_SPECIALS and checkpoint.has(name := "vocab.txt"):
-            text = json.dumps(_wordpiece(checkpoint, settings, family))
-        elif family in _BYTE_PAIR_SPECIALS and checkpoint.has(name := "vocab.json") and checkpoint.has("merges.txt"):
-            text = json.dumps(_byte_pairs(checkpoint, settings, family))
-        else:
-            return None
-    elif family == "bertjapanese":
-        raise settings.unsupported("tokenizer_class", "it splits words in a way that tokenizer.json cannot describe")
-    if settings.flag("split_special_tokens", False):
-        raise settings.unsupported("split_special_tokens", "special tokens in a text are always kept whole")
-    if not text:
-        raise CheckpointError(f"{checkpoint.path(name)} is empty; download or save it again")
-    cut_left = settings.choice("truncation_side", ("left", "right"), "right") == "left"
-
-    import tokenizers
-
+    text = checkpoint.read_text("tokenizer.json")
+    kind = CLASSES.get(class_name(checkpoint.config, settings, has_tokenizer_json=text is not None))
+    file = "tokenizer.json" if text is not None else _vocabulary_file(checkpoint, kind or GENERIC)
+    if file is None:
+        return None
+    if kind is None:
+        raise (settings if "tokenizer_class" in settings else checkpoint.config).unsupported(
+            "tokenizer_class",
+            "its ids may differ from tokenizer.json's. If they do not, set it to 'PreTrainedTokenizerFast'",
+        )
+    others = {key: value for key, value in settings.values.items() if not key.endswith("_token")}
+    TOKENIZER_KEYS.check(Config(others, settings.source))
+    warn_of_custom_code(settings)
     try:
-        if family == "roberta" and "add_prefix_space" in settings:
-            text = _with_prefix_space(text, settings.flag("add_prefix_space"))
-        check_token_ids(text, checkpoint.path(name))
-        source = tokenizers.Tokenizer.from_str(text)
-        if family in _WORDPIECE_SPECIALS:
-            _override_normalizer(source, settings)
-        if lowercase:
-            steps = [tokenizers.normalizers.Lowercase(), source.normalizer]
-            source.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step is not None])
-        return Tokenizer(source, str(checkpoint.path(name)), cut_left=cut_left)
+        return _build(checkpoint, settings, kind, file, text, lowercase)
     except BaseException as error:
-        if isinstance(error, WarpNetError) or not is_library_failure(error):
+        if isinstance(error, WarpNetError | Warning) or not is_library_failure(error):
             raise
-        if len(text) <= MAX_JSON_BYTES:
-            parse_json(text, str(checkpoint.path(name)))  # which names the plainer causes better
+        if text is not None and len(text) <= MAX_JSON_BYTES:
+            parse_json(text, str(checkpoint.path(file)))  # raises a clearer error if the JSON itself is at fault
+        import tokenizers
+
         raise CheckpointError(
-            f"{checkpoint.path(name)} is not a tokenizer that tokenizers {tokenizers.__version__} can build "
+            f"{checkpoint.path(file)} is not a tokenizer that tokenizers {tokenizers.__version__} can build "
             f"({error!s:.200}); repair it or download it again"
         ) from error
 
@@ -80,110 +100,116 @@ def no_tokenizer(checkpoint: Checkpoint) -> WarpNetError:
     )
 
 
-def _override_normalizer(source: Any, settings: Config) -> None:
-    """For BERT's tokenizer, transformers lets tokenizer_config.json overrule tokenizer.json."""
-    from tokenizers.normalizers import BertNormalizer
-
-    if isinstance(old := source.normalizer, BertNormalizer):
-        source.normalizer = BertNormalizer(
-            clean_text=old.clean_text,
-            handle_chinese_chars=settings.flag("tokenize_chinese_chars", old.handle_chinese_chars),
-            strip_accents=settings.flag("strip_accents") if "strip_accents" in settings else old.strip_accents,
-            lowercase=settings.flag("do_lower_case", old.lowercase),
-        )
+def _vocabulary_file(checkpoint: Checkpoint, kind: TokenizerClass) -> str | None:
+    """The older file that can stand in for a tokenizer.json."""
+    if kind.vocabulary == "WordPiece" and checkpoint.has("vocab.txt"):
+        return "vocab.txt"
+    if kind.vocabulary == "byte-level BPE" and checkpoint.has("vocab.json") and checkpoint.has("merges.txt"):
+        return "vocab.json"
+    return None
 
 
-def _with_prefix_space(text: str, wanted: bool) -> str:
-    """For RoBERTa's tokenizer, transformers takes this setting from tokenizer_config.json, not tokenizer.json."""
-    description = json.loads(text)
-    step = description.get("pre_tokenizer") or {}
-    if step.get("type") != "ByteLevel" or step.get("add_prefix_space") == wanted:
-        return text
-    step["add_prefix_space"] = wanted
-    return json.dumps(description)
+def _build(
+    checkpoint: Checkpoint, settings: Config, kind: TokenizerClass, file: str, text: str | None, lowercase: bool
+) -> Tokenizer:
+    lines = 0
+    if text is not None:
+        stored = tokenizer_json.from_text(checkpoint, text)
+    elif file == "vocab.txt":
+        stored, lines = tokenizer_json.from_word_pieces(checkpoint)
+    else:
+        stored = tokenizer_json.from_merges(checkpoint)
+    if stored.vocabulary != kind.vocabulary:  # the folder names the wrong class, which would garble every text
+        stored = stored.updated(normalizer_overrides(kind, settings, stored.fields))
+        kind = GENERIC._replace(gives_token_types=kind.gives_token_types)
+    padding = stored.fields.get("padding") or {}
+    added = AddedTokens(checkpoint, settings, {"pad_token": padding.get("pad_token"), **kind.special_tokens})
+    special_tokens = {name: entry["content"] for name, entry in added.named.items()}
+    template = kind.template
+    if text is None:
+        _require_special_tokens(checkpoint, file, stored, added)
+        if kind.template in ("", "none"):  # beside a tokenizer.json, transformers ignores these two keys
+            ends = [end for end in ("bos", "eos") if settings.flag(f"add_{end}_token", False)]
+            template = " ".join(end for end in ends if f"{end}_token" in special_tokens)
+    if lines:
+        check_vocab_size(checkpoint, lines, added.listed)
+
+    description = stored.updated({"added_tokens": added.merged(stored.fields["added_tokens"], kind)})
+    description = _with_components(description, kind, checkpoint.config, settings, lowercase)
+    if kind.vocabulary == "WordPiece":
+        description = description.updated({"model": {"unk_token": special_tokens.get("unk_token", "[UNK]")}})
+    options = _options(settings, kind, stored, special_tokens)
+    roles = sorted(tokenizer_json.template_roles(template)) if template else []
+    for role in roles:
+        if role not in special_tokens:
+            raise settings.invalid(role, "a token, since this tokenizer puts it around each text")
+
+    def build(ids: list[int]) -> Tokenizer:
+        import tokenizers
+
+        tokens = {role: (special_tokens[role], index) for role, index in zip(roles, ids, strict=True)}
+        changes = {"post_processor": tokenizer_json.post_processor(template, tokens)} if template else {}
+        source = tokenizers.Tokenizer.from_str(description.updated(changes).to_json())
+        return Tokenizer(source, str(checkpoint.path(file)), options)
+
+    # Only a built tokenizer knows the ids for the template. Those that the files state save building it twice.
+    stated = {entry["content"]: entry["id"] for entry in stored.fields["added_tokens"]}
+    if text is None:
+        stated = stored.fields["model"]["vocab"]
+    expected = [stated.get(special_tokens[role], 0) for role in roles]
+    tokenizer = build(expected)
+    if (actual := [tokenizer.token_id(special_tokens[role]) or 0 for role in roles]) != expected:
+        tokenizer = build(actual)
+    _warn_of_moved_tokens(checkpoint, tokenizer, added)
+    return tokenizer
 
 
-def _wordpiece(checkpoint: Checkpoint, settings: Config, family: str) -> dict[str, Any]:
-    pieces = read_word_pieces(checkpoint)
-    vocab = {token: index for index, token in enumerate(pieces)}
-    specials, added = _added_tokens(checkpoint, settings, "vocab.txt", vocab, _WORDPIECE_SPECIALS[family])
-    check_word_count(checkpoint, len(pieces), [token["id"] for token in added])
-    flags = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": True}
-    model = {"unk_token": specials["unk"][0], "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
-    return {
-        "version": "1.0",
-        "added_tokens": added,
-        "normalizer": {"type": "BertNormalizer", **flags},
-        "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "post_processor": _post_processor(specials, like_roberta=family == "mpnet"),
-        "model": {"type": "WordPiece", **model, "vocab": vocab},
-    }
+def _with_components(
+    description: Description, kind: TokenizerClass, config: Config, settings: Config, lowercase: bool
+) -> Description:
+    if kind.components:
+        description = description.updated(kind.components(settings, description.fields))
+    words = steps(description.fields["pre_tokenizer"])
+    if settings.flag("fix_mistral_regex", False) and config.text("model_type") == "mistral" and len(words) > 1:
+        fixed = {"type": "Sequence", "pretokenizers": [split_step(_MISTRAL_WORDS), *words[1:]]}
+        description = description.updated({"pre_tokenizer": fixed})
+    normalizers = steps(description.fields["normalizer"])
+    if lowercase and {"type": "Lowercase"} not in normalizers:
+        lowered = {"type": "Sequence", "normalizers": [{"type": "Lowercase"}, *normalizers]}
+        description = description.updated({"normalizer": lowered})
+    return description
 
 
-def _byte_pairs(checkpoint: Checkpoint, settings: Config, family: str) -> dict[str, Any]:
-    vocab = Config.read(checkpoint.path("vocab.json")).values
-    specials, added = _added_tokens(checkpoint, settings, "vocab.json", vocab, _BYTE_PAIR_SPECIALS[family])
-    prefix_space = settings.flag("add_prefix_space", False)
-    merges = read_merges(checkpoint, vocab)
-    if family == "gpt2" and settings.flag("add_bos_token", False):
-        raise settings.unsupported("add_bos_token", f"the folder needs a tokenizer.json; {_CONVERT}")
-    byte_level = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": True}
-    return {
-        "version": "1.0",
-        "added_tokens": added,
-        "pre_tokenizer": byte_level,
-        "post_processor": _post_processor(specials, like_roberta=True) if family == "roberta" else None,
-        "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": vocab, "merges": merges},
-    }
+def _options(
+    settings: Config, kind: TokenizerClass, stored: Description, special_tokens: dict[str, str]
+) -> TokenizerOptions:
+    stored_side = (stored.fields.get("truncation") or {}).get("direction", "Right").lower()
+    gives_token_types = kind.gives_token_types
+    if "model_input_names" in settings:
+        gives_token_types = "token_type_ids" in settings.texts("model_input_names")
+    cleans_up = settings.flag("clean_up_tokenization_spaces", False)
+    if stored.vocabulary.endswith("BPE"):
+        cleans_up &= settings.flag("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", False)
+    cut_left = settings.choice("truncation_side", ("left", "right"), stored_side) == "left"
+    return TokenizerOptions(special_tokens, cut_left, gives_token_types, cleans_up)
 
 
-def _post_processor(specials: dict[str, tuple[str, int]], *, like_roberta: bool) -> dict[str, Any]:
-    marks = {"cls": specials["cls"], "sep": specials["sep"]}
-    if like_roberta:
-        return {"type": "RobertaProcessing", **marks, "trim_offsets": True, "add_prefix_space": False}
-    return {"type": "BertProcessing", **marks}
-
-
-def _added_tokens(
-    checkpoint: Checkpoint, settings: Config, file: str, vocab: dict[str, int], defaults: dict[str, str]
-) -> tuple[dict[str, tuple[str, int]], list[dict[str, Any]]]:
-    """The text and id of each special token by its role, and every token that is matched before the vocabulary."""
-    added: dict[str, dict[str, Any]] = {}
-
-    def add(token: Config, index: int, **usual: bool) -> None:
-        flags = {flag: token.flag(flag, usual.get(flag, False)) for flag in _TOKEN_FLAGS}
-        added.setdefault(token.text("content"), {"id": index, "content": token.text("content"), **flags})
-
-    def described(value: object, source: Config) -> Config:
-        return Config({"content": value} if isinstance(value, str) else value, source.source)
-
-    listed = settings.section("added_tokens_decoder")
-    for key in listed.values:
-        if not key.isdecimal():
-            raise settings.invalid("added_tokens_decoder", "an object whose keys are token ids")
-        add(listed.section(key), int(key))
-
-    older = checkpoint.read_config("special_tokens_map.json")
-    source = settings if listed.values or older is None else Config(settings.values | older.values, older.source)
-    extra = checkpoint.read_config("added_tokens.json") or Config({}, "added_tokens.json")
-    ids = vocab | {text: extra.integer(text, minimum=0) for text in extra.values}
-    ids |= {text: token["id"] for text, token in added.items()}
-    specials = {}
-    for role, default in defaults.items():
-        token = described(source.values.get(f"{role}_token") or default, source)
-        if (text := token.text("content")) in ids:
-            specials[role] = text, ids[text]
-            add(token, ids[text], special=True)
-        elif role in ("cls", "sep", "unk"):
+def _require_special_tokens(checkpoint: Checkpoint, file: str, stored: Description, added: AddedTokens) -> None:
+    listed = {entry["content"] for entry in added.listed.values()}
+    for role in ("cls", "sep", "unk"):
+        text = added.named.get(f"{role}_token", {}).get("content")
+        if text is not None and text not in stored.fields["model"]["vocab"] and text not in listed:
             raise CheckpointError(
                 f"{checkpoint.path(file)} lacks the {role} token {text!r}, so it is cut short or from another model; "
                 "download it again"
             )
-    others = source.values.get("additional_special_tokens")
-    for token in (described(value, source) for value in (others if isinstance(others, list) else [])):
-        if token.text("content") in ids:
-            add(token, ids[token.text("content")], special=True)
-    for text in extra.values:
-        add(described(text, extra), ids[text], normalized=True)
-    return specials, sorted(added.values(), key=lambda token: token["id"])
+
+
+def _warn_of_moved_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer, added: AddedTokens) -> None:
+    for index, entry in added.listed.items():
+        if (actual := tokenizer.token_id(entry["content"])) != index:
+            warn(
+                f"the tokenizer's files in {checkpoint.folder} disagree: the added token {entry['content']!r:.60} is "
+                f"listed with id {index}, but has id {actual}, as in transformers; save the tokenizer again"
+            )
+            return
