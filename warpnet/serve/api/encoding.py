@@ -38,7 +38,7 @@ async def run_rerank(call: Call, instance: Instance, query: str, documents: list
         message = f"the query is read with each document, {size:,} characters in all, and the limit is {limit:,}"
         raise ApiError(413, "body_too_large", message, "query")
     call.log_inputs(len(documents), query)
-    return await _run(call, instance, instance.request("logits"), [(query, text) for text in documents], truncate)
+    return await _run(call, instance, instance.request("rerank"), [(query, text) for text in documents], truncate)
 
 
 def best_first(result: Rows) -> list[int]:
