@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import signal
 from contextlib import contextmanager
 
 import pytest
@@ -69,6 +70,16 @@ def page(browser, rigged):
         assert page.locator("main img, .said b, .score span b").count() == 0
 
 
+@contextmanager
+def held(server):
+    """The server's models stand still."""
+    server.gate.touch()
+    try:
+        yield
+    finally:
+        server.gate.unlink()
+
+
 def attempt(page, model, task, text=None):
     page.locator("#trial-model").select_option(index=model)
     page.get_by_role("button", name=task, exact=True).click()
@@ -98,17 +109,106 @@ def test_a_chat_stays_text(page):
     with page.expect_request("**/chat/completions") as sent:
         page.keyboard.press("Enter")
     assert [message["content"] for message in sent.value.post_data_json["messages"]] == ["hi", "a <b>", MARKUP]
-    expect(page.locator(".said").last).to_have_text(MARKUP)
     expect(page.locator("#trial-output .error")).to_contain_text("has token id")
+    expect(page.locator(".said")).to_have_text(["hi", "a <b>"])
+    expect(page.locator("#trial-text")).to_have_value(MARKUP)
+
+
+def test_a_users_markup_stays_text(page):
+    page.route("**/chat/completions", lambda route: route.fulfill(body="data: [DONE]\n\n"))
+    attempt(page, 0, "chat", MARKUP)
+    expect(page.locator(".said.user")).to_have_text(MARKUP)
+
+
+def say(page, text):
+    """Sends a chat message, and gives the messages that went to the server."""
+    page.locator("#trial-text").fill(text)
+    with page.expect_request("**/chat/completions") as sent:
+        page.locator("#trial-text").press("Enter")
+    return [message["content"] for message in sent.value.post_data_json["messages"]]
+
+
+def test_a_chat_stopped_before_its_first_token_goes_back_to_the_box(page, rigged):
+    page.locator("#trial-tokens").fill("1")  # the parrot could not read its own "<b>"
+    say(page, "hi")
+    expect(page.locator("#trial-figures")).to_contain_text("1 token,")
+    with held(rigged):
+        say(page, "wait")
+        page.get_by_role("button", name="Stop").click()
+        expect(page.locator("#trial-figures")).to_have_text("Stopped")
+    expect(page.locator(".said")).to_have_text(["hi", "a"])
+    expect(page.locator("#trial-text")).to_have_value("wait")
+    assert say(page, "again") == ["hi", "a", "again"]
+
+
+def test_a_cut_reply_is_marked_and_the_mark_stays_out_of_the_history(page):
+    page.locator("#trial-tokens").fill("1")
+    say(page, "hi")
+    expect(page.locator("#trial-figures")).to_contain_text("1 token,")
+    page.locator("#trial-tokens").fill("9")
+    assert say(page, "more") == ["hi", "a", "more"]
+    expect(page.locator("#trial-output > *")).to_have_text(["hi", "a", "Cut at the length limit.", "more", "a <b>"])
 
 
 def test_a_reply_streams_and_can_be_stopped(page, rigged):
     attempt(page, 0, "generate", "l")
     expect(page.locator(".said")).to_contain_text("lmlml")
-    rigged.gate.touch()
-    page.get_by_role("button", name="Stop").click()
-    expect(page.locator("#log tbody tr").first).to_contain_text("499 client left")
-    rigged.gate.unlink()
+    with held(rigged):
+        page.locator("#trial-tokens").fill("0")  # a bad value must not block Stop
+        page.get_by_role("button", name="Stop").click()
+        expect(page.locator("#log tbody tr").first).to_contain_text("499 client left")
+    expect(page.locator(".said + .note")).to_have_text("Stopped.")
+
+
+def test_a_stop_says_so_and_clears_the_old_result(page, rigged):
+    attempt(page, 1, "classify", "the cat")
+    expect(page.locator(".score")).to_have_count(3)
+    page.locator("#trial-text").fill("a")
+    with held(rigged):
+        page.locator("#trial-run").dblclick()
+        expect(page.locator("#trial-output")).to_have_text("Stopped before there was a result.")
+    expect(page.locator("#trial-run")).to_have_text("Run")
+
+
+def test_a_task_that_is_left_writes_nothing_into_the_next(page, rigged):
+    with held(rigged):
+        attempt(page, 1, "classify", "the cat")
+        page.get_by_role("button", name="embed", exact=True).click()
+        expect(page.locator("#log tbody tr").first).to_contain_text("499 client left/classify")
+    expect(page.locator("#trial-output")).to_have_text(re.compile("^One text on each line"))
+    expect(page.locator("#trial-figures")).to_be_empty()
+
+
+def test_a_hidden_field_cannot_block_run(page):
+    page.locator("#trial-tokens").fill("0")
+    attempt(page, 1, "embed", "a")
+    expect(page.locator(".score")).to_have_text(["a1.0000"])
+
+
+@pytest.mark.parametrize(
+    ("scores", "widths"), [([-2, -6.5, -11], [100, 52.5, 5]), ([-11], [100]), ([0.9, 0.5, 0.1], [90, 50, 10])]
+)
+def test_the_bars_of_a_ranking_show_its_order(page, scores, widths):
+    results = [{"index": index, "relevance_score": score} for index, score in enumerate(scores)]
+    page.route("**/rerank", lambda route: route.fulfill(json={"results": results, "usage": {"total_tokens": 1}}))
+    attempt(page, 2, "rerank")
+    expect(page.locator(".score")).to_have_count(len(scores))
+    drawn = page.locator(".score .bar i").evaluate_all("bars => bars.map(bar => parseFloat(bar.style.width))")
+    assert drawn == pytest.approx(widths)
+
+
+def test_buttons_keep_the_focus_after_enter(page):
+    def press(name, within=page):
+        within.get_by_role("button", name=name, exact=True).press("Enter")
+        expect(within.get_by_role("button", name=name, exact=True, pressed=True, disabled=False)).to_be_focused()
+
+    press("generate")
+    press("5 min")
+    for device in ("cuda:0", "cpu"):
+        press(device, page.get_by_role("group", name="Device of ranker"))
+    page.get_by_role("button", name="Profile").press("Enter")
+    expect(page.get_by_role("button", name="Profile", disabled=False)).to_be_focused()
+    press(page.get_by_role("button", name="Prefill step").inner_text())
 
 
 def test_each_encoder_task(page, library, tmp_path):
@@ -144,6 +244,20 @@ def test_the_log_shows_text_only_when_asked(page, rigged):
     expect(page.locator("#log")).not_to_contain_text("onerror=")
 
 
+def test_a_paused_log_loses_its_text_when_another_tab_switches_that_off(browser, page, rigged):
+    rigged.ask("/dashboard/log-text", {"enabled": True})
+    rigged.ask("/classify", {"model": "ranker", "input": "the private cat"})
+    expect(page.locator("#log")).to_contain_text("the private cat")
+    page.get_by_label("Pause").check()
+    rigged.ask("/v1/rerank", {"model": "ranker", "query": "a", "documents": ["a"]})
+    with opened(browser, rigged) as other:
+        expect(other.get_by_label("Keep users' text")).to_be_checked()
+        other.get_by_label("Keep users' text").click()
+        expect(page.locator("#log")).not_to_contain_text("private")
+    assert "private" not in page.content()
+    expect(page.locator("#log tbody tr").first).to_contain_text("/classify")  # it is still paused
+
+
 def test_moving_a_model(page, rigged):
     devices = page.get_by_role("group", name="Device of ranker")
     devices.get_by_text("cuda:1").click()
@@ -161,8 +275,10 @@ def test_kernels_and_roofline_outlast_a_reload(page):
     page.get_by_role("button", name="Prefill step").click()
     expect(page.locator("#profile svg")).to_contain_text("Prefill step: 128 tokens")
     expect(page.locator("#profile table")).to_contain_text("attention")
-    page.set_viewport_size({"width": 380, "height": 800})
-    assert page.locator("html").evaluate("node => node.scrollWidth") == 380
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.locator("html").evaluate("node => node.scrollWidth") == 390
+    pixels = "svg => parseFloat(getComputedStyle(svg).fontSize) * svg.getScreenCTM().a"
+    assert page.locator("#profile svg").evaluate(pixels) > 10
 
 
 def test_it_asks_for_the_key(browser, strict):
@@ -174,6 +290,48 @@ def test_it_asks_for_the_key(browser, strict):
         page.keyboard.press("Enter")
         attempt(page, 0, "classify", "a")
         expect(page.locator(".score")).to_have_count(3)
+
+
+def test_a_key_submitted_twice_leaves_one_socket(browser, strict):
+    with opened(browser, strict) as page:
+        sockets = []
+        page.on("websocket", lambda socket: sockets.append(socket))
+        page.get_by_label("API key").fill(strict.key)
+        page.locator("#unlock").evaluate("form => { form.requestSubmit(); form.requestSubmit(); }")
+        expect(page.locator("#link")).to_have_text("Live")
+        page.locator("#unlock").evaluate("form => form.requestSubmit()")  # and once more, with a socket open
+        strict.ask("/v1/embeddings", {"model": "bert", "input": ["a"] * 137})
+        expect(page.locator("#log td", has_text=re.compile("^137$"))).to_have_count(1)
+        page.wait_for_timeout(2000)  # a socket that was closed must not come back
+        expect(page.locator("#log td", has_text=re.compile("^137$"))).to_have_count(1, timeout=1)
+        assert [socket.is_closed() for socket in sockets] == [True, False]
+
+
+def test_a_frozen_server_is_not_shown_as_live(page, rigged):
+    rigged.process.send_signal(signal.SIGSTOP)
+    try:
+        expect(page.locator("#link")).to_have_text("Not answering")
+        expect(page.locator("#board")).to_have_class("stale")
+    finally:
+        rigged.process.send_signal(signal.SIGCONT)
+    expect(page.locator("#link")).to_have_text("Live")
+
+
+def test_a_lost_server_is_named_in_plain_words_until_it_is_back(browser, paths, tmp_path):
+    models = {"parrot": paths["parrot"]}
+    with Server(tmp_path, models) as first, opened(browser, first) as page:
+        expect(page.locator("#link")).to_have_text("Live")
+        first.process.terminate()
+        assert first.process.wait(30) == 0
+        say(page, "hi")
+        page.get_by_role("button", name="Profile").click()
+        page.get_by_role("button", name="cpu").click()
+        page.get_by_label("Keep users' text").click()
+        expect(page.locator(".error:visible")).to_have_text(["The server cannot be reached."] * 4)
+        expect(page.locator("#trial-text")).to_have_value("hi")
+        with Server(tmp_path, models, f"--port={first.port}"):
+            expect(page.locator("#link")).to_have_text("Live")
+            expect(page.locator(".error:visible")).to_have_count(0)
 
 
 def test_it_follows_a_restart(browser, paths, tmp_path):

@@ -19,7 +19,7 @@ from warpnet.serve.errors import ApiError
 from warpnet.serve.http.wire import json_response, parse_object, read_body, to_json
 from warpnet.serve.state import AppState
 
-_SCRIPTS = ("common", "charts", "trial", "kernels", "main")
+_SCRIPTS = ("common", "charts", "trial", "kernels", "main", "link")
 
 
 def _assemble() -> tuple[str, dict[str, str]]:

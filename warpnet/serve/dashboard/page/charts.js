@@ -70,7 +70,7 @@ function drawCharts() {
 
 function chooseSpan(span) {
   state.span = span;
-  $("spans").replaceChildren(...choices([[60, "1 min"], [300, "5 min"]], span, chooseSpan));
+  refill($("spans"), ...choices([[60, "1 min"], [300, "5 min"]], span, chooseSpan));
   drawCharts();
 }
 

@@ -2,7 +2,10 @@
 // Nothing on this page is built from markup: every string becomes a text node or an attribute's value.
 
 const $ = id => document.getElementById(id);
-const state = {key: sessionStorage.getItem("key"), models: [], devices: [], samples: [], entries: [], span: 60};
+const state = {
+  key: sessionStorage.getItem("key"), models: [], devices: [], samples: [], entries: [], span: 60, logsText: false,
+  pausedEntries: null, // what the log shows while it is paused
+};
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -24,8 +27,20 @@ function bar(share, colour) {
   return html("span", {class: "bar"}, filled);
 }
 
-const choices = (values, chosen, choose, disabled = false) => values.map(([value, label]) =>
-  html("button", {type: "button", "aria-pressed": String(value === chosen), disabled, onclick: () => choose(value)}, label));
+// Replaces a node's children. If a button among them has the focus, the one that takes its place gets it.
+function refill(node, ...children) {
+  const buttons = () => [...node.querySelectorAll("button")], focused = buttons().indexOf(document.activeElement);
+  node.replaceChildren(...children);
+  buttons()[focused]?.focus({preventScroll: true});
+}
+
+// Busy buttons use aria-disabled, since a disabled one loses the focus.
+const choices = (values, chosen, choose, busy = false) => values.map(([value, label]) => html("button", {
+  type: "button",
+  "aria-pressed": String(value === chosen),
+  "aria-disabled": String(busy),
+  onclick: () => busy || choose(value),
+}, label));
 
 // Each column is [heading, cell of a row, class].
 const tableRows = (columns, rows) => [
@@ -51,15 +66,25 @@ const clock = seconds => new Date(seconds * 1000).toLocaleTimeString([], {hourCy
 
 const authorisation = () => state.key ? {authorization: `Bearer ${state.key}`} : {};
 
+class ConnectionError extends Error {}
+
+// Browsers have their own words for a request that the network failed, such as "Failed to fetch".
+function connectionFailed(error) {
+  throw error.name === "AbortError" ? error : new ConnectionError("The server cannot be reached.");
+}
+
 async function post(path, body, signal) {
   const headers = {"content-type": "application/json", ...authorisation()};
-  const response = await fetch(path, {method: "POST", headers, body: JSON.stringify(body), signal});
+  const response = await fetch(path, {method: "POST", headers, body: JSON.stringify(body), signal}).catch(connectionFailed);
   if (!response.ok) throw new Error((await response.json().catch(() => null))?.error?.message ?? `status ${response.status}`);
   return response;
 }
 
+// An "offline" message is removed when the server answers again.
+const errorMessage = error => html("span", {class: error instanceof ConnectionError && "offline"}, error.message);
+
 // Runs a control's request, and shows any refusal in the element `id`.
 async function attempt(id, path, body) {
-  $(id).textContent = "";
-  await post(path, body).catch(error => { $(id).textContent = error.message; });
+  $(id).replaceChildren();
+  await post(path, body).catch(error => $(id).replaceChildren(errorMessage(error)));
 }

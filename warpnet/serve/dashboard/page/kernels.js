@@ -17,7 +17,7 @@ function drawProfile(profile, index = profile.passes.length - 1) {
   ];
   // The profiler writes this with an XML library, from op names and numbers alone.
   const roofline = new DOMParser().parseFromString(pass.roofline, "image/svg+xml").documentElement;
-  $("profile").replaceChildren(
+  refill($("profile"),
     html("div", {class: "row"},
       html("span", {class: "choices"}, choices(kinds, index, place => drawProfile(profile, place))),
       faint(`${profile.model} on ${pass.ceilings.device}, at ${clock(profile.at)}`)),
@@ -25,13 +25,14 @@ function drawProfile(profile, index = profile.passes.length - 1) {
       figure(duration(pass.graph_seconds), "whole graph"), figure(duration(pass.op_seconds), "sum of its ops"),
       figure(percent(pass.flop_utilisation), "of compute"), figure(percent(pass.bandwidth_utilisation), "of bandwidth")),
     html("div", {class: "scroll"}, html("table", {}, tableRows(columns, pass.rows))),
-    roofline);
+    html("div", {class: "scroll"}, roofline));
 }
 
 $("kernels").onsubmit = async event => {
   event.preventDefault();
+  if ($("profile-run").ariaDisabled === "true") return;
   const sizes = {batch: Number($("profile-batch").value), length: Number($("profile-length").value) || null};
-  Object.assign($("profile-run"), {disabled: true, textContent: "Measuring…"});
+  Object.assign($("profile-run"), {ariaDisabled: "true", textContent: "Measuring…"});
   await attempt("profile-error", "dashboard/profile", {model: $("profile-model").value, ...sizes});
-  Object.assign($("profile-run"), {disabled: false, textContent: "Profile"});
+  Object.assign($("profile-run"), {ariaDisabled: "false", textContent: "Profile"});
 };

@@ -1,11 +1,11 @@
 let drawnModels = "";
 
-// Rows are rebuilt only when a model changes, so that a button keeps its focus and a click is not lost.
+// Rows are rebuilt only when a model changes, so that a click is not lost.
 function drawModels() {
   const now = JSON.stringify([state.models, state.devices]);
   if (now !== drawnModels) {
     drawnModels = now;
-    $("models").replaceChildren(...state.models.map(model => {
+    refill($("models"), ...state.models.map(model => {
       const move = device => attempt("move-error", "dashboard/move", {model: model.id, device});
       const labels = state.devices.map(device => [device, device === model.moving_to ? `${device}…` : device]);
       const facts = `${model.tasks.join(", ")} · ${model.quantize ?? model.dtype} · ${model.max_tokens.toLocaleString()}\u00a0tokens`;
@@ -51,18 +51,23 @@ function drawLog() {
     ["Tokens out", entry => entry.output_tokens || "", "number"],
     ["First token", entry => entry.first_token_seconds ? duration(entry.first_token_seconds) : "", "number"],
     ["Total", entry => entry.seconds ? duration(entry.seconds) : "", "number"],
-    ...$("log-text").checked ? [["Text", entry => html("span", {title: entry.text ?? ""}, entry.text)]] : [],
+    ...state.logsText ? [["Text", entry => html("span", {title: entry.text ?? ""}, entry.text)]] : [],
   ];
-  const rows = state.entries.filter(entry => !$("log-errors").checked || entry.status !== 200).slice(-100).reverse();
+  const entries = state.pausedEntries ?? state.entries;
+  const rows = entries.filter(entry => !$("log-errors").checked || entry.status !== 200).slice(-100).reverse();
   $("log").replaceChildren(...tableRows(columns, rows));
   if (!rows.length) $("log").tBodies[0].append(html("tr", {}, html("td", {class: "empty", colspan: columns.length}, "None yet.")));
+}
+
+function eraseText() {
+  for (const entry of [...state.entries, ...state.pausedEntries ?? []]) entry.text = null;
 }
 
 function draw() {
   drawCharts();
   drawModels();
   drawHardware();
-  if (!$("log-pause").checked) drawLog();
+  if (!state.pausedEntries) drawLog();
 }
 
 function listModels(models) {
@@ -79,57 +84,30 @@ function update(news) {
   Object.assign(state, {models: news.models, devices: news.devices});
   state.samples = [...state.samples, ...news.samples].slice(-300);
   state.entries = [...state.entries, ...news.entries].slice(-200);
-  if (!news.logs_text) for (const entry of state.entries) entry.text = null;
+  if (!news.logs_text) eraseText();
+  if (news.logs_text !== state.logsText) {
+    state.logsText = news.logs_text;
+    drawLog(); // even if it is paused, or the tab is hidden
+  }
   if (renamed) listModels(news.models);
   if (news.profile) drawProfile(news.profile);
   $("about").textContent = `${news.version} · up ${minutes >= 60 ? `${Math.floor(minutes / 60)} h ` : ""}${minutes % 60} min`;
   $("log-text").checked = news.logs_text;
   $("board").hidden = $("view").hidden = false;
-  showLink("Live", "green");
   if (!document.hidden) draw();
 }
 
-function showLink(words, colour) {
-  if ($("link").textContent !== words) Object.assign($("link"), {textContent: words, className: `pill ${colour}`});
-  $("board").classList.toggle("stale", words !== "Live");
+// The server sends its history again, and may have erased users' text in the meantime.
+function forgetHistory() {
+  eraseText();
+  Object.assign(state, {samples: [], entries: []});
+  drawLog();
 }
 
-function reconnect(words = "Reconnecting") {
-  showLink(words, "amber");
-  setTimeout(connect, 1500);
-}
-
-// A WebSocket does not say why it was refused, so an ordinary request asks first.
-async function connect() {
-  const response = await fetch("v1/models", {headers: authorisation()}).catch(() => null);
-  if (response?.status === 401) return askForKey();
-  if (response?.status === 403) return reconnect((await response.json()).error.message);
-  if (!response?.ok) return reconnect();
-  $("unlock").hidden = true;
-  const address = new URL("dashboard/feed", location.href.split("#")[0]), protocols = ["warpnet"];
-  address.protocol = address.protocol.replace("http", "ws");
-  if (state.key) protocols.push(`key.${btoa(state.key).replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "")}`);
-  const socket = new WebSocket(address, protocols);
-  socket.onopen = () => Object.assign(state, {samples: [], entries: []});
-  socket.onmessage = event => update(JSON.parse(event.data));
-  socket.onclose = () => reconnect();
-}
-
-function askForKey() {
-  showLink("Locked", "faint");
-  $("key-error").textContent = state.key ? "That is not the key." : "";
-  $("board").hidden = $("view").hidden = true;
-  $("unlock").hidden = false;
-  $("key").select();
-}
-
-$("unlock").onsubmit = event => {
-  event.preventDefault();
-  state.key = $("key").value.trim().replace(/[^!-~]/g, "?"); // a header can hold nothing else, and nor can a key
-  sessionStorage.setItem("key", state.key);
-  connect();
+$("log-errors").onchange = drawLog;
+$("log-pause").onchange = () => {
+  state.pausedEntries = $("log-pause").checked ? state.entries : null;
+  drawLog();
 };
-$("log-errors").onchange = $("log-pause").onchange = drawLog;
-$("log-text").onchange = () => post("dashboard/log-text", {enabled: $("log-text").checked}).then(drawLog);
+$("log-text").onchange = () => attempt("log-error", "dashboard/log-text", {enabled: $("log-text").checked});
 document.onvisibilitychange = draw;
-connect();

@@ -17,14 +17,22 @@ const output = $("trial-output");
 const triedModel = () => state.models[$("trial-model").selectedIndex];
 const typed = id => $(id).value || $(id).placeholder;
 const lines = () => typed("trial-text").split("\n").filter(line => line.trim());
+const note = words => html("p", {class: "note"}, words);
+
+function setRunning(controller) {
+  trial.running = controller;
+  $("trial-run").textContent = controller ? "Stop" : "Run";
+}
 
 function chooseTask(task = triedModel().tasks[0]) {
   const {tasks, takes_images: images} = triedModel();
   trial.running?.abort();
+  setRunning(null);
   Object.assign(trial, {task, messages: []});
-  $("trial-tasks").replaceChildren(...choices(tasks.map(name => [name, name]), task, chooseTask));
+  refill($("trial-tasks"), ...choices(tasks.map(name => [name, name]), task, chooseTask));
   $("trial-query").hidden = task !== "rerank";
-  $("trial-sampling").hidden = task !== "chat" && task !== "generate";
+  // Hidden fields are disabled too, or a bad value in one would block the form unseen.
+  $("trial-sampling").hidden = $("trial-sampling").disabled = task !== "chat" && task !== "generate";
   $("trial-text").hidden = images;
   $("trial-file").hidden = !images;
   $("trial-text").placeholder = EXAMPLES[task];
@@ -34,7 +42,7 @@ function chooseTask(task = triedModel().tasks[0]) {
 
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read()).done;) {
+  for (let rest = "", read; !(read = await reader.read().catch(connectionFailed)).done;) {
     const whole = (rest + read.value).split("\n\n");
     rest = whole.pop();
     for (const data of whole.map(event => event.slice("data: ".length))) {
@@ -44,23 +52,32 @@ async function* events(response) {
       yield event;
     }
   }
-  throw new Error("the connection closed before the reply ended");
+  throw new ConnectionError("The connection closed before the reply ended.");
 }
 
-// Streams a reply into `node`, and returns words for its speed.
+// Streams a reply into `node`, marks it if it is not whole, and returns words for its speed.
 async function streamInto(node, send, path, fields) {
   const number = id => $(id).value === "" ? null : Number($(id).value), started = performance.now();
   const options = {max_tokens: number("trial-tokens"), temperature: number("trial-temperature")};
-  let first, tokens;
-  for await (const event of events(await send(path, {...fields, ...options, stream: true, stream_options: {include_usage: true}}))) {
-    const following = output.scrollHeight - output.scrollTop - output.clientHeight < 40;
-    first ??= performance.now();
-    tokens = event.usage?.completion_tokens;
-    node.append(event.choices[0]?.delta?.content ?? event.choices[0]?.text ?? "");
-    if (following) output.scrollTop = output.scrollHeight;
+  let first, tokens, hasText = false;
+  try {
+    for await (const event of events(await send(path, {...fields, ...options, stream: true, stream_options: {include_usage: true}}))) {
+      const [choice] = event.choices, text = choice?.delta?.content ?? choice?.text ?? "";
+      const following = output.scrollHeight - output.scrollTop - output.clientHeight < 40;
+      first ??= performance.now();
+      tokens = event.usage?.completion_tokens;
+      hasText ||= text !== "";
+      node.append(text);
+      if (choice?.finish_reason === "length") node.after(note("Cut at the length limit."));
+      else if (choice?.finish_reason && !hasText) node.after(note("The reply is empty."));
+      if (following) output.scrollTop = output.scrollHeight;
+    }
+  } catch (error) {
+    if (hasText) node.after(note(error.name === "AbortError" ? "Stopped." : "Cut short by an error."));
+    throw error;
   }
   const rate = amount(1000 * tokens / (performance.now() - started));
-  return `${tokens} tokens, ${rate}/s, first in ${duration((first - started) / 1000)}`;
+  return `${tokens} ${tokens === 1 ? "token" : "tokens"}, ${rate}/s, first in ${duration((first - started) / 1000)}`;
 }
 
 const score = (label, value, share) =>
@@ -74,31 +91,41 @@ async function chosenImage() {
   return reader.result;
 }
 
+const answerOf = async request => (await request).json().catch(connectionFailed);
 const counted = answer => `${answer.usage.total_tokens} tokens${answer.truncated ? ", cut to fit" : ""}`;
 
 // Each takes a function that posts to the chosen model, fills the output, and returns a few figures.
 const TASKS = {
+  // The screen and the history always agree: a message that gets no reply leaves both, and goes back to the box.
   async chat(send) {
-    const {messages} = trial, asked = {role: "user", content: typed("trial-text")};
-    const reply = html("div", {class: "said assistant"});
-    if (!messages.length) output.replaceChildren();
-    output.append(html("div", {class: "said user"}, asked.content), reply);
+    const {messages} = trial, box = $("trial-text"), draft = box.value;
+    const asked = {role: "user", content: typed("trial-text")};
+    const question = html("div", {class: "said user"}, asked.content), reply = html("div", {class: "said assistant"});
+    const remember = () => messages.push(asked, {role: "assistant", content: reply.textContent});
+    output.append(question, reply);
     output.scrollTop = output.scrollHeight;
-    $("trial-text").value = "";
+    box.value = "";
     try {
-      return await streamInto(reply, send, "v1/chat/completions", {messages: [...messages, asked]});
-    } finally {
-      if (reply.textContent) messages.push(asked, {role: "assistant", content: reply.textContent});
-      else reply.remove();
+      const figures = await streamInto(reply, send, "v1/chat/completions", {messages: [...messages, asked]});
+      remember();
+      return figures;
+    } catch (error) {
+      if (reply.textContent) remember();
+      else {
+        question.remove();
+        reply.remove();
+        box.value = [draft, box.value].filter(Boolean).join("\n");
+      }
+      throw error;
     }
   },
   generate(send) {
     const prompt = typed("trial-text"), reply = html("div", {class: "said"}, faint(prompt));
-    output.replaceChildren(reply);
+    output.append(reply);
     return streamInto(reply, send, "v1/completions", {prompt});
   },
   async embed(send, images) {
-    const input = images ? [await chosenImage()] : lines(), answer = await (await send("v1/embeddings", {input})).json();
+    const input = images ? [await chosenImage()] : lines(), answer = await answerOf(send("v1/embeddings", {input}));
     const vectors = answer.data.map(item => item.embedding), [first] = vectors, most = Math.max(...first.map(Math.abs)) || 1;
     const dot = (a, b) => a.reduce((sum, value, index) => sum + value * b[index], 0);
     const cosines = vectors.map(vector => dot(vector, first) / Math.sqrt(dot(vector, vector) * dot(first, first)) || 0);
@@ -110,42 +137,64 @@ const TASKS = {
     return counted(answer);
   },
   async rerank(send) {
-    const documents = lines(), answer = await (await send("v1/rerank", {query: typed("trial-query"), documents})).json();
-    const logits = answer.results.some(result => result.relevance_score < 0 || result.relevance_score > 1);
+    const documents = lines(), answer = await answerOf(send("v1/rerank", {query: typed("trial-query"), documents}));
+    const values = answer.results.map(result => result.relevance_score);
+    const least = Math.min(...values), most = Math.max(...values), areLogits = least < 0 || most > 1;
+    const relative = value => most > least ? 0.05 + 0.95 * (value - least) / (most - least) : 1;
     output.replaceChildren(...answer.results.map(({index, relevance_score: value}) =>
-      score(documents[index], value, logits ? 1 / (1 + Math.exp(-value)) : value)));
+      score(documents[index], value, areLogits ? relative(value) : value)));
+    if (areLogits) output.append(faint("These scores are logits, so the bars run from the worst to the best"));
     return counted(answer);
   },
   async classify(send, images) {
-    const answer = await (await send("classify", {input: images ? await chosenImage() : typed("trial-text"), top_k: 5})).json();
+    const answer = await answerOf(send("classify", {input: images ? await chosenImage() : typed("trial-text"), top_k: 5}));
     const ranked = Object.entries(answer.data[0].scores).sort((a, b) => b[1] - a[1]);
     output.replaceChildren(...ranked.map(([label, value]) => score(label, value, value)));
     return counted(answer);
   },
 };
 
+// A chat keeps its turns. Anything else on show belongs to an earlier input.
+function clearOutput() {
+  if (!trial.messages.length) output.replaceChildren();
+  for (const error of output.querySelectorAll(".error")) error.remove();
+  $("trial-figures").textContent = "";
+}
+
 $("trial").onsubmit = async event => {
   event.preventDefault();
-  if (trial.running) return trial.running.abort();
+  if (trial.running) return;
   const {id, takes_images: images} = triedModel(), started = performance.now(), streams = !$("trial-sampling").hidden;
-  const {signal} = trial.running = new AbortController();
-  $("trial-run").textContent = "Stop";
-  $("trial-figures").textContent = "";
+  const run = new AbortController();
+  let figures = "", failure = null;
+  setRunning(run);
+  clearOutput();
   try {
-    const figures = await TASKS[trial.task]((path, body) => post(path, {model: id, ...body}, signal), images);
-    $("trial-figures").textContent = streams ? figures : `${figures}, ${duration((performance.now() - started) / 1000)}`;
+    figures = await TASKS[trial.task]((path, body) => post(path, {model: id, ...body}, run.signal), images);
+    if (!streams) figures += `, ${duration((performance.now() - started) / 1000)}`;
   } catch (error) {
-    if (!signal.aborted) output[streams ? "append" : "replaceChildren"](html("p", {class: "error"}, error.message));
-    output.scrollTop = output.scrollHeight;
+    failure = error;
   }
-  trial.running = null;
-  $("trial-run").textContent = "Run";
+  if (trial.running !== run) return; // another task or model has been chosen
+  setRunning(null);
+  $("trial-figures").textContent = figures;
+  if (!failure) return;
+  if (!run.signal.aborted) output.append(html("p", {class: "error"}, errorMessage(failure)));
+  else $("trial-figures").textContent = "Stopped";
+  if (!output.children.length) output.append(html("p", {class: "empty"}, "Stopped before there was a result."));
+  output.scrollTop = output.scrollHeight;
+};
+// Stopping submits nothing, so it works whatever the fields hold.
+$("trial-run").onclick = event => {
+  if (!trial.running) return;
+  event.preventDefault();
+  trial.running.abort();
 };
 $("trial-text").onkeydown = event => {
   if (event.key !== "Enter" || event.isComposing) return;
   if (!(event.ctrlKey || event.metaKey || (trial.task === "chat" && !event.shiftKey))) return;
   event.preventDefault();
-  if (!trial.running) $("trial").requestSubmit();
+  $("trial").requestSubmit();
 };
 $("trial-model").onchange = () => chooseTask();
 $("trial-clear").onclick = () => chooseTask(trial.task);
