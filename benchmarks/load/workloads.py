@@ -75,7 +75,10 @@ class DecodeStep:
     def run(self, engine: Engine, prompts: Prompts) -> Outcome:
         prefill = Batch(self.sequences, self.context, 1, least_calls=2).run(engine, prompts)
         whole = Batch(self.sequences, self.context, 1 + self.context, least_calls=2).run(engine, prompts)
-        return Outcome({"step": (whole.seconds["call"] - prefill.seconds["call"]) / self.context}, whole.samples)
+        decoding = whole.seconds["call"] - prefill.seconds["call"]
+        if decoding <= 0:
+            raise RuntimeError("the call with the steps took no longer than the one without; is the machine busy?")
+        return Outcome({"step": decoding / self.context}, whole.samples)
 
 
 class LogNormal(NamedTuple):

@@ -41,6 +41,12 @@ def test_a_step_leaves_out_the_prompts_and_the_cold_call(engine):
     assert DecodeStep(8).run(engine, Prompts(1000)).seconds == {"step": pytest.approx(0.005)}
 
 
+def test_a_step_that_is_lost_in_noise_gives_no_figure(monkeypatch):
+    monkeypatch.setattr(workloads.time, "perf_counter", lambda: 0.0)
+    with pytest.raises(RuntimeError, match="no longer"):
+        DecodeStep(8).run(Scripted(), Prompts(1000))
+
+
 @pytest.mark.parametrize(("reply", "calls", "seconds"), [(1, 3, 0.1), (1001, 1, 6.1)])
 def test_a_short_call_is_repeated_and_a_long_one_is_not(engine, reply, calls, seconds):
     assert Batch(2, 10, reply).run(engine, Prompts(1000)).seconds == {"call": pytest.approx(seconds)}
