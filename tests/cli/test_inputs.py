@@ -104,6 +104,7 @@ def test_a_named_encoding_is_used(read):
         ("a.csv", "Reviews\n\ntext\n\na\n", [(5, "a")]),
         ("a.csv", "Reviews\nMay\n\ntext\n\na\nimage\nb\n", [(6, "a"), (7, "image"), (8, "b")]),
         ("a.csv", "from,May\n\ntext,kind\n\na,image\nb,2\n", [(5, "a"), (6, "b")]),
+        ("a.csv", "from,May,2024\n\nid,text\n\n1,a\n", [(5, "a")]),
         ("a.csv", "# made,in,May\nid,text\n1,a\n", [(3, "a")]),
         ("a.csv", "Text;;\nid;text;stars\n1;a;5\n", [(3, "a")]),
         ("a.csv", '"Reviews\nid,text\n1,a\n', [(3, "a")]),

@@ -97,6 +97,8 @@ def _has_only_titles_above(sample: Sequence[str], header: Header) -> bool:
     if not is_double_spaced:
         above = takewhile(lambda index: filled[index], above)
     lines = [sample[index] for index in above if filled[index] and not sample[index].startswith("#")]
+    if is_double_spaced and len(header.names) > 1:  # a line too wide for this table is still set apart from it
+        lines = [line for line in lines if _width(line, header.delimiter) <= len(header.names)]
     if not any(header.names[1:]):
         return len(lines) <= 1  # nothing is narrower than one column, so one line is taken as its title
     width = _width(sample[header.start], header.delimiter)
