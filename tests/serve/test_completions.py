@@ -98,6 +98,15 @@ def test_text_parts_equal_the_string_and_a_developer_is_the_system(server):
     assert chat(server, [{"role": "developer", "content": parts}]).usage.prompt_tokens == plain.usage.prompt_tokens
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("fields", [{}, {"add_generation_prompt": False}], ids=len)
+def test_continue_final_message(server, stream, fields):
+    messages = [*HELLO, {"role": "assistant", "content": "so?"}]
+    response = chat(server, messages, stream=stream, extra_body={"continue_final_message": True, **fields})
+    pieces = [chunk.choices[0].delta for chunk in response] if stream else [response.choices[0].message]
+    assert "".join(piece.content or "" for piece in pieces) == " a b"  # a new message would lose the first space
+
+
 def test_values_that_ask_for_nothing_are_taken(server):
     idle = {"n": 1, "tools": [], "response_format": {"type": "text"}, "presence_penalty": 0.0, "logprobs": False}
     assert chat(server, user="someone", stop=[], **idle).choices[0].message.content == "a b"

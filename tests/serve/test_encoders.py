@@ -1,15 +1,22 @@
 """Embeddings, rerank and classify give what the library gives."""
 
+import asyncio
 import base64
 import io
 
+import hypothesis
 import numpy as np
 import openai
 import pytest
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import warpnet as wn
 from tests.tasks import folders, scripted
+from tests.tasks.test_cases import CASES
+from warpnet.serve.api.documents import cut_documents
+from warpnet.serve.runtime.instance import Instance
+from warpnet.tasks.model import parts_of
 
 TEXTS = ["the cat sat", "a", "cats : 1 2 é"]
 CLOSE = {"rtol": 0, "atol": 1e-5}  # float32 sums, in a batch of another shape
@@ -132,6 +139,40 @@ def test_rerank(server, library, path):
     body = {"model": "org/ranker", "query": "cat", "documents": [{"text": text} for text in documents]}
     results = server.ask(path, body | {"top_n": 2, "return_documents": True}).body["results"]
     assert [result["document"]["text"] for result in results] == [documents[index] for index in order[:2]]
+
+
+def test_max_tokens_per_doc(server, library):
+    documents = ["the cat sat", "a", "cats sat " * 5000]
+    model = library["org/ranker"]
+    starts = [model.decode(ids[:3]) for ids in model.tokenize(documents, special_tokens=False)]
+    body = {"query": "cat", "documents": documents, "return_documents": True, "truncate": False}
+    results = server.ask("/v2/rerank", body | {"max_tokens_per_doc": 3}).body["results"]
+    results.sort(key=lambda result: result["index"])
+    assert_allclose([result["relevance_score"] for result in results], model.rerank("cat", starts), **CLOSE)
+    assert [result["document"]["text"] for result in results] == documents
+    assert server.ask("/v2/rerank", body | {"max_tokens_per_doc": 4096, "truncate": True}).body["truncated"] == [2]
+
+
+@pytest.mark.parametrize("name", ["bert", "org/ranker", "parrot"])
+@hypothesis.given(
+    st.lists(st.sampled_from(["the", "cats", " ", "sat", "é", "🌞", ":"]), min_size=1).map("".join), st.integers(1, 9)
+)
+def test_a_cut_document_has_the_first_tokens(library, name, document, limit):
+    tokenizer = parts_of(library[name]).encoder.tokenizer
+    (cut,) = cut_documents(tokenizer, [document], limit)
+    ids, expected = (tokenizer.ids(text, special_tokens=False)[: limit + 1] for text in (cut, document))
+    assert ids == expected[:limit][: len(ids)]
+    if len(ids) < len(expected[:limit]):  # only if the limit falls among the tokens of one character
+        assert len(tokenizer.ids(document[: len(cut) + 1], special_tokens=False)) > limit
+
+
+def test_a_text_that_only_a_chat_template_makes_too_long_is_named():
+    model = wn.load(CASES / "reranker-chat-template" / "model", "cpu")
+    instance = Instance(model)
+    request = instance.request("rerank")
+    room = model.max_length - asyncio.run(instance.run(request, [("ping", "x")])).lengths[0] + 1
+    result = asyncio.run(instance.run(request, [("ping", "x" * size) for size in (room - 1, room, room + 1, 9 * room)]))
+    assert (result.lengths[0], result.cut) == (model.max_length - 1, [False, False, True, True])
 
 
 @pytest.mark.parametrize(

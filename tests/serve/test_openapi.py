@@ -14,6 +14,8 @@ EXAMPLES = {
     "/v1/rerank": {"query": "a", "documents": ["b", {"text": "c"}], "return_documents": True},
     "/v2/rerank": {"query": "a", "documents": ["b"]},
     "/classify": {"model": "bert", "input": [["a", "b"], {"text": "c", "text_pair": "d"}]},
+    "/tokenize": {"model": "parrot", "messages": HELLO, "return_token_strs": True},
+    "/detokenize": {"model": "bert", "tokens": [2, 7]},
     "/embed": {"model": "bert", "inputs": "a"},
     "/rerank": {"query": "a", "texts": ["b"], "return_text": True},
     "/predict": {"model": "bert", "inputs": [["a"]]},

@@ -6,9 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import warpnet as wn
 from tests.serve.running import HELLO
-from warpnet.serve.errors import to_api_error
 
 GOOD = {
     "/v1/embeddings": {"model": "bert", "input": "a"},
@@ -17,8 +15,10 @@ GOOD = {
     "/v1/completions": {"model": "parrot", "prompt": "s", "stream": True},
     "/v1/chat/completions": {"model": "parrot", "messages": HELLO, "stream": True},
     "/v1/responses": {"model": "parrot", "input": "hi", "stream": True},
+    "/tokenize": {"model": "parrot", "prompt": "a"},
+    "/detokenize": {"model": "bert", "tokens": [7]},
 }
-EMBED, RERANK, CLASSIFY, COMPLETE, CHAT, RESPOND = GOOD
+EMBED, RERANK, CLASSIFY, COMPLETE, CHAT, RESPOND, TOKENIZE, DETOKENIZE = GOOD
 PICTURE = [{"type": "image_url", "image_url": {"url": "cat.png"}}]
 BAD = [
     (EMBED, {"input": ""}, "input 0 is an empty string"),
@@ -91,6 +91,20 @@ BAD = [
     (RESPOND, {"text": {"format": {"type": "json_object"}}}, "text.format="),
     (RESPOND, {"reasoning": {"effort": "high"}}, "reasoning.effort must be"),
     (RESPOND, {"max_output_tokens": 1, "max_tokens": 2}, "max_output_tokens and max_tokens disagree"),
+    (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt must be off"),
+    (COMPLETE, {"continue_final_message": True}, "continue_final_message=true is not supported"),
+    (RERANK, {"max_tokens_per_doc": 0}, "max_tokens_per_doc must be"),
+    (TOKENIZE, {"prompt": None}, "send either prompt"),
+    (TOKENIZE, {"messages": HELLO}, "or messages"),
+    (TOKENIZE, {"prompt": ["a"]}, "prompt must be a string"),
+    (TOKENIZE, {"continue_final_message": True}, "applies only to messages"),
+    (TOKENIZE, {"model": "vit"}, "vit cannot tokenize"),
+    (TOKENIZE, {"model": "no tokenizer"}, "tokenizer"),
+    (TOKENIZE, {"model": "llama", "prompt": None, "messages": HELLO}, "no chat template"),
+    (TOKENIZE, {"model": "bert", "prompt": None, "messages": HELLO}, "generate"),
+    (DETOKENIZE, {"tokens": [7, "a"]}, "token 1 is"),
+    (DETOKENIZE, {"tokens": [9999]}, "token id 9999"),
+    (DETOKENIZE, {"tokens": [-1]}, "token id -1"),
 ]
 
 
@@ -147,11 +161,22 @@ def test_an_error_has_a_message_a_field_and_a_code(server, path, change, message
     assert error == {"message": message, "type": "invalid_request_error", "param": param, "code": code}
 
 
-def test_a_library_errors_own_code_is_passed_on():
-    error = wn.InputError("too long")
-    assert to_api_error(error).code == "invalid_value"
-    error.code = "context_length_exceeded"
-    assert (to_api_error(error).status, to_api_error(error).code) == (400, "context_length_exceeded")
+@pytest.mark.parametrize(
+    ("path", "change"),
+    [
+        (COMPLETE, {"prompt": "a" * 300}),
+        (COMPLETE, {"prompt": [5] * 300}),
+        (COMPLETE, {"prompt": "a " * 2_000_000}),
+        (CHAT, {"messages": HELLO * 100}),
+        (RESPOND, {"input": "a" * 300}),
+        (EMBED, {"input": "a " * 300, "truncate": False}),
+        (EMBED, {"input": [2, *[7] * 999, 3]}),
+    ],
+    ids=range(7),
+)
+def test_an_overlong_input_has_the_code_that_clients_look_for(server, path, change):
+    answer = server.ask(path, GOOD[path] | change)
+    assert (answer.status, answer.body["error"]["code"]) == (400, "context_length_exceeded")
 
 
 def test_documents_and_text_parts_may_have_keys_of_their_own(server):
@@ -167,7 +192,7 @@ def test_unknown_routes(server):
 
 FIELDS = """input query documents top_n top_k prompt messages dimensions encoding_format truncate stop seed temperature
 top_p min_p repetition_penalty max_tokens stream_options ignore_eos chat_template_kwargs n tools instructions
-text reasoning max_output_tokens""".split()  # noqa: SIM905
+text reasoning max_output_tokens tokens max_tokens_per_doc continue_final_message""".split()  # noqa: SIM905
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=4),
     lambda inner: (

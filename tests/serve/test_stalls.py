@@ -7,8 +7,8 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from tests.serve.running import HELLO, Server, until
-from tests.tasks import folders
+from tests.serve.running import HELLO, Server, answer_of, until
+from tests.tasks import folders, scripted
 
 WIDTH = 1024
 LARGE = {"input": ["a"] * 1024}  # its response has over 10 MB, more than the kernel's buffers take
@@ -98,6 +98,17 @@ def test_an_unread_response_counts_against_the_queue_and_does_not_hold_the_exit(
         assert server.ask("/v1/embeddings", {"input": "a"}).status == 429
         server.process.terminate()
         assert server.process.wait(30) == 0
+
+
+def test_a_template_that_loops_is_stopped_with_an_error(tmp_path, paths):
+    loop = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    (folder := tmp_path / "looping").mkdir()
+    scripted.make_folder(folder, {"tokenizer_config.json": {"chat_template": loop}})
+    with Server(tmp_path, {"looping": folder, "other": paths["parrot"]}) as server:
+        connection = server.send("/v1/chat/completions", {"model": "looping", "messages": HELLO})
+        assert server.client.chat.completions.create(model="other", messages=HELLO).choices[0].message.content == "a b"
+        answer = answer_of(connection)
+        assert (answer.status, "ran for more than" in answer.message) == (500, True)
 
 
 def test_a_template_that_never_ends_blocks_only_its_own_model(tmp_path, paths):

@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from warpnet.errors import InputError, UnsupportedError
 from warpnet.serve.settings import Settings
@@ -30,6 +30,7 @@ def add_options(sub: argparse.ArgumentParser, at_least: Callable[[int], Callable
     add("--allow-origin", action="append", default=[], metavar="URL", help="a site whose pages may call (CORS); repeat")
     add("--access-log", action="store_true", help="write a line to standard error for each request")
     add("--default-max-tokens", type=at_least(1), metavar="N", help="the length of a reply whose request gives none")
+    add("--chat-template", action="append", default=[], metavar="[NAME=]FILE", help="a Jinja file for chats; repeat")
     add("--log-text", action="store_true", help="show users' text in the dashboard's request log")
     limits = sub.add_argument_group("limits")
     for name, (unit, words) in _LIMITS.items():
@@ -40,6 +41,7 @@ def add_options(sub: argparse.ArgumentParser, at_least: Callable[[int], Callable
 def serve(options: argparse.Namespace) -> None:
     """Serves until SIGTERM or Ctrl-C."""
     sources = _sources(options.model)
+    templates = _template_paths(options.chat_template, sources)
     key = os.environ.get(_KEY_VARIABLE) if options.api_key is None else options.api_key
     if key is not None and not (key and all("!" <= character <= "~" for character in key)):
         raise InputError(f"--api-key or {_KEY_VARIABLE} must be printable ASCII without spaces, and not empty")
@@ -54,7 +56,20 @@ def serve(options: argparse.Namespace) -> None:
         raise UnsupportedError(
             f"serving needs {error.name}; in WarpNet's folder, run: pip install '.[serve]'"
         ) from None
-    run(sources, options.device, options.dtype, options.quantize, settings)
+    run(sources, templates, options.device, options.dtype, options.quantize, settings)
+
+
+def _template_paths(arguments: list[str], names: Collection[str]) -> dict[str | None, str]:
+    """Each --chat-template file by its model's name, or under None if it is for every decoder."""
+    paths: dict[str | None, str] = {}
+    for argument in arguments:
+        name = next((name for name in names if argument.startswith(f"{name}=")), None)
+        if name is None and "=" in argument and not os.path.exists(argument):
+            raise InputError(f"--chat-template takes FILE or NAME=FILE, with a NAME among {', '.join(names)}")
+        if name in paths:
+            raise InputError(f"--chat-template is given twice for {name or 'every model'}; use NAME=FILE once for each")
+        paths[name] = argument if name is None else argument.removeprefix(f"{name}=")
+    return paths
 
 
 def _origin(argument: str) -> str:

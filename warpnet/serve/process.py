@@ -21,6 +21,7 @@ from warpnet.serve.http.timeouts import StallWatch
 from warpnet.serve.metrics import Metrics
 from warpnet.serve.runtime.instance import Instance
 from warpnet.serve.runtime.served import ServedModel
+from warpnet.serve.runtime.templates import TemplateFile
 from warpnet.serve.settings import Settings
 from warpnet.serve.state import AppState
 from warpnet.tasks import Model, load
@@ -61,8 +62,16 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
 
-def run(sources: Mapping[str, str], device: str, dtype: str | None, quantize: str | None, settings: Settings) -> None:
-    """Serve each model in `sources` under its key."""
+def run(
+    sources: Mapping[str, str],
+    template_paths: Mapping[str | None, str],
+    device: str,
+    dtype: str | None,
+    quantize: str | None,
+    settings: Settings,
+) -> None:
+    """Serve each model in `sources` under its key. The chat template under None is for every other decoder."""
+    templates = {name: TemplateFile.read(path) for name, path in template_paths.items()}
     with _bind(settings) as listener:
         if not settings.api_key and not is_loopback(listener.getsockname()[0]):
             message = f"anyone who can reach {settings.host} can use the models and the dashboard; add --api-key"
@@ -70,8 +79,10 @@ def run(sources: Mapping[str, str], device: str, dtype: str | None, quantize: st
         gc.freeze()  # so that collections skip the libraries; the models load after it, since a move must free them
         models = {}
         for name, source in sources.items():
-            models[name] = ServedModel(name, Instance(_load(name, source, device, dtype, quantize)), settings.max_queue)
+            models[name] = _serve(name, _load(name, source, device, dtype, quantize), templates, settings)
             _announce(models[name])
+        if templates and not any(served.instance.can("chat") for served in models.values()):
+            raise InputError("--chat-template applies to models that generate, and none of these does")
         sys.setswitchinterval(_SWITCH_SECONDS)
         state = AppState(settings, models, Metrics(models, settings.log_text))
         monitor = Monitor(state)
@@ -101,6 +112,13 @@ def _load(name: str, source: str, device: str, dtype: str | None, quantize: str 
     model = load(source, device, dtype)
     warnings.warn(f"--quantize {quantize} does not apply to {name}: {reason}", WarpNetWarning, stacklevel=2)
     return model
+
+
+def _serve(name: str, model: Model, templates: Mapping[str | None, TemplateFile], settings: Settings) -> ServedModel:
+    if name in templates and not model.can_generate:
+        raise InputError(f"--chat-template applies to models that generate, and {name} does not")
+    template = templates.get(name, templates.get(None)) if model.can_generate else None
+    return ServedModel(name, Instance(model, template), settings.max_queue)
 
 
 def _announce(served: ServedModel) -> None:

@@ -103,11 +103,6 @@ _Integer = Annotated[int | None, Field(description="an integer"), _GENERATE_OPTI
 _Stop = Annotated[str, Field(max_length=_MAX_STOP_LENGTH)]
 _Role = Literal["system", "developer", "user", "assistant"]
 ReasoningEffort = Annotated[Literal["none"] | None, Field(description='"none", the only effort that is supported')]
-TemplateVariables = Annotated[
-    dict[str, bool | str],
-    Field(default_factory=dict, description="an object of strings and booleans"),
-    BeforeValidator(_variables_without_nulls),
-]
 
 
 @with_config(ConfigDict(extra="ignore"))
@@ -240,10 +235,16 @@ class CompletionRequest(GenerationRequest):
     prompt: Prompts
 
 
-class ConversationRequest(GenerationRequest):
-    """The fields of the routes whose prompt comes from the chat template."""
+class ChatTemplateFields(Schema):
+    """How the chat template makes a prompt of a conversation."""
 
-    chat_template_kwargs: TemplateVariables
+    chat_template_kwargs: Annotated[
+        dict[str, bool | str],
+        Field(default_factory=dict, description="an object of strings and booleans"),
+        BeforeValidator(_variables_without_nulls),
+    ]
+    continue_final_message: bool | None = Field(None, description="true or false")
+    add_generation_prompt: bool | None = Field(None, description="true or false")
     reasoning_effort: ReasoningEffort = None
 
     @property
@@ -251,11 +252,21 @@ class ConversationRequest(GenerationRequest):
         """How much the model is to reason, if the request says."""
         return self.reasoning_effort
 
-    def generate_options(self) -> dict[str, Any]:
-        variables = self.chat_template_kwargs
+    def template_options(self) -> dict[str, Any]:
+        """Those keyword arguments of `generate` that `chat_prompt` also reads."""
+        variables = dict(self.chat_template_kwargs)
         if self.effort == "none":
-            variables = {"enable_thinking": False, **variables}  # the switch of Qwen3's template and others
-        return super().generate_options() | {"template_variables": variables}
+            variables.setdefault("enable_thinking", False)  # the switch of Qwen3's template and others
+        if self.add_generation_prompt is not None:
+            variables.setdefault("add_generation_prompt", self.add_generation_prompt)
+        return {"template_variables": variables, "continue_final_message": self.continue_final_message or None}
+
+
+class ConversationRequest(GenerationRequest, ChatTemplateFields):
+    """The fields of the routes that answer a conversation."""
+
+    def generate_options(self) -> dict[str, Any]:
+        return super().generate_options() | self.template_options()
 
 
 class ChatRequest(ConversationRequest):

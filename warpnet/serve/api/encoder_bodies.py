@@ -54,6 +54,7 @@ class RerankRequest(Schema):
     ]
     top_n: Count = None
     return_documents: Flag = False
+    max_tokens_per_doc: Count = None
     truncate: Flag = True
 
     def texts(self) -> list[str]:

@@ -2,9 +2,11 @@
 
 import base64
 import os
+from functools import partial
 from typing import Any
 
 from warpnet.serve.api import encoding
+from warpnet.serve.api.documents import cut_documents
 from warpnet.serve.api.encoder_bodies import ClassifyRequest, EmbeddingsRequest, RerankRequest
 from warpnet.serve.http.endpoint import Call
 from warpnet.serve.http.wire import to_json
@@ -33,8 +35,11 @@ async def rerank(call: Call, body: RerankRequest) -> bytes:
     """Cohere's rerank."""
     instance = call.admit()
     activation = instance.activation("rerank")
-    texts = body.texts()
-    result = await encoding.run_rerank(call, instance, body.query, texts, body.truncate)
+    texts = scored = body.texts()
+    if body.max_tokens_per_doc and body.max_tokens_per_doc < instance.model.max_length:
+        cut = partial(cut_documents, instance.require_tokenizer(), texts, body.max_tokens_per_doc)
+        scored = await instance.in_thread(cut, call.body_bytes)
+    result = await encoding.run_rerank(call, instance, body.query, scored, body.truncate)
     order = encoding.best_first(result)[: body.top_n]
     values = activation(result.rows)[:, 0]
     results = [{"index": index, "relevance_score": values[index]} for index in order]

@@ -170,6 +170,17 @@ class ResponsesResponse(_Object):
     store: Literal[False]
 
 
+class TokenizeResponse(_Object):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+    token_strs: list[str] = Field([], description="Each token as the vocabulary spells it, if that was asked for")
+
+
+class DetokenizeResponse(_Object):
+    prompt: str
+
+
 class TeiRank(_Object):
     index: int
     score: float

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from warpnet.serve.api import completions, encoders, response_types, tei
+from warpnet.serve.api import completions, encoders, response_types, tei, tokens
 from warpnet.serve.api.completion_bodies import ChatRequest, CompletionRequest
 from warpnet.serve.api.encoder_bodies import ClassifyRequest, EmbeddingsRequest, RerankRequest
 from warpnet.serve.api.responses_bodies import ResponsesRequest
@@ -25,6 +25,10 @@ OPERATIONS = (
     Operation("/v1/rerank", "rerank", RerankRequest, encoders.rerank, response_types.RerankResponse),
     Operation("/v2/rerank", "rerank", RerankRequest, encoders.rerank, response_types.RerankResponse),
     Operation("/classify", "classify", ClassifyRequest, encoders.classify, response_types.ClassifyResponse),
+    Operation("/tokenize", "tokenize", tokens.TokenizeRequest, tokens.tokenize, response_types.TokenizeResponse),
+    Operation(
+        "/detokenize", "tokenize", tokens.DetokenizeRequest, tokens.detokenize, response_types.DetokenizeResponse
+    ),
     _EMBED,
     _RERANK,
     _PREDICT,

@@ -11,7 +11,8 @@ from warpnet.serve.http.schema import Count, Flag, Items, MustBe, OptionalText, 
 
 def _check_direction(direction: str, info: ValidationInfo) -> str:
     assert info.context
-    side = info.context.served.instance.truncation_side
+    tokenizer = info.context.served.instance.tokenizer
+    side = "left" if tokenizer and tokenizer.options.cut_left else "right"
     if direction.lower() != side:
         raise MustBe(f"{side}, the side on which this model's tokenizer cuts")
     return direction

@@ -144,7 +144,7 @@ class Endpoint:
         call.body_bytes = len(data)
         call.served = served = self._choose_model(operation, values, scope["path_params"].get("name"))
         call.entry.model = served.name
-        if operation.task not in served.instance.tasks:
+        if not served.instance.can(operation.task):
             message = f"{served.name} cannot {operation.task}; it can {', '.join(served.instance.tasks)}"
             raise ApiError(400, "unsupported", message, "model")
         return operation, operation.body.read(values, call)
@@ -157,7 +157,7 @@ class Endpoint:
             return self._state.find(in_path)
         if in_body is not None:
             return self._state.find(in_body)
-        able = [served for served in self._state.models.values() if operation.task in served.instance.tasks]
+        able = [served for served in self._state.models.values() if served.instance.can(operation.task)]
         if operation.tei and len(able) > 1:
             able = [served for served in able if served.instance.tasks[0] == operation.task]
         if len(able) == 1:

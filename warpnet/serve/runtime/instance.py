@@ -12,15 +12,15 @@ import numpy as np
 from warpnet.engine import Counters
 from warpnet.errors import InputError
 from warpnet.serve.runtime.batcher import Batcher, Rows
+from warpnet.serve.runtime.templates import GivenTemplate, TemplateFile
 from warpnet.tasks import Model
 from warpnet.tasks.encode import scores
 from warpnet.tasks.encode.request import Request
 from warpnet.tasks.encode.texts import TextEncoder
 from warpnet.tasks.encode.threads import cores
 from warpnet.tasks.generate.generator import Generator
-from warpnet.tasks.layout import optional_config
 from warpnet.tasks.model import load_again, parts_of
-from warpnet.tasks.text.tokenizer import Tokenizer
+from warpnet.tasks.text.tokenizer import Text, Tokenizer
 
 # A shared batch is a few of the library's own, so that a GPU's work overlaps with tokenising and each CPU core has one.
 # A request that arrives meanwhile waits for all of them, so there are no more than that takes.
@@ -41,17 +41,19 @@ class Instance:
     Making one runs the model once, so that no request pays for its start and a device that cannot run it says so.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, chat_template: TemplateFile | None = None) -> None:
         self.model = model
         self._parts = parts_of(model)
         self.users = 0
         """The requests that hold it."""
         self.width = self._parts.width
-        tokenizer_settings = optional_config(self._parts.layout.transformer, "tokenizer_config.json")
-        self.truncation_side = tokenizer_settings.text("truncation_side", "right")
+        self.max_tokens = model.context_length if model.can_generate else model.max_length
         encoder = self._parts.encoder
         self.tokenizer = encoder.tokenizer if isinstance(encoder, TextEncoder) else None
         self.opening_ids, self.closing_ids = _enclosing_ids(self.tokenizer) if self.tokenizer else ([], [])
+        self._chat_template = chat_template
+        if chat_template:
+            self.generator().template = GivenTemplate(chat_template, self.require_tokenizer().options.special_tokens)
         abilities = {
             "chat": model.can_chat,
             "generate": model.can_generate,
@@ -66,6 +68,15 @@ class Instance:
         self._threads = ThreadPoolExecutor(_HOST_THREADS, "warpnet-inputs")
         self._large_body_thread = ThreadPoolExecutor(1, "warpnet-large-inputs")
         self._warm_up()
+
+    def can(self, task: str) -> bool:
+        """Whether it can do one of the `tasks`, or "tokenize", which runs no network and so is not listed."""
+        return not self.model.takes_images if task == "tokenize" else task in self.tasks
+
+    def require_tokenizer(self) -> Tokenizer:
+        """A text model's tokenizer, or an error that names the files that it lacks."""
+        assert isinstance(self._parts.encoder, TextEncoder)
+        return self._parts.encoder.require_tokenizer()
 
     async def in_thread(self, work: Callable[[], T], body_bytes: int) -> T:
         """Prepare a request's inputs: render a template, tokenise or decode.
@@ -95,7 +106,7 @@ class Instance:
         return scores.classify_activation(layout.transformer.config, labels)
 
     def request(self, output: str, prompt_name: str | None = None) -> Request:
-        """How the library computes "vectors" or "logits", by default or with one of the model's named prompts."""
+        """How the library computes "vectors", "logits" or "rerank", by default or with one of its named prompts."""
         usual = self._parts.requests[output]
         if prompt_name is None:
             return usual
@@ -109,7 +120,7 @@ class Instance:
 
     def on(self, device: str) -> "Instance":
         """Another instance, from the folder that this one was read from."""
-        return Instance(load_again(self.model, device))
+        return Instance(load_again(self.model, device), self._chat_template)
 
     def close(self) -> None:
         """Give back the threads and the memory. It waits for them, and nothing works afterwards."""
@@ -128,9 +139,7 @@ class Instance:
         if are_ids or not isinstance(encoder, TextEncoder):
             return Rows(result.rows, [len(item) if are_ids else model.max_length for item in inputs], cut)
         full = [index for index, length in enumerate(result.lengths) if length == model.max_length]
-        if len(full) > result.cut:  # the result only counts the cut texts, and some of these fit exactly
-            full = [index for index in full if result.cut and _is_cut(encoder, request.prompt, inputs[index])]
-        for index in full:
+        for index in _which_were_cut(encoder, request, {index: inputs[index] for index in full}, result.cut):
             cut[index] = True
         return Rows(result.rows, result.lengths, cut)
 
@@ -163,7 +172,16 @@ def _estimate_tokens(item: object, limit: int) -> int:
     return len(item) if isinstance(item, list) else limit  # an image always has that many
 
 
-def _is_cut(encoder: TextEncoder, prompt: str, text: str | tuple[str, str]) -> bool:
-    assert encoder.tokenizer
+def _which_were_cut(encoder: TextEncoder, request: Request, full: dict[int, Text], count: int) -> list[int]:
+    """The indices of the `count` inputs that were cut, among the `full` ones, of which the others fit exactly."""
+    if count in (0, len(full)):
+        return list(full)[:count]
+    cut = [index for index, text in full.items() if _is_too_long(encoder, request.prompt, text)]
+    if len(cut) == count:
+        return cut
+    return [index for index, text in full.items() if encoder.run([text], request).cut]  # a template added tokens
+
+
+def _is_too_long(encoder: TextEncoder, prompt: str, text: Text) -> bool:
     prompted = prompt + text if isinstance(text, str) else (prompt + text[0], text[1])
-    return bool(encoder.tokenizer.encode([prompted], encoder.max_length).cut)
+    return bool(encoder.require_tokenizer().encode([prompted], encoder.max_length).cut)

@@ -61,7 +61,7 @@ class ServedModel:
             "quantize": model.quantize,
             "device": model.device,
             "moving_to": self.moving_to,
-            "max_tokens": model.context_length if model.can_generate else model.max_length,
+            "max_tokens": self.instance.max_tokens,
         }
 
     def gauges(self) -> Counter[str]:
