@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 import sysconfig
+import types
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,7 +23,7 @@ from setuptools.errors import CompileError
 
 from build_backend import TOOLKIT, find_nvcc, why_not_from_pypi
 
-SOURCES = Path("csrc")
+SOURCES, GENERATED = Path("csrc"), Path("build/include")
 STRICT = os.environ.get("WARPNET_STRICT_BUILD") == "1"
 # ptxas reports these as information, so -Werror lets them through.
 SLOW_CODE = re.compile(
@@ -51,7 +52,7 @@ def run(command: list[str]) -> str:
 
 
 def flags_for(source: Path) -> list[str]:
-    flags = ["-std=c++17", "-O3", f"-I{SOURCES}", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+    flags = ["-std=c++17", "-O3", f"-I{SOURCES}", f"-I{GENERATED}", "-Xcompiler=-fPIC,-fvisibility=hidden"]
     if source.suffix == ".cpp":
         import pybind11
 
@@ -66,11 +67,23 @@ def flags_for(source: Path) -> list[str]:
     return flags
 
 
+def write_interface() -> None:
+    """Generate the headers of params and tiles from warpnet/backends/cuda/interface/."""
+    package = sys.modules.setdefault("warpnet", types.ModuleType("warpnet"))  # its __init__ needs more than NumPy
+    package.__path__ = ["warpnet"]
+    from warpnet.backends.cuda.interface.headers import headers
+
+    (GENERATED / "interface").mkdir(parents=True, exist_ok=True)
+    for name, text in headers().items():
+        (GENERATED / "interface" / name).write_text(text, encoding="utf-8")
+
+
 def with_headers(source: Path) -> list[Path]:
     """`source` and every header of ours that it reaches."""
     found = [source]
     for path in found:
-        included = (SOURCES / name for name in re.findall(r'#include "(.+)"', path.read_text(encoding="utf-8")))
+        names = re.findall(r'#include "(.+)"', path.read_text(encoding="utf-8"))
+        included = ((GENERATED if name.startswith("interface/") else SOURCES) / name for name in names)
         found += [header for header in included if header not in found]
     return found
 
@@ -103,6 +116,7 @@ def slow_code(log: Path) -> Iterator[str]:
 
 class BuildKernels(build_ext):
     def build_extension(self, extension: Extension) -> None:
+        write_interface()
         version = run([NVCC, "--version"])
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         with ThreadPoolExecutor(cores) as pool:

@@ -61,7 +61,7 @@ void Queue::add_node(void* kernel, const cudaLaunchConfig_t& config, void** args
   if (config.numAttrs) check(cudaGraphKernelNodeSetAttribute(node, config.attrs->id, &config.attrs->val));
   if (last_) {
     cudaGraphEdgeData edge{};
-    if (dependent_) {
+    if (dependent_ && !serial_) {
       edge.from_port = cudaGraphKernelNodePortProgrammatic;
       edge.type = cudaGraphDependencyTypeProgrammatic;
     }
@@ -72,6 +72,7 @@ void Queue::add_node(void* kernel, const cudaLaunchConfig_t& config, void** args
 #endif
   }
   last_ = node;
+  serial_ = false;
 }
 
 }  // namespace warpnet

@@ -41,6 +41,9 @@ class Queue {
   // With `dependent`, a kernel may start before the last has ended and must call wait_for_previous_kernel.
   Queue(cudaGraph_t graph, bool dependent) : graph_(graph), dependent_(dependent) {}
 
+  // Makes the next kernel start only once the last has ended, even in a dependent graph.
+  void serialize() { serial_ = true; }
+
   template <class... Args>
   void launch(void (*kernel)(Args...), const Grid& grid, const Args&... args) {
     void* pointers[] = {const_cast<Args*>(&args)...};
@@ -54,7 +57,7 @@ class Queue {
   cudaStream_t stream_ = nullptr;
   cudaGraph_t graph_ = nullptr;
   cudaGraphNode_t last_ = nullptr;
-  bool dependent_ = false;
+  bool dependent_ = false, serial_ = false;
 };
 
 }  // namespace warpnet

@@ -2,6 +2,7 @@
 // The profiler puts one between each two ops of a graph. The clock ticks every 32 ns on Hopper, and about every
 // microsecond on older cards.
 #include "common/ptx.cuh"
+#include "interface/elementwise.h"
 
 namespace warpnet {
 namespace {
@@ -12,16 +13,16 @@ DEVICE uint64_t nanoseconds() {
   return now;
 }
 
-__global__ void __launch_bounds__(1) stamp(const MapParams p) {
+__global__ void __launch_bounds__(1) stamp(const CopyParams p) {
   wait_for_previous_kernel();
   *static_cast<uint64_t*>(p.out) = nanoseconds();
 }
 
 // Any shared memory at all brings the carve-out that the GEMMs use, so that no SM is reconfigured for a stamp.
-void launch(const MapParams& p, Queue& queue) { queue.launch(stamp, {1, 1, 16}, p); }
+void launch(const CopyParams& p, Queue& queue) { queue.launch(stamp, {1, 1, 16}, p); }
 
 const bool registered = [] {
-  launchers()["stamp"] = launch;
+  add_launcher("stamp", launch);
   return true;
 }();
 

@@ -12,9 +12,18 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import least_squares, minimize
 
-from warpnet.backends.cuda.gemm_cost import FITTED, Correction, CostModel, Rates, Work, describe, features, formula
-from warpnet.backends.cuda.gemm_plans import Gemm, GemmPlan
-from warpnet.backends.cuda.settings import Target
+from warpnet.backends.cuda.ops.linear.gemm_cost import (
+    FITTED,
+    Correction,
+    CostModel,
+    Rates,
+    Work,
+    describe,
+    features,
+    formula,
+)
+from warpnet.backends.cuda.ops.linear.gemm_plans import Gemm, GemmPlan
+from warpnet.backends.cuda.target import Target
 from warpnet.core.dtypes import Array
 
 _HIDDEN, _DECAY, _STEPS = 64, 0.1, 1500

@@ -18,10 +18,13 @@ from benchmarks.harness.operands import Operands
 from tuning import sweep_encoder, sweep_gemm
 from tuning.sweep_encoder import Shape, log_uniform
 from warpnet.backends import get_backend
-from warpnet.backends.cuda import choose_attention, choose_rows, gemm_cost, lower
-from warpnet.backends.cuda.choose_attention import Attend
-from warpnet.backends.cuda.choose_rows import Rows
-from warpnet.backends.cuda.gemm_plans import Gemm, GemmPlan, gemm_plans
+from warpnet.backends.cuda import lowering as lower
+from warpnet.backends.cuda.ops import attention as choose_attention
+from warpnet.backends.cuda.ops import rows as choose_rows
+from warpnet.backends.cuda.ops.attention import Attend
+from warpnet.backends.cuda.ops.linear import gemm_cost
+from warpnet.backends.cuda.ops.linear.gemm_plans import Gemm, GemmPlan, gemm_plans
+from warpnet.backends.cuda.ops.rows import Rows
 
 _FAVOURITES, _MOST_PLANS = 16, 30
 _MOST_PRODUCTS = 10**11

@@ -15,13 +15,18 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+from warpnet.core.decoder_ops import CachedAttention, Project, Sample
 
 from tuning.synthetic_network import SHAPES, RandomDecoder, entries
 from warpnet.backends import get_backend
-from warpnet.backends.cuda import choose_attention, choose_decode, choose_project, lower, lower_decoder, lower_quantized
-from warpnet.backends.cuda.compiled import arena_of
+from warpnet.backends.cuda import lowering as lower
 from warpnet.backends.cuda.launch import Launch
-from warpnet.core.decoder_ops import CachedAttention, Project, Sample
+from warpnet.backends.cuda.ops import attention as choose_attention
+from warpnet.backends.cuda.ops import decode_attention as choose_decode
+from warpnet.backends.cuda.ops import tokens as lower_decoder
+from warpnet.backends.cuda.ops.linear import lower as lower_quantized
+from warpnet.backends.cuda.ops.linear import project as choose_project
+from warpnet.backends.cuda.runtime.replayer import arena_of
 from warpnet.core.paging import PAGE_TOKENS
 from warpnet.core.program import record
 from warpnet.core.step import Entry, Sampling, pack_step

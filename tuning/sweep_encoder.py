@@ -12,11 +12,11 @@ import torch
 import warpnet as wn
 from benchmarks.harness import timing
 from warpnet.backends import get_backend
-from warpnet.backends.cuda import lower
-from warpnet.backends.cuda.choose_attention import Attend
-from warpnet.backends.cuda.choose_rows import Rows
-from warpnet.backends.cuda.compiled import compile_program
-from warpnet.backends.cuda.fold import NormFolder
+from warpnet.backends.cuda import lowering as lower
+from warpnet.backends.cuda.ops.attention import Attend
+from warpnet.backends.cuda.ops.linear.fold import NormFolder
+from warpnet.backends.cuda.ops.rows import Rows
+from warpnet.backends.cuda.runtime.replayer import compile_program
 from warpnet.core.operands import Heads, Norm, Sequences
 from warpnet.core.program import Program, record
 from warpnet.models.layers import Block, Encoder, Projection

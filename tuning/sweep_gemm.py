@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.harness import timing
 from warpnet.backends import get_backend
-from warpnet.backends.cuda.gemm_plans import Gemm, GemmPlan, ceil_div
 from warpnet.backends.cuda.launch import ACTIVATIONS
+from warpnet.backends.cuda.ops.linear.gemm_plans import Gemm, GemmPlan, ceil_div
 
 _ROUNDS = 3
 _TOGETHER = 12  # problems; starting the profiler costs more than timing one

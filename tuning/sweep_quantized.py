@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from warpnet.core.quantized import Quantize
 
 from tuning.sweep_decode import PROMPT, SHORT, Step
 from tuning.synthetic_network import SHAPES, RandomDecoder, Shape, entries
 from warpnet.backends import get_backend
-from warpnet.backends.cuda.choose_packed import packed_plans
+from warpnet.backends.cuda.ops.linear.quantized import packed_plans
 from warpnet.core.operands import FORMATS, Quantized
 from warpnet.core.paging import PAGE_TOKENS
-from warpnet.core.quantized import Quantize
 from warpnet.core.tensor import Tensor
 
 _LAYERS = ("qkv", "out", "up", "down")

@@ -21,7 +21,7 @@ from warpnet.errors import (
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from warpnet import nn, ops
-    from warpnet.backends.cuda.settings import use_kernels
+    from warpnet.core.kernels import use_kernels
     from warpnet.checkpoint import load_safetensors, save_safetensors
     from warpnet.convert import from_dlpack, tensor
     from warpnet.core.tensor import Tensor
@@ -43,7 +43,7 @@ else:
         "profile": "warpnet.profiler",
         "save_safetensors": "warpnet.checkpoint",
         "tensor": "warpnet.convert",
-        "use_kernels": "warpnet.backends.cuda.settings",
+        "use_kernels": "warpnet.core.kernels",
     }
 
     def __getattr__(name):

@@ -127,7 +127,7 @@ def _lookups(program: Program) -> list[tuple[int, Tensor, int]]:
     """For each embedding of an argument: which input holds the ids, the view of them, and the table's rows."""
     inputs = {stand_in._memory: index for index, stand_in in enumerate(program.inputs)}
     pairs = [
-        pair for op, _ in program.steps if isinstance(op, ops.Embed) for pair in op.lookups if _is_stand_in(pair[1])
+        pair for op, _ in program.nodes if isinstance(op, ops.Embed) for pair in op.lookups if _is_stand_in(pair[1])
     ]
     if any(ids._memory not in inputs for _, ids in pairs):
         raise InputError(

@@ -4,7 +4,7 @@ import math
 
 from warpnet.core import checks as _checks
 from warpnet.core import ops as _ops
-from warpnet.core.operands import Heads, Norm, Sequences
+from warpnet.core.operands import Heads, Norm, Scores, Sequences
 from warpnet.core.tensor import Symbol, Tensor
 from warpnet.errors import InputError
 
@@ -116,4 +116,4 @@ def attention(
     rows = tuple(t.reshape(math.prod(t.shape[:-2]), t.shape[-2] * t.shape[-1]) for t in (q, k, v))
     heads = Heads(q.shape[-2], k.shape[-2], q.shape[-1])
     sequences = Sequences(math.prod(q.shape[:-3]))
-    return _ops.Attention(rows, heads, sequences, bool(causal), scale, window).run().reshape(q.shape)
+    return _ops.Attention(rows, heads, sequences, Scores(scale, bool(causal), window)).run().reshape(q.shape)

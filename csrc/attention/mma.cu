@@ -44,13 +44,10 @@ DEVICE void fetch(char* tile, const T* from, int64_t pitch, int rows, int head_s
 
 template <int kCount>
 DEVICE void scale_and_bias(float (&scores)[kCount], const AttentionParams& p, const QueryTile& tile, int row, int key) {
-  const float* bias = p.relative_bias + tile.head * (2 * p.bias_reach + 1) + p.bias_reach;
   const int ahead = key + lane_index() % 4 * 2 - tile.position(row + lane_index() / 4);
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const int distance = min(max(ahead + column_of(i) - 8 * half_of(i), -p.bias_reach), p.bias_reach);
-    scores[i] = scores[i] * p.scale + (p.relative_bias ? bias[distance] : 0);
-  }
+  for (int i = 0; i < kCount; ++i)
+    scores[i] = score_of(p.scores, scores[i], tile.head, ahead + column_of(i) - 8 * half_of(i));
 }
 
 // kAligned: every head starts on 16 bytes. kBiased: there is a relative bias, or a scale that is not positive.
@@ -109,7 +106,7 @@ DEVICE void attend(const AttentionParams& p, const QueryTile& tile, char* shared
     for (int s = 0; s < C::kSlices; ++s) {
       if constexpr (kBiased) scale_and_bias(scores[s], p, tile, row + 16 * s, key);
       mask_scores(scores[s], p, tile, row + 16 * s, key);
-      softmax[s].weigh(scores[s], kBiased ? kLog2E : p.scale * kLog2E);
+      softmax[s].weigh(scores[s], kBiased ? kLog2E : p.scores.scale * kLog2E);
       softmax[s].correct(out[s]);
       pack_all<T>(weights[s], scores[s]);  // as they lie, they are the left operand of P V
     }
@@ -145,29 +142,18 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerSm) attention_mma(const
   }
 }
 
-template <class T, class C, bool kAligned = true, bool kBiased = false, bool kPaged = false>
-void add(const std::string& name = "attention_mma") {
-  const std::string sized =
-      tile_name(name + std::to_string(C::kSize), C::kQueries, C::kKeys) + (kPaged ? "_paged" : "");
-  add_launcher<T>(
-      sized, +[](const AttentionParams& p, Queue& queue) {
-        queue.launch(attention_mma<T, C, kAligned, kBiased, kPaged>, {p.blocks, kThreads, C::kSharedBytes}, p);
-      });
+template <class T, int kSize, int kQueries, int kKeys, int kBlocksPerSm, bool kPaged, bool kAligned, bool kBiased>
+void launch(const AttentionParams& p, Queue& queue) {
+  using C = Tile<kSize, kQueries, kKeys, kBlocksPerSm>;
+  static_assert(C::kSharedBytes <= kPortableSharedBytes);
+  queue.launch(attention_mma<T, C, kAligned, kBiased, kPaged>, {p.blocks, kThreads, C::kSharedBytes}, p);
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
   using T = decltype(value);
-  add<T, Tile<32, 64, 64, 4>>();
-  add<T, Tile<64, 64, 64, 3>>();
-  add<T, Tile<64, 128, 64, 2>>();
-  add<T, Tile<96, 64, 64, 2>>();
-  add<T, Tile<128, 64, 64, 2>>();
-  add<T, Tile<64, 64, 64, 3>, true, true>("attention_biased");
-  add<T, Tile<32, 64, 64, 3>, false, true>("attention_unaligned");
-  add<T, Tile<128, 64, 32, 2>, false, true>("attention_unaligned");
-  add<T, Tile<64, 64, 64, 3>, true, false, true>();
-  add<T, Tile<128, 64, 64, 2>, true, false, true>();
-  add<T, Tile<128, 64, 32, 2>, false, true, true>("attention_unaligned");
+#define ADD(name, ...) add_launcher<T>(name, launch<T, __VA_ARGS__>);
+  WARPNET_MMA_TILES(ADD)
+#undef ADD
 });
 
 }  // namespace

@@ -42,11 +42,7 @@ DEVICE void attend(const AttentionParams& p, const QueryTile& tile, Shared& shar
     }
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      float score = weight[i] * p.scale;
-      if (p.relative_bias) {
-        const int distance = min(max(key + lane - tile.position(row + i), -p.bias_reach), p.bias_reach);
-        score += p.relative_bias[tile.head * (2 * p.bias_reach + 1) + p.bias_reach + distance];
-      }
+      float score = score_of(p.scores, weight[i], tile.head, key + lane - tile.position(row + i));
       if (key + lane < tile.begin(p, row + i) || key + lane >= tile.end(p, row + i)) score = -INFINITY;
       float highest = fmaxf(score, peak[i]);
       for (int distance = 16; distance; distance /= 2)
@@ -91,15 +87,17 @@ __global__ void __launch_bounds__(kThreads, 4) attention_simt(const AttentionPar
   }
 }
 
-template <bool kPaged>
+template <int kTileSize, int kTileQueries, int kTileKeys, int kBlocksPerSm, bool kPaged>
 void launch(const AttentionParams& p, Queue& queue) {
+  static_assert(kTileSize == kMaxSize && kTileQueries == kQueries && kTileKeys == kKeys);
   queue.launch(attention_simt<kPaged>, {p.blocks, kThreads}, p);
 }
 
-const bool registered = for_each_type<float>([](float) {
-  const std::string name = tile_name("attention_simt" + std::to_string(kMaxSize), kQueries, kKeys);
-  add_launcher<float>(name, launch<false>);
-  add_launcher<float>(name + "_paged", launch<true>);
+const bool registered = for_each_type<float>([](auto value) {
+  using T = decltype(value);
+#define ADD(name, ...) add_launcher<T>(name, launch<__VA_ARGS__>);
+  WARPNET_SIMT_TILES(ADD)
+#undef ADD
 });
 
 }  // namespace

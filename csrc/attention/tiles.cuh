@@ -4,6 +4,7 @@
 // the longest needs, and those past its end are skipped.
 #pragma once
 
+#include "attention/scores.cuh"
 #include "common/paging.cuh"
 
 namespace warpnet {
@@ -18,12 +19,9 @@ struct QueryTile {
   DEVICE int position(int row) const { return first + row + keys.length - queries.length; }
 
   // The keys [begin, end) that the query in this row of the tile sees.
-  DEVICE int begin(const AttentionParams& p, int row) const {
-    return p.window ? max(position(row) - p.window + 1, 0) : 0;
-  }
+  DEVICE int begin(const AttentionParams& p, int row) const { return first_visible_key(p.scores, position(row)); }
   DEVICE int end(const AttentionParams& p, int row) const {
-    const int reach = p.causal ? 1 : p.window;
-    return reach ? min(position(row) + reach, keys.length) : keys.length;
+    return end_of_visible_keys(p.scores, position(row), keys.length);
   }
 
   // Where the tile's walk over the keys starts, so that no block of them straddles two pages.

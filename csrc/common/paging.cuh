@@ -2,10 +2,9 @@
 #pragma once
 
 #include "common/sequences.cuh"
+#include "interface/attention.h"
 
 namespace warpnet {
-
-constexpr int kPageTokens = 64;
 
 // One sequence's row of the histories, which is all zeros past the live count.
 struct History {
@@ -32,7 +31,7 @@ struct Place {
     if (p.decoding) {
       sequence = row;
     } else {
-      const int* starts = sequences.table + Sequences::kStarts;
+      const int* starts = sequences.table + kStarts;
       int past = Sequences{sequences}.count();
       if (row >= starts[past]) return;
       while (past - sequence > 1) {

@@ -1,10 +1,12 @@
-// The norm and rotation of one vector of a head, as Rotation in warpnet/core/operands.py defines them.
+// The norm and rotary position embedding (RoPE) of one vector of a head, as Rotation in warpnet/core/operands.py
+// defines them.
 //
 // Each element is `own * cosine + partner * sine`, with the sine's sign folded in. A thread reads its partners itself,
 // so any rotated width works without an exchange; an element that passes through is its own partner, at angle 0.
 #pragma once
 
 #include "common/ptx.cuh"
+#include "interface/attention.h"
 
 namespace warpnet {
 
@@ -18,7 +20,7 @@ __host__ DEVICE int lanes_for_head(int head_size) {
 
 // kAligned promises that a head, and each half of its rotated part, is whole and aligned vectors.
 template <class T, bool kAligned>
-class Turn {
+class Rope {
   static constexpr int kSize = Vector<T>::kSize;
 
  public:
@@ -27,7 +29,7 @@ class Turn {
   };
 
   // For a head's elements from `first`. Past its end they are zeros.
-  DEVICE Turn(const RotaryParams& p, int first) : first_(first), half_(p.rotated / 2), size_(p.head_size) {}
+  DEVICE Rope(const RotaryParams& p, int first) : first_(first), half_(p.rotated / 2), size_(p.head_size) {}
 
   DEVICE void load_angles(const RotaryParams& p, int64_t row) {
     const float* angles = p.angles + (half_ ? int64_t(p.positions[row]) * p.rotated : 0);

@@ -10,7 +10,6 @@ struct Span {
 };
 
 struct Sequences {
-  enum { kLiveCount, kLongest, kPoolSkip, kStarts };  // as in warpnet/core/operands.py
   const SequenceParams& p;
 
   DEVICE int count() const { return p.table ? p.table[kLiveCount] : p.count; }

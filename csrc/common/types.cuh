@@ -6,7 +6,8 @@
 
 #include <type_traits>
 
-#include "api.h"
+#include "interface/common.h"
+#include "launchers.h"
 
 // A real call in a kernel would serialise its wgmma and put arrays in local memory.
 #define DEVICE __device__ __forceinline__
@@ -128,13 +129,16 @@ struct Vector {
   }
 };
 
+// A type without a name here does not compile, so its kernels cannot take the place of another type's.
+inline const char* dtype_name(float) { return "float32"; }
+inline const char* dtype_name(half) { return "float16"; }
+inline const char* dtype_name(bfloat16) { return "bfloat16"; }
 template <class T>
-void add_launcher(const std::string& name, AnyLauncher launcher) {
-  launchers()[name + (kIsHalf<T> ? ".float16" : sizeof(T) == 2 ? ".bfloat16" : ".float32")] = launcher;
-}
+const char* dtype_name(T) = delete;
 
-inline std::string tile_name(const std::string& kernel, int rows, int columns) {
-  return kernel + "_" + std::to_string(rows) + "x" + std::to_string(columns);
+template <class T, class Launch>
+void add_launcher(const std::string& name, Launch launch) {
+  add_launcher(name + "." + dtype_name(T{}), launch);
 }
 
 // Calls `add` with a value of each type; a file's kernels register themselves through a static initialised by this.

@@ -8,6 +8,7 @@
 // Reading the cache once bounds a long history or a large batch, and the path from the wait to the store the rest.
 #include <cfloat>
 
+#include "attention/scores.cuh"
 #include "common/fragment.cuh"
 #include "common/paging.cuh"
 #include "common/rotation.cuh"
@@ -16,17 +17,16 @@
 namespace warpnet {
 namespace {
 
-constexpr int kGroup = 8, kSlice = 16;
+constexpr int kGroup = kDecodeQueries, kSlice = kDecodeSlice;
 
 // Heads are padded with zeros to kSize. Shared memory has the new key, value and queries, a flag, and each warp's ring.
-template <int kSize>
+template <int kSize_, int kMaxWarps_, int kRowBytes_, int kFixedBytes, int kRingBytes_, int kRecord_>
 struct Layout {
-  static constexpr int kRowBytes = 2 * kSize + 16;  // the padding keeps ldmatrix free of bank conflicts
-  static constexpr int kLanes = kSize / 8;          // that copy or rotate one row
-  static constexpr int kFlag = (2 + kGroup) * kRowBytes, kRings = kFlag + 16;
-  static constexpr int kStageBytes = 2 * kSlice * kRowBytes, kRingBytes = 2 * kStageBytes;
+  static constexpr int kSize = kSize_, kMaxWarps = kMaxWarps_, kRowBytes = kRowBytes_, kRingBytes = kRingBytes_;
+  static constexpr int kLanes = kSize / 8;  // that copy or rotate one row
+  static constexpr int kRings = kFixedBytes, kFlag = kRings - 16, kStageBytes = kRingBytes / 2;
   // A record is one head's result over some keys: kSize unscaled outputs, the highest score and the weights' sum.
-  static constexpr int kRecord = kSize + 4;
+  static constexpr int kRecord = kRecord_;
   static_assert(kGroup * kRecord * 4 <= kRingBytes, "a warp's records take the place of its ring");
 };
 
@@ -46,7 +46,7 @@ struct Task {
     first_head = kv_head * group + part * kGroup, heads = min(kGroup, group - part * kGroup);
     const History history(s.paging, sequence);
     pages = s.paging.pages + history.first_page();
-    place = history.length() - 1, begin = p.window ? max(place + 1 - p.window, 0) : 0;
+    place = history.length() - 1, begin = first_visible_key(p.scores, place);
     old = begin < place ? ceil_div(place, kSlice) - begin / kSlice : 0;
     const int slices = old + (place >= 0), each = max(ceil_div(slices, p.splits), p.least_slices);
     splits = max(ceil_div(slices, each), 1);
@@ -66,9 +66,8 @@ struct Task {
 };
 
 // Starts copying a slice's keys, then its values, with zeros for places that the query does not see.
-template <class T, int kSize>
+template <class T, class L>
 DEVICE void fetch(const RotaryParams& s, const Task& task, int slice, int page, uint32_t to) {
-  using L = Layout<kSize>;
   if (task.fetches(slice)) {
     const int row = lane_index() / L::kLanes, column = lane_index() % L::kLanes * 8, key = task.first_key(slice) + row;
     const int pitch = s.kv_heads * s.head_size;
@@ -88,8 +87,9 @@ DEVICE void fetch(const RotaryParams& s, const Task& task, int slice, int page, 
 //
 // Scores are Q K^T with a head in each of the upper eight rows. The lower eight hold the same heads' next 16 elements,
 // and meet those of the keys in a second product. As they lie, the weights are then the right operand of V^T P^T.
-template <class T, int kSize>
+template <class T, class L>
 struct Running {
+  static constexpr int kSize = L::kSize;
   float peak = -FLT_MAX, sum = 0;  // of head lane / 4; the sum is this lane's share
   float out[kSize / 16][4] = {};   // value i is element lane / 4 + 8 * (i / 2), of head 2 * (lane % 4) + i % 2
 
@@ -132,7 +132,7 @@ struct Running {
   }
 
   DEVICE void store(float* records, bool wanted) const {
-    constexpr int kRecord = Layout<kSize>::kRecord;
+    constexpr int kRecord = L::kRecord;
     const int lane = lane_index();
     const float total = quad_sum(sum);
     if (wanted && lane % 4 == 0) *reinterpret_cast<float2*>(records + lane / 4 * kRecord + kSize) = {peak, total};
@@ -187,9 +187,9 @@ struct Merged {
 };
 
 // Merges the warps' records, and then, in the last block of a history to get here, the splits'.
-template <class T, int kSize>
+template <class T, class L>
 DEVICE void merge(const DecodeParams& p, const Task& task, char* shared, bool live) {
-  using L = Layout<kSize>;
+  constexpr int kSize = L::kSize;
   constexpr int kSplitFloats = kGroup * L::kRecord;
   float* partials = p.partials + int64_t(blockIdx.x) * p.splits * kSplitFloats;
 #pragma unroll 1
@@ -211,7 +211,8 @@ DEVICE void merge(const DecodeParams& p, const Task& task, char* shared, bool li
   __syncthreads();
   if (threadIdx.x == 0 && live) {
     __threadfence();
-    is_last = atomicInc(p.counters + blockIdx.x, task.splits - 1) == task.splits - 1;  // which leaves it at 0
+    is_last = atomicInc(reinterpret_cast<unsigned*>(p.counters) + blockIdx.x, task.splits - 1) ==
+              task.splits - 1;  // which leaves it at 0
     __threadfence();
   }
   __syncthreads();
@@ -225,9 +226,8 @@ DEVICE void merge(const DecodeParams& p, const Task& task, char* shared, bool li
   }
 }
 
-template <class T, int kSize>
-__global__ void __launch_bounds__(kSize == 64 ? 384 : 256, 1) decode_attention(const __grid_constant__ DecodeParams p) {
-  using L = Layout<kSize>;
+template <class T, class L>
+__global__ void __launch_bounds__(32 * L::kMaxWarps, 1) decode_attention(const __grid_constant__ DecodeParams p) {
   extern __shared__ __align__(128) char shared[];
   begin_overlap(p.overlap);
   const RotaryParams& s = p.step;
@@ -236,8 +236,8 @@ __global__ void __launch_bounds__(kSize == 64 ? 384 : 256, 1) decode_attention(c
   const int warp = warp_index(), lane = lane_index(), first_slice = task.start + warp;
   const uint32_t base = shared_address(shared), ring = base + L::kRings + warp * L::kRingBytes;
   const int pages[] = {task.page(first_slice), task.page(first_slice + p.warps)};
-  fetch<T, kSize>(s, task, first_slice, pages[0], ring);
-  fetch<T, kSize>(s, task, first_slice + p.warps, pages[1], ring + L::kStageBytes);
+  fetch<T, L>(s, task, first_slice, pages[0], ring);
+  fetch<T, L>(s, task, first_slice + p.warps, pages[1], ring + L::kStageBytes);
 
   // In the prologue kLanes threads take each row: the key, the value, then the queries.
   const int row = threadIdx.x / L::kLanes, first = threadIdx.x % L::kLanes * 8;
@@ -246,9 +246,9 @@ __global__ void __launch_bounds__(kSize == 64 ? 384 : 256, 1) decode_attention(c
   const T* in =
       static_cast<const T*>(s.qkv) + (int64_t(task.sequence) * (s.heads + 2 * s.kv_heads) + head) * s.head_size;
   const T* gains = static_cast<const T*>(is_query ? s.gains[0] : s.gains[1]);
-  Turn<T, true> turn(s, first);
-  turn.load_angles(s, task.sequence);
-  const auto gain = turn.load(gains, gains != nullptr, 1);
+  Rope<T, true> rope(s, first);
+  rope.load_angles(s, task.sequence);
+  const auto gain = rope.load(gains, gains != nullptr, 1);
   T* stored = nullptr;
   if (!is_query && first < s.head_size && task.stop > task.old &&
       task.first_head * s.kv_heads == task.kv_head * s.heads) {
@@ -260,19 +260,19 @@ __global__ void __launch_bounds__(kSize == 64 ? 384 : 256, 1) decode_attention(c
   const uint32_t across = lane / 8 % 2 * 16, down = (lane % 8 + lane / 16 * 8) * L::kRowBytes;
 
   after_previous_kernel(p.overlap, [&](bool live) {
-    const auto x = turn.load(in, live && has_row, 0, [](const T* from) { return load_fresh(from); });
+    const auto x = rope.load(in, live && has_row, 0, [](const T* from) { return load_fresh(from); });
     float scale = 1;
     if (s.gains[0] || s.gains[1]) {
-      const float inverse = turn.inverse_rms(x, L::kLanes, is_query ? s.eps[0] : s.eps[1]);
+      const float inverse = rope.inverse_rms(x, L::kLanes, is_query ? s.eps[0] : s.eps[1]);
       if (gains && first < s.head_size) scale = inverse;
     }
-    const Vector<T> result = row == 1 ? x.own : turn(x, gain, scale);
+    const Vector<T> result = row == 1 ? x.own : rope(x, gain, scale);
     if (has_row) result.store(reinterpret_cast<T*>(shared + row * L::kRowBytes) + first);
     if (live && stored) result.store(stored);
     __syncthreads();
 
-    // A rehearsal takes only the new token's slice, whose 16 rows are all the same one.
-    Running<T, kSize> running;
+    // A dry run takes only the new token's slice, whose 16 rows are all the same one.
+    Running<T, L> running;
     const int stop = live ? task.stop : task.old + 1;
 #pragma unroll 1
     for (int slice = live ? first_slice : task.old, stage = 0; slice < stop;
@@ -283,28 +283,28 @@ __global__ void __launch_bounds__(kSize == 64 ? 384 : 256, 1) decode_attention(c
       if (!is_new) copy_async_wait<1>();
       __syncwarp();  // every lane's copies have landed
       running.add(queries, keys, keys + (is_new ? 1 : kSlice) * L::kRowBytes, is_new ? 0 : task.begin - key,
-                  is_new ? 1 : task.place - key, p.scale * kLog2E);
+                  is_new ? 1 : task.place - key, p.scores.scale * kLog2E);
       __syncwarp();  // every lane is done with the stage
-      fetch<T, kSize>(s, task, next, page, ring + stage);
+      fetch<T, L>(s, task, next, page, ring + stage);
     }
     running.store(reinterpret_cast<float*>(shared + L::kRings + warp * L::kRingBytes), live);
     __syncthreads();
-    merge<T, kSize>(p, task, shared, live);
+    merge<T, L>(p, task, shared, live);
   });
 }
 
-template <class T, int kSize>
+template <class T, class L>
 void launch(const DecodeParams& p, Queue& queue) {
-  using L = Layout<kSize>;
   const RotaryParams& s = p.step;
   const int64_t blocks = int64_t(s.rows) * s.kv_heads * ceil_div(s.heads / s.kv_heads, kGroup);
-  queue.launch(decode_attention<T, kSize>, {blocks, 32 * p.warps, L::kRings + p.warps * L::kRingBytes, 1, p.splits}, p);
+  queue.launch(decode_attention<T, L>, {blocks, 32 * p.warps, L::kRings + p.warps * L::kRingBytes, 1, p.splits}, p);
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
   using T = decltype(value);
-  add_launcher<T>("decode_attention_64", launch<T, 64>);
-  add_launcher<T>("decode_attention_128", launch<T, 128>);
+#define ADD(name, ...) add_launcher<T>(name, launch<T, Layout<__VA_ARGS__>>);
+  WARPNET_DECODE_KERNELS(ADD)
+#undef ADD
 });
 
 }  // namespace

@@ -22,12 +22,12 @@ DEVICE void begin_overlap(const OverlapParams& p) {
 #endif
 }
 
-// Calls `body(true)` once the previous kernel has ended. A rehearsal first calls `body(false)`, which must touch no
+// Calls `body(true)` once the previous kernel has ended. A dry run first calls `body(false)`, which must touch no
 // activation: that runs the same instructions, so they and the params are cached by the time they matter.
 template <class Body>
 DEVICE void after_previous_kernel(const OverlapParams& p, Body body) {
 #pragma unroll 1
-  for (int pass = !p.rehearse; pass < 2; ++pass) {
+  for (int pass = !p.dry_run; pass < 2; ++pass) {
     int live = pass;
     asm volatile("" : "+r"(live));  // or the compiler would make a copy of the body for each pass
     if (live) wait_for_previous_kernel();

@@ -12,26 +12,19 @@
 namespace warpnet {
 namespace {
 
-constexpr int kStep = 32;                  // elements of k
-constexpr int kSumPitch = 8 * kWarps + 8;  // floats for each row of x; the padding avoids bank conflicts
+constexpr int kStep = kProjectStep;
 
-// Shared memory holds the barriers, the norm's moments, two sets of sums, x and the ring. `shared_bytes` in
-// warpnet/backends/cuda/choose_project.py gives the same total.
-struct Layout {
-  int x, ring, x_pitch, weight_pitch, stage_bytes;
+// The layout of shared memory, which has two sets of sums, with what else the host works out for the kernel.
+struct Layout : ProjectLayout {
   int tile_rows;
   int group_shift;    // 1 << group_shift warps take different rows of a tile
   Division division;  // a unit is one column
 
-  explicit Layout(const ProjectParams& p) : division(p.n, p.blocks) {
-    // A quarter of a warp reads 64 bytes from each of two rows, which must fall in different banks.
-    const auto pitch = [](int elements) { return ceil_div(elements, 64) * 128 + 64; };
-    tile_rows = p.tile_columns << p.gated;
-    group_shift = tile_rows > 16 ? 2 : tile_rows > 8;
-    x_pitch = pitch(p.k), weight_pitch = pitch(p.chunk), stage_bytes = tile_rows * weight_pitch;
-    x = kSumsOffset + 2 * p.m * kSumPitch * 4;
-    ring = ceil_div(x + p.m * x_pitch, 128) * 128;
-  }
+  explicit Layout(const ProjectParams& p)
+      : ProjectLayout(p.layout),
+        tile_rows(p.gated ? 2 * p.tile_columns : p.tile_columns),
+        group_shift(tile_rows > 16 ? 2 : tile_rows > 8),
+        division(p.n, p.blocks) {}
 };
 
 // Run by one thread if kBulk, and otherwise by a warp. A stage has a tile's rows in order, with those of the up
@@ -123,8 +116,8 @@ class Finisher {
       const float up = __shfl_down_sync(kAllLanes, value[0], p_.tile_columns);
       activate<T>(p_.activation, value);
       if (p_.gated) value[0] *= up;
-      if (stores_ && p_.wide) static_cast<float*>(p_.out)[index(h)] = value[0] + residual_[h];
-      if (stores_ && !p_.wide) static_cast<T*>(p_.out)[index(h)] = T(value[0]);
+      if (stores_ && p_.fp32_out) static_cast<float*>(p_.out)[index(h)] = value[0] + residual_[h];
+      if (stores_ && !p_.fp32_out) static_cast<T*>(p_.out)[index(h)] = T(value[0]);
     }
   }
 
@@ -163,7 +156,7 @@ constexpr int resident_blocks([[maybe_unused]] int vectors, [[maybe_unused]] int
 #endif
 }
 
-// With kVectors, x is the float32 stream, of which each thread holds that many vectors.
+// With kVectors, x is the float32 residual stream, of which each thread holds that many vectors.
 template <class T, int kVectors, int kHalves>
 __global__ void __launch_bounds__(kThreads, resident_blocks(kVectors, kHalves))
     project(const __grid_constant__ ProjectParams p, const __grid_constant__ Layout layout) {
@@ -181,7 +174,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kVectors, kHalves))
 
   const auto norm = [&] {
     if constexpr (kVectors > 0)
-      return StreamNorm<T, kVectors>(p);
+      return PreNorm<T, kVectors>(p);
     else
       return 0;
   }();
@@ -193,7 +186,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kVectors, kHalves))
   const uint32_t weight_lane = ring + (first_row + lane / 4) * layout.weight_pitch + within;
 
   after_previous_kernel(p.overlap, [&](bool live) {
-    // A rehearsal takes one chunk of one tile, without waiting for it, reading it or releasing it.
+    // A dry run takes one chunk of one tile, without waiting for it, reading it or releasing it.
     const int end = live ? share.end : share.begin + 1, depth = live ? p.k : 1;
     const bool has_weights = live && first_row + lane / 4 < layout.tile_rows;
     finisher.prepare(share.begin, share.end, live);
@@ -238,21 +231,16 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kVectors, kHalves))
   });
 }
 
-template <class T, int kVectors, int kHalves = 1>
+template <class T, int kVectors, int kHalves>
 void launch(const ProjectParams& p, Queue& queue) {
-  const Layout layout(p);
-  const Grid grid{p.blocks, kThreads, layout.ring + p.stages * layout.stage_bytes};
-  queue.launch(project<T, kVectors, kHalves>, grid, p, layout);
+  queue.launch(project<T, kVectors, kHalves>, {p.blocks, kThreads, p.layout.bytes}, p, Layout(p));
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
   using T = decltype(value);
-  add_launcher<T>("project_8", launch<T, 0>);
-  add_launcher<T>("project_16", launch<T, 0, 2>);
-  add_launcher<T>("project_norm_1", launch<T, 1>);
-  add_launcher<T>("project_norm_2", launch<T, 2>);
-  add_launcher<T>("project_norm_4", launch<T, 4>);
-  add_launcher<T>("project_norm_8", launch<T, 8>);
+#define ADD(name, ...) add_launcher<T>(name, launch<T, __VA_ARGS__>);
+  WARPNET_PROJECTIONS(ADD)
+#undef ADD
 });
 
 }  // namespace

@@ -4,16 +4,16 @@
 // and the other eight read them from there.
 #pragma once
 
+#include "decode/pre_norm.cuh"
 #include "decode/ring.cuh"
-#include "decode/stream_norm.cuh"
 
 namespace warpnet {
 
 constexpr int kWarps = kNormWarps, kThreads = 32 * (kWarps + 1);
-constexpr int kMaxStages = 16;
+constexpr int kMaxStages = kProjectMaxStages;
 
 // Shared memory starts with the ring's barriers and the norm's moments. Offsets in bytes.
-constexpr int kMomentsOffset = 2 * 8 * kMaxStages, kSumsOffset = 512;
+constexpr int kMomentsOffset = 2 * 8 * kMaxStages;
 static_assert(kMomentsOffset + kNormWarps * sizeof(float2) <= kSumsOffset);
 
 // Every block has `each` units of columns, and the first `longer` one more.

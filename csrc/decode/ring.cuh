@@ -48,7 +48,7 @@ struct StageBarrier {
   }
 };
 
-// Makes initialised barriers visible to the copy engine.
+// Makes initialised barriers visible to TMA.
 DEVICE void publish_stage_barriers() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

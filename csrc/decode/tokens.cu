@@ -1,4 +1,4 @@
-// The two ends of a decoder's step: Recall and Sample of warpnet/core/decoder_ops.py.
+// The two ends of a decoder's step: Recall and Sample of warpnet/core/ops/sample.py.
 //
 // sample_scan reads the logits once, on many SMs, and notes the peak of each group of 128. sample_pick then takes a row
 // with one block. Greedy decoding needs only the peaks; the other rules use them to skip the groups that cannot
@@ -7,11 +7,12 @@
 
 #include "common/paging.cuh"
 #include "decode/overlap.cuh"
+#include "interface/tokens.h"
 
 namespace warpnet {
 namespace {
 
-constexpr int kGroup = 128;
+constexpr int kGroup = kSampleGroup;
 constexpr int kThreads = 256, kWarpGroups = 4, kBlockLogits = kThreads / 32 * kWarpGroups * kGroup;
 constexpr int kPickWarps = 32, kPickThreads = 32 * kPickWarps;
 
@@ -287,15 +288,19 @@ __global__ void __launch_bounds__(kPickThreads, 1) sample_pick(const TokenParams
 }
 
 const bool registered = [] {
-  launchers()["recall"] = +[](const TokenParams& p, Queue& queue) {
-    queue.launch(recall, {ceil_div(p.rows, kThreads), kThreads, kNominalSharedBytes}, p);
-  };
-  launchers()["sample_scan"] = +[](const TokenParams& p, Queue& queue) {
-    queue.launch(sample_scan, {int64_t(p.rows) * ceil_div(p.vocab, kBlockLogits), kThreads, kNominalSharedBytes}, p);
-  };
-  launchers()["sample_pick"] = +[](const TokenParams& p, Queue& queue) {
-    queue.launch(sample_pick, {p.rows, kPickThreads, kNominalSharedBytes}, p);
-  };
+  add_launcher(
+      "recall", +[](const TokenParams& p, Queue& queue) {
+        queue.launch(recall, {ceil_div(p.rows, kThreads), kThreads, kNominalSharedBytes}, p);
+      });
+  add_launcher(
+      "sample_scan", +[](const TokenParams& p, Queue& queue) {
+        queue.launch(sample_scan, {int64_t(p.rows) * ceil_div(p.vocab, kBlockLogits), kThreads, kNominalSharedBytes},
+                     p);
+      });
+  add_launcher(
+      "sample_pick", +[](const TokenParams& p, Queue& queue) {
+        queue.launch(sample_pick, {p.rows, kPickThreads, kNominalSharedBytes}, p);
+      });
   return true;
 }();
 

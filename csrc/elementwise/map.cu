@@ -4,6 +4,7 @@
 // covers the rest: broadcasts, views, conversions and integers. copy moves aligned bytes, to or from pinned host
 // memory.
 #include "common/activation.cuh"
+#include "interface/elementwise.h"
 
 namespace warpnet {
 namespace {
@@ -70,30 +71,30 @@ __global__ void __launch_bounds__(kThreads) map_strided(const __grid_constant__ 
 }
 
 // `count` is in units of 16 bytes.
-__global__ void __launch_bounds__(kThreads) copy(const MapParams p) {
+__global__ void __launch_bounds__(kThreads) copy(const CopyParams p) {
   wait_for_previous_kernel();
   if (thread_index() < p.count)
-    static_cast<uint4*>(p.out)[thread_index()] = static_cast<const uint4*>(p.a)[thread_index()];
+    static_cast<uint4*>(p.out)[thread_index()] = static_cast<const uint4*>(p.source)[thread_index()];
 }
 
 // `count` is in words.
-__global__ void __launch_bounds__(kThreads) clear(const MapParams p) {
+__global__ void __launch_bounds__(kThreads) clear(const CopyParams p) {
   wait_for_previous_kernel();
   if (thread_index() < p.count) static_cast<uint32_t*>(p.out)[thread_index()] = 0;
 }
 
-template <void (*kKernel)(MapParams), int kEach>
-void launch(const MapParams& p, Queue& queue) {
+template <class Params, void (*kKernel)(Params), int kEach = 1>
+void launch(const Params& p, Queue& queue) {
   queue.launch(kKernel, {ceil_div(p.count, kThreads * kEach), kThreads}, p);
 }
 
 const bool registered = [] {
-  launchers()["map_strided"] = launch<map_strided, 1>;
-  launchers()["copy"] = launch<copy, 1>;
-  launchers()["clear"] = launch<clear, 1>;
+  add_launcher("map_strided", launch<MapParams, map_strided>);
+  add_launcher("copy", launch<CopyParams, copy>);
+  add_launcher("clear", launch<CopyParams, clear>);
   return for_each_type<float, half, bfloat16>([](auto value) {
     using T = decltype(value);
-    add_launcher<T>("map", launch<map<T>, Vector<T>::kSize>);
+    add_launcher<T>("map", launch<MapParams, map<T>, Vector<T>::kSize>);
   });
 }();
 

@@ -1,5 +1,6 @@
 // Cuts images into rows of normalised patches, so that the patch convolution is a GEMM. A block writes one row.
 #include "common/ptx.cuh"
+#include "interface/elementwise.h"
 
 namespace warpnet {
 namespace {

@@ -2,6 +2,7 @@
 //
 // A block moves a 64 x 64 tile through shared memory, so that a transposing copy reads and writes whole sectors.
 #include "common/ptx.cuh"
+#include "interface/elementwise.h"
 
 namespace warpnet {
 namespace {
@@ -15,7 +16,7 @@ __global__ void __launch_bounds__(kThreads) repack(const RepackParams p) {
   const int across = ceil_div(p.pitch, kSide), down = ceil_div(p.rows, kSide);
   const int64_t matrix = blockIdx.x / (across * down);
   const int top = blockIdx.x / across % down * kSide, left = blockIdx.x % across * kSide;
-  const T* in = static_cast<const T*>(p.in) + matrix * p.rows * p.columns;
+  const T* in = static_cast<const T*>(p.source) + matrix * p.rows * p.columns;
   wait_for_previous_kernel();
 
 #pragma unroll

@@ -15,33 +15,33 @@ __global__ void __launch_bounds__(kThreads, kAligned ? 3 : 2)
   const int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x, row = min(index / row_threads, p.rows - 1l);
   const unsigned thread = index - row * row_threads;  // past the last row, too large for any head
   const int first_head = thread / lanes * kEach, first = thread % lanes * Vector<T>::kSize;
-  const int turned = p.heads + p.kv_heads, all = turned + p.kv_heads;
+  const int rotated_heads = p.heads + p.kv_heads, all = rotated_heads + p.kv_heads;
   const Place place = p.cache && first_head + kEach > p.heads ? Place(p.paging, p.sequences, row) : Place();
   wait_for_previous_kernel();
 
-  Turn<T, kAligned> turn(p, first);
+  Rope<T, kAligned> rope(p, first);
   const T* in = static_cast<const T*>(p.qkv) + row * all * p.head_size;
-  typename Turn<T, kAligned>::Pair x[kEach];
+  typename Rope<T, kAligned>::Pair x[kEach];
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) x[i] = turn.load(in + (first_head + i) * p.head_size, first_head + i < all, 0);
-  turn.load_angles(p, row);
+  for (int i = 0; i < kEach; ++i) x[i] = rope.load(in + (first_head + i) * p.head_size, first_head + i < all, 0);
+  rope.load_angles(p, row);
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     const int head = first_head + i;
-    const bool is_query = head < p.heads, is_value = head >= turned;
+    const bool is_query = head < p.heads, is_value = head >= rotated_heads;
     const T* gain = static_cast<const T*>(is_query ? p.gains[0] : p.gains[1]);
     float scale = 1;
     if (p.gains[0] || p.gains[1]) {
-      const float inverse = turn.inverse_rms(x[i], lanes, is_query ? p.eps[0] : p.eps[1]);
+      const float inverse = rope.inverse_rms(x[i], lanes, is_query ? p.eps[0] : p.eps[1]);
       if (gain) scale = inverse;
     }
-    const Vector<T> result = is_value ? x[i].own : turn(x[i], turn.load(gain, gain != nullptr, 1), scale);
+    const Vector<T> result = is_value ? x[i].own : rope(x[i], rope.load(gain, gain != nullptr, 1), scale);
 
     T* to = static_cast<T*>(p.out) + (row * (p.cache ? p.heads : all) + head) * p.head_size;
     if (p.cache && !is_query) {
       if (place.page < 0) continue;
       const int64_t stored = int64_t(place.page) * p.paging.page_rows + is_value * kPageTokens + place.within;
-      to = static_cast<T*>(p.cache) + (stored * p.kv_heads + head - (is_value ? turned : p.heads)) * p.head_size;
+      to = static_cast<T*>(p.cache) + (stored * p.kv_heads + head - (is_value ? rotated_heads : p.heads)) * p.head_size;
     }
     if (head >= all || first >= p.head_size) continue;
     if constexpr (kAligned) {

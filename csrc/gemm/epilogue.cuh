@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/activation.cuh"
+#include "interface/gemm.h"
 
 namespace warpnet {
 
@@ -24,7 +25,7 @@ template <class T>
 DEVICE void finish_element(const GemmParams& p, int64_t row, int column, float sum, float up) {
   const T* bias = static_cast<const T*>(p.bias);
   float value[] = {sum + (bias ? float(bias[column]) : 0)};
-  if (p.wide) {
+  if (p.fp32_out) {
     if (p.residual) value[0] += static_cast<const float*>(p.residual)[row * p.n + column];
     static_cast<float*>(p.out)[row * p.n + column] = value[0];
     return;

@@ -62,17 +62,16 @@ __global__ void __launch_bounds__(32 * kWarps, 24 / kWarps) gemv(const GemmParam
 }
 
 template <class T, int kWarps>
-void add() {
-  static_assert(32 * kWarps >= 8 * kRows, "one thread finishes each output");
-  add_launcher<T>(
-      "gemv_" + std::to_string(kWarps), +[](const GemmParams& p, Queue& queue) {
-        queue.launch(gemv<T, kWarps>, {ceil_div(p.n, output_width<kRows>(p)), 32 * kWarps}, p);
-      });
+void launch(const GemmParams& p, Queue& queue) {
+  static_assert(32 * kWarps >= kGemvMaxRows * kRows, "one thread finishes each output");
+  queue.launch(gemv<T, kWarps>, {ceil_div(p.n, output_width<kRows>(p)), 32 * kWarps}, p);
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
-  add<decltype(value), 4>();
-  add<decltype(value), 8>();
+  using T = decltype(value);
+#define ADD(name, ...) add_launcher<T>(name, launch<T, __VA_ARGS__>);
+  WARPNET_GEMVS(ADD)
+#undef ADD
 });
 
 }  // namespace

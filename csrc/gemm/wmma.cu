@@ -75,7 +75,7 @@ DEVICE void finish_tile(const GemmParams& p, const TileGrid<C::kSide, C::kSide>&
 }
 
 template <class T, class C>
-DEVICE void finish_wide_tile(const GemmParams& p, const TileGrid<C::kSide, C::kSide>& tile, const float* sums) {
+DEVICE void finish_fp32_tile(const GemmParams& p, const TileGrid<C::kSide, C::kSide>& tile, const float* sums) {
   constexpr int kAcross = C::kSide / 4;
   const int within = threadIdx.x % kAcross * 4, column = tile.column + within;
   if (column >= p.n) return;
@@ -178,22 +178,21 @@ __global__ void __launch_bounds__(C::kThreads, 2) gemm_wmma(const GemmParams p) 
     }
   }
   __syncthreads();
-  if (p.wide) return finish_wide_tile<T, C>(p, tile, staged);
+  if (p.fp32_out) return finish_fp32_tile<T, C>(p, tile, staged);
   finish_tile<T, C>(p, tile, staged);
 }
 
 template <class T, class C>
-void add() {
-  add_launcher<T>(
-      tile_name("gemm_wmma", C::kSide, C::kSide), +[](const GemmParams& p, Queue& queue) {
-        queue.launch(gemm_wmma<T, C>, {TileGrid<C::kSide, C::kSide>::blocks(p), C::kThreads, C::kSharedBytes}, p);
-      });
+void launch(const GemmParams& p, Queue& queue) {
+  static_assert(C::kSharedBytes <= kPortableSharedBytes);
+  queue.launch(gemm_wmma<T, C>, {TileGrid<C::kSide, C::kSide>::blocks(p), C::kThreads, C::kSharedBytes}, p);
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
   using T = decltype(value);
-  add<T, Tile<128, 64, 2>>();
-  add<T, Tile<64, 64, 4>>();
+#define ADD(name, ...) add_launcher<T>(name, launch<T, Tile<__VA_ARGS__>>);
+  WARPNET_WMMA_GEMMS(ADD)
+#undef ADD
 });
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Flash attention on wgmma, with the softmax overlapped.
 //
 // Blocks are resident and walk tiles of queries. One thread finds each tile, posts it beside its queries and feeds
-// rings of K and V through the copy engine. Each consumer warpgroup owns 64 queries and repeats one step: start Q K^T
+// rings of K and V through TMA. Each consumer warpgroup owns 64 queries and repeats one step: start Q K^T
 // for the next block of keys and P V for the last, then take the softmax of the first while the second runs. The next
 // block may belong to the next tile, so the pipeline never drains, even when every sequence is a single block.
 // Warpgroups take turns to start their products, which puts one's softmax under the others' wgmma.
@@ -15,7 +15,7 @@
 namespace warpnet {
 namespace {
 
-template <int kSize_, int kQueries_, int kKeys_, int kStages_, int kBlocksPerSm_ = 1>
+template <int kSize_, int kQueries_, int kKeys_, int kBlocksPerSm_, bool kPaged_, int kStages_>
 struct Tile {
   static constexpr int kSize = kSize_, kQueries = kQueries_, kKeys = kKeys_, kStages = kStages_,
                        kBlocksPerSm = kBlocksPerSm_;
@@ -24,15 +24,10 @@ struct Tile {
   static constexpr int kSlab = kSize % 64 ? 32 : 64, kRowBytes = 2 * kSlab;
   static constexpr int kQueryBytes = kQueries * kSize * 2, kKeyBytes = kKeys * kSize * 2;
   static constexpr int kTileBytes = 2 * kQueryBytes + 2 * kStages * kKeyBytes, kSharedBytes = kTileBytes + 1024;
-  static constexpr bool kPaged = false;
-  static_assert(kBlocksPerSm * (kSharedBytes + 1024) <= kMaxSharedBytes + 1024);
-};
-
-// The same tile over a decoder's cache: each page of a block of keys is loaded as a short sequence of its own.
-template <class Base>
-struct Paged : Base {
-  static constexpr bool kPaged = true;
-  static_assert(Base::kKeys % kPageTokens == 0);
+  // Over a decoder's cache, each page of a block of keys is loaded as a short sequence of its own.
+  static constexpr bool kPaged = kPaged_;
+  static_assert(!kPaged || kKeys % kPageTokens == 0);
+  static_assert(kBlocksPerSm * (kSharedBytes + 1024) <= kHopperSharedBytes + 1024);
 };
 
 struct Maps {
@@ -85,7 +80,7 @@ class Producer {
   // while those running together still share a few heads' keys in L2.
   DEVICE void run() {
     const QueryTiles<C::kQueries, C::kPaged> tiles(p_);
-    const bool paired = p_.causal && tiles.head_count * tiles.per_head > gridDim.x;
+    const bool paired = p_.scores.causal && tiles.head_count * tiles.per_head > gridDim.x;
     const unsigned per_head = paired ? ceil_div(tiles.per_head, 2) : tiles.per_head;
     bool waited = false;
 #pragma unroll 1
@@ -267,7 +262,7 @@ class Consumer {
     shared_.k.release(keys_.stage);
     keys_.advance(C::kStages);
     if (masked) mask_scores(scores_, p_, work.tile, 16 * warp_, key);
-    softmax.weigh(scores_, p_.scale * kLog2E);
+    softmax.weigh(scores_, p_.scores.scale * kLog2E);
     pin(scores_);
   }
 
@@ -338,20 +333,11 @@ void launch(const AttentionParams& p, Queue& queue) {
   queue.launch(attention_wgmma<T, C>, {p.blocks, C::kThreads, C::kSharedBytes}, p, maps);
 }
 
-template <class T, class... Tiles>
-void add() {
-  (add_launcher<T>(tile_name("attention_wgmma" + std::to_string(Tiles::kSize), Tiles::kQueries, Tiles::kKeys) +
-                       (Tiles::kPaged ? "_paged" : ""),
-                   launch<T, Tiles>),
-   ...);
-}
-
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
-  add<decltype(value), Tile<32, 64, 64, 4, 3>, Tile<32, 64, 128, 3, 2>, Tile<32, 192, 128, 4>, Tile<64, 64, 64, 3, 3>,
-      Tile<64, 64, 128, 2, 2>, Tile<64, 128, 128, 4>, Tile<64, 192, 128, 4>, Tile<64, 128, 208, 3>,
-      Tile<96, 128, 128, 3>, Tile<128, 64, 64, 2, 2>, Tile<128, 128, 128, 2>>();
-  add<decltype(value), Paged<Tile<64, 64, 64, 3, 3>>, Paged<Tile<64, 128, 128, 4>>, Paged<Tile<96, 128, 128, 3>>,
-      Paged<Tile<128, 64, 64, 2, 2>>, Paged<Tile<128, 128, 128, 2>>>();
+  using T = decltype(value);
+#define ADD(name, ...) add_launcher<T>(name, launch<T, Tile<__VA_ARGS__>>);
+  WARPNET_WGMMA_TILES(ADD)
+#undef ADD
 });
 
 }  // namespace

@@ -14,12 +14,6 @@
 
 namespace warpnet {
 
-enum class Result { kPlain, kGated, kWide };
-
-inline std::string name_of(const std::string& family, Result result) {
-  return family + (result == Result::kGated ? "_gated" : result == Result::kWide ? "_wide" : "");
-}
-
 // A warp has 16 rows of kN sums in each of kSlabs slabs, which lie 64 rows apart. A gated tile is the gate, then the up
 // projection. A pass takes kPassWidth output columns of one slab, and has a buffer of its own if kBuffered.
 template <int kN_, Result kResult_, int kSlabs_, int kPassWidth_, bool kBuffered>
@@ -31,7 +25,7 @@ struct OutputShape {
   static constexpr int kSlabPasses = kOutN / kPassWidth, kPasses = kSlabs * kSlabPasses,
                        kBuffers = kBuffered ? kPasses : 1;
   using Stage = OutputStage<kChunk, kPassWidth / kChunk, kPasses, kBuffers>;
-  static constexpr int kWarpOutputBytes = kResult == Result::kWide ? 0 : Stage::kBytes;
+  static constexpr int kWarpOutputBytes = kResult == Result::kFp32 ? 0 : Stage::kBytes;
   static_assert(kSlabs <= 2 && (kSlabPasses == 1 || (!kGated && kPassWidth % 64 == 0 && kOutN % kPassWidth == 0)));
 };
 

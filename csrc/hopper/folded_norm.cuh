@@ -11,6 +11,7 @@
 
 #include "common/fragment.cuh"
 #include "common/ptx.cuh"
+#include "interface/gemm.h"
 
 namespace warpnet {
 

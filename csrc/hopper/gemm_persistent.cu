@@ -1,6 +1,6 @@
 // The GEMM for problems that fill the card: one resident block for each SM, walking tiles until none is left.
 //
-// One thread feeds a ring of 64-deep slices of x and the weight through the copy engine, running ahead into the next
+// One thread feeds a ring of 64-deep slices of x and the weight through TMA, running ahead into the next
 // tile. Two or three warpgroups consume it with wgmma, in one of two ways:
 //   cooperative: each takes 64 rows of one tile. Large tiles move the fewest bytes, but the tensor cores idle
 //                during the epilogue.
@@ -9,32 +9,27 @@
 // The tensor cores bound it, and at full rate the card's power limit.
 #include <algorithm>
 
+#include "hopper/fp32_epilogue.cuh"
 #include "hopper/wgmma.cuh"
-#include "hopper/wide_epilogue.cuh"
 
 namespace warpnet {
 namespace {
 
-constexpr bool kCooperative = false, kPingPong = true;
 constexpr uint16_t kPair = 0b11;
 
-template <int kM_, int kN, bool kAlternates_, int kPassWidth = 64, bool kBuffered = true,
-          Result kResult = Result::kPlain>
+template <int kM_, int kN, bool kAlternates_, int kPassWidth, bool kBuffered, Result kResult>
 struct Tile : OutputShape<kN, kResult, kAlternates_ ? kM_ / 64 : 1, kPassWidth, kBuffered> {
   static constexpr int kM = kM_, kWarps = kAlternates_ ? 8 : kM / 16, kThreads = 32 * kWarps + 128;  // kWarps consume
   static constexpr bool kAlternates = kAlternates_;
   static constexpr int kXBytes = kM * kSliceBytes, kStageBytes = kXBytes + kN * kSliceBytes;
-  static constexpr int kOutputBytes = kWarps * Tile::kWarpOutputBytes, kBarrierBytes = 1024;
-  static constexpr int kStages = (kMaxSharedBytes - kOutputBytes - kBarrierBytes) / kStageBytes;
-  static constexpr int kSharedBytes = kStages * kStageBytes + kOutputBytes + kBarrierBytes;
+  static constexpr int kOutputBytes = kWarps * Tile::kWarpOutputBytes;
+  static constexpr int kStages = (kHopperSharedBytes - kOutputBytes - kGemmBarrierBytes) / kStageBytes;
+  static constexpr int kSharedBytes = kStages * kStageBytes + kOutputBytes + kGemmBarrierBytes;
   static constexpr int kProducerRegisters = kWarps > 8 ? 32 : Tile::kSlabs * kN > 256 ? 24 : 40;
   static constexpr int kConsumerRegisters =
       (65536 / kThreads / 8 * 8 * kThreads - 128 * kProducerRegisters) / (32 * kWarps);
-  static_assert(kStages >= 3 && (2 * kStages + kWarps) * Barrier::kBytes <= kBarrierBytes);
+  static_assert(kStages >= 3 && (2 * kStages + kWarps) * Barrier::kBytes <= kGemmBarrierBytes);
 };
-
-template <int kN>
-using WideTile = Tile<128, kN, kCooperative, kN, true, Result::kWide>;
 
 struct Maps {
   CUtensorMap x, weight;
@@ -231,27 +226,11 @@ void launch(const GemmParams& p, Queue& queue) {
   queue.launch(gemm_persistent<T, C>, {p.blocks, C::kThreads, C::kSharedBytes, p.cluster}, p, walk, maps);
 }
 
-template <class T, class... Tiles>
-void add() {
-  (add_launcher<T>(tile_name(name_of(Tiles::kAlternates ? "gemm_pingpong" : "gemm_cooperative", Tiles::kResult),
-                             Tiles::kM, Tiles::kN),
-                   launch<T, Tiles>),
-   ...);
-}
-
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
   using T = decltype(value);
-  add<T, Tile<128, 256, kCooperative, 128, false>, Tile<128, 224, kCooperative, 224>, Tile<128, 192, kCooperative>,
-      Tile<128, 160, kCooperative, 160>, Tile<128, 128, kCooperative>, Tile<128, 96, kCooperative, 96>,
-      Tile<128, 64, kCooperative>>();
-  add<T, Tile<128, 192, kPingPong, 64, false>, Tile<128, 160, kPingPong, 160, false>,
-      Tile<128, 144, kPingPong, 144, false>, Tile<128, 128, kPingPong, 128>, Tile<128, 112, kPingPong, 112>,
-      Tile<128, 96, kPingPong, 96>, Tile<64, 256, kPingPong, 64, false>, Tile<64, 192, kPingPong>,
-      Tile<64, 128, kPingPong>>();
-  add<T, Tile<128, 256, kCooperative, 128, false, Result::kGated>, Tile<128, 192, kPingPong, 96, false, Result::kGated>,
-      Tile<128, 128, kPingPong, 64, true, Result::kGated>>();
-  add<T, Tile<192, 192, kCooperative, 64, false>, Tile<192, 128, kCooperative>>();
-  add<T, WideTile<256>, WideTile<192>, WideTile<128>>();
+#define ADD(name, ...) add_launcher<T>(name, launch<T, Tile<__VA_ARGS__>>);
+  WARPNET_PERSISTENT_GEMMS(ADD)
+#undef ADD
 });
 
 }  // namespace

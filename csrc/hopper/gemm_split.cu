@@ -10,24 +10,25 @@
 // one SM can read L2.
 #include <algorithm>
 
+#include "hopper/fp32_epilogue.cuh"
 #include "hopper/wgmma.cuh"
-#include "hopper/wide_epilogue.cuh"
 
 namespace warpnet {
 namespace {
 
-constexpr int kMaxStages = 24, kMaxWarps = 12, kBarrierBytes = 1024;
+constexpr int kMaxStages = kSplitMaxStages, kMaxWarps = 12, kBarrierBytes = kGemmBarrierBytes;
 static_assert(2 * (kMaxStages + kMaxWarps) * Barrier::kBytes <= kBarrierBytes);
 constexpr int kPrefetchBytes = 96 * 1024;  // into L2, for each block: about what memory delivers in a kernel's time
 
-template <int kN, Result kResult>
+template <int kN, int kMaxRows, Result kResult>
 struct Tile : OutputShape<kN, kResult, 1,
                           kResult == Result::kGated ? kN / 2
                           : kN % 64                 ? kN
                                                     : 64,
                           true> {
-  static constexpr int kMaxGroups = kN > 96 ? 2 : 3;
+  static constexpr int kMaxGroups = kMaxRows / 64;
   static constexpr int kWarpSumBytes = 16 * kN * 4;
+  static_assert(Tile::kWarpOutputBytes <= 16 * Tile::kOutN * 2, "GemmLayout leaves a warp room for its 16 rows");
 };
 
 struct Maps {
@@ -40,24 +41,21 @@ struct Maps {
 // Shared memory holds the barriers, the output slots, the ring and the inboxes for other blocks' sums. A stage has only
 // the rows of x that exist; wgmma reads on into what follows, which spoils only rows that are never stored.
 struct Layout {
-  int x_rows, stage_bytes, ring, inboxes, bytes;
+  int x_rows, stage_bytes, ring, inboxes;
   int slices, slices_each, last_rows, last_column;
   int reciprocal;  // of the cluster's size, times 256 and rounded up: exact for dividing a warp's index
 
   template <class C>
   Layout(const GemmParams& p, C)
-      : slices(ceil_div(p.k, kSlice)),
+      : x_rows(p.layout.x_rows),
+        stage_bytes(p.layout.stage_bytes),
+        ring(p.layout.ring),
+        inboxes(p.layout.results),
+        slices(ceil_div(p.k, kSlice)),
         slices_each(ceil_div(slices, p.cluster)),
         last_rows((p.m - 1) % p.tile_rows + 1),
         last_column(last_tile_column(p, C::kOutN)),
-        reciprocal(ceil_div(256, p.cluster)) {
-    x_rows = std::min(ceil_div(p.m, 8) * 8, p.tile_rows);
-    const int owned = ceil_div(ceil_div(x_rows, 16), p.cluster);  // warps that finish rows, in one block
-    stage_bytes = (x_rows + C::kN) * kSliceBytes;
-    ring = kBarrierBytes + ceil_div(owned * C::kWarpOutputBytes, 1024) * 1024;
-    inboxes = ring + p.stages * stage_bytes;
-    bytes = inboxes + std::max(owned * (p.cluster - 1) * C::kWarpSumBytes, p.tile_rows * kSliceBytes - stage_bytes);
-  }
+        reciprocal(ceil_div(256, p.cluster)) {}
 };
 
 // One block's place in the problem and in shared memory. The grid is (rank in the cluster, tile row, tile column).
@@ -220,20 +218,16 @@ void launch(const GemmParams& p, Queue& queue) {
   const Maps maps{{matrix_map(p.x, p.m, p.k, p.tile_rows, kSlice), matrix_map(p.x, p.m, p.k, layout.last_rows, kSlice)},
                   matrix_map(p.weight, C::kGated ? 2 * p.n : p.n, p.k, C::kOutN, kSlice),
                   OutputMaps(p, C::kChunk)};
-  const Grid grid{p.cluster, 2 * p.tile_rows + 32,       layout.bytes,
+  const Grid grid{p.cluster, 2 * p.tile_rows + 32,       p.layout.bytes,
                   p.cluster, ceil_div(p.m, p.tile_rows), ceil_div(p.n, C::kOutN)};
   queue.launch(gemm_split<T, C>, grid, p, layout, maps);
 }
 
-template <class T, Result kResult, int... kN>
-void add() {
-  (add_launcher<T>(name_of("gemm_split", kResult) + "_" + std::to_string(kN), launch<T, Tile<kN, kResult>>), ...);
-}
-
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
-  add<decltype(value), Result::kPlain, 16, 32, 48, 64, 96, 128>();
-  add<decltype(value), Result::kGated, 32, 64, 128>();
-  add<decltype(value), Result::kWide, 16, 32, 64, 128>();
+  using T = decltype(value);
+#define ADD(name, ...) add_launcher<T>(name, launch<T, Tile<__VA_ARGS__>>);
+  WARPNET_SPLIT_GEMMS(ADD)
+#undef ADD
 });
 
 }  // namespace

@@ -15,14 +15,15 @@
 namespace warpnet {
 namespace {
 
-constexpr int kMaxStages = 16, kMaxCluster = 8, kMaxClusters = 400, kBarrierBytes = 1024;
+constexpr int kMaxStages = kSwappedMaxStages, kMaxCluster = kSwappedMaxClusterSize, kMaxClusters = kSwappedMaxClusters,
+              kBarrierBytes = kGemmBarrierBytes;
 
 // The first four warps serve the others, which consume. Each has a row of barriers; the one that arms has `full`.
 enum Role { kFetchX, kFetchWeight, kArm, kFetchResidual, kServers };
 
 // A tile has at most kMaxWidth rows of the weight. Registers limit the rows of x, and two slabs need the servers' too.
-template <int kMaxWidth_, Result kResult>
-struct Tile : SwappedShape<kMaxWidth_ == 256 ? 2 : 1, kMaxWidth_ == 128 ? 256 : 192, kResult> {
+template <int kMaxWidth_, int kMaxRows, Result kResult>
+struct Tile : SwappedShape<kMaxWidth_ == 256 ? 2 : 1, kMaxRows, kResult> {
   static constexpr int kMaxWidth = kMaxWidth_, kMaxThreads = 32 * kServers + 2 * kMaxWidth / Tile::kSlabs;
 };
 
@@ -65,7 +66,7 @@ struct alignas(64) Operand {
 // residual. A stage has the weight, then x. The grid is (rank in the cluster, cluster).
 struct Layout {
   Operand operands[2];  // by the role that fetches them
-  int consumers, arrivals[2], slices, stages, stage_bytes, panels, panel_bytes, bytes;
+  int consumers, arrivals[2], slices, stages, stage_bytes, panels, panel_bytes;
 
   template <class C>
   Layout(const GemmParams& p, C)
@@ -75,14 +76,13 @@ struct Layout {
         arrivals{consumers * operands[0].team, consumers * operands[1].team},
         slices(ceil_div(p.k, kSlice)),
         stages(p.stages),
-        stage_bytes((p.tile_columns + p.tile_rows) * kSliceBytes),
-        panels(kBarrierBytes + (p.residual ? stages * stage_bytes : 0)),
-        panel_bytes(Panels<C>::bytes_each(p)),
-        bytes(std::max(kBarrierBytes + stages * stage_bytes, panels + Panels<C>::count(p) * panel_bytes)) {
+        stage_bytes(p.layout.stage_bytes),
+        panels(p.layout.results),
+        panel_bytes(p.layout.panel_bytes) {
     // Neighbouring blocks run in one group of SMs, whose requests for the same line the hardware merges. Snaking
     // through narrow bands of columns gives each group a squarish patch.
     const int across = ceil_div(p.n, operands[kFetchWeight].step), down = p.blocks / p.cluster / across;
-    if (across > 256 || down > 256 || across * down > kMaxClusters)
+    if (across > kSwappedMaxSteps || down > kSwappedMaxSteps || across * down > kMaxClusters)
       throw std::runtime_error("the product has too many tiles");
     const int bands = ceil_div(across, p.band);
     for (int band = 0, cluster = 0; band < bands; ++band) {
@@ -252,21 +252,15 @@ void launch(const GemmParams& p, Queue& queue) {
   const Maps<C> maps{{matrix_map(p.x, p.m, p.k, p.tile_rows, kSlice),
                       matrix_map(p.weight, p.n << C::kGated, p.k, C::kGated ? 64 : p.tile_columns, kSlice)},
                      typename Panels<C>::Maps(p)};
-  const Grid grid{p.cluster, 32 * (kServers + layout.consumers), layout.bytes, p.cluster, p.blocks / p.cluster};
+  const Grid grid{p.cluster, 32 * (kServers + layout.consumers), p.layout.bytes, p.cluster, p.blocks / p.cluster};
   queue.launch(gemm_swapped<T, C>, grid, p, layout, maps);
 }
 
-template <class T, Result kResult, int... kMaxWidth>
-void add() {
-  (add_launcher<T>(name_of("gemm_swapped", kResult) + "_" + std::to_string(kMaxWidth),
-                   launch<T, Tile<kMaxWidth, kResult>>),
-   ...);
-}
-
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
-  add<decltype(value), Result::kPlain, 128, 192, 256>();
-  add<decltype(value), Result::kGated, 256>();
-  add<decltype(value), Result::kWide, 128, 192, 256>();
+  using T = decltype(value);
+#define ADD(name, ...) add_launcher<T>(name, launch<T, Tile<__VA_ARGS__>>);
+  WARPNET_SWAPPED_GEMMS(ADD)
+#undef ADD
 });
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Carries a warp's part of a tile between registers and global memory, through shared memory.
 //
-// The part goes in kPasses passes, each 16 rows by kChunks chunks of kChunk columns. The copy engine brings a pass's
-// residual into a buffer, the warp replaces it with the result, and the engine takes that away while the warp goes on.
+// The part goes in kPasses passes, each 16 rows by kChunks chunks of kChunk columns. TMA brings a pass's
+// residual into a buffer, the warp replaces it with the result, and TMA takes that away while the warp goes on.
 // There is a buffer for each pass, or one for all. Each warp has its own buffers and barrier, so warps never wait for
 // one another. Where rows are not aligned to 16 bytes, which the engine needs, the warp does the copying itself.
 #pragma once
@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "hopper/tensor_map.cuh"
+#include "interface/gemm.h"
 
 namespace warpnet {
 
@@ -16,7 +17,7 @@ struct OutputMaps {
   CUtensorMap out{}, residual{};
 
   OutputMaps(const GemmParams& p, int chunk) {
-    if (!p.rows_aligned || p.wide) return;
+    if (!p.rows_aligned || p.fp32_out) return;
     out = matrix_map(p.out, p.m, p.n, 16, chunk);
     if (p.residual) residual = matrix_map(p.residual, p.m, p.n, 16, chunk);
   }

@@ -1,4 +1,4 @@
-// Named wrappers of the PTX instructions for mbarriers, the tensor copy engine (TMA) and warp specialisation.
+// Named wrappers of the PTX instructions for mbarriers, the Tensor Memory Accelerator (TMA) and warp specialisation.
 #pragma once
 
 #include <cuda.h>
@@ -7,8 +7,6 @@
 #include "common/cursor.cuh"
 
 namespace warpnet {
-
-constexpr int kMaxSharedBytes = 227 * 1024;
 
 // An mbarrier, by its shared address.
 struct Barrier {
@@ -58,10 +56,10 @@ struct Barrier {
   }
 };
 
-// Makes initialised barriers visible to the copy engine and, after a cluster barrier, to other blocks.
+// Makes initialised barriers visible to TMA and, after a cluster barrier, to other blocks.
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Orders this thread's ordinary accesses to shared memory before those of the copy engine.
+// Orders this thread's ordinary accesses to shared memory before those of TMA.
 DEVICE void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void named_barrier_wait(int id, int threads) {

@@ -1,7 +1,7 @@
 // Finishes a warpgroup's sums where they lie transposed: a fragment's rows are columns of the output.
 //
 // The result is turned round on its way into shared memory. There it replaces the residual in panels whose rows are
-// 128 bytes of a row of the output, and the copy engine takes it away. A slab goes in one pass, since the fence before
+// 128 bytes of a row of the output, and TMA takes it away. A slab goes in one pass, since the fence before
 // a store costs more than staging 64 rows.
 #pragma once
 
@@ -13,9 +13,9 @@ namespace warpnet {
 template <int kSlabs_, int kMaxRows_, Result kResult_>
 struct SwappedShape {
   static constexpr Result kResult = kResult_;
-  static constexpr bool kGated = kResult == Result::kGated, kWide = kResult == Result::kWide;
-  static constexpr int kSlabs = kSlabs_, kOutSlabs = kGated ? 1 : kSlabs, kSlabPanels = kWide ? 2 : 1;
-  static constexpr int kMaxRows = kMaxRows_, kChunkRows = 32, kRowBytes = 128;
+  static constexpr bool kGated = kResult == Result::kGated, kFp32 = kResult == Result::kFp32;
+  static constexpr int kSlabs = kSlabs_, kOutSlabs = kGated ? 1 : kSlabs, kSlabPanels = kFp32 ? 2 : 1;
+  static constexpr int kMaxRows = kMaxRows_, kChunkRows = kSwappedChunkRows, kRowBytes = 128;
   static_assert(!kGated || kSlabs == 2);
 };
 
@@ -25,14 +25,11 @@ struct Panels {
   struct Maps {  // they count columns in 16-bit halves
     CUtensorMap out, residual{};
 
-    explicit Maps(const GemmParams& p) : out(matrix_map(p.out, p.m, uint64_t(p.n) << S::kWide, p.tile_rows, 64)) {
-      if (p.residual) residual = matrix_map(p.residual, p.m, uint64_t(p.n) << S::kWide, p.tile_rows, 64);
+    explicit Maps(const GemmParams& p) : out(matrix_map(p.out, p.m, uint64_t(p.n) << S::kFp32, p.tile_rows, 64)) {
+      if (p.residual) residual = matrix_map(p.residual, p.m, uint64_t(p.n) << S::kFp32, p.tile_rows, 64);
     }
   };
 
-  static int bytes_each(const GemmParams& p) {
-    return ceil_div(p.tile_rows, S::kChunkRows) * S::kChunkRows * S::kRowBytes;
-  }
   static __host__ __device__ int count(const GemmParams& p) {
     return (p.tile_columns >> S::kGated) / 64 * S::kSlabPanels;
   }
@@ -43,7 +40,7 @@ struct Panels {
   Barrier residual_landed;
 
   DEVICE uint32_t operator[](int panel) const { return base + panel * pitch; }
-  DEVICE int map_column(int panel) const { return (column << S::kWide) + 64 * panel; }
+  DEVICE int map_column(int panel) const { return (column << S::kFp32) + 64 * panel; }
 
   // For one thread to call.
   DEVICE void fetch_residual(const GemmParams& p) const {
@@ -79,11 +76,11 @@ class SwappedEpilogue {
     for (int slab = 0;;) {
       const int panel = (group_ * S::kOutSlabs + slab) * S::kSlabPanels;
       if (p_.bias) each_value([&](int i) { sums[0][i] += float(bias_[0][half_of(i)]); });
-      if constexpr (!S::kWide)
+      if constexpr (!S::kFp32)
         activate<T>(p_.activation,
                     [&](auto function) { each_value([&](int i) { sums[0][i] = function(sums[0][i]); }); });
       if constexpr (S::kGated) each_value([&](int i) { sums[0][i] *= sums[1][i] + float(bias_[1][half_of(i)]); });
-      S::kWide ? stage_wide(sums[0], panel) : stage(sums[0], panel);
+      S::kFp32 ? stage_fp32(sums[0], panel) : stage(sums[0], panel);
       fence_for_copy_engine();
       named_barrier_wait(2 + group_, 128);
       if (warp_ < S::kSlabPanels && elect_one()) {
@@ -145,7 +142,7 @@ class SwappedEpilogue {
     });
   }
 
-  DEVICE void stage_wide(Slab& values, int panel) const {
+  DEVICE void stage_fp32(Slab& values, int panel) const {
     const int lane = lane_index();
     char* corner =
         static_cast<char*>(__cvta_shared_to_generic(panels_[panel + warp_ / 2] + lane / 4 % 4 * sizeof(float)));

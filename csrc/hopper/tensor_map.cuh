@@ -1,4 +1,4 @@
-// Builds the descriptors through which the copy engine reads and writes 16-bit tensors.
+// Builds the descriptors through which TMA reads and writes 16-bit tensors.
 #pragma once
 
 #include <cuda.h>
@@ -11,7 +11,7 @@
 namespace warpnet {
 
 // Innermost dimension first. A box's rows are 128, 64 or 32 bytes and are swizzled at that width.
-// Loads give zeros outside the tensor, and stores skip what lies there. A row of such zeros takes the engine several
+// Loads give zeros outside the tensor, and stores skip what lies there. A row of such zeros takes TMA several
 // times as long as one of data, so a GEMM's last tile moves back inside, and writes some of its neighbour's results
 // again with the same bits.
 template <int kRank>
@@ -42,7 +42,7 @@ inline CUtensorMap matrix_map(const void* base, uint64_t rows, uint64_t columns,
 
 // Reads one head of one sequence, with zeros past the sequence's end.
 //
-// The copy engine clips only at a dimension's end, and rows past a sequence's belong to its neighbour or hold
+// TMA clips only at a dimension's end, and rows past a sequence's belong to its neighbour or hold
 // padding. So rows are indexed by a dimension of size kFar, entered `length` before its end. A second dimension adds
 // the sequence's last row, and a third, whose stride times kFar wraps around 2^64, takes kFar rows off again.
 struct SequenceMap {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/types.cuh"
+#include "interface/gemm.h"
 
 namespace warpnet {
 
@@ -168,7 +169,7 @@ WARPNET_WGMMA(256, 128, 129, 130, 131, 132, 133)
 // clang-format on
 
 // The GEMMs walk k in slices whose rows fill the widest swizzle.
-constexpr int kSlice = 64, kSliceBytes = 2 * kSlice;
+constexpr int kSlice = kGemmSlice, kSliceBytes = 2 * kSlice;
 
 template <int kSlabs, int kCount>
 DEVICE void clear(float (&sums)[kSlabs][kCount]) {

@@ -2,7 +2,7 @@
 //
 // Writing the result bounds both.
 #include "decode/overlap.cuh"
-#include "quantized/packed.cuh"
+#include "quantized/banded.cuh"
 
 namespace warpnet {
 namespace {
@@ -11,13 +11,13 @@ constexpr int kThreads = 256;
 
 // A warp takes one tile, and a block's tiles lie side by side.
 template <class T, int kBits>
-__global__ void __launch_bounds__(kThreads) dequantize(const PackedParams p) {
+__global__ void __launch_bounds__(kThreads) dequantize(const QuantizeParams p) {
   using Format = Packing<kBits>;
   const int tiles = ceil_div(p.columns, kTileColumns), index = blockIdx.x * (kThreads / 32) + threadIdx.x / 32;
   const int band = index / tiles, tile = index % tiles;
   wait_for_previous_kernel();
   if (band * kBandRows >= p.rows) return;
-  const char* from = static_cast<const char*>(p.in) + int64_t(band) * Format::band_bytes(tiles);
+  const char* from = static_cast<const char*>(p.source) + int64_t(band) * Format::band_bytes(tiles);
   LaneTile<kBits> own;
   own.load(from + Format::header(tile), from + Format::codes(tile));
 #pragma unroll
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads) dequantize(const PackedParams p) {
 
 // A thread takes one run.
 template <class T, int kBits>
-__global__ void __launch_bounds__(kThreads) lookup(const PackedParams p) {
+__global__ void __launch_bounds__(kThreads) lookup(const QuantizeParams p) {
   using Format = Packing<kBits>;
   const int across = ceil_div(p.columns, 8);
   const int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x, row = index / across;
@@ -42,8 +42,8 @@ __global__ void __launch_bounds__(kThreads) lookup(const PackedParams p) {
   wait_for_previous_kernel();
   if (row >= p.rows) return;
   const int id = __ldcg(p.ids + row), within = id % kBandRows;
-  const char* from =
-      static_cast<const char*>(p.in) + int64_t(id / kBandRows) * Format::band_bytes(ceil_div(p.columns, kTileColumns));
+  const char* from = static_cast<const char*>(p.source) +
+                     int64_t(id / kBandRows) * Format::band_bytes(ceil_div(p.columns, kTileColumns));
   const auto* codes =
       reinterpret_cast<const uint32_t*>(from + Format::codes(tile) + Format::run(within, run / 4 % 2, run % 4));
   const uint32_t words[] = {codes[0], codes[Format::kRunWords - 1]};
@@ -54,12 +54,12 @@ __global__ void __launch_bounds__(kThreads) lookup(const PackedParams p) {
 template <class T, int kBits>
 void add_launchers() {
   add_launcher<T>(
-      "dequantize_int" + std::to_string(kBits), +[](const PackedParams& p, Queue& queue) {
+      "dequantize_int" + std::to_string(kBits), +[](const QuantizeParams& p, Queue& queue) {
         const int64_t tiles = int64_t(ceil_div(p.rows, kBandRows)) * ceil_div(p.columns, kTileColumns);
         queue.launch(dequantize<T, kBits>, {ceil_div(tiles, kThreads / 32), kThreads, kNominalSharedBytes}, p);
       });
   add_launcher<T>(
-      "lookup_int" + std::to_string(kBits), +[](const PackedParams& p, Queue& queue) {
+      "lookup_int" + std::to_string(kBits), +[](const QuantizeParams& p, Queue& queue) {
         queue.launch(lookup<T, kBits>,
                      {ceil_div(int64_t(p.rows) * ceil_div(p.columns, 8), kThreads), kThreads, kNominalSharedBytes}, p);
       });

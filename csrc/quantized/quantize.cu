@@ -1,9 +1,9 @@
-// Chooses the scales, offsets and codes of a quantised matrix, as warpnet/backends/cpu/fitting.py does.
+// Chooses the scales, offsets and codes of a quantised matrix, as warpnet/backends/numpy/fitting.py does.
 //
 // Four lanes share one row's group, each with two runs of every tile. The last row and column are repeated to fill
 // whole tiles. Arithmetic bounds the 4-bit search, at about 300 operations for each weight.
 #include "common/fragment.cuh"
-#include "quantized/packed.cuh"
+#include "quantized/banded.cuh"
 
 namespace warpnet {
 namespace {
@@ -73,12 +73,12 @@ DEVICE Fit<4> search(const float (&weights)[kOwn], const float (&shares)[kOwn], 
 
 // A block takes one group of a band: a tile with four bits, and all of them with eight.
 template <class T, int kBits>
-__global__ void __launch_bounds__(kThreads) quantize(const PackedParams p) {
+__global__ void __launch_bounds__(kThreads) quantize(const QuantizeParams p) {
   using Format = Packing<kBits>;
   const int tiles = ceil_div(p.columns, kTileColumns), row = threadIdx.x / 4;
   const int band = kBits == 4 ? blockIdx.x / tiles : blockIdx.x;
   const int begin = kBits == 4 ? blockIdx.x % tiles : 0, end = kBits == 4 ? begin + 1 : tiles;
-  const T* from = static_cast<const T*>(p.in) + int64_t(min(band * kBandRows + row, p.rows - 1)) * p.columns;
+  const T* from = static_cast<const T*>(p.source) + int64_t(min(band * kBandRows + row, p.rows - 1)) * p.columns;
   char* to = static_cast<char*>(p.out) + int64_t(band) * Format::band_bytes(tiles);
   wait_for_previous_kernel();
 
@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(kThreads) quantize(const PackedParams p) {
 }
 
 template <class T, int kBits>
-void launch(const PackedParams& p, Queue& queue) {
+void launch(const QuantizeParams& p, Queue& queue) {
   const int64_t groups = kBits == 4 ? ceil_div(p.columns, kTileColumns) : 1;
   queue.launch(quantize<T, kBits>, {groups * ceil_div(p.rows, kBandRows), kThreads}, p);
 }

@@ -157,17 +157,21 @@ void launch(const RowParams& p, Queue& queue) {
                row_grid(p), p);
 }
 
-template <class T, bool kSummed, int... kVectors>
-void add(const std::string& family) {
-  (add_launcher<T>(family + "_" + std::to_string(kVectors), launch<T, kVectors, kSummed>), ...);
-  add_launcher<T>(
-      family + "_streaming",
-      +[](const RowParams& p, Queue& queue) { queue.launch(norm_streaming<T>, row_grid(p), p); });
+template <class T>
+void launch_streaming(const RowParams& p, Queue& queue) {
+  queue.launch(norm_streaming<T>, row_grid(p), p);
 }
 
 const bool registered = for_each_type<float, half, bfloat16>([](auto value) {
-  add<decltype(value), false, 2, 3, 4, 8>("norm");
-  add<decltype(value), true, 2, 3, 4>("sumnorm");
+  using T = decltype(value);
+#define ADD(name, ...) add_launcher<T>(name, launch<T, __VA_ARGS__, false>);
+  WARPNET_NORMS(ADD)
+#undef ADD
+#define ADD(name, ...) add_launcher<T>(name, launch<T, __VA_ARGS__, true>);
+  WARPNET_SUM_NORMS(ADD)
+#undef ADD
+  add_launcher<T>("norm_streaming", launch_streaming<T>);
+  add_launcher<T>("sumnorm_streaming", launch_streaming<T>);
 });
 
 }  // namespace

@@ -4,6 +4,7 @@
 // their results are combined in a fixed order. It reads the hidden states once, usually from L2.
 #include "common/ptx.cuh"
 #include "common/sequences.cuh"
+#include "interface/rows.h"
 
 namespace warpnet {
 namespace {

@@ -4,10 +4,10 @@
 #include <algorithm>
 
 #include "common/ptx.cuh"
+#include "interface/rows.h"
 
 namespace warpnet {
 
-constexpr int kMaxRowThreads = 512;
 constexpr int kNarrowBlock = 128;  // threads in a block whose rows take a warp or less
 
 inline Grid row_grid(const RowParams& p) {

@@ -92,14 +92,14 @@ DEVICE void store(Vector<T> (&vectors)[kVectors], const Total<T>& total, const R
 // Two blocks of the widest kernel share an SM wherever their registers allow it.
 #if __CUDA_ARCH__ >= 900
 template <class T>
-constexpr int kWideBlocks = sizeof(T) == 2 ? 2 : 1;
+constexpr int kLargeBlocks = sizeof(T) == 2 ? 2 : 1;
 #else
 template <class T>
-constexpr int kWideBlocks = 1;
+constexpr int kLargeBlocks = 1;
 #endif
 
 template <class T, int kVectors>
-__global__ void __launch_bounds__(kMaxRowThreads, kVectors < 8 ? 2 : kWideBlocks<T>) softmax(const RowParams p) {
+__global__ void __launch_bounds__(kMaxRowThreads, kVectors < 8 ? 2 : kLargeBlocks<T>) softmax(const RowParams p) {
 #if __CUDA_ARCH__ >= 900
   if (p.cluster > 1) cluster_arrive_relaxed();
 #endif
@@ -130,18 +130,18 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2) softmax_streaming(const Row
   }
 }
 
-template <class T, int... kVectors>
-void add() {
-  (add_launcher<T>(
-       "softmax_" + std::to_string(kVectors),
-       +[](const RowParams& p, Queue& queue) { queue.launch(softmax<T, kVectors>, row_grid(p), p); }),
-   ...);
-  add_launcher<T>(
-      "softmax_streaming",
-      +[](const RowParams& p, Queue& queue) { queue.launch(softmax_streaming<T>, row_grid(p), p); });
+template <void (*kKernel)(RowParams)>
+void launch(const RowParams& p, Queue& queue) {
+  queue.launch(kKernel, row_grid(p), p);
 }
 
-const bool registered = for_each_type<float, half, bfloat16>([](auto value) { add<decltype(value), 2, 3, 4, 8>(); });
+const bool registered = for_each_type<float, half, bfloat16>([](auto value) {
+  using T = decltype(value);
+#define ADD(name, ...) add_launcher<T>(name, launch<softmax<T, __VA_ARGS__>>);
+  WARPNET_SOFTMAXES(ADD)
+#undef ADD
+  add_launcher<T>("softmax_streaming", launch<softmax_streaming<T>>);
+});
 
 }  // namespace
 }  // namespace warpnet

@@ -63,7 +63,7 @@ def test_explains_a_missing_extension(info, monkeypatch):
 def test_names_the_cupy_that_the_build_needs(info, monkeypatch, version, package):
     pretend(monkeypatch, 13000, (9, 0))
     probe.extension().cuda_version = version
-    monkeypatch.setitem(sys.modules, "warpnet.backends.cuda.device", None)
+    monkeypatch.setitem(sys.modules, "warpnet.backends.cuda.runtime.device", None)
     assert f"pip install {package}" in info("--device", "cuda")
 
 

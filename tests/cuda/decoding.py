@@ -43,7 +43,7 @@ def check_project(kernel, dtype, small=False):
         assert used
 
 
-def check_stream_norm(kernel, dtype, small=False):
+def check_pre_norm(kernel, dtype, small=False):
     widest = 1024 * int(kernel[-1])
     for variant, width, kind in ((0, 100, "layer"), (1, widest // 4, "rms"), (0, widest - 4, "layer")):
         with forced(kernel, variant) as used:
@@ -51,7 +51,7 @@ def check_stream_norm(kernel, dtype, small=False):
         assert used
 
 
-def check_wide_gemm(kernel, dtype, small=False):
+def check_fp32_gemm(kernel, dtype, small=False):
     rows = 5 if "gemv" in kernel else 140
     for variant, n, k, ending in ((0, 67, 600, "residual"), (1, 264, 264, "residual"), (-1, 523, 72, "float32")):
         if "swapped" in kernel:  # it writes whole, aligned vectors
@@ -105,8 +105,8 @@ def check_ends(_, dtype, small=False):
 
 CHECKS = (
     (check_project, forcing.PROJECT_KERNELS),
-    (check_stream_norm, forcing.STREAM_NORM_KERNELS),
-    (check_wide_gemm, forcing.WIDE_GEMM_KERNELS),
+    (check_pre_norm, forcing.PRE_NORM_KERNELS),
+    (check_fp32_gemm, forcing.FP32_GEMM_KERNELS),
     (check_decode, forcing.DECODE_KERNELS),
     (check_paged, forcing.PAGED_KERNELS),
     (check_ends, [("decoder_ends", dtype) for dtype in FLOATS]),

@@ -11,8 +11,8 @@ from tests.cuda.decoding import ENDINGS, Decoder
 from tests.ops import quantized_cases
 from tests.ops.decoder_cases import check_project
 from tests.ops.inputs import Inputs
-from warpnet.backends.cuda import lower_quantized
-from warpnet.backends.cuda.choose_packed import packed_plans
+from warpnet.backends.cuda.ops.linear import quantized
+from warpnet.backends.cuda.ops.linear.quantized import quantized_plans
 from warpnet.core.dtypes import FLOATS
 from warpnet.core.step import Sampling
 
@@ -32,7 +32,7 @@ def forced(variant, blocks, bands):
     used = []
 
     def choose(problem, target):
-        plans = packed_plans(problem, target)
+        plans = quantized_plans(problem, target)
         if not plans:
             return None
         plan = plans[variant % len(plans)]
@@ -44,11 +44,11 @@ def forced(variant, blocks, bands):
         used.append(plan.kernel)
         return plan
 
-    with mock.patch.object(lower_quantized, "choose_packed", choose):
+    with mock.patch.object(quantized, "choose_quantized", choose):
         yield used
 
 
-def check_packed(kernel, dtype, small=False):
+def check_quantized_project(kernel, dtype, small=False):
     """A few blocks make many passes round a short ring, and many take a band each; by both kinds of copy."""
     _, form, size = kernel.split("_", 2)
     schedules = [(0, 2, 4, 112), (1, 1, 3, 101), (2, None, 0, 301), (3, 2, 4, 150), (4, None, 0, 4320), (-1, 1, 1, 33)]
@@ -71,11 +71,11 @@ def check_conversions(kernel, dtype, small=False):
         check_project("cuda", dtype, 70, rows, columns, "rms", "gated", "silu", bits=bits)
 
 
-PACKED_KERNELS = [
-    (f"packed_int{b}_{size}", t) for b in (4, 8) for size in _PROJECTIONS for t in ("float16", "bfloat16")
+PROJECT_KERNELS = [
+    (f"project_int{b}_{size}", t) for b in (4, 8) for size in _PROJECTIONS for t in ("float16", "bfloat16")
 ]
 CHECKS = (
-    (check_packed, PACKED_KERNELS),
+    (check_quantized_project, PROJECT_KERNELS),
     (check_conversions, [(f"conversions_int{bits}", dtype) for bits in (4, 8) for dtype in FLOATS]),
 )
 

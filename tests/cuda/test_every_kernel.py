@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from tests.cuda.folding import Chain
 from tests.cuda.forcing import (
     ATTENTION_KERNELS,
+    FP32_GEMM_KERNELS,
     GEMM_KERNELS,
     ROW_KERNELS,
-    WIDE_GEMM_KERNELS,
     folds_norms,
     forced,
     needs_hopper,
@@ -51,14 +51,14 @@ def test_linear(kernel, dtype, case, schedule):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "dtype"), [pair for pair in GEMM_KERNELS + WIDE_GEMM_KERNELS if "swapped" in pair[0]]
+    ("kernel", "dtype"), [pair for pair in GEMM_KERNELS + FP32_GEMM_KERNELS if "swapped" in pair[0]]
 )
 def test_every_height_of_a_swapped_tile(kernel, dtype):
     """Each height is a main loop of its own. The last tile overlaps its neighbour, and the ring is refilled."""
     for height in range(8, 257 if kernel.endswith("_128") else 193, 8):
-        rows, residual = 3 * height + 5, height <= (64 if "wide" in kernel else 128)
+        rows, residual = 3 * height + 5, height <= (64 if "fp32" in kernel else 128)
         with forced(kernel, variant=height // 8 * 5, height=height) as used:
-            if "wide" in kernel:
+            if "fp32" in kernel:
                 decoder_cases.check_project("cuda", dtype, rows, 760, 1160, None, "residual" if residual else "float32")
             else:
                 cases.check_linear("cuda", dtype, rows, 760, 1160, True, "silu", residual, "gated" in kernel)

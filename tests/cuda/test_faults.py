@@ -23,8 +23,9 @@ from tests.forking import assert_refused_after_a_fork
 from tests.models import tiny
 from tests.tasks import folders, scripted
 from warpnet.backends import get_backend
-from warpnet.backends.cuda import probe, runner
+from warpnet.backends.cuda import probe
 from warpnet.backends.cuda.backend import CudaBackend
+from warpnet.backends.cuda.runtime import runner
 from warpnet.tasks.encode import pipeline
 
 IMPOSSIBLE_BYTES = 1 << 42  # fails at once, so other processes on the card lose nothing

@@ -3,49 +3,51 @@
 import numpy as np
 
 from tests.ops import formulas
-from warpnet.backends.cpu.sampling import choose, penalise
-from warpnet.backends.cuda.launch import NORMS
+from warpnet.backends.cuda.interface.common import HOPPER_SHARED_BYTES, NormKind
+from warpnet.backends.numpy.sampling import choose, penalise
 from warpnet.core import paging
 from warpnet.core.dtypes import NUMPY
 from warpnet.core.paging import PAGE_TOKENS
-
-SHARED_BYTES = 227 * 1024
 
 
 def normalised(p, vectors, rows_in_block):
     assert p.row_threads in (32, 64, 128, 256) and rows_in_block * p.row_threads <= 256
     assert p.k % 4 == 0 < p.k <= 4 * vectors * p.row_threads and p.x % 16 == p.gain % 16 == p.shift % 16 == 0
     gain, shift = (p.read(address, p.k, log=p.constant_reads) for address in (p.gain, p.shift))
-    x = formulas.norm(p.read(p.x, p.m, p.k, dtype="float32"), NORMS[p.norm], p.eps, gain, shift).values
+    x = formulas.norm(p.read(p.x, p.m, p.k, dtype="float32"), NormKind(p.norm).name, p.eps, gain, shift).values
     return x.astype(NUMPY[p.dtype]).astype(np.float64)
 
 
 def finish_projection(p, y):
     """Activates and gates the biased sums `y`, adds the residual and writes the result."""
     y = p.activated(y[:, : p.n]) * (y[:, p.n :] if p.gated else 1)
-    p.write(p.out, y + p.read(p.residual, p.m, p.n, dtype="float32", absent=0), "float32" if p.wide else None)
+    p.write(p.out, y + p.read(p.residual, p.m, p.n, dtype="float32", absent=0), "float32" if p.fp32_out else None)
+
+
+def check_layout(p, x_bytes, stage_bytes):
+    """The parts of a projection's shared memory follow each other, and fit."""
+    assert p.layout_x + x_bytes <= p.layout_ring and stage_bytes <= p.layout_stage_bytes
+    assert p.layout_ring + p.stages * p.layout_stage_bytes <= p.layout_bytes <= HOPPER_SHARED_BYTES
 
 
 def project(p):
-    def pitch(elements):
-        return -(-elements // 64) * 128 + 64
-
     size, tile_rows = int(p.name.rpartition("_")[2]), p.tile_columns << p.gated
     assert 0 < p.blocks <= p.n and 0 < tile_rows <= 32 and 0 < p.stages <= 16
     assert p.k % 32 == p.chunk % 32 == p.x % 16 == p.weight % 16 == 0 < p.chunk
-    assert p.m * pitch(p.k) + p.stages * tile_rows * pitch(p.chunk) + 640 * (p.m + 1) <= SHARED_BYTES
-    assert ("norm" in p.name) == bool(p.norm) and (p.norm or p.m <= size) and (p.wide or not p.residual)
+    check_layout(p, p.m * p.layout_x_pitch, tile_rows * p.layout_weight_pitch)
+    assert p.layout_x_pitch >= 2 * p.k and p.layout_weight_pitch >= 2 * p.chunk
+    assert ("norm" in p.name) == bool(p.norm) and (p.norm or p.m <= size) and (p.fp32_out or not p.residual)
     x = normalised(p, size, p.m) if p.norm else p.read(p.x, p.m, p.k)
     weight = p.read(p.weight, p.n << p.gated, p.k, log=p.constant_reads)
     finish_projection(p, x @ weight.T + p.read(p.bias, p.n << p.gated, absent=0, log=p.constant_reads))
 
 
-def stream(p):
-    if p.name == "stream_embed":
-        rows = (p.gather(table, ids, p.rows, p.width) for table, ids in zip(p.sources, p.ids, strict=True))
-        p.write(p.out, sum(rows), "float32")
-    else:
-        p.write(p.out, normalised(p, int(p.name.rpartition("_")[2]), 1))
+def embed(p):
+    p.write(p.out, p.sum_of_sources(), "float32")
+
+
+def pre(p):
+    p.write(p.out, normalised(p, int(p.name.rpartition("_")[2]), 1))
 
 
 def _places(p, log):
@@ -140,4 +142,4 @@ def sample(p):
         p.write(p.out, out, "int32")
 
 
-KERNELS = {function.__name__: function for function in (project, stream, rotary, decode, recall, sample)}
+KERNELS = {function.__name__: function for function in (project, embed, pre, rotary, decode, recall, sample)}

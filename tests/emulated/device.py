@@ -1,4 +1,4 @@
-"""A stand-in for `warpnet.backends.cuda.device.Device` over host memory, as unforgiving as CUDA is allowed to be.
+"""A stand-in for the CUDA backend's `Device` over host memory, as unforgiving as CUDA is allowed to be.
 
 Fresh memory holds NaN bits, an access outside a live allocation fails, and a stream does nothing until it is waited
 for. A missing wait, a stale address or a read of something never written therefore spoils a result every time.
@@ -18,12 +18,29 @@ import numpy as np
 from tests.cuda.forcing import H100
 from tests.emulated import kernels
 from warpnet.backends.cuda import probe
-from warpnet.backends.cuda.launch import Buffer
+from warpnet.backends.cuda.interface.structs import Struct, layout_of
+from warpnet.backends.cuda.runtime.buffer import Buffer
 from warpnet.errors import OutOfMemoryError
 
 SPAN = 1 << 48  # each device allocation has this many addresses to itself, all above the host's
 FRESH_BYTE = 0xFF  # makes a NaN in every float dtype
 _check_names = probe.extension().check if find_spec("warpnet._kernels") else lambda launches: None
+_STRUCTS = {kind.__name__: kind for kind in Struct.__subclasses__()}
+
+
+def decoded(launches):
+    """Each bound launch as its kernel and a flat dict of its params, read back from their bytes."""
+    _check_names(launches)
+    found = []
+    for kernel, params_name, data, serial in launches:
+        layout, params = layout_of(_STRUCTS[params_name]), {"serial": serial}
+        values = iter(layout.format.unpack(data))
+        for leaf in layout.leaves:
+            name = leaf.name.replace("layout.", "layout_").rpartition(".")[2]
+            assert name not in params
+            params[name] = tuple(itertools.islice(values, leaf.length)) if leaf.length else next(values)
+        found.append((kernel, params))
+    return found
 
 
 class Stream:
@@ -205,11 +222,11 @@ class EmulatedDevice:
         ctypes.memmove(pinned.ctypes.data, array.ctypes.data, array.nbytes)
 
     def launch(self, launches, stream):
-        _check_names(launches)
+        launches = decoded(launches)
         stream.work.append(partial(kernels.run, self.find, launches, dependent=False))
 
     def graph(self, launches, dependent):
-        _check_names(launches)
+        launches = decoded(launches)
         self.graphs.append(launches)
         return partial(self.start_graph, partial(kernels.run, self.find, launches, dependent=dependent))
 

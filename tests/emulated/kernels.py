@@ -1,4 +1,4 @@
-"""What each kernel does, in NumPy and from its params alone: csrc/api.h and csrc/hopper/folded_norm.cuh as code."""
+"""What each kernel does, in NumPy and from its params alone: backends/cuda/interface/ as code."""
 
 import math
 import re
@@ -7,8 +7,10 @@ import numpy as np
 
 from tests.emulated import decoder_kernels, quantized_kernels
 from tests.ops import formulas
-from warpnet.backends.cpu.activations import activate
-from warpnet.backends.cuda.launch import ACTIVATIONS, COMBINES, DTYPES, NORMS, POOLINGS
+from warpnet.backends.cuda.interface.common import HOPPER_SHARED_BYTES, Activation, Dtype, NormKind
+from warpnet.backends.cuda.interface.elementwise import Combine
+from warpnet.backends.cuda.interface.rows import Pooling
+from warpnet.backends.numpy.activations import activate
 from warpnet.core.dtypes import NUMPY
 from warpnet.core.operands import STARTS
 from warpnet.core.paging import COLUMNS, FIRST_PAGE, LENGTH, PAGE_TOKENS
@@ -55,6 +57,10 @@ class Call:
         assert indices.min() >= 0
         return self.view(table, (int(indices.max()) + 1, width), dtype)[indices].astype(np.float64)
 
+    def sum_of_sources(self):
+        shape, pairs = (self.rows, self.width), zip(self.sources, self.ids, strict=True)
+        return sum(self.gather(at, ids, *shape) if ids else self.read(at, *shape) for at, ids in pairs if at)
+
     def spans(self, log=None):
         """Each live sequence's first row and length, and the tokens that pooling skips."""
         if not self.table:
@@ -83,7 +89,8 @@ class Call:
         return np.concatenate(parts)
 
     def activated(self, x):
-        return activate(np.array(x, np.float32, order="C", ndmin=1), ACTIVATIONS[self.activation]).reshape(x.shape)
+        name = Activation(self.activation).name if self.activation else None
+        return activate(np.array(x, np.float32, order="C", ndmin=1), name).reshape(x.shape)
 
 
 def _softmax(x):
@@ -93,14 +100,15 @@ def _softmax(x):
 
 
 def _gemm(p):
-    hopper = re.fullmatch(r"gemm_(cooperative|pingpong|split|swapped)(_gated|_wide)?_(?:\d+x)?(\d+)", p.name)
+    hopper = re.fullmatch(r"gemm_(cooperative|pingpong|split|swapped)(_gated|_fp32)?_(?:\d+x)?(\d+)", p.name)
     assert min(p.m, p.n, p.k, p.batch) > 0
     assert p.dtype == "float32" or p.x % 16 == p.weight % 16 == p.k % 8 == 0
     assert p.batch == 1 or not (hopper or "gemv" in p.name)
     assert p.m <= 8 or "gemv" not in p.name
     if hopper:
-        assert hopper[2] == ("_gated" if p.gated else "_wide" if p.wide else None)
+        assert hopper[2] == ("_gated" if p.gated else "_fp32" if p.fp32_out else None)
         assert p.blocks > 0 and p.blocks % p.cluster == 0
+        assert p.layout_ring + p.stages * p.layout_stage_bytes <= p.layout_bytes <= HOPPER_SHARED_BYTES
     if not hopper or hopper[1] == "swapped":
         assert not (p.stats_in or p.stats_out)
     if hopper and hopper[1] == "swapped":
@@ -109,8 +117,8 @@ def _gemm(p):
     rows = p.n * (2 if p.gated else 1)
     weight = p.read(p.weight, p.batch, rows, p.k, log=p.early_reads if p.weight_is_constant else None)
     y = p.read(p.x, p.batch, p.m, p.k) @ weight.swapaxes(1, 2)
-    assert not (p.wide and (p.activation or p.gated or p.stats_in or p.stats_out))
-    result = "float32" if p.wide else p.dtype
+    assert not (p.fp32_out and (p.activation or p.gated or p.stats_in or p.stats_out))
+    result = "float32" if p.fp32_out else p.dtype
     residual = p.read(p.residual, p.batch, p.m, p.n, dtype=result, absent=0)
     if p.stats_in:
         parts = p.read(p.stats_in, p.stats_in_parts, p.m, 2, dtype="float32")
@@ -125,7 +133,7 @@ def _gemm(p):
     if p.stats_out:
         tile = int(hopper[3]) // (2 if p.gated else 1)
         chunks = y.reshape(p.m, -1, math.gcd(tile, 64)).swapaxes(0, 1).astype(np.float64)
-        means = chunks.mean(-1, keepdims=True) * (NORMS[p.norm] == "layer")
+        means = chunks.mean(-1, keepdims=True) * (NormKind(p.norm).name == "layer")
         p.write(p.stats_out, np.concatenate([means, ((chunks - means) ** 2).mean(-1, keepdims=True)], -1), "float32")
         y = y * p.read(p.gain, p.n, absent=1)
     p.write(p.out, y, result)
@@ -136,7 +144,7 @@ def _attention(p):
     assert p.head_size <= int(largest) and p.blocks > 0 and p.name.endswith("paged") == bool(p.pages)
     if family not in ("unaligned", "simt"):
         assert p.q % 16 == p.k % 16 == p.v % 16 == p.q_pitch % 8 == p.kv_pitch % 8 == p.head_size % 8 == 0
-    assert "mma" not in family or (p.scale > 0 and not p.relative_bias)
+    assert "mma" not in family or (p.scale > 0 and not p.bias)
 
     def heads(address, first, rows, pitch, count):
         address += first * pitch * NUMPY[p.dtype].itemsize
@@ -154,8 +162,8 @@ def _attention(p):
             k, v = (heads(address, first, keys, p.kv_pitch, p.kv_heads) for address in (p.k, p.v))
         scores = heads(p.q, start, length, p.q_pitch, p.heads) @ k.swapaxes(1, 2) * p.scale
         ahead = np.arange(keys) - np.arange(keys - length, keys)[:, None]
-        if p.relative_bias:
-            bias = p.read(p.relative_bias, p.heads, 2 * p.bias_reach + 1, dtype="float32")
+        if p.bias:
+            bias = p.read(p.bias, p.heads, 2 * p.bias_reach + 1, dtype="float32")
             scores += bias[:, p.bias_reach + ahead.clip(-p.bias_reach, p.bias_reach)]
         scores[:, ((ahead > 0) & p.causal) | (abs(ahead) >= (p.window or np.inf))] = -np.inf
         out = p.out + start * p.heads * p.head_size * NUMPY[p.dtype].itemsize
@@ -167,14 +175,11 @@ def _rows(p):
     assert threads in (1, 2, 4, 8, 16, *range(32, 513, 32)) and (p.cluster == 1 or threads > 32)
     lead = max((p.out + row * p.width * itemsize) % 16 for row in range(min(p.rows, 16)))
     assert held == "streaming" or lead + p.width * itemsize <= 16 * int(held) * threads * p.cluster
-    if p.ids:
-        x = sum(p.gather(table, ids, p.rows, p.width) for table, ids in zip(p.sources, p.ids, strict=True))
-    else:
-        x = sum(p.read(source, p.rows, p.width) for source in p.sources)
+    x = p.sum_of_sources()
     if p.name.startswith("softmax"):
         x = _softmax(x)
     elif p.norm:
-        x = formulas.norm(x, NORMS[p.norm], p.eps, p.read(p.weight, p.width), p.read(p.bias, p.width)).values
+        x = formulas.norm(x, NormKind(p.norm).name, p.eps, p.read(p.weight, p.width), p.read(p.bias, p.width)).values
     p.write(p.out, x)
 
 
@@ -182,29 +187,29 @@ def _pool(p):
     out, (spans, skip) = np.zeros((p.count, p.width)), p.spans()
     for index, (start, length) in enumerate(spans):
         tokens = p.read(p.x + start * p.width * NUMPY[p.dtype].itemsize, length, p.width)
-        out[index] = formulas.pool(tokens, POOLINGS[p.mode], skip).values
+        out[index] = formulas.pool(tokens, Pooling(p.mode).name, skip).values
     p.write(p.out, out, "float32", (p.out_pitch, 1))
 
 
 def _map(p):
-    shape, source = (p.shape, DTYPES[p.in_dtype]) if p.name == "map_strided" else ((p.count,), p.dtype)
-    assert math.prod(shape) == p.count > 0 and (p.name == "map" or p.rank == len(shape))
-    wide = np.int32 if source == "int32" else np.float32
-    x = p.view(p.a, shape, source, p.a_strides).astype(wide)
+    shape, source = (p.shape[: p.rank], Dtype(p.in_dtype).name) if p.name == "map_strided" else ((p.count,), p.dtype)
+    assert math.prod(shape) == p.count > 0
+    arithmetic = np.int32 if source == "int32" else np.float32
+    x = p.view(p.a, shape, source, p.a_strides[: p.rank]).astype(arithmetic)
     if p.combine:
-        other = p.view(p.b, shape, source, p.b_strides).astype(wide) if p.b else wide(p.scalar)
-        x = getattr(np, COMBINES[p.combine])(x, other)
-    p.write(p.out, p.activated(x) if p.activation else x, p.dtype or DTYPES[p.out_dtype])
+        other = p.view(p.b, shape, source, p.b_strides[: p.rank]).astype(arithmetic) if p.b else arithmetic(p.scalar)
+        x = getattr(np, Combine(p.combine).name)(x, other)
+    p.write(p.out, p.activated(x) if p.activation else x, p.dtype or Dtype(p.out_dtype).name)
 
 
 def _copy(p):
-    assert p.a % 16 == p.out % 16 == 0 < p.count
-    p.write(p.out, p.view(p.a, (16 * p.count,), "uint8"), "uint8")
+    assert p.source % 16 == p.out % 16 == 0 < p.count
+    p.write(p.out, p.view(p.source, (16 * p.count,), "uint8"), "uint8")
 
 
 def _repack(p):
     strides = (p.rows * p.columns, *((1, p.rows) if p.transposed else (p.columns, 1)))
-    matrices = p.read(getattr(p, "in"), p.batch, p.rows, p.columns, strides=strides)
+    matrices = p.read(p.source, p.batch, p.rows, p.columns, strides=strides)
     p.write(p.out, np.pad(matrices, ((0, 0), (0, 0), (0, p.pitch - p.columns))))
 
 
@@ -213,7 +218,7 @@ def _clear(p):
 
 
 def _patches(p):
-    pixels = p.read(p.pixels, p.images, p.height, p.width, p.channels, dtype=DTYPES[p.pixel_dtype])
+    pixels = p.read(p.pixels, p.images, p.height, p.width, p.channels, dtype=Dtype(p.pixel_dtype).name)
     scale, offset = (p.read(address, p.channels, dtype="float32") for address in (p.scale, p.offset))
     p.write(p.out, formulas.patches(pixels, p.size, scale, offset).values)
 
@@ -233,8 +238,9 @@ def run(find, launches, *, dependent):
     just_written = []
     for kernel, params in launches:
         call = Call(find, kernel, params)
+        just_written = [] if call.serial else just_written
         with np.errstate(all="ignore"):
-            _KERNELS[call.name.partition("_")[0]](call)
+            _KERNELS["banded" if "project_int" in kernel else call.name.partition("_")[0]](call)
         assert not _overlap(call.writes, call.reads + call.early_reads), f"{kernel} overwrites its own input"
         assert not _overlap(just_written, call.early_reads), f"{kernel} reads too early what another is writing"
         just_written = call.writes + (just_written if call.early else []) if dependent else []

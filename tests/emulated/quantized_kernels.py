@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from tests.emulated.decoder_kernels import SHARED_BYTES, finish_projection, normalised
+from tests.emulated.decoder_kernels import check_layout, finish_projection, normalised
 from tests.ops import quantized_cases
-from warpnet.backends.cpu import fitting
 from warpnet.core.dtypes import NUMPY
-from warpnet.core.operands import packed_shape
+from warpnet.formats import FORMATS
 
 _G, _T = np.divmod(np.arange(32), 4)
 
@@ -17,25 +16,25 @@ def _bits(p):
 
 def _data(p, address, shape, log=None):
     assert address % 16 == 0
-    return p.view(address, packed_shape(shape, _bits(p)), "uint8", log=log)
+    return p.view(address, FORMATS[f"int{_bits(p)}"].data_shape(shape), "uint8", log=log)
 
 
 def quantize(p):
     importance = p.view(p.importance, (p.columns,), "float32") if _bits(p) == 4 else None
     assert p.out % 16 == 0
-    p.write(p.out, fitting.quantize(p.view(vars(p)["in"], (p.rows, p.columns)), _bits(p), importance), "uint8")
+    p.write(p.out, FORMATS[f"int{_bits(p)}"].fit(p.view(p.source, (p.rows, p.columns)), importance), "uint8")
 
 
 def dequantize(p):
     shape = p.rows, p.columns
-    p.write(p.out, quantized_cases.values(_data(p, vars(p)["in"], shape), shape, _bits(p), p.dtype))
+    p.write(p.out, quantized_cases.values(_data(p, p.source, shape), shape, _bits(p), p.dtype))
 
 
 def lookup(p):
     ids = p.view(p.ids, (p.rows,), "int32")
     shape = int(ids.max()) + 1, p.columns
     assert ids.min() >= 0
-    p.write(p.out, quantized_cases.values(_data(p, vars(p)["in"], shape), shape, _bits(p), p.dtype)[ids], "float32")
+    p.write(p.out, quantized_cases.values(_data(p, p.source, shape), shape, _bits(p), p.dtype)[ids], "float32")
 
 
 def _pair(run, i, header, bits, dtype):
@@ -83,20 +82,20 @@ def _sums(x, data, bits, dtype):
     return out.reshape(8, -1)[: len(x)]
 
 
-def packed(p):
+def banded(p):
     bits, size, rows = _bits(p), int(p.name.rpartition("_")[2]), p.n << p.gated
     bands = p.tile_columns // 16 << p.gated
     assert 0 < p.blocks <= -(-p.n // 16) and 0 < bands <= 4 and 0 < p.stages <= 16
     assert p.k % 64 == p.chunk % 512 == p.tile_columns % 16 == p.x % 16 == p.gated * p.n % 16 == 0 < p.chunk
     x_row = 2 * p.k + 64 if p.norm else 1024 * (6 if size == 8 else 3)
     band_bytes = p.chunk * 2 * bits + max(p.chunk * (bits == 4), 128)
-    assert 640 + p.m * (512 + x_row) + p.stages * bands * band_bytes <= SHARED_BYTES
+    check_layout(p, p.m * x_row, bands * band_bytes)
     assert ("norm" in p.name) == bool(p.norm) and (p.norm or p.m <= size)
-    assert not (p.activation or p.gated) if p.wide else not p.residual
+    assert not (p.activation or p.gated) if p.fp32_out else not p.residual
     x = normalised(p, size, p.m) if p.norm else p.read(p.x, p.m, p.k)
     data = _data(p, p.weight, (rows, p.k), p.constant_reads)
     y = np.concatenate([_sums(x[start : start + 8], data, bits, p.dtype) for start in range(0, p.m, 8)])[:, :rows]
     finish_projection(p, y + p.read(p.bias, rows, absent=0))
 
 
-KERNELS = {function.__name__: function for function in (quantize, dequantize, lookup, packed)}
+KERNELS = {function.__name__: function for function in (quantize, dequantize, lookup, banded)}

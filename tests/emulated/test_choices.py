@@ -5,9 +5,9 @@ import pytest
 from tests.cuda import decoding, forcing
 from tests.cuda.forcing import H100
 from warpnet.backends.cuda import probe
-from warpnet.backends.cuda.choose_gemm import choose_gemm
-from warpnet.backends.cuda.choose_rows import Rows, row_plans
-from warpnet.backends.cuda.gemm_plans import Gemm, gemm_plans
+from warpnet.backends.cuda.ops.linear.gemm import choose_gemm
+from warpnet.backends.cuda.ops.linear.gemm_plans import Gemm, gemm_plans
+from warpnet.backends.cuda.ops.rows import Rows, row_plans
 
 
 def test_every_rival_kernel_is_compiled_and_forced_through_the_tests():

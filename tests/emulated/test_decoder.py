@@ -11,12 +11,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 import warpnet as wn
 from tests.cuda import forcing
 from tests.cuda.decoding import Decoder
-from warpnet.backends.cuda import staging
-from warpnet.backends.cuda.choose_decode import Decode, choose_decode
-from warpnet.backends.cuda.choose_project import Projection, choose_project, shared_bytes
-from warpnet.backends.cuda.gemm_plans import HALF_SHARED_BYTES
-from warpnet.core.decoder_ops import Project
+from warpnet.backends.cuda.interface.common import HALF_SHARED_BYTES
+from warpnet.backends.cuda.ops.decode_attention import Decode, choose_decode
+from warpnet.backends.cuda.ops.linear.project import Projection, choose_project, layout
+from warpnet.backends.cuda.runtime import staging
 from warpnet.core.operands import Heads
+from warpnet.core.ops import Linear
 from warpnet.core.step import Entry, Sampling
 
 
@@ -32,7 +32,7 @@ def test_only_a_large_projection_leaves_no_room_for_the_next_kernel(problem, gat
     problem = problem._replace(gated=gated, normed=False)
     if plan := choose_project(problem, forcing.H100._replace(hopper=hopper)):
         large = 2 * problem.k * -(-problem.n // 132) << gated > 400 * 1024
-        assert shared_bytes(problem, *plan[3:]) <= (HALF_SHARED_BYTES << large if hopper else 99 * 1024)
+        assert layout(problem, plan).bytes <= (HALF_SHARED_BYTES << large if hopper else 99 * 1024)
         assert 0 < plan.blocks <= problem.n and 0 < plan.tile_columns << gated <= 32 and plan.chunk % 32 == 0
     else:
         assert problem.m * problem.k > 25_000 or (hopper and problem.m > 2)
@@ -62,7 +62,7 @@ def test_a_decoding_step_is_five_launches_a_layer_and_no_copy(backend, length, e
     assert_array_equal(tokens, Decoder("cpu", "float16").generate([length], 3, sampling)[0])
     launches = backend.gpu.graphs[1]
     rest = ["decode", "project", "project", "project"]
-    expected = ["copy", "recall", "stream", "project", *extra, *rest, "project", *rest, "project", "sample", "sample"]
+    expected = ["copy", "recall", "embed", "project", *extra, *rest, "project", *rest, "project", "sample", "sample"]
     assert [kernel.split("_")[0] for kernel, _ in launches] == expected
     assert all(params["early"] and params.get("constants", True) for _, params in launches if "early" in params)
     assert launches[-1][1]["out"] < 1 << 48  # pinned memory
@@ -80,7 +80,7 @@ def test_taking_a_result_does_not_wait_for_the_next_step(backend):
 
 def test_a_weight_that_the_graph_computes_is_not_fetched_early(backend):
     def function(x, weight):
-        return Project(Project(x, weight * 2).run(), weight * 0.5).run()
+        return Linear(Linear(x, weight * 2).run(), weight * 0.5, dtype="float32").run()
 
     arrays = np.arange(64).reshape(2, 32), np.eye(32)
     result = wn.graph(function)(*(wn.tensor(array, "float16", "cuda") for array in arrays))

@@ -1,8 +1,6 @@
 """Views, streams and arenas behave, and launches use the terms that the kernels do."""
 
-import re
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,14 +9,16 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import warpnet as wn
-from warpnet.backends.cuda import launch, strides
-from warpnet.backends.cuda.arena import ALIGNMENT, plan_arena
-from warpnet.backends.cuda.launch import Buffer, Launch
-from warpnet.backends.cuda.settings import use_kernels
+from warpnet.backends.cuda import launch
+from warpnet.backends.cuda.interface.common import Activation, Dtype
+from warpnet.backends.cuda.interface.elementwise import CopyParams
+from warpnet.backends.cuda.interface.rows import Pooling
+from warpnet.backends.cuda.launch import Launch
+from warpnet.backends.cuda.runtime.buffer import Buffer
+from warpnet.backends.planning.arena import ALIGNMENT, plan_arena
 from warpnet.core import dtypes, operands
+from warpnet.core.kernels import use_kernels
 from warpnet.core.tensor import Symbol, Tensor
-
-API = (Path(__file__).parents[2] / "csrc" / "api.h").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(
@@ -55,23 +55,26 @@ def test_use_kernels_lasts_for_its_block(backend):
 
 
 @pytest.mark.parametrize(
-    ("enum", "names", "offered"),
-    [
-        ("Dtype", launch.DTYPES, dtypes.ALL),
-        ("Activation", launch.ACTIVATIONS, operands.ACTIVATIONS),
-        ("Combine", launch.COMBINES, ()),
-        ("NormKind", launch.NORMS, ()),
-        ("Pooling", launch.POOLINGS, operands.POOLING_MODES),
-    ],
+    ("enum", "offered"), [(Dtype, dtypes.ALL), (Activation, operands.ACTIVATIONS), (Pooling, operands.POOLING_MODES)]
 )
-def test_enums_match_the_header(enum, names, offered):
-    declared = re.findall(r"\w+", re.search(rf"enum class {enum} {{(.*?)}}", API, re.DOTALL)[1])
-    assert declared == ["k" + "".join(map(str.capitalize, str(name).split("_"))) for name in names]
-    assert set(offered) <= set(names)
+def test_the_kernels_know_every_name_that_an_op_takes(enum, offered):
+    assert set(offered) <= set(enum.__members__)
 
 
-def test_the_rank_limit_matches_the_header():
-    assert f"kMaxRank = {strides._MAX_RANK};" in API
+def test_a_launch_lacks_no_field_and_has_no_stranger():
+    with pytest.raises(TypeError, match="out"):
+        CopyParams(count=1)
+    with pytest.raises(TypeError, match="rows"):
+        CopyParams(out=0, rows=1)
+    with pytest.raises(wn.UnsupportedError, match="too large"):
+        Launch("copy", CopyParams(out=0, count=1 << 70)).bind()
+
+
+def test_the_extension_refuses_params_of_another_kernel():
+    kernels = pytest.importorskip("warpnet._kernels")
+    kernels.check([Launch("copy", CopyParams(out=0)).bind()])
+    with pytest.raises(RuntimeError, match="no kernel map_strided that takes CopyParams"):
+        kernels.check([Launch("map_strided", CopyParams(out=0)).bind()])
 
 
 @settings(max_examples=100)
@@ -84,7 +87,7 @@ def test_the_rank_limit_matches_the_header():
 def test_the_arena_never_overlaps_live_symbols(sizes, touched, inputs, outputs):
     symbols = [Symbol(size, []) for size in sizes]
     tensors = [Tensor((symbol.nbytes,), "uint8", None, symbol) for symbol in symbols]
-    launches = [Launch("any", {"sources": tuple(tensors[i] for i in step)}) for step in touched]
+    launches = [[tensors[i] for i in step] for step in touched]
     arena = plan_arena(launches, symbols[:inputs], [symbols[i] for i in outputs])
     steps = [set(range(inputs)), *touched, outputs | set(range(inputs))]
     for now in range(len(steps)):
@@ -100,5 +103,5 @@ def test_the_arena_never_overlaps_live_symbols(sizes, touched, inputs, outputs):
 
 def test_a_chain_of_any_length_needs_room_for_two():
     tensors = [Tensor((1024,), "uint8", None, Symbol(1024, [])) for _ in range(20)]
-    launches = [Launch("any", {"a": a, "out": out}) for a, out in pairwise(tensors)]
+    launches = list(pairwise(tensors))
     assert plan_arena(launches, [], [tensors[-1]._memory]).nbytes == 2048

@@ -35,8 +35,8 @@ def test_the_checks_of_each_kernel_reach_it(backend, check, pairs):
 
 
 def test_the_compiled_kernels_of_a_decoder_are_those_with_checks():
-    """`test_choices` does the same for GEMMs and attention, the wide and paged ones among them."""
+    """`test_choices` does the same for GEMMs and attention, the float32 and paged ones among them."""
     pytest.importorskip("warpnet._kernels")
-    families = ("project_", "packed_", "stream_norm_", "decode_")
+    families = ("project_", "pre_norm_", "decode_")
     compiled = {name for name in probe.extension().names if name.startswith(families)}
     assert compiled == {".".join(pair) for _, pairs in KERNEL_CHECKS for pair in pairs if pair[0].startswith(families)}

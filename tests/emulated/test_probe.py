@@ -12,7 +12,7 @@ from tests.emulated.device import EmulatedDevice
 from warpnet.backends import get_backend
 from warpnet.backends.cuda import probe
 
-KERNELS, DEVICE = "warpnet._kernels", "warpnet.backends.cuda.device"
+KERNELS, DEVICE = "warpnet._kernels", "warpnet.backends.cuda.runtime.device"
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ from benchmarks.harness.trace import Activity, split_calls
 from tests.emulated import kernels
 from tests.profiler import on_gpu
 from tuning.synthetic_network import Shape
-from warpnet.backends.cpu import CPU
-from warpnet.backends.cuda import compiled, probe
+from warpnet.backends.cuda import probe
+from warpnet.backends.numpy import CPU
 from warpnet.core.operands import Heads
-from warpnet.profiler import ceilings, cuda, timing, workloads
+from warpnet.profiler import ceilings, timing, workloads
 from warpnet.profiler.cpu import CpuTimer
 from warpnet.profiler.cuda import CudaTimer
 
@@ -89,11 +89,6 @@ def test_eager_ops_a_graph_and_the_ceilings(backend):
 def test_noise_is_the_cpus(backend, shape):
     found, expected = (workloads.noise(device, shape, "bfloat16").numpy() for device in (backend, CPU))
     assert found.tobytes() == expected.tobytes()
-
-
-def test_the_timer_lowers_ops_as_a_model_does():
-    ours, theirs = ({name for name in vars(module) if name.endswith("Lowering")} for module in (cuda, compiled))
-    assert ours == theirs != set()
 
 
 def test_each_op_runs_in_a_range(backend):

@@ -14,11 +14,12 @@ from tests.models import tiny
 from tests.ops.decoder_cases import check_project
 from tuning import sweep_decode, sweep_quantized
 from tuning.synthetic_network import SHAPES, Shape
-from warpnet.backends.cuda import lower_quantized
-from warpnet.backends.cuda.choose_packed import choose_packed, shared_bytes
-from warpnet.backends.cuda.choose_project import Projection
-from warpnet.backends.cuda.gemm_plans import HALF_SHARED_BYTES
+from warpnet.backends.cuda.interface.common import HALF_SHARED_BYTES
+from warpnet.backends.cuda.ops.linear import lower as lower_quantized
+from warpnet.backends.cuda.ops.linear.project import Projection
+from warpnet.backends.cuda.ops.linear.quantized import choose_quantized, layout
 from warpnet.core.operands import Heads
+from warpnet.formats import FORMATS
 from warpnet.models import calibration
 
 
@@ -32,10 +33,10 @@ from warpnet.models import calibration
     st.booleans(),
 )
 def test_every_projection_has_a_plan_that_fits(m, bands, tiles, bits, gated, hopper):
-    problem = Projection(m, 16 * bands, 64 * tiles, gated, bits=bits)
-    plan = choose_packed(problem, forcing.H100._replace(hopper=hopper))
-    assert shared_bytes(problem, *plan[3:]) <= (2 * HALF_SHARED_BYTES if hopper else 99 * 1024)
-    assert plan.blocks <= 132 or shared_bytes(problem, *plan[3:]) <= HALF_SHARED_BYTES
+    problem = Projection(m, 16 * bands, 64 * tiles, gated, format=FORMATS[f"int{bits}"])
+    plan = choose_quantized(problem, forcing.H100._replace(hopper=hopper))
+    assert layout(problem, plan).bytes <= (2 * HALF_SHARED_BYTES if hopper else 99 * 1024)
+    assert plan.blocks <= 132 or layout(problem, plan).bytes <= HALF_SHARED_BYTES
     assert 0 < plan.blocks <= min(bands, 2 * 132) and 0 < plan.tile_columns << gated <= 64 and plan.chunk % 512 == 0
 
 
@@ -43,14 +44,14 @@ def test_every_projection_has_a_plan_that_fits(m, bands, tiles, bits, gated, hop
 def test_a_decoding_step_unpacks_nothing_to_memory(backend, bits, lengths, each):
     quantized.check_steps(bits, lengths)
     families = [kernel.split("_")[0] for kernel, _ in backend.gpu.graphs[1]]
-    assert families.count("packed") == 9 * each and "dequantize" not in families
+    assert families.count("project") == 9 * each and "dequantize" not in families
 
 
 def test_a_large_head_is_never_unpacked(backend, monkeypatch):
-    monkeypatch.setattr(lower_quantized, "_MOST_UNPACKED_LOGIT_WEIGHTS", 1000)
+    monkeypatch.setattr(lower_quantized, "_MOST_DEQUANTIZED_HEAD_WEIGHTS", 1000)
     with quantized.forced(0, None, 0) as used:
         check_project("cuda", "bfloat16", 70, 20, 64, "rms", "float32", bits=8)
-    assert used[-5:] == 4 * ["packed_int8_16"] + ["packed_int8_8"]
+    assert used[-5:] == 4 * ["project_int8_16"] + ["project_int8_8"]
 
 
 @pytest.mark.parametrize("name", ["decoders/gpt2-awkward", "decoders/qwen3"])

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import warpnet as wn
-from warpnet.backends.cuda import runner as runner_module
+from warpnet.backends.cuda.runtime import runner as runner_module
 
 SMALL, LARGE = 8, runner_module._DIRECT_BYTES // 16 + 1  # rows that kernels move themselves, and that are copied
 

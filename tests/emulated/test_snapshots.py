@@ -92,7 +92,9 @@ class Recorder:
         arena = launches[0][1]["out"] // device.SPAN
         self.lines.append(f"# {title}")
         for kernel, params in launches:
-            fields = (f"{name}={self._text(value, arena)}" for name, value in sorted(params.items()) if _is_set(value))
+            fields = (
+                f"{name}={self._text(value, arena)}" for name, value in sorted(params.items()) if _shows(name, value)
+            )
             self.lines.append(" ".join([kernel, *fields]))
 
     def _text(self, value, arena):
@@ -106,8 +108,9 @@ class Recorder:
         return "host" if block == 0 else f"arena+{offset}" if block == arena else f"constant+{offset}"
 
 
-def _is_set(value):
-    return any(value) if isinstance(value, tuple) else bool(value)
+def _shows(name, value):
+    """Zeros are left out, and so are the offsets in shared memory, which follow from the rest."""
+    return not name.startswith("layout_") and (any(value) if isinstance(value, tuple) else bool(value))
 
 
 def encoder(recorder, folder):

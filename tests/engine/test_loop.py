@@ -9,8 +9,8 @@ import pytest
 
 import warpnet as wn
 from tests.engine import toy
-from warpnet.backends.cuda.settings import allowed
 from warpnet.core import paging
+from warpnet.core.kernels import KERNEL_CHOICE
 from warpnet.core.operands import STARTS, Heads
 from warpnet.core.step import Entry, Sampling, unpack_step
 from warpnet.core.tensor import Tensor
@@ -53,7 +53,7 @@ class Gpu:
     def submit(self, capacity, packed, rows):
         number = sum(kind == "submit" for kind, _ in self.log)
         self._note("submit", number)
-        self.kernels.add(allowed.get())
+        self.kernels.add(KERNEL_CHOICE.get())
         ids, _, histories = unpack_step(capacity, self.upload(packed))
         starts, entries = histories.sequences.table.numpy()[STARTS:], []
         for index, (length, first, slot, *_) in enumerate(histories.rows.numpy()[:rows].tolist()):

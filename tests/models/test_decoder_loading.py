@@ -17,7 +17,7 @@ from tests.models import tiny
 from tests.models.cached import sequences_of, uncached_logits
 from tests.models.test_families import TOLERANCE
 from tests.models.test_loading import adding, renamed, without
-from warpnet.backends.cpu import CpuBackend
+from warpnet.backends.numpy import CpuBackend
 from warpnet.checkpoint import Checkpoint
 from warpnet.core.dtypes import NUMPY
 from warpnet.models import default_dtype, load_network

@@ -122,7 +122,7 @@ def test_a_step_has_five_ops_a_layer_and_one_row_of_logits(ids, pooled):
         ids, positions, histories = unpack_step(capacity, tensor)
         return [network.step(ids, positions, cache, histories)]
 
-    steps = record(step, backend, [(packed.shape, "int32")]).steps
-    block = ["Project", "CachedAttention", "Project", "Project", "Project"]
-    assert [type(op).__name__ for op, _ in steps] == ["Recall", "Embed", *block * 2, *pooled, "Project", "Sample"]
-    assert steps[-2][1].shape == (1, 48)
+    steps = record(step, backend, [(packed.shape, "int32")]).nodes
+    block = ["Linear", "Attention", "Linear", "Linear", "Linear"]
+    assert [type(op).__name__ for op, _ in steps] == ["Recall", "Embed", *block * 2, *pooled, "Linear", "Sample"]
+    assert steps[-2][1][0].shape == (1, 48)

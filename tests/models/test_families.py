@@ -123,10 +123,10 @@ def test_ops_keep_the_order_that_lets_a_gpu_fold_norms(name, block):
     network = tiny.load(name)
     capacity, packed = pack(np.arange(5), [5], padded=True)
     program = record(lambda x: [network.encode(unpack(capacity, x))], get_backend("cpu"), [(packed.shape, "int32")])
-    assert [type(op).__name__ for op, _ in program.steps] == ["Embed", *block.split() * 2]
-    for (before, result), (op, _) in pairwise(program.steps):
+    assert [type(op).__name__ for op, _ in program.nodes] == ["Embed", *block.split() * 2]
+    for (before, (result,)), (op, _) in pairwise(program.nodes):
         if isinstance(op, ops.Normalize):
             assert op.x is result
             assert op.residual is None
             assert before.residual is not None
-            assert (op.norm.weight is None) == (name == "modernbert" and op is not program.steps[-1][0])
+            assert (op.norm.weight is None) == (name == "modernbert" and op is not program.nodes[-1][0])

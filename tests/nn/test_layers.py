@@ -94,7 +94,7 @@ def test_sequential_fuses_only_what_it_knows():
             return super().forward(x) + 1
 
     net = nn.Sequential(nn.Linear(4, 4), nn.GELU(), Doubled(4, 4), nn.ReLU(), nn.Linear(4, 4), Shifted(), wn.ops.tanh)
-    steps = record(lambda x: [net(x)], get_backend("cpu"), [((2, 4), "float32")]).steps
+    steps = record(lambda x: [net(x)], get_backend("cpu"), [((2, 4), "float32")]).nodes
     assert [op.activation for op, _ in steps] == ["gelu", None, None, "relu", None, "relu", None, "tanh"]
     assert len(net) == 7 and list(net[1:3]) == [net[1], net[2]]
 

@@ -15,7 +15,7 @@ from tests.ops.formulas import Expected, assert_matches
 from tests.ops.inputs import KERNEL_LAYOUTS, Inputs, with_nan_rows
 from warpnet.backends import get_backend
 from warpnet.core import ops
-from warpnet.core.operands import ACTIVATIONS, POOLING_MODES, Heads, Norm, Rotation
+from warpnet.core.operands import ACTIVATIONS, POOLING_MODES, Heads, Norm, Rotation, Scores
 
 
 def _axes(size):
@@ -154,7 +154,7 @@ def check_packed_attention(
     flat = [with_nan_rows(x.reshape(live, x.shape[1] * size), padding) for x in qkv]
     tensors = tuple(map(make.tensor, [np.concatenate(flat, 1)] if joined else flat))
     sequences, spans = make.packed(lengths, spare)
-    op = ops.Attention(tensors, Heads(*heads, size), sequences, relative_bias=make.tensor(bias, "float32"), **options)
+    op = ops.Attention(tensors, Heads(*heads, size), sequences, Scores(bias=make.tensor(bias, "float32"), **options))
     alone = [formulas.attention(*(x[span] for x in qkv), dtype, relative_bias=bias, **options) for span in spans]
     expected = _join(alone, lambda parts: np.concatenate(parts).reshape(live, heads[0] * size))
     assert_matches(op.run().rows(0, live), expected, dtype, label)

@@ -10,10 +10,10 @@ from tests.ops.inputs import Inputs, with_nan_rows
 from tests.ops.quantized_cases import random_matrix
 from tests.ops.steps import Step
 from warpnet.core import ops
-from warpnet.core.decoder_ops import CachedAttention, Project, Recall, Sample
 from warpnet.core.dtypes import NUMPY
-from warpnet.core.operands import ACTIVATIONS, Heads, Norm, Rotation
-from warpnet.core.paging import PAGE_TOKENS
+from warpnet.core.operands import ACTIVATIONS, Heads, Norm, Rotation, Scores
+from warpnet.core.ops import Attention, Linear, Recall, Sample
+from warpnet.core.paging import PAGE_TOKENS, PagedKV
 
 _LAYERS = 2
 _TABLE_ROWS = 300
@@ -40,8 +40,8 @@ def check_project(
     A `stream` is "unit", "offset" from zero, "faint", or "spiked" with a few values as large as real models reach.
     """
     label = f"project {locals()}"
-    make, gated, wide = Inputs(device, dtype, seed), ending == "gated", ending in ("float32", "residual")
-    rows, activation = 2 * n if gated else n, None if wide else activation
+    make, gated, fp32_out = Inputs(device, dtype, seed), ending == "gated", ending in ("float32", "residual")
+    rows, activation = 2 * n if gated else n, None if fp32_out else activation
     weight, bias = make.normal(rows, k, deviation=k**-0.5), make.normal(rows) if bias else None
     weight, packed = random_matrix(make, rows, k, bits) if bits else (weight, None)
     residual = _stream(make, m, n, stream) if ending == "residual" else None
@@ -53,18 +53,18 @@ def check_project(
         shift = make.normal(k) if kind == "layer" else None
         norm = Norm(kind, 1e-5, make.tensor(gain), make.tensor(shift))
         normalised = formulas.norm(x, kind, 1e-5, gain, shift)
-    result = Project(
+    result = Linear(
         make.tensor(with_nan_rows(x, padding), "float32" if norm else dtype),
         packed or make.tensor(weight),
         make.tensor(bias),
         activation,
+        None if residual is None else make.tensor(with_nan_rows(residual, padding), "float32"),
         gated,
         norm,
-        None if residual is None else make.tensor(with_nan_rows(residual, padding), "float32"),
-        "float32" if wide else None,
+        "float32" if fp32_out else None,
     ).run()
     expected = formulas.linear(normalised.values, weight, bias, activation, residual, gated, dtype, normalised.slack)
-    assert_matches(result.rows(0, m), expected, "float32" if wide else dtype, label)
+    assert_matches(result.rows(0, m), expected, "float32" if fp32_out else dtype, label)
 
 
 def _stream(make, rows, width, kind):
@@ -149,7 +149,14 @@ def check_cached_attention(
         before[page, layer, :, row] = history.astype(NUMPY[dtype])
     cache, histories = step.operands(before.reshape(*before.shape[:4], -1))
     qkv = make.tensor(with_nan_rows(_side_by_side(q, k, v), step.padding))
-    result = CachedAttention(qkv, Heads(*heads, size), cache, layer, histories, rotation, scale, window).run()
+    result = Attention(
+        (qkv,),
+        Heads(*heads, size),
+        histories.sequences,
+        Scores(scale, True, window),
+        rotation,
+        PagedKV(cache.keys_values, layer, histories),
+    ).run()
 
     after = cache.keys_values.numpy().astype(np.float32).reshape(before.shape)
     page, row = np.concatenate([step.places(index, cached) for index, (cached, _) in enumerate(spans)], 1)

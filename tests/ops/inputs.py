@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import warpnet as wn
-from warpnet.backends.cpu.dlpack import export
+from warpnet.backends.numpy.dlpack import export
 from warpnet.core.dtypes import NUMPY
 from warpnet.core.operands import Sequences
 

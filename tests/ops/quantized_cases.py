@@ -1,4 +1,4 @@
-"""The format of docs/quantization.md, written apart from the backends, and checks of Lookup and Quantize."""
+"""The format of docs/quantization.md, written apart from the backends, and checks of its lookups and of Quantize."""
 
 import numpy as np
 from hypothesis import strategies as st
@@ -8,8 +8,9 @@ import warpnet as wn
 from tests.ops.inputs import Inputs
 from warpnet.backends import get_backend
 from warpnet.core.dtypes import NUMPY
-from warpnet.core.operands import Quantized, packed_shape
-from warpnet.core.quantized import Lookup, Quantize
+from warpnet.core.operands import Quantized
+from warpnet.core.ops import Embed, Quantize
+from warpnet.formats import FORMATS
 
 
 def _places(shape, bits):
@@ -42,19 +43,20 @@ def values(data, shape, bits, dtype):
 
 def random_matrix(make, rows, columns, bits):
     """The values and the `Quantized` of random codes, padding included, with a header of its own for every group."""
-    data = make.random.integers(256, size=packed_shape((rows, columns), bits), dtype=np.uint8)
+    form = FORMATS[f"int{bits}"]
+    data = make.random.integers(256, size=form.data_shape((rows, columns)), dtype=np.uint8)
     headers = data.reshape(len(data), -1, 576 if bits == 4 else data.shape[1])[..., :64].view(NUMPY["bfloat16"])
     size = headers[..., ::2].shape
     headers[..., ::2] = make.random.uniform(0.5, 2, size) * 2.0 ** (1 - bits) * columns**-0.5
     headers[..., 1::2] = make.random.uniform(0.05, 0.4, size) * make.random.choice([-1, 1], size) * columns**-0.5
     stored = get_backend(make.device).upload(data)
-    return values(data, (rows, columns), bits, make.dtype), Quantized(stored, (rows, columns), bits, make.dtype)
+    return values(data, (rows, columns), bits, make.dtype), Quantized(stored, (rows, columns), form, make.dtype)
 
 
 def check_lookup(device, dtype, bits, rows, columns, tokens, seed=0):
     make = Inputs(device, dtype, seed)
     (expected, table), ids = random_matrix(make, rows, columns, bits), make.random.integers(rows, size=tokens)
-    result = Lookup(table, make.tensor(ids, "int32")).run()
+    result = Embed(((table, make.tensor(ids, "int32")),), dtype="float32").run()
     assert result.dtype == "float32"
     assert_array_equal(result.numpy(), expected[ids])
 
@@ -69,7 +71,7 @@ def check_quantize(device, dtype, bits, rows, columns, seed=0):
 
     def fitted(place):
         importance = wn.tensor(costs, device=place) if bits == 4 else None
-        data = Quantize(wn.tensor(weight, dtype, place), bits, importance).run().numpy()
+        data = Quantize(wn.tensor(weight, dtype, place), FORMATS[f"int{bits}"], importance).run().numpy()
         assert np.isfinite(values(data, (16 * len(data), -(-columns // 64) * 64), bits, dtype)).all()
         codes, scale, offset = fields(data, weight.shape, bits)
         reachable = weight.clip(offset - 2 ** (bits - 1) * scale, offset + (2 ** (bits - 1) - 1) * scale)

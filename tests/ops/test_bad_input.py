@@ -6,7 +6,7 @@ import pytest
 import warpnet as wn
 from tests.ops import cases
 from warpnet.core import ops
-from warpnet.core.operands import Heads, Rotation, Sequences
+from warpnet.core.operands import Heads, Rotation, Scores, Sequences
 
 
 def attend(z, q, k, v=None, **options):
@@ -61,8 +61,8 @@ REFUSALS = [
     (r"scale must be a finite", lambda z: attend(z, QKV, QKV, scale=float("inf"))),
     (r"attention: v has dtype float16", lambda z: wn.ops.attention(z(*QKV), z(*QKV), z(*QKV, dtype="float16"))),
     (
-        r"relative_bias must have shape \(1, 5\)",
-        lambda z: ops.Attention((z(4, 24),), Heads(1, 1, 8), Sequences(1), relative_bias=z(1, 4)).run(),
+        r"the bias must have shape \(1, 5\)",
+        lambda z: ops.Attention((z(4, 24),), Heads(1, 1, 8), Sequences(1), Scores(bias=z(1, 4))).run(),
     ),
     (
         r"rotary: table must have an even width",

@@ -8,10 +8,10 @@ import pytest
 import warpnet as wn
 from tests.ops.inputs import Inputs
 from tests.ops.steps import Step
-from warpnet.backends.cpu import CpuBackend, memory
-from warpnet.core.decoder_ops import CachedAttention, Project, Recall, Sample
-from warpnet.core.operands import Heads, Norm, Rotation, Sequences
-from warpnet.core.ops import Embed
+from warpnet.backends.numpy import CpuBackend, memory
+from warpnet.core.operands import Heads, Norm, Rotation, Scores, Sequences
+from warpnet.core.ops import Attention, Embed, Linear, Recall, Sample
+from warpnet.core.paging import PagedKV
 
 
 def z(*shape, dtype="float16"):
@@ -21,24 +21,26 @@ def z(*shape, dtype="float16"):
 CACHE, HISTORIES = Step(Inputs("cpu", "float16"), [(0, 1), (3, 1)]).operands(np.zeros((4, 3, 2, 64, 8)))
 IDS, STREAM = z(2, dtype="int32"), z(2, 8, dtype="float32")
 ROTATION = Rotation(IDS, z(9, 8, dtype="float32"))
-PROJECT = Project(z(2, 8), z(8, 8))
-ATTEND = CachedAttention(z(2, 32), Heads(2, 1, 8), CACHE, 2, HISTORIES, ROTATION)
+PROJECT = Linear(z(2, 8), z(8, 8))
+LAYER = PagedKV(CACHE.keys_values, 2, HISTORIES)
+ATTEND = Attention((z(2, 32),), Heads(2, 1, 8), HISTORIES.sequences, Scores(causal=True), ROTATION, LAYER)
 
 REFUSALS = {
-    "x has dtype float32": replace(PROJECT, x=STREAM),
-    "x has dtype float16": replace(PROJECT, norm=Norm("rms", 0.1)),
-    "matrices of one width": replace(PROJECT, x=z(2, 9)),
+    "weight has dtype float16": replace(PROJECT, x=STREAM),
+    "x has dtype float16": replace(PROJECT, pre_norm=Norm("rms", 0.1)),
+    r"weight must be \(out, 9\)": replace(PROJECT, x=z(2, 9)),
     "even number of rows": replace(PROJECT, weight=z(7, 8), gated=True),
     "plain float32 sums": replace(PROJECT, activation="silu", dtype="float32"),
-    "residual needs a float32 result": replace(PROJECT, residual=STREAM),
-    "layer or rms": replace(PROJECT, x=STREAM, norm=Norm("l2", 0.1)),
+    "residual has dtype float32": replace(PROJECT, residual=STREAM),
+    "layer or rms": replace(PROJECT, x=STREAM, pre_norm=Norm("l2", 0.1)),
     "without a norm": Embed(((z(5, 8), IDS),), Norm("rms", 0.1), "float32"),
-    "layer 3 is outside": replace(ATTEND, layer=3),
+    "layer 3 is outside": replace(ATTEND, cache=replace(LAYER, layer=3)),
     "the cache must have shape": replace(ATTEND, heads=Heads(6, 1, 4), rotation=None),
-    "the cache has dtype float16": replace(ATTEND, qkv=z(2, 32, dtype="bfloat16")),
+    "the cache has dtype float16": replace(ATTEND, qkv=(z(2, 32, dtype="bfloat16"),)),
     "even width from 2 to the head size 8": replace(ATTEND, rotation=Rotation(IDS, z(9, 10, dtype="float32"))),
     "norm of a head must be rms": replace(ATTEND, rotation=replace(ROTATION, key_norm=Norm("layer", 0.1, z(8)))),
-    "window must be a positive": replace(ATTEND, window=0),
+    "window must be a positive": replace(ATTEND, scores=Scores(causal=True, window=0)),
+    "a cache needs a causal mask": replace(ATTEND, scores=Scores()),
     "2 sequences needs as many rows": Recall(z(3, dtype="int32"), CACHE, HISTORIES),
     "table of sequences": Recall(IDS, CACHE, replace(HISTORIES, sequences=Sequences(2))),
     "logits must have shape": Sample(z(3, 8, dtype="float32"), CACHE, HISTORIES),
@@ -52,10 +54,11 @@ def test_refusal_names_the_fault(message, op):
         op.run()
 
 
-def test_inputs_include_the_cache_and_every_record():
-    sequences = HISTORIES.sequences
-    held = (ATTEND.qkv, *vars(CACHE).values(), sequences.table, HISTORIES.rows, HISTORIES.pages, IDS, ROTATION.table)
-    assert set(ATTEND.inputs()) == set(held)
+def test_attention_reads_every_record_and_writes_its_layer_of_the_cache():
+    tables = HISTORIES.sequences.table, HISTORIES.rows, HISTORIES.pages
+    assert set(ATTEND.reads()) >= {*ATTEND.qkv, LAYER.pool, *tables, IDS, ROTATION.table}
+    (written,) = ATTEND.writes()
+    assert (written._memory, written._offset) == (LAYER.pool._memory, 2 * 2 * 64 * 8)
 
 
 def test_a_host_reservation_takes_memory_only_as_it_is_committed(monkeypatch):

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 import warpnet as wn
 from tests.ops import decoder_cases
 from tests.ops import quantized_cases as cases
-from warpnet.core.decoder_ops import Project
 from warpnet.core.dtypes import FLOATS
 from warpnet.core.operands import Quantized
-from warpnet.core.quantized import Quantize
+from warpnet.core.ops import Linear, Quantize
+from warpnet.formats import FORMATS, INT4, INT8
 
 CHECKS = {
     "project": (decoder_cases.check_project, st.builds(dict, decoder_cases.PROJECT, bits=cases.BITS)),
@@ -41,14 +41,16 @@ def test_a_matrix_of_many_blocks(device, bits):
 def test_a_weight_that_is_not_finite_spoils_its_row_alone(device, bits, bad):
     weight, ones = np.random.default_rng(0).normal(size=(16, 128)), wn.tensor(np.ones((1, 128)), device=device)
     weight[3, 70] = bad
-    data = Quantize(wn.tensor(weight, device=device), bits, ones.reshape(128) if bits == 4 else None).run()
-    result = Project(ones, Quantized(data, (16, 128), bits, "float32")).run().numpy()[0]
+    data = Quantize(
+        wn.tensor(weight, device=device), FORMATS[f"int{bits}"], ones.reshape(128) if bits == 4 else None
+    ).run()
+    result = Linear(ones, Quantized(data, (16, 128), FORMATS[f"int{bits}"], "float32")).run().numpy()[0]
     assert np.flatnonzero(~np.isfinite(result)).tolist() == [3]
 
 
 def test_data_of_another_shape_is_refused():
     x = wn.tensor(np.ones((16, 64)))
     with pytest.raises(wn.InputError, match=r"data of weight must have shape \(1, 576\), got \(1, 1088\)"):
-        Project(x, Quantized(Quantize(x, 8).run(), x.shape, 4, "float32")).run()
-    with pytest.raises(wn.InputError, match="4 with an importance"):
-        Quantize(x, 4).run()
+        Linear(x, Quantized(Quantize(x, INT8).run(), x.shape, INT4, "float32")).run()
+    with pytest.raises(wn.InputError, match="int4 takes an importance"):
+        Quantize(x, INT4).run()

@@ -7,7 +7,7 @@ from tests.ops import formulas
 from tests.ops.decoder_cases import run_sample
 from tests.ops.inputs import Inputs
 from tests.ops.steps import Step
-from warpnet.core.decoder_ops import Sample
+from warpnet.core.ops import Sample
 
 FILTERS = [
     {"temperature": 1.0},

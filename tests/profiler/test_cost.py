@@ -1,6 +1,5 @@
 """FLOPs and bytes against values worked out by hand. Every tensor is float32 unless a test says otherwise."""
 
-import inspect
 from functools import partial
 
 import numpy as np
@@ -8,11 +7,10 @@ import pytest
 
 import warpnet as wn
 from tests.models.tiny import DECODERS, FOLDER, NAMES
-from warpnet.backends.cpu import CPU
+from warpnet.backends.numpy import CPU
 from warpnet.core.batch import pack
 from warpnet.core.ops import Op
-from warpnet.profiler import cost, workloads
-from warpnet.profiler.cost import costs
+from warpnet.profiler import workloads
 
 
 def ones(*shape, dtype="float32"):
@@ -122,8 +120,7 @@ def test_quantised_weights_count_as_they_are_stored(quantize, band):
 
 
 def test_every_op_has_a_cost():
-    source = inspect.getsource(cost)
-    assert [op for op in Op.__subclasses__() if f"{op.__name__}()" not in source] == []
+    assert [op for op in Op.__subclasses__() if op.cost is Op.cost] == []
 
 
 @pytest.mark.parametrize("name", ["bert", "modernbert", "decoders/llama"])
@@ -133,7 +130,7 @@ def test_padding_counts_for_nothing(name):
     def count(padded):
         capacity, array = pack(np.arange(2, 21), [3, 7, 9], padded=padded)
         workload = workloads.batch(CPU, function, (capacity, "unit vectors"), array, 3)
-        return capacity, list(costs(workload, workload.program.steps))
+        return capacity, list(workload.costs(workload.program.nodes))
 
     (exact, expected), (bucket, found) = count(False), count(True)
     assert (exact, bucket) == ((19, 3), (32, 4))

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from warpnet.profiler.cost import Cost
 
 import warpnet as wn
 from tests.models.tiny import FOLDER
-from warpnet.backends.cpu import maths
+from warpnet.backends.numpy import definitions as maths
 from warpnet.core.tap import OPEN
 from warpnet.profiler import Ceilings
-from warpnet.profiler.cost import Cost
 from warpnet.profiler.measure import judge
 from warpnet.tasks.encode import threads
 

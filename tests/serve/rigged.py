@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import pynvml
 
 from tests.emulated.device import EmulatedDevice
-from warpnet.backends.cpu.backend import CpuBackend
 from warpnet.backends.cuda import probe
 from warpnet.backends.cuda.backend import CudaBackend
+from warpnet.backends.numpy.backend import CpuBackend
 from warpnet.cli import main
 from warpnet.engine import Engine
 from warpnet.errors import DeviceError

@@ -129,7 +129,7 @@ UNDER_A_LIMIT = """
 import resource, sys
 import numpy as np
 import warpnet as wn
-from warpnet.backends.cpu.memory import free_bytes
+from warpnet.backends.numpy.memory import free_bytes
 
 model = wn.load(sys.argv[1], "cpu")
 model.forward([1])

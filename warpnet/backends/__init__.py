@@ -3,7 +3,7 @@
 import re
 import warnings
 
-from warpnet.backends.cpu import CPU
+from warpnet.backends.numpy import CPU
 from warpnet.core.backend import Backend
 from warpnet.errors import DeviceError, InputError, WarpNetWarning
 

@@ -19,9 +19,9 @@ from warpnet.checkpoint.mapped import read_metadata
 from warpnet.checkpoint.tensors import write_safetensors
 from warpnet.checkpoint.weights import INDEX_FILE, SINGLE_FILE
 from warpnet.core.dtypes import Array
-from warpnet.core.operands import FORMATS
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, InputTypeError
+from warpnet.formats import FORMATS
 
 VERSION = 1
 _KEY, _METHOD = "quantization_config", "warpnet"

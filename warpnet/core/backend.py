@@ -61,7 +61,7 @@ class Backend(Protocol):
     def download(self, tensor: Tensor) -> Array:
         """A copy of `tensor` on the host."""
 
-    def execute(self, op: Op) -> Tensor:
+    def execute(self, op: Op) -> list[Tensor]:
         """Run one op now."""
 
     def replayer(self, program: Program) -> Callable[[Sequence[Tensor]], list[Tensor]]:

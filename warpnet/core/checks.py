@@ -3,21 +3,14 @@
 import math
 import numbers
 
+import numpy as np
+
 from warpnet.core import dtypes
 from warpnet.core.dtypes import Array
-from warpnet.core.operands import (
-    ACTIVATIONS,
-    FORMATS,
-    MAX_HEAD_SIZE,
-    Heads,
-    Matrix,
-    Norm,
-    Quantized,
-    Rotation,
-    packed_shape,
-)
+from warpnet.core.operands import ACTIVATIONS, Matrix, Norm, Quantized
+from warpnet.core.paging import COLUMNS, Histories
 from warpnet.core.tensor import Shape, Tensor
-from warpnet.errors import InputError, InputTypeError, UnsupportedError
+from warpnet.errors import InputError, InputTypeError
 
 
 def tensor(op: str, name: str, value: object, allowed: tuple[str, ...] = dtypes.FLOATS, min_ndim: int = 0) -> Tensor:
@@ -33,13 +26,14 @@ def tensor(op: str, name: str, value: object, allowed: tuple[str, ...] = dtypes.
     return value
 
 
-def matrix(op: str, name: str, value: object) -> Matrix:
-    """`value`, if it is a float tensor of two axes or more, or a quantised matrix with data of the right shape."""
+def matrix(op: str, name: str, value: object, dtype: str | None = None, min_ndim: int = 0) -> Matrix:
+    """`value`, if it is a float tensor or a quantised matrix with data of the right shape; in `dtype`, if given."""
+    allowed = (dtype,) if dtype else dtypes.FLOATS
     if not isinstance(value, Quantized):
-        return tensor(op, name, value, min_ndim=2)
-    if value.bits not in FORMATS.values() or value.dtype not in dtypes.FLOATS or not all(value.shape):
-        raise InputError(f"{op}: {name} cannot be {value.dtype} {value.shape} in codes of {value.bits} bits")
-    optional(op, f"the data of {name}", value.data, "uint8", packed_shape(value.shape, value.bits))
+        return tensor(op, name, value, allowed, min_ndim)
+    if value.dtype not in allowed or not all(value.shape):
+        raise InputError(f"{op}: {name} cannot be {value.dtype} {value.shape} in {value.format.name}")
+    optional(op, f"the data of {name}", value.data, "uint8", value.format.data_shape(value.shape))
     return value
 
 
@@ -70,28 +64,22 @@ def norm(op: str, value: Norm, dtype: str, width: int) -> None:
     finite(op, "eps", value.eps, minimum=0)
 
 
-def attention(op: str, heads: Heads, scale: float | None, window: int | None) -> None:
-    """The settings must be ones that attention can have."""
-    if heads.kv_count < 1 or heads.count < 1 or heads.count % heads.kv_count:
-        raise InputError(f"{op}: {heads.count} query heads cannot share {heads.kv_count} key and value heads")
-    if not 1 <= heads.size <= MAX_HEAD_SIZE:
-        raise UnsupportedError(f"{op}: head size {heads.size} is outside the supported 1 to {MAX_HEAD_SIZE}")
-    if scale is not None:
-        finite(op, "scale", scale)
-    if window is not None and not (isinstance(window, numbers.Integral) and window >= 1):
-        raise InputError(f"{op}: window must be a positive integer or None, got {window!r}")
+def broadcast(op: str, a: Shape, b: Shape) -> Shape:
+    """The shape that two broadcast to."""
+    try:
+        return np.broadcast_shapes(a, b)
+    except ValueError:
+        raise InputError(f"{op}: shapes {a} and {b} do not broadcast together") from None
 
 
-def rotation(op: str, value: Rotation, qkv: Tensor, head_size: int) -> None:
-    """`value` must suit the rows of `qkv`."""
-    optional(op, "positions", value.positions, "int32", qkv.shape[:1])
-    shape = tensor(op, "table", value.table, ("float32",), min_ndim=2).shape
-    if len(shape) != 2 or shape[1] % 2 or not 0 < shape[1] <= head_size:
-        raise InputError(f"{op}: table must have an even width from 2 to the head size {head_size}, got shape {shape}")
-    for head_norm in filter(None, (value.query_norm, value.key_norm)):
-        if head_norm.kind != "rms" or head_norm.weight is None or head_norm.bias is not None:
-            raise InputError(f"{op}: the norm of a head must be rms, with a weight and no bias")
-        norm(op, head_norm, qkv.dtype, head_size)
+def histories(op: str, value: Histories, tokens: int) -> None:
+    """`value` must suit a step of this many rows."""
+    count = value.sequences.count
+    tensor(op, "the table of sequences", value.sequences.table, ("int32",))
+    optional(op, "the histories' rows", value.rows, "int32", (count, COLUMNS))
+    tensor(op, "the histories' pages", value.pages, ("int32",))
+    if value.decoding and tokens != count:
+        raise InputError(f"{op}: a decoding step of {count} sequences needs as many rows, got {tokens}")
 
 
 def ids_in_range(op: str, ids: Array, count: int) -> None:

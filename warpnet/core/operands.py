@@ -1,7 +1,10 @@
 """Records that describe how an op should read its tensors."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Protocol
 
+from warpnet.core.dtypes import Array
 from warpnet.core.tensor import Shape, Tensor
 
 MAX_HEAD_SIZE = 128
@@ -11,12 +14,13 @@ POOLING_MODES = ("first", "last", "max", "mean", "mean_sqrt_len", "weighted_mean
 # A packed batch's table starts with these three numbers; each sequence's first row follows, then the last one's end.
 LIVE_COUNT, LONGEST, POOL_SKIP, STARTS = range(4)
 
-FORMATS = {"int8": 8, "int4": 4}  # and the bits of their codes
-BAND_ROWS, TILE_COLUMNS, HEADER_BYTES = 16, 64, 64
+
+class Operand:
+    """A record among an op's arguments. The tensors in it count as the op's own."""
 
 
 @dataclass(frozen=True)
-class Sequences:
+class Sequences(Operand):
     """How the rows of a `[T, width]` tensor divide into sequences.
 
     Without a table there are `count` sequences of equal length. With one, `count` is only a capacity and the lengths
@@ -24,7 +28,7 @@ class Sequences:
     """
 
     count: int
-    table: Tensor | None = None  # int32 [STARTS + count + 1]; an input of a recording, never an op's result
+    table: Tensor | None = None  # int32 [STARTS + count + 1]
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Norm:
+class Norm(Operand):
     """A normalisation over the last axis, then `* weight + bias`.
 
     `layer` is `(x - mean) / sqrt(variance + eps)`, `rms` is `x / sqrt(mean(x²) + eps)` and `l2` is
@@ -61,29 +65,66 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Rotation:
-    """What happens to queries and keys between their projection and attention: a norm of each head, then a turn.
+class Rotation(Operand):
+    """What happens to queries and keys between their projection and attention: a norm of each head, then RoPE.
 
     A row of `table` holds R / 2 cosines, then R / 2 sines, times any attention factor. Element i of a head pairs with
     i + R / 2, and elements from R on pass through.
     """
 
-    positions: Tensor  # int32 [T]: rows of `table`, which are not always places in a cache
+    positions: Tensor  # int32 [T]: rows of `table`, which LongRoPE offsets from the tokens' indices
     table: Tensor  # float32 [rows, R]
     query_norm: Norm | None = None  # rms, with a weight as wide as a head and no bias
     key_norm: Norm | None = None
 
+    @property
+    def norms(self) -> list[Norm]:
+        """Those of `query_norm` and `key_norm` that it has."""
+        return [norm for norm in (self.query_norm, self.key_norm) if norm is not None]
+
 
 @dataclass(frozen=True)
-class Quantized:
-    """A matrix of `dtype`, stored as codes of `bits` bits with a scale and an offset for each group of them.
+class Scores(Operand):
+    """How the products of queries and keys become attention's scores: scaled, biased and masked.
 
-    A group is `TILE_COLUMNS` of a row with four bits, and a whole row with eight.
+    A query sees the keys less than `window` positions away, and only those up to its own position if `causal`.
     """
 
-    data: Tensor  # uint8, of `packed_shape`
+    scale: float | None = None  # by default 1 / sqrt(head size)
+    causal: bool = False
+    window: int | None = None
+    bias: Tensor | None = None  # float32 [heads, 2R + 1], indexed by R + clip(key - query, -R, R)
+
+
+class WeightFormat(Hashable, Protocol):
+    """How a matrix is stored in fewer bits. `warpnet.formats` holds them."""
+
+    name: str
+    """What `load` and a saved model call it, and the tag in the names of its kernels."""
+    bits_per_weight: float
+    """With the scales, for a wide matrix."""
+    calibrated: bool
+    """Whether `fit` needs the importance of each column."""
+    block_rows: int
+    """The rows of the matrix that one row of its data holds."""
+
+    def data_shape(self, shape: Shape) -> Shape:
+        """The shape of the uint8 data of a matrix of `shape`."""
+
+    def decode(self, data: Array, columns: int, dtype: str) -> Array:
+        """The float32 values of some rows of data, `block_rows` for each, rounded to `dtype`. It defines the format."""
+
+    def fit(self, weight: Array, importance: Array | None) -> Array:
+        """The data of a matrix that is close to `weight`."""
+
+
+@dataclass(frozen=True)
+class Quantized(Operand):
+    """A matrix of `dtype`, stored in `format`."""
+
+    data: Tensor  # uint8, of `format.data_shape(shape)`
     shape: Shape
-    bits: int
+    format: WeightFormat
     dtype: str
 
     @property
@@ -93,14 +134,8 @@ class Quantized:
 
     @property
     def nbytes(self) -> int:
-        """The bytes that codes, scales and offsets take."""
+        """The bytes that the data takes."""
         return self.data.nbytes
 
 
 Matrix = Tensor | Quantized
-
-
-def packed_shape(shape: Shape, bits: int) -> Shape:
-    """The bands of a quantised matrix, and the bytes of each."""
-    bands, tiles = -(-shape[0] // BAND_ROWS), -(-shape[1] // TILE_COLUMNS)
-    return bands, tiles * BAND_ROWS * TILE_COLUMNS * bits // 8 + HEADER_BYTES * (tiles if bits == 4 else 1)

@@ -7,7 +7,7 @@ A token's place is its index in its sequence. Place `p` is row `p % PAGE_TOKENS`
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from warpnet.core.operands import Sequences
+from warpnet.core.operands import Operand, Sequences
 from warpnet.core.tensor import Tensor
 
 PAGE_TOKENS = 64
@@ -25,7 +25,7 @@ def pages_for(tokens: int) -> int:
 
 
 @dataclass(frozen=True)
-class Cache:
+class Cache(Operand):
     """The one state that ops write. Only the first pages of `keys_values` need have memory."""
 
     keys_values: Tensor  # the model's dtype, [pages, layers, 2, PAGE_TOKENS, kv_count * size]
@@ -34,13 +34,27 @@ class Cache:
 
 
 @dataclass(frozen=True)
-class Histories:
+class Histories(Operand):
     """Where each of a step's sequences lives in the cache, and how to sample its next token."""
 
     sequences: Sequences  # with a table: the rows that this step brings for each
     rows: Tensor  # int32 [sequences.count, COLUMNS]; all zeros past the live count
     pages: Tensor  # int32 [P]: every sequence's pages, end to end, each one's starting at its FIRST_PAGE
     decoding: bool  # the step has sequences.count rows, and live sequence i brings exactly row i
+
+
+@dataclass(frozen=True)
+class PagedKV(Operand):
+    """One attention layer's keys and values."""
+
+    pool: Tensor  # the model's dtype, [pages, layers, 2, PAGE_TOKENS, kv_count * size]
+    layer: int
+    histories: Histories
+
+    @property
+    def first_page(self) -> Tensor:
+        """The layer's part of page 0, `[2, PAGE_TOKENS, width]`. It also names the layer among what ops write."""
+        return self.pool.reshape(-1, *self.pool.shape[2:]).rows(self.layer, self.layer + 1).reshape(self.pool.shape[2:])
 
 
 class StepCapacity(NamedTuple):

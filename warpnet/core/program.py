@@ -9,15 +9,16 @@ from warpnet.core.ops import Op
 from warpnet.core.tensor import Shape, Symbol, Tensor, stand_in
 from warpnet.errors import InputError
 
-Step = tuple[Op, Tensor]
+Node = tuple[Op, Sequence[Tensor]]
+"""An op and its results."""
 
 
 @dataclass(frozen=True)
 class Program:
-    """Each step is an op and its result. Tensors whose memory is not a `Symbol` are constants, such as weights."""
+    """Tensors whose memory is not a `Symbol` are constants, such as weights."""
 
     inputs: tuple[Tensor, ...]
-    steps: tuple[Step, ...]
+    nodes: tuple[Node, ...]
     outputs: tuple[Tensor, ...]
 
 

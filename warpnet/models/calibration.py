@@ -9,7 +9,6 @@ import numpy as np
 from warpnet.core import ops
 from warpnet.core.backend import Backend
 from warpnet.core.batch import Batch, pack, unpack
-from warpnet.core.decoder_ops import Project
 from warpnet.core.dtypes import Array
 from warpnet.core.operands import Norm, Sequences
 from warpnet.core.paging import PAGE_TOKENS, Cache, StepCapacity
@@ -35,12 +34,12 @@ def complete(network: DecoderNetwork, build: PackedBuilder, passages: Passages) 
     corrects = network.has_head and network.final_norm.kind == "layer"
     if not isinstance(build, QuantizingBuilder):
         return replace(network, head_correction=build.tensor(_CORRECTION, network.vocab_size)) if corrects else network
-    if build.bits == 8 and not corrects:
+    if not build.format.calibrated and not corrects:
         return _uncalibrated(network)
     most = min(_PASSAGE_TOKENS, network.max_tokens)
     sequences = [[token for token in ids if token < network.vocab_size][:most] for ids in passages()]
     sequences = list(filter(None, sequences)) or _generated(network, build)
-    network = _uncalibrated(network) if build.bits == 8 else _calibrated(network, build.backend, sequences)
+    network = _uncalibrated(network) if not build.format.calibrated else _calibrated(network, build.backend, sequences)
     return _corrected(network, build, sequences[:2]) if corrects else network
 
 
@@ -53,7 +52,7 @@ def _corrected(network: DecoderNetwork, build: QuantizingBuilder, sequences: lis
     hidden = network.encode(_batch(network, build.backend, sequences))
     mean = ops.Pool(hidden, Sequences(1), ("mean",)).run().to(dtype=build.dtype)
     heads = Builder.joined(build, build.tables[-1]), network.vocabulary_head
-    exact, rough = (Project(mean, head, dtype="float32").run().numpy()[0] for head in heads)
+    exact, rough = (ops.Linear(mean, head, dtype="float32").run().numpy()[0] for head in heads)
     if not np.isfinite([exact, rough]).all():
         raise NumericError(
             f"while calibrating, the logits are not finite in {build.dtype}; "
@@ -126,7 +125,7 @@ def _generated(network: DecoderNetwork, build: QuantizingBuilder) -> list[list[i
     """What a rough 4-bit copy samples after random first tokens. For 8 bits or with no head, all are random."""
     backend, count, length = build.backend, _GENERATED_SEQUENCES, min(PAGE_TOKENS, network.max_tokens)
     ids = np.random.default_rng(0).integers(network.vocab_size, size=(count, length))
-    if network.has_head and build.bits == 4:
+    if network.has_head and build.format.calibrated:
         rough, offset = _uncalibrated(network), network.position_offset(length)
         stored = backend.reserve((count, network.layers, 2, PAGE_TOKENS, network.heads.widths[1]), build.dtype)
         stored.commit(stored.tensor.nbytes)

@@ -8,11 +8,10 @@ import numpy as np
 
 from warpnet.core import ops
 from warpnet.core.batch import Batch
-from warpnet.core.decoder_ops import CachedAttention, Project, Recall, Sample
 from warpnet.core.dtypes import Array
-from warpnet.core.operands import Heads, Matrix, Norm, Quantized, Rotation, Sequences
-from warpnet.core.paging import Cache, Histories
-from warpnet.core.quantized import Lookup
+from warpnet.core.operands import Heads, Matrix, Norm, Rotation, Scores, Sequences
+from warpnet.core.ops import Linear, Recall, Sample
+from warpnet.core.paging import Cache, Histories, PagedKV
 from warpnet.core.tensor import Tensor
 from warpnet.errors import UnsupportedError
 from warpnet.models.layers import Head, Projection
@@ -40,12 +39,12 @@ class DecoderBlock:
 
 def read_stream(stream: Tensor, norm: Norm, layer: Projection) -> Tensor:
     """`layer` of the normalised stream."""
-    return Project(stream, layer.weight, layer.bias, layer.activation, layer.gated, norm).run()
+    return Linear(stream, layer.weight, layer.bias, layer.activation, None, layer.gated, norm).run()
 
 
 def add_to_stream(stream: Tensor, layer: Projection, x: Tensor) -> Tensor:
     """The stream plus `layer` of `x`."""
-    return Project(x, layer.weight, layer.bias, residual=stream, dtype="float32").run()
+    return Linear(x, layer.weight, layer.bias, residual=stream, dtype="float32").run()
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,14 @@ class DecoderNetwork:
 
         def attend(layer: int, block: DecoderBlock, qkv: Tensor) -> Tensor:
             rotation = self._rotation(block, positions)
-            return CachedAttention(qkv, self.heads, cache, layer, histories, rotation, block.scale, block.window).run()
+            return ops.Attention(
+                (qkv,),
+                self.heads,
+                histories.sequences,
+                Scores(block.scale, True, block.window),
+                rotation,
+                PagedKV(cache.keys_values, layer, histories),
+            ).run()
 
         stream = self.embed(Recall(ids, cache, histories).run(), positions)
         for layer, block in enumerate(self.blocks):
@@ -141,13 +147,10 @@ class DecoderNetwork:
         """A block's attention without a cache."""
         if rotation := self._rotation(block, positions):
             qkv = ops.Rotary(qkv, self.heads, rotation).run()
-        return ops.Attention((qkv,), self.heads, sequences, self.causal, block.scale, block.window).run()
+        return ops.Attention((qkv,), self.heads, sequences, Scores(block.scale, self.causal, block.window)).run()
 
     def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
         """The stream before the first block."""
-        if isinstance(self.word_table, Quantized):
-            words, table = Lookup(self.word_table, ids).run(), self.position_table
-            return words if table is None else words + ops.Embed(((table, positions),), dtype="float32").run()
         tables = (self.word_table, ids), (self.position_table, positions)
         return ops.Embed(tuple((table, rows) for table, rows in tables if table is not None), dtype="float32").run()
 
@@ -158,4 +161,6 @@ class DecoderNetwork:
     def _logits(self, stream: Tensor) -> Tensor:
         if self.vocabulary_head is None:
             raise UnsupportedError("this checkpoint has no language-model head (lm_head.weight); use it with embed")
-        return Project(stream, self.vocabulary_head, self.head_correction, norm=self.final_norm, dtype="float32").run()
+        return Linear(
+            stream, self.vocabulary_head, self.head_correction, pre_norm=self.final_norm, dtype="float32"
+        ).run()

@@ -10,8 +10,8 @@ from warpnet.checkpoint import Checkpoint, Config
 from warpnet.checkpoint.saved import is_saved, saved_format
 from warpnet.core import dtypes
 from warpnet.core.backend import Backend
-from warpnet.core.operands import FORMATS
 from warpnet.errors import UnsupportedError
+from warpnet.formats import FORMATS
 from warpnet.models.builder import Builder
 from warpnet.models.decoder import DecoderNetwork
 from warpnet.models.networks import ImageNetwork, TextNetwork

@@ -1,10 +1,9 @@
 """The encoder body and the classification head that every family shares."""
 
 from dataclasses import dataclass
-from typing import cast
 
 from warpnet.core import ops
-from warpnet.core.operands import Heads, Matrix, Norm, Rotation, Sequences
+from warpnet.core.operands import Heads, Matrix, Norm, Rotation, Scores, Sequences
 from warpnet.core.tensor import Tensor
 
 
@@ -18,7 +17,7 @@ class Projection:
     gated: bool = False
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return ops.Linear(x, cast(Tensor, self.weight), self.bias, self.activation, residual, self.gated).run()
+        return ops.Linear(x, self.weight, self.bias, self.activation, residual, self.gated).run()
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Block:
         qkv = self.qkv(x)
         if self.rotary_table is not None and positions is not None:
             qkv = ops.Rotary(qkv, self.heads, Rotation(positions, self.rotary_table)).run()
-        return ops.Attention((qkv,), self.heads, sequences, window=self.window, relative_bias=self.relative_bias).run()
+        return ops.Attention((qkv,), self.heads, sequences, Scores(window=self.window, bias=self.relative_bias)).run()
 
 
 @dataclass(frozen=True)

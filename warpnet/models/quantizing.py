@@ -9,19 +9,18 @@ import numpy as np
 
 from warpnet.checkpoint.mapped import release
 from warpnet.core.dtypes import NUMPY, Array
-from warpnet.core.operands import Matrix, Quantized, packed_shape
-from warpnet.core.quantized import Quantize
+from warpnet.core.operands import Matrix, Quantized, WeightFormat
+from warpnet.core.ops import Quantize
 from warpnet.core.tensor import Shape, Tensor
+from warpnet.formats import INT8
 from warpnet.models.builder import Builder
-
-_TABLE_BITS = 8  # of the word table and the vocabulary head, in either format
 
 
 @dataclass(frozen=True)
 class PackedBuilder(Builder):
     """Reads matrices that are already quantised. `stored` collects all that a save must write."""
 
-    bits: int
+    format: WeightFormat
     stored: dict[str, Tensor | Array] = field(default_factory=dict)
 
     def joined(self, shapes: Mapping[str, Shape], *, transposed: bool = False) -> Tensor:
@@ -29,8 +28,8 @@ class PackedBuilder(Builder):
         return super().joined(shapes, transposed=transposed)
 
     def matrix(self, shapes: Mapping[str, Shape], *, transposed: bool = False, table: bool = False) -> Matrix:
-        name, shape, bits = _joint_name(shapes), _joint_shape(shapes, transposed), _TABLE_BITS if table else self.bits
-        array = self.weights.packed(name, packed_shape(shape, bits))
+        name, shape, bits = _joint_name(shapes), _joint_shape(shapes, transposed), INT8 if table else self.format
+        array = self.weights.packed(name, bits.data_shape(shape))
         data = self.stored[name] = self.backend.upload(array, lasting=True)
         release(array)
         return Quantized(data, shape, bits, self.dtype)
@@ -51,21 +50,23 @@ class QuantizingBuilder(PackedBuilder):
             self.weights.claim(name, shape)
         if table:
             self.tables.append(shapes)
-        unread = Unread(self, shapes, transposed, _TABLE_BITS if table else self.bits)
+        unread = Unread(self, shapes, transposed, INT8 if table else self.format)
         return unread.quantized(unread.read()) if table else unread
 
     def needed_bytes(self) -> int:
         """The result, and the largest tensor before it is quantised."""
         arrays, itemsize = self.weights.unread(), NUMPY[self.dtype].itemsize
         largest = max((array.size for array in arrays), default=0)
-        bits = 4.5 if self.bits == 4 else 8
-        return int(sum(x.size * (_TABLE_BITS if x.size == largest else bits) for x in arrays) / 8) + largest * itemsize
+        bits = self.format.bits_per_weight
+        return int(sum(x.size * (8 if x.size == largest else bits) for x in arrays) / 8) + largest * itemsize
 
 
 class Unread(Tensor):
     """Holds a matrix's place in a network until its turn comes. It has no memory, so no op may be given it."""
 
-    def __init__(self, build: QuantizingBuilder, shapes: Mapping[str, Shape], transposed: bool, bits: int) -> None:
+    def __init__(
+        self, build: QuantizingBuilder, shapes: Mapping[str, Shape], transposed: bool, bits: WeightFormat
+    ) -> None:
         super().__init__(_joint_shape(shapes, transposed), build.dtype, build.backend, None)
         self.name, self._bits, self._stored = _joint_name(shapes), bits, build.stored
         self.read: Callable[[], Tensor] = lambda: Builder.joined(build, shapes, transposed=transposed)
@@ -73,7 +74,7 @@ class Unread(Tensor):
     def quantized(self, values: Tensor, importance: Array | None = None) -> Quantized:
         """`values`, which `read` gave. Without an `importance`, all columns count alike."""
         costs = None
-        if self._bits == 4:
+        if self._bits.calibrated:
             costs = self._backend.upload(np.ones(self.shape[1], np.float32) if importance is None else importance)
         data = self._stored[self.name] = Quantize(values, self._bits, costs).run()
         return Quantized(data, self.shape, self._bits, self.dtype)

@@ -7,7 +7,7 @@ import numpy as np
 from warpnet import ops
 from warpnet.convert import tensor
 from warpnet.core import checks
-from warpnet.core.operands import MAX_HEAD_SIZE, Heads, Sequences
+from warpnet.core.operands import MAX_HEAD_SIZE, Heads, Scores, Sequences
 from warpnet.core.ops import Attention
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, UnsupportedError
@@ -64,7 +64,7 @@ class MultiheadAttention(Module):
         if query is key is value:
             joined = ops.linear(query.reshape(-1, self.embed_dim), self.in_proj_weight, self.in_proj_bias)
             sequences = Sequences(math.prod(query.shape[:-2]))
-            mixed = Attention((joined,), heads, sequences, causal, window=self.window).run()
+            mixed = Attention((joined,), heads, sequences, Scores(causal=causal, window=self.window)).run()
         else:
             q, k, v = (self._project(x, part, heads) for part, x in enumerate((query, key, value)))
             mixed = ops.attention(q, k, v, causal=causal, window=self.window)

@@ -9,7 +9,6 @@ import numpy as np
 
 from warpnet.core import dtypes
 from warpnet.core.backend import Backend
-from warpnet.core.decoder_ops import Project
 from warpnet.core.ops import Linear, Op
 from warpnet.core.program import record
 from warpnet.core.tensor import Tensor
@@ -53,7 +52,7 @@ def _bandwidth(backend: Backend, timer: Timer) -> float:
     rows = min(timer.streamed_bytes(), backend.free_bytes() // 2) // (_ROW * dtypes.NUMPY[dtype].itemsize)
     matrix = noise(backend, (max(rows // 256, 1) * 256, _ROW), dtype)
     vector = noise(backend, (1, _ROW), dtype)
-    return matrix.nbytes / min(_best(backend, timer, op(vector, matrix)) for op in (Linear, Project))
+    return matrix.nbytes / min(_best(backend, timer, Linear(vector, matrix, dtype=out)) for out in {dtype, "float32"})
 
 
 def _launch(backend: Backend, timer: Timer) -> float:

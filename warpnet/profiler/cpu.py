@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from warpnet.backends.cpu.replay import Replay
+from warpnet.backends.numpy.replay import Replay
 from warpnet.core.dtypes import Array
 from warpnet.profiler.timing import Timing, sample
 from warpnet.profiler.workloads import Workload
@@ -37,7 +37,7 @@ class CpuTimer:
         return (256 if BLAS.threads() <= 4 else 1024) << 20
 
     def time(self, workload: Workload) -> Timing:
-        replay, steps = Replay(workload.program), workload.program.steps
+        replay, nodes = Replay(workload.program), workload.program.nodes
 
         def by_op() -> Array:
             marks = []
@@ -56,4 +56,4 @@ class CpuTimer:
             replay(workload.arrays)
             return perf_counter() - started
 
-        return Timing(steps, [("numpy",)] * len(steps), *sample(by_op, whole))
+        return Timing(nodes, [("numpy",)] * len(nodes), *sample(by_op, whole))

@@ -11,14 +11,12 @@ import numpy as np
 
 from warpnet.backends.cuda import probe
 from warpnet.backends.cuda.backend import CudaBackend
-from warpnet.backends.cuda.compiled import arena_of
-from warpnet.backends.cuda.fold import NormFolder
+from warpnet.backends.cuda.compiler import arena_of, lower
+from warpnet.backends.cuda.interface.elementwise import CopyParams
 from warpnet.backends.cuda.launch import Bound, Launch, address, is_constant
-from warpnet.backends.cuda.lower_quantized import QuantizedLowering
-from warpnet.backends.cuda.settings import Target
+from warpnet.backends.cuda.ops.linear.fold import NormFolder
 from warpnet.core.dtypes import Array
 from warpnet.core.program import Program
-from warpnet.profiler.cost import costs
 from warpnet.profiler.timing import Timing, sample
 from warpnet.profiler.workloads import Workload
 
@@ -50,25 +48,15 @@ class CudaTimer:
         if workload.live and target.hopper:  # as a model's runner does
             program = NormFolder().fold(program)
         in_graph = bool(program.inputs)
-        serial = _lowered(program, target._replace(dependent_launch=False), in_graph)
-        joined = [list(chain.from_iterable(_lowered(program, target, in_graph)))]
+        serial = lower(program.nodes, program.inputs, target._replace(dependent_launch=False), in_graph=in_graph)
+        joined = [list(chain.from_iterable(lower(program.nodes, program.inputs, target, in_graph=in_graph)))]
         with backend.gpu.active(), backend.gpu.nvtx_range(f"warpnet {workload.kind}"):
             by_op = _Stamped(backend, program, workload.arrays, serial, dependent=False)
             whole = _Stamped(backend, program, workload.arrays, joined, dependent=in_graph and target.dependent_launch)
-            by_op.run_in_ranges([f"{cost.name} [{cost.shape}]" for cost in costs(workload, program.steps)])
+            by_op.run_in_ranges([f"{cost.name} [{cost.shape}]" for cost in workload.costs(program.nodes)])
             with backend.gpu.nvtx_range("timed graphs"):
                 each, total = sample(by_op.seconds, lambda: float(whole.seconds()[0]))
-        return Timing(program.steps, [tuple(launch.kernel for launch in group) for group in serial], each, total)
-
-
-def _lowered(program: Program, target: Target, in_graph: bool) -> list[list[Launch]]:
-    """The launches of each step."""
-    lowering, groups = QuantizedLowering(target, in_graph=in_graph), []
-    for op, result in program.steps:
-        done = len(lowering.launches)
-        lowering.add(op, result)
-        groups.append(lowering.launches[done:])
-    return groups
+        return Timing(program.nodes, [tuple(launch.kernel for launch in group) for group in serial], each, total)
 
 
 class _Stamped:
@@ -98,7 +86,7 @@ class _Stamped:
         self._groups = [[launch.bind(placed) for launch in group] for group in groups]
         bound: list[Bound] = []
         for index in range(len(self._stamps)):
-            bound.append(("stamp", {"out": self._first_stamp + 8 * index}))
+            bound.append(Launch("stamp", CopyParams(out=self._first_stamp + 8 * index)).bind())
             bound += self._groups[index] if index < len(groups) else []
         self._launch = device.graph(bound, dependent)
 

@@ -8,8 +8,8 @@ import numpy as np
 from warpnet.backends.cuda.backend import CudaBackend
 from warpnet.core import dtypes
 from warpnet.core.backend import Backend
+from warpnet.core.ops.cost import Cost
 from warpnet.profiler.ceilings import ceilings
-from warpnet.profiler.cost import Cost, costs
 from warpnet.profiler.cpu import CpuTimer
 from warpnet.profiler.cuda import CudaTimer
 from warpnet.profiler.records import Ceilings, OpProfile, Pass
@@ -30,7 +30,7 @@ def measure(workload: Workload, calls: int) -> Pass:
     timing = timer.time(workload)
     counted = [
         cost._replace(dtype=timer.arithmetic(cost.dtype if cost.dtype in dtypes.FLOATS else "float32"))
-        for cost in costs(workload, timing.steps)
+        for cost in workload.costs(timing.nodes)
     ]
     limits = ceilings(workload.backend, timer, {cost.dtype for cost in counted})
     seconds = np.maximum(np.median(timing.each, axis=0), _TICK).tolist()

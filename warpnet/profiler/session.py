@@ -10,9 +10,9 @@ from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from warpnet.backends.cuda.settings import allowed
 from warpnet.core.backend import Backend
 from warpnet.core.dtypes import Array
+from warpnet.core.kernels import KERNEL_CHOICE, KernelChoice
 from warpnet.core.ops import Embed, Map, Op
 from warpnet.core.paging import Cache
 from warpnet.core.program import Program
@@ -30,7 +30,7 @@ Rebuild = Callable[[], workloads.Workload]
 
 class _Key(NamedTuple):
     call: Hashable
-    kernels: tuple[bool, bool]
+    kernels: KernelChoice
 
 
 @contextmanager
@@ -56,8 +56,8 @@ def profile(title: str = "WarpNet profile") -> Iterator[Report]:
     report._finish(join_eager([Context().run(_measure, *call) for call in calls]), seconds)
 
 
-def _measure(kernels: tuple[bool, bool], rebuild: Rebuild, count: int) -> Pass:
-    allowed.set(kernels)
+def _measure(kernels: KernelChoice, rebuild: Rebuild, count: int) -> Pass:
+    KERNEL_CHOICE.set(kernels)
     return measure(rebuild(), count)
 
 
@@ -69,7 +69,7 @@ class Session:
         self._calls: dict[_Key, Rebuild] = {}
         self._counts: Counter[_Key] = Counter()
 
-    def close(self) -> list[tuple[tuple[bool, bool], Rebuild, int]]:
+    def close(self) -> list[tuple[KernelChoice, Rebuild, int]]:
         """Hand over the notes. A stream may hold the session for longer, and must not hold other models through it."""
         with self._lock:
             OPEN.discard(self)
@@ -77,16 +77,16 @@ class Session:
             self._calls, self._counts = {}, Counter()
         return calls
 
-    def execute(self, backend: Backend, op: Op) -> Tensor:
+    def execute(self, backend: Backend, op: Op) -> list[Tensor]:
         """Run an eager op, and note it."""
-        result = backend.execute(op)
-        if result.size and not hasattr(op, "cache"):  # running those again would write a cache that has moved on
+        results = backend.execute(op)
+        if not op.writes() and results[0].size:  # to run it again would write to state that has moved on
             self._note(_signature(op), lambda: partial(workloads.eager, backend, _with_own_ids(op)))
-        return result
+        return results
 
     def note_graph(self, program: Program, inputs: Sequence[Tensor]) -> None:
         """Note a replay of `warpnet.graph`. The note keeps the program alive, so its id stays its own."""
-        if program.steps:
+        if program.nodes:
             self._note(id(program), lambda: partial(workloads.graph, program, [tensor.numpy() for tensor in inputs]))
 
     @contextmanager
@@ -112,7 +112,7 @@ class Session:
         )
 
     def _note(self, call: Hashable, keep: Callable[[], Rebuild]) -> None:
-        key = _Key(call, allowed.get())
+        key = _Key(call, KERNEL_CHOICE.get())
         with self._lock:
             if self in OPEN:
                 if key not in self._calls:

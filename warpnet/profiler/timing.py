@@ -7,21 +7,21 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from warpnet.core.dtypes import Array
-from warpnet.core.program import Step
+from warpnet.core.program import Node
 from warpnet.profiler.workloads import Workload
 
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 25, 0.25
 
 
 class Timing(NamedTuple):
-    """The steps as the device ran them, each with its kernels, and the seconds of several runs."""
+    """The ops as the device ran them, each with its kernels, and the seconds of several runs."""
 
-    steps: Sequence[Step]
+    nodes: Sequence[Node]
     kernels: list[tuple[str, ...]]
     each: Array
-    """`[runs, steps]`."""
+    """`[runs, ops]`."""
     whole: Array
-    """`[runs]`, with no clock between the steps."""
+    """`[runs]`, with no clock between the ops."""
 
 
 class Timer(Protocol):

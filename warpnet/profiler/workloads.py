@@ -1,35 +1,27 @@
 """Turns each kind of noted call into a program and its inputs, which can be run again without changing anything."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from warpnet.backends.cpu.replay import view
-from warpnet.backends.cpu.rows import spans
 from warpnet.backends.cuda.backend import CudaBackend
 from warpnet.backends.cuda.launch import address
+from warpnet.backends.numpy.replay import view
+from warpnet.backends.numpy.rows import spans
 from warpnet.core import dtypes
 from warpnet.core.backend import Backend
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Attention, Op
+from warpnet.core.ops.cost import Cost, Live, Meter
 from warpnet.core.paging import Cache
-from warpnet.core.program import Program, record
+from warpnet.core.program import Node, Program, record
 from warpnet.core.step import Entry, pack_step
 from warpnet.core.tensor import Shape, Symbol, Tensor, stand_in
 from warpnet.errors import OutOfMemoryError
 
 EAGER = "eager ops"
-
-
-class Live(NamedTuple):
-    """The sequences of a model's pass, without its padding."""
-
-    lengths: list[int]
-    """The tokens that each brings."""
-    contexts: list[int]
-    """Those, and the ones that it has in the cache."""
 
 
 class Workload(NamedTuple):
@@ -48,11 +40,19 @@ class Workload(NamedTuple):
         pairs = zip(self.program.inputs, self.arrays, strict=True)
         return next((view(tensor, array.reshape(-1)) for own, array in pairs if own._memory is tensor._memory), None)
 
+    def costs(self, nodes: Sequence[Node]) -> Iterator[Cost]:
+        """The cost of each op. Tensors have a row for each token until an op such as `Pool` says otherwise."""
+        rows = sum(self.live.lengths) if self.live else None
+        for op, results in nodes:
+            meter = Meter(results, rows, self.live, self.read)
+            yield op.cost(meter)
+            rows = op.live_rows(meter)
+
 
 def eager(backend: Backend, op: Op) -> Workload:
     """One op, on the tensors that it was given."""
-    result = stand_in(*op.check(), backend)
-    return Workload(EAGER, backend, Program((), ((op, result),), (result,)))
+    results = tuple(stand_in(shape, dtype, backend) for shape, dtype in op.check())
+    return Workload(EAGER, backend, Program((), ((op, results),), results))
 
 
 def graph(program: Program, arrays: Sequence[Array]) -> Workload:
@@ -63,7 +63,7 @@ def graph(program: Program, arrays: Sequence[Array]) -> Workload:
 def batch(backend: Backend, function: Callable[..., Tensor], settings: Hashable, array: Array, count: int) -> Workload:
     """A forward pass over `count` texts or images."""
     program = _recorded(backend, partial(function, settings), array)
-    attention = next(op for op, _ in program.steps if isinstance(op, Attention))
+    attention = next(op for op, _ in program.nodes if isinstance(op, Attention))
     rows = spans(attention.sequences, attention.qkv[0].shape[0], partial(view, flat=array.reshape(-1)))
     lengths = [span.stop - span.start for span in rows[:count]]
     return Workload("forward pass", backend, program, [array], Live(lengths, lengths))

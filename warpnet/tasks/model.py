@@ -16,10 +16,10 @@ from warpnet.checkpoint.saved import read_companions, save_folder
 from warpnet.core import dtypes
 from warpnet.core.backend import Backend
 from warpnet.core.dtypes import Array
-from warpnet.core.operands import FORMATS
 from warpnet.core.ops import Softmax
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, InputTypeError, UnsupportedError
+from warpnet.formats import FORMATS
 from warpnet.models import DecoderNetwork, ImageNetwork, check_supported, default_dtype, load_network
 from warpnet.tasks.arguments import count, flag
 from warpnet.tasks.encode import scores

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_info
 
 import warpnet as wn
 from tests.tasks.folders import LONG, pixels
-from warpnet.backends.cpu.backend import CpuBackend
+from warpnet.backends.numpy.backend import CpuBackend
 from warpnet.tasks.encode import batching, pipeline, texts, threads
 from warpnet.tasks.faults import require_finite
 

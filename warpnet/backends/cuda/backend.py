@@ -5,24 +5,25 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from warpnet.backends.cuda.compiled import Replayer
-from warpnet.backends.cuda.launch import Buffer, Launch, address
-from warpnet.backends.cuda.lower_quantized import QuantizedLowering
-from warpnet.backends.cuda.reservation import CudaReservation
-from warpnet.backends.cuda.runner import CudaRunner
-from warpnet.backends.cuda.settings import Target, allowed
-from warpnet.backends.cuda.staging import Uploader
-from warpnet.backends.cuda.strides import is_contiguous
+from warpnet.backends.cuda.compiler import lower
+from warpnet.backends.cuda.launch import Launch, address
+from warpnet.backends.cuda.ops.elementwise import gather_view, is_contiguous
+from warpnet.backends.cuda.runtime.buffer import Buffer
+from warpnet.backends.cuda.runtime.replayer import Replayer
+from warpnet.backends.cuda.runtime.reservation import CudaReservation
+from warpnet.backends.cuda.runtime.runner import CudaRunner
+from warpnet.backends.cuda.runtime.staging import Uploader
+from warpnet.backends.cuda.target import Target
 from warpnet.core import dtypes
 from warpnet.core.backend import DLPACK_CUDA
 from warpnet.core.dtypes import Array
-from warpnet.core.ops import Op
+from warpnet.core.kernels import KERNEL_CHOICE
+from warpnet.core.ops import Op, Quantize
 from warpnet.core.program import Program
-from warpnet.core.quantized import Quantize
 from warpnet.core.tensor import Shape, Symbol, Tensor
 
 if TYPE_CHECKING:
-    from warpnet.backends.cuda.device import Device
+    from warpnet.backends.cuda.runtime.device import Device
 
 
 class CudaBackend:
@@ -41,7 +42,7 @@ class CudaBackend:
     @property
     def target(self) -> Target:
         """What the card offers and `use_kernels` allows."""
-        hopper, dependent_launch = allowed.get()
+        hopper, dependent_launch = KERNEL_CHOICE.get()
         hopper, dependent_launch = self._hopper and hopper, self._hopper and dependent_launch
         return Target(self._multiprocessors, hopper, dependent_launch, self._cluster_room)
 
@@ -70,13 +71,12 @@ class CudaBackend:
             self.gpu.wait(stream)
         return array
 
-    def execute(self, op: Op) -> Tensor:
-        lowering = QuantizedLowering(self.target, in_graph=False)
+    def execute(self, op: Op) -> list[Tensor]:
+        makes_weights = isinstance(op, Quantize)
         with self.gpu.active():
-            out = self.empty(*op.check(), lasting=isinstance(op, Quantize))  # which makes weights
-            lowering.add(op, out)
-            self._launch(lowering.launches)
-        return out
+            results = [self.empty(shape, dtype, lasting=makes_weights) for shape, dtype in op.check()]
+            self._launch(lower([(op, results)], (), self.target, in_graph=False)[0])
+        return results
 
     def _launch(self, launches: Sequence[Launch]) -> None:
         stream = self.gpu.current_stream()
@@ -117,7 +117,6 @@ class CudaBackend:
             tensor = Tensor(shape, dtypes.resolve(dtype), self, memory)
             if is_contiguous(shape, strides):
                 return tensor
-            out, lowering = self.empty(shape, tensor.dtype), QuantizedLowering(self.target, in_graph=False)
-            lowering.add_strided(out, tensor, strides)
-            self._launch(lowering.launches)
+            out = self.empty(shape, tensor.dtype)
+            self._launch([gather_view(out, tensor, strides)])
             return out

@@ -1,34 +1,69 @@
-"""A kernel launch as data. Its params are the fields of a struct in csrc/api.h, with tensors for pointers."""
+"""A kernel launch as data: a kernel's name and its params, with tensors for pointers."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from warpnet.backends.cuda.interface.structs import Struct, layout_of
 from warpnet.core import dtypes
 from warpnet.core.tensor import Shape, Symbol, Tensor, stand_in
-
-# The enums of csrc/api.h, in its order.
-DTYPES = ("float32", "float16", "bfloat16", "int32", "uint8")
-ACTIVATIONS = (None, "gelu", "gelu_tanh", "silu", "relu", "tanh")
-COMBINES = (None, "add", "multiply")
-NORMS = (None, "layer", "rms", "l2")
-POOLINGS = ("first", "last", "max", "mean", "mean_sqrt_len", "weighted_mean")
-
-Bound = tuple[str, dict[str, Any]]
+from warpnet.errors import UnsupportedError
 
 
-class Buffer:
-    """Device memory, which lives as long as `owner`."""
+class Bound(NamedTuple):
+    """A launch as the extension takes it, with addresses in its params."""
 
-    def __init__(self, address: int, owner: object) -> None:
-        self.address = address
-        self.owner = owner
-        self.last_stream: Any = None
+    kernel: str
+    params_name: str
+    params: bytes
+    serial: bool
 
-    def use_on(self, stream: Any) -> None:
-        """Order the work queued on `stream` from now on after this memory's last use."""
-        last, self.last_stream = self.last_stream, stream
-        if last is not None and last.ptr != stream.ptr:
-            stream.wait_event(last.record())
+
+@dataclass(slots=True)
+class Launch:
+    """A kernel by its name in the extension, and its params.
+
+    Under dependent launch a kernel starts while the one before still runs, and waits for it only once it needs to.
+    `plan_overlap` uses the next three fields to make that safe.
+    """
+
+    kernel: str
+    params: Struct
+    reads_early: Sequence[Tensor] = ()
+    """What the kernel always reads before it waits, such as a table of lengths."""
+    prefetches: Sequence[Tensor] = ()
+    """What it reads before it waits if its params allow that, such as a weight."""
+    serial: bool = False
+    """Whether it must not start until the one before has ended."""
+    stores_by_tma: bool = False
+    """TMA cannot store to the host's memory."""
+
+    def tensors(self) -> list[Tensor]:
+        """Everything that the kernel reads or writes."""
+        layout = layout_of(type(self.params))
+        values = layout.values(self.params)
+        return [value for index in layout.pointers if isinstance(value := values[index], Tensor)]
+
+    def outputs(self) -> list[Tensor]:
+        """Everything that the kernel writes."""
+        layout = layout_of(type(self.params))
+        values = layout.values(self.params)
+        return [value for index in layout.outputs if isinstance(value := values[index], Tensor)]
+
+    def bind(self, placed: Mapping[Symbol, int] = {}) -> Bound:
+        """The launch with addresses for tensors. `placed` says where each symbol starts."""
+        layout = layout_of(type(self.params))
+        values = layout.values(self.params)
+        for index in layout.pointers:
+            pointer = values[index]
+            values[index] = address(pointer, placed) if isinstance(pointer, Tensor) else pointer or 0
+        try:
+            return Bound(self.kernel, type(self.params).__name__, layout.format.pack(*values), self.serial)
+        except struct.error:
+            raise UnsupportedError(
+                f"a size is too large for the GPU's kernel {self.kernel}; use smaller inputs"
+            ) from None
 
 
 def address(tensor: Tensor, placed: Mapping[Symbol, int] = {}) -> int:
@@ -44,8 +79,13 @@ def is_aligned(tensor: Tensor) -> bool:
 
 
 def is_constant(tensor: Tensor) -> bool:
-    """Whether no kernel of the same graph writes `tensor`."""
+    """Whether `tensor` exists already, unlike a program's inputs and results."""
     return not isinstance(tensor._memory, Symbol)
+
+
+def present(*tensors: Tensor | None) -> list[Tensor]:
+    """Those that are not None."""
+    return [tensor for tensor in tensors if tensor is not None]
 
 
 def shifted(tensor: Tensor, elements: int) -> Tensor:
@@ -56,25 +96,3 @@ def shifted(tensor: Tensor, elements: int) -> Tensor:
 def scratch(like: Tensor, shape: Shape, dtype: str | None = None) -> Tensor:
     """A new symbol on the device of `like`, and by default in its dtype."""
     return stand_in(shape, dtype or like.dtype, like._backend)
-
-
-class Launch(NamedTuple):
-    """A kernel by its name in the extension, and its params."""
-
-    kernel: str
-    params: dict[str, Any]
-
-    def tensors(self) -> Iterator[Tensor]:
-        """Everything that the kernel reads or writes."""
-        for value in self.params.values():
-            yield from (item for item in (value if isinstance(value, tuple) else (value,)) if isinstance(item, Tensor))
-
-    def bind(self, placed: Mapping[Symbol, int]) -> Bound:
-        """The launch as the extension takes it: tensors become addresses, and absent operands are left out."""
-
-        def resolve(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(resolve, value))
-            return address(value, placed) if isinstance(value, Tensor) else value
-
-        return self.kernel, {name: resolve(value) for name, value in self.params.items() if value is not None}

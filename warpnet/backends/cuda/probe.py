@@ -111,7 +111,7 @@ def _open(index: int) -> Backend:
         raise DeviceError(f"{card} and WarpNet needs {_OLDEST[0]}.{_OLDEST[1]} or newer; use device='cpu'")
     try:
         from warpnet.backends.cuda.backend import CudaBackend
-        from warpnet.backends.cuda.device import Device
+        from warpnet.backends.cuda.runtime.device import Device
     except ImportError as error:
         raise DeviceError(
             f"CuPy, which manages WarpNet's GPU memory, does not import ({error}); "

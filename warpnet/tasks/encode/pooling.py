@@ -10,8 +10,7 @@ from warpnet.checkpoint import Checkpoint, Config
 from warpnet.core import ops
 from warpnet.core.backend import Backend
 from warpnet.core.dtypes import Array
-from warpnet.core.operands import Matrix, Norm, Quantized, Sequences
-from warpnet.core.quantized import Lookup
+from warpnet.core.operands import Matrix, Norm, Sequences
 from warpnet.core.tensor import Tensor
 from warpnet.errors import UnsupportedError
 from warpnet.models import DecoderNetwork, ImageNetwork, TextNetwork
@@ -146,9 +145,8 @@ def _logit_score(config: Config, vocabulary_head: Matrix, backend: Backend) -> S
 
     def row(key: str) -> Array:
         token = config.integer(key, minimum=0, maximum=vocabulary_head.shape[0] - 1)
-        if isinstance(vocabulary_head, Quantized):
-            return Lookup(vocabulary_head, backend.upload(np.array([token], np.int32))).run().numpy()
-        return vocabulary_head.rows(token, token + 1).numpy().astype(np.float32)
+        ids = backend.upload(np.array([token], np.int32))
+        return ops.Embed(((vocabulary_head, ids),), dtype="float32").run().numpy()
 
     config.choice("module_input_name", ("causal_logits",), "causal_logits")
     weight = row("true_token_id") - (row("false_token_id") if "false_token_id" in config else 0)

@@ -1,0 +1,291 @@
+// A decoder's projection of 1 to 16 rows by a quantised weight, with its norm, bias, activation, gate and residual.
+//
+// As in decode/project.cu, blocks share the output's columns, and a block's last warp streams their weights through a
+// ring, starting before the previous kernel has ended. Here the weights are the left operand of each product, unpacked
+// in registers, and the rows of x are its eight columns. A pass takes up to four bands through all of k. Each of eight
+// warps takes every eighth tile of them all, so it reads its part of x once, and the sums are added in a fixed order.
+//
+// With a norm, x lies whole in shared memory. Without, it may be far too large for that, and each lane fetches the
+// pieces that it alone will use a few tiles ahead. Reading the weight bounds one row, and reading x from L2 sixteen.
+#include "common/activation.cuh"
+#include "decode/projection.cuh"
+#include "quantized/banded.cuh"
+
+namespace warpnet {
+namespace {
+
+constexpr int kMaxBands = 4;
+
+// The layout of shared memory, which has one band's sums, with what else the host works out for the kernel. A stage has
+// a piece of each band, which is laid out as a narrower band would be.
+struct Layout : ProjectLayout {
+  int tiles, chunk_tiles;  // across the weight, and across a stage
+  int pass_units;          // a unit is 16 columns of out: one band, or a gate's and then the up projection's
+  Division division;
+
+  explicit Layout(const ProjectParams& p)
+      : ProjectLayout(p.layout),
+        tiles(p.k / kTileColumns),
+        chunk_tiles(p.chunk / kTileColumns),
+        pass_units(p.tile_columns / kBandRows),
+        division(ceil_div(p.n, kBandRows), p.blocks) {}
+};
+
+// Run by one thread if kBulk, and otherwise by a warp.
+template <int kBits, bool kBulk>
+DEVICE void feed(const ProjectParams& p, const Layout& layout, const Share& share, uint32_t ring) {
+  using Format = Packing<kBits>;
+  const uint64_t policy = l2_policy(p.evict_first);
+  const int64_t band_bytes = Format::band_bytes(layout.tiles);
+  Cursor cursor;
+  for (int unit = share.begin; unit < share.end; unit += layout.pass_units) {
+    const int bands = min(layout.pass_units, share.end - unit) << p.gated;
+    for (int tile = 0; tile < layout.tiles; tile += layout.chunk_tiles, cursor.advance(p.stages)) {
+      const int bytes = Format::band_bytes(min(layout.chunk_tiles, layout.tiles - tile));
+      const StageBarrier full = share.full[cursor.stage];
+      share.empty[cursor.stage].wait(cursor.parity ^ 1);
+      if (kBulk) full.expect(bytes * bands);
+#pragma unroll 1
+      for (int b = 0; b < bands; ++b) {
+        const int band = unit + (b >> p.gated) + (b & p.gated) * (p.n / kBandRows);
+        const char* from = static_cast<const char*>(p.weight) + band * band_bytes;
+        const uint32_t to = ring + cursor.stage * layout.stage_bytes + b * layout.weight_pitch;
+        if (kBits == 4) {
+          copy_to_stage<kBulk>(to, from + Format::header(tile), bytes, full, policy);
+        } else {
+          copy_to_stage<kBulk>(to, from, kHeaderBytes, full, policy);
+          copy_to_stage<kBulk>(to + kHeaderBytes, from + Format::codes(tile), bytes - kHeaderBytes, full, policy);
+        }
+      }
+      if (!kBulk) full.arrive_after_copies();
+    }
+  }
+  if (!kBulk) copy_async_commit(), copy_async_wait<0>();  // a thread must outlive its copies
+}
+
+// Lane 4g + t's part of one tile of x: for rows 8h + g, the columns from 32j + 8t.
+template <int kHalves>
+using Operand = uint32_t[kHalves][2][4];
+
+// A 16-bit x, which a warp walks once for every pass. No lane reads what another has fetched.
+template <int kHalves>
+class FetchedX {
+ public:
+  static constexpr int kSlots = kHalves == 1 ? kXSlotsFewRows : kXSlotsManyRows;
+
+  DEVICE FetchedX(const ProjectParams& p, const Layout& layout, uint32_t shared, int warp)
+      : p_(p),
+        tiles_(layout.tiles),
+        from_(static_cast<const char*>(p.x) + int64_t(lane_index() / 4) * 2 * p.k + lane_index() % 4 * 16),
+        own_(shared + layout.x + warp * kSlots * 128 * p.m + 16 * lane_index()),
+        next_(warp) {
+    if (warp >= tiles_) return;
+#pragma unroll 1
+    for (int slot = 0; slot < kSlots; ++slot) refill();
+  }
+
+  DEVICE void read(int, Operand<kHalves>& x) const {
+    copy_async_wait<kSlots - 1>();
+#pragma unroll
+    for (int i = 0; i < 2 * kHalves; ++i) load_shared_if(wanted(i / 2), x[i / 2][i % 2], place(i / 2, i % 2));
+  }
+
+  // Reuses the slot just read. After a pass's last tile comes the first again.
+  DEVICE void refill() {
+#pragma unroll
+    for (int i = 0; i < 2 * kHalves; ++i) {
+      const char* from = from_ + (i / 2 * 16 * p_.k + 128 * next_ + i % 2 * 64);
+      if (wanted(i / 2)) copy_async(place(i / 2, i % 2), from, true);
+    }
+    copy_async_commit();
+    next_ = next_ + kWarps < tiles_ ? next_ + kWarps : next_ % kWarps;
+    slot_ = slot_ + 1 < kSlots ? slot_ + 1 : 0;
+  }
+
+ private:
+  DEVICE bool wanted(int h) const { return 8 * h + lane_index() / 4 < p_.m; }
+  DEVICE uint32_t place(int h, int j) const { return own_ + (2 * slot_ + j) * 64 * p_.m + 512 * h; }
+
+  const ProjectParams& p_;
+  const int tiles_;
+  const char* const from_;
+  const uint32_t own_;
+  int next_, slot_ = 0;
+};
+
+// An x of up to eight rows that the norm has left in shared memory.
+struct NormalisedX {
+  uint32_t own;
+  bool wanted;
+
+  DEVICE void read(int tile, Operand<1>& x) const {
+#pragma unroll
+    for (int j = 0; j < 2; ++j) load_shared_if(wanted, x[0][j], own + 128 * tile + 64 * j);
+  }
+
+  DEVICE void refill() const {}
+};
+
+// The order of k within a product is free, so each half of a run meets the same columns of x as they come. The
+// product's rows g and g + 8 are the band's 2g and 2g + 1.
+template <class T, int kBits, int kHalves>
+DEVICE void multiply(const LaneTile<kBits>& tile, const Operand<kHalves>& x, float (&sums)[kHalves][4]) {
+  const Unpacker<T, kBits> even_row(tile.headers[0]), odd_row(tile.headers[1]);
+#pragma unroll
+  for (int j = 0; j < 2; ++j) {
+    const Vector<T> even = even_row(tile.run(j, 0)), odd = odd_row(tile.run(j, 1));
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      const uint32_t a[] = {even.words[i], odd.words[i], even.words[i + 1], odd.words[i + 1]};
+#pragma unroll
+      for (int h = 0; h < kHalves; ++h) mma<T>(sums[h], a, x[h][j][i], x[h][j][i + 1]);
+    }
+  }
+}
+
+// Ends a pass, band by band. Thread 16i + r finishes row i of x and the band's row r.
+template <class T, int kHalves>
+class Finisher {
+ public:
+  // Starts reading the residual, and brings the bias near.
+  DEVICE Finisher(const ProjectParams& p, int unit, int bands) : p_(p), unit_(unit), bands_(bands) {
+#pragma unroll
+    for (int b = 0; b < kMaxBands; ++b) {
+      residual_[b] = 0;
+      if (p.bias && owns(b)) prefetch_to_l2(bias(b));
+      if (p.residual && owns(b)) residual_[b] = __ldcg(p.residual + index(b));
+    }
+  }
+
+  DEVICE void finish(const float (&sums)[kMaxBands][kHalves][4], float* shared, int warp) const {
+    const int part = p_.m * kBandRows;
+    T biases[kMaxBands];
+#pragma unroll
+    for (int b = 0; b < kMaxBands; ++b) biases[b] = p_.bias && owns(b) ? *bias(b) : T(0.f);
+    float totals[kMaxBands];
+#pragma unroll
+    for (int b = 0; b < kMaxBands; ++b) {
+      totals[b] = 0;
+      if (b >= bands_) continue;
+      sync_norm_warps();  // the band before has been read
+#pragma unroll
+      for (int i = 0; i < 2 * kHalves; ++i) {
+        const int row = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+        float2* to = reinterpret_cast<float2*>(shared + warp * part + row * kBandRows) + lane_index() / 4;
+        if (row < p_.m) *to = {sums[b][i / 2][i % 2], sums[b][i / 2][i % 2 + 2]};
+      }
+      sync_norm_warps();
+#pragma unroll
+      for (int w = 0; w < kWarps; ++w) totals[b] += int(threadIdx.x) < part ? shared[w * part + threadIdx.x] : 0;
+    }
+#pragma unroll
+    for (int b = 0; b < kMaxBands; ++b) totals[b] += float(biases[b]);
+    const float ups[] = {totals[1], totals[3]};
+    activate<T>(p_.activation, totals);
+    if (p_.gated) totals[0] *= ups[0], totals[2] *= ups[1];
+#pragma unroll
+    for (int b = 0; b < kMaxBands; ++b) {
+      if (!owns(b) || (b & p_.gated)) continue;
+      if (p_.fp32_out) static_cast<float*>(p_.out)[index(b)] = totals[b] + residual_[b];
+      if (!p_.fp32_out) static_cast<T*>(p_.out)[index(b)] = T(totals[b]);
+    }
+  }
+
+ private:
+  DEVICE int column(int b) const { return (unit_ + (b >> p_.gated)) * kBandRows + threadIdx.x % kBandRows; }
+  DEVICE bool owns(int b) const { return b < bands_ && int(threadIdx.x) < p_.m * kBandRows && column(b) < p_.n; }
+  DEVICE const T* bias(int b) const { return static_cast<const T*>(p_.bias) + column(b) + (b & p_.gated) * p_.n; }
+  DEVICE int64_t index(int b) const { return int64_t(threadIdx.x / kBandRows) * p_.n + column(b); }
+
+  const ProjectParams& p_;
+  const int unit_, bands_;
+  float residual_[kMaxBands];
+};
+
+template <class T, int kBits, int kHalves, class X>
+DEVICE void run_passes(const ProjectParams& p, const Layout& layout, const Share& share, char* shared, int warp, X x) {
+  using Format = Packing<kBits>;
+  Cursor cursor;
+#pragma unroll 1
+  for (int unit = share.begin; unit < share.end; unit += layout.pass_units) {
+    const int bands = min(layout.pass_units, share.end - unit) << p.gated;
+    const Finisher<T, kHalves> finisher(p, unit, bands);
+    float sums[kMaxBands][kHalves][4] = {};
+#pragma unroll 1
+    for (int first = 0; first < layout.tiles; first += layout.chunk_tiles, cursor.advance(p.stages)) {
+      const char* stage = shared + layout.ring + cursor.stage * layout.stage_bytes;
+      const int count = min(layout.chunk_tiles, layout.tiles - first);
+      share.full[cursor.stage].wait(cursor.parity);
+#pragma unroll 1
+      for (int tile = warp; tile < count; tile += kWarps) {
+        const char *header = stage + Format::header(tile), *codes = stage + Format::codes(tile);
+        LaneTile<kBits> tiles[kMaxBands];
+        Operand<kHalves> operand;
+        tiles[0].load(header, codes);
+        x.read(first + tile, operand);
+#pragma unroll
+        for (int b = 0; b < kMaxBands; b += 2) {
+          if (b >= bands) break;
+          if (b) tiles[b].load(header + b * layout.weight_pitch, codes + b * layout.weight_pitch);
+          if (b + 1 < bands) {  // two bands between branches give the scheduler more to interleave
+            tiles[b + 1].load(header + (b + 1) * layout.weight_pitch, codes + (b + 1) * layout.weight_pitch);
+            multiply<T>(tiles[b], operand, sums[b]);
+            multiply<T>(tiles[b + 1], operand, sums[b + 1]);
+          } else {
+            multiply<T>(tiles[b], operand, sums[b]);
+          }
+        }
+        x.refill();
+      }
+      share.empty[cursor.stage].arrive();
+    }
+    finisher.finish(sums, reinterpret_cast<float*>(shared + kSumsOffset), warp);
+  }
+}
+
+// With kVectors, x is the float32 residual stream, of which each thread holds that many vectors.
+template <class T, int kBits, int kVectors, int kHalves>
+__global__ void __launch_bounds__(kThreads, 2)
+    banded_project(const __grid_constant__ ProjectParams p, const __grid_constant__ Layout layout) {
+  extern __shared__ __align__(128) char shared[];
+  begin_overlap(p.overlap);
+  const uint32_t base = shared_address(shared);
+  const Share share(layout.division, base);
+  const int warp = warp_index(), lane = lane_index();
+  share.open_ring(p);
+  if (warp == kWarps) {
+    if (!p.bulk) return feed<kBits, false>(p, layout, share, base + layout.ring);
+    if (is_bulk_lane()) feed<kBits, true>(p, layout, share, base + layout.ring);
+    return;
+  }
+
+  if constexpr (kVectors > 0) {
+    const PreNorm<T, kVectors> norm(p);
+    const int row = norm.row();
+    wait_for_previous_kernel();
+    norm(static_cast<const float*>(p.x) + row * p.k, reinterpret_cast<T*>(shared + layout.x + row * layout.x_pitch),
+         row < p.m, reinterpret_cast<float2*>(shared + kMomentsOffset));
+    sync_norm_warps();
+    const NormalisedX x{base + layout.x + lane / 4 * layout.x_pitch + lane % 4 * 16, lane / 4 < p.m};
+    run_passes<T, kBits, 1>(p, layout, share, shared, warp, x);
+  } else {
+    wait_for_previous_kernel();
+    run_passes<T, kBits, kHalves>(p, layout, share, shared, warp, FetchedX<kHalves>(p, layout, base, warp));
+    copy_async_wait<0>();  // a thread must outlive its copies
+  }
+}
+
+template <class T, int kBits, int kVectors, int kHalves>
+void launch(const ProjectParams& p, Queue& queue) {
+  queue.launch(banded_project<T, kBits, kVectors, kHalves>, {p.blocks, kThreads, p.layout.bytes}, p, Layout(p));
+}
+
+const bool registered = for_each_type<half, bfloat16>([](auto value) {
+  using T = decltype(value);
+#define ADD(name, ...) add_launcher<T>(name, launch<T, __VA_ARGS__>);
+  WARPNET_BANDED_PROJECTIONS(ADD)
+#undef ADD
+});
+
+}  // namespace
+}  // namespace warpnet

@@ -1,0 +1,124 @@
+"""Schedules the attention of csrc/decode/attention.cu, from capacities alone: lengths are divided on the device."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from warpnet.backends.cuda.interface.attention import (
+    DECODE_KERNELS,
+    DECODE_QUERIES,
+    DECODE_SLICE,
+    DecodeKernel,
+    DecodeParams,
+    RotaryParams,
+    ScoreParams,
+)
+from warpnet.backends.cuda.interface.common import OverlapParams
+from warpnet.backends.cuda.interface.elementwise import CopyParams
+from warpnet.backends.cuda.launch import Launch, is_aligned, present, scratch
+from warpnet.backends.cuda.lowering import Lowering
+from warpnet.backends.cuda.target import Target, ceil_div
+from warpnet.core.operands import Heads
+from warpnet.core.ops import Attention
+from warpnet.core.paging import PAGE_TOKENS
+from warpnet.core.tensor import Tensor
+
+_UNSPLIT_KEYS = 512  # up to here one block is quicker than several and their merger
+_LONG_KEYS = 1024
+
+
+class Decode(NamedTuple):
+    """A problem: `sequences` sequences that have at most `pages` pages between them."""
+
+    sequences: int
+    pages: int
+    heads: Heads
+    window: int = 0
+
+    @property
+    def blocks(self) -> int:
+        """The blocks of one split."""
+        return self.sequences * self.heads.kv_count * ceil_div(self.heads.count // self.heads.kv_count, DECODE_QUERIES)
+
+
+class DecodePlan(NamedTuple):
+    """A kernel, and the schedule fields of its params."""
+
+    compiled: DecodeKernel
+    warps: int
+    splits: int
+    least_slices: int
+
+    @property
+    def kernel(self) -> str:
+        """Its name in the extension, without the dtype."""
+        return self.compiled.kernel
+
+
+def _shapes(problem: Decode, target: Target) -> list[DecodePlan]:
+    """Unsplit plans, from the fewest warps that can rotate a block's heads to the most that fit."""
+    heads = problem.heads
+    kernel = next(each for each in DECODE_KERNELS if heads.size <= each.size)
+    fewest = max(ceil_div((2 + min(heads.count // heads.kv_count, DECODE_QUERIES)) * kernel.size, 8 * 32), 2)
+    most = min((target.shared_budget - kernel.fixed_bytes) // kernel.ring_bytes, kernel.most_warps)
+    return [DecodePlan(kernel, warps, 1, 2 * warps) for warps in (2, 3, 4, 5, 6, 8, 12) if fewest <= warps <= most]
+
+
+def decode_plans(problem: Decode, target: Target) -> list[DecodePlan]:
+    """A spread of plans that give the right answer."""
+    return [plan._replace(splits=splits) for plan in _shapes(problem, target) for splits in (1, 2, 4, 8, 16, 32)]
+
+
+@lru_cache(maxsize=4096)
+def choose_decode(problem: Decode, target: Target) -> DecodePlan:
+    """The plan that should be fastest."""
+    sms, shapes = target.multiprocessors, _shapes(problem, target)
+    # Small blocks share an SM when there are many; otherwise one block must keep its SM's loads in flight.
+    wanted = 4 if problem.blocks > sms else 8
+    plan = min(shapes, key=lambda plan: abs(plan.warps - wanted))
+    keys = min(problem.pages * PAGE_TOKENS, problem.window or 1 << 31)
+    if keys <= _UNSPLIT_KEYS:
+        return plan
+    if problem.blocks <= sms // 2:
+        return plan._replace(splits=min(sms // problem.blocks, ceil_div(keys, DECODE_SLICE * plan.least_slices), 32))
+    # The card is full, but a history far longer than the rest would be left to finish alone. A split that no history
+    # reaches still takes a moment, so they are kept for steps with pages enough for several long ones.
+    uneven = keys > 2 * _LONG_KEYS and problem.pages * PAGE_TOKENS >= problem.sequences * _LONG_KEYS
+    return plan._replace(splits=4, least_slices=_LONG_KEYS // DECODE_SLICE) if uneven else plan
+
+
+def suits(op: Attention) -> bool:
+    """Whether the decode kernel can run `op`: it takes 16-bit heads in whole, aligned vectors."""
+    rotation = op.rotation
+    vectors = [
+        op.qkv[0],
+        *op.writes(),
+        *(present(rotation.table, *(norm.weight for norm in rotation.norms)) if rotation else ()),
+    ]
+    whole = op.heads.size % 8 == 0 and (rotation is None or rotation.table.shape[1] % 16 == 0)
+    return op.qkv[0].dtype != "float32" and whole and all(map(is_aligned, vectors))
+
+
+def emit_decode(lowering: Lowering, op: Attention, step: RotaryParams, scores: ScoreParams, out: Tensor) -> None:
+    """The one launch that rotates a step's decodes, writes them to the cache and attends."""
+    assert op.cache
+    problem = Decode(out.shape[0], op.cache.histories.pages.size, op.heads, scores.window)
+    plan = choose_decode(problem, lowering.target)
+    # The blocks of later waves find the code cached already.
+    overlap = OverlapParams(dry_run=problem.blocks * plan.splits <= 2 * lowering.target.multiprocessors)
+    params = DecodeParams(
+        step=step, scores=scores, overlap=overlap, warps=plan.warps, splits=plan.splits, least_slices=plan.least_slices
+    )
+    if plan.splits > 1:
+        params.counters = _counters(lowering, out, problem.blocks)
+        params.partials = scratch(out, (problem.blocks, plan.splits, DECODE_QUERIES, plan.compiled.record), "float32")
+    reads_early = [tensor for tensor in op.reads() if tensor is not op.qkv[0] and tensor is not op.cache.pool]
+    lowering.emit(Launch(f"{plan.kernel}.{out.dtype}", params, reads_early=reads_early))
+
+
+def _counters(lowering: Lowering, like: Tensor, count: int) -> Tensor:
+    """Zeros, which each launch leaves as zeros, so that all the layers of a step share them."""
+    counters = lowering.notes.get("decode counters")
+    if counters is None or counters.size < count:
+        counters = lowering.notes["decode counters"] = scratch(like, (count,), "int32")
+        lowering.emit(Launch("clear", CopyParams(out=counters, count=count)))
+    return counters

@@ -1,0 +1,1 @@
+"""Products of matrices: GEMMs, and projections of a few rows by 16-bit or quantised weights."""

@@ -1,0 +1,96 @@
+"""Lowers `Linear` to a projection of a few rows or to a GEMM, with a norm or a dequantisation before it if need be."""
+
+import math
+from dataclasses import replace
+
+from warpnet.backends.cuda.interface.project import PROJECT_MAX_ROWS
+from warpnet.backends.cuda.launch import is_aligned
+from warpnet.backends.cuda.lowering import Lowering, lowers
+from warpnet.backends.cuda.ops.elementwise import broadcast
+from warpnet.backends.cuda.ops.linear import gemm, project, quantized
+from warpnet.backends.cuda.ops.linear.fold import FoldedLinear
+from warpnet.backends.cuda.ops.linear.project import Projection
+from warpnet.core.operands import Quantized
+from warpnet.core.ops import Linear, Matmul
+from warpnet.core.tensor import Tensor
+
+# Up to this many rows, reading the codes once for every 16 moves fewer bytes than writing the values and reading them.
+_MOST_SLICED_ROWS = 4 * PROJECT_MAX_ROWS
+# A larger LM head is sliced for any number of rows: its values would take much of what quantising has saved.
+_MOST_DEQUANTIZED_HEAD_WEIGHTS = 1 << 28
+
+
+@lowers(Linear, FoldedLinear)
+def _linear(lowering: Lowering, op: Linear, out: Tensor) -> None:
+    m = out.size // out.shape[-1]
+    residual = None if op.residual is None else op.residual.reshape(m, out.shape[-1])
+    op = replace(op, x=op.x.reshape(m, op.x.shape[-1]), residual=residual)
+    if isinstance(op.weight, Quantized):
+        _quantized_linear(lowering, op, op.weight, out.reshape(m, out.shape[-1]))
+    else:
+        _dense_linear(lowering, op, op.weight, out.reshape(m, out.shape[-1]))
+
+
+def _dense_linear(lowering: Lowering, op: Linear, weight: Tensor, out: Tensor) -> None:
+    (m, n), (rows, k) = out.shape, weight.shape
+    problem = Projection(m, n, k, op.gated, on_residual_stream=bool(op.pre_norm) or out.dtype != weight.dtype)
+    suits = weight.dtype != "float32" and is_aligned(weight) and not isinstance(op, FoldedLinear)
+    if op.pre_norm:
+        if (
+            suits
+            and _norm_is_aligned(op)
+            and (plan := project.choose_project(problem._replace(normed=True), lowering.target))
+        ):
+            return project.emit_projection(lowering, op, out, plan, project.layout(problem, plan))
+        op = _after_its_norm(lowering, op)
+    if suits and is_aligned(op.x) and (plan := project.choose_project(problem, lowering.target)):
+        return project.emit_projection(lowering, op, out, plan, project.layout(problem, plan))
+    gemm.emit_gemm(lowering, op, gemm.operand(lowering, op.x, 1, m, k), gemm.operand(lowering, weight, 1, rows, k), out)
+
+
+def _quantized_linear(lowering: Lowering, op: Linear, weight: Quantized, out: Tensor) -> None:
+    (m, n), target = out.shape, lowering.target
+    problem = Projection(m, n, weight.shape[1], op.gated, format=weight.format)
+    large_head = op.pre_norm and out.dtype == "float32" and n * problem.k > _MOST_DEQUANTIZED_HEAD_WEIGHTS
+    if weight.dtype != "float32" and (m <= _MOST_SLICED_ROWS or large_head) and is_aligned(weight.data):
+        if op.pre_norm:
+            normed = problem._replace(normed=True)
+            if _norm_is_aligned(op) and (plan := quantized.choose_quantized(normed, target)):
+                return project.emit_projection(lowering, op, out, plan, quantized.layout(normed, plan))
+            op = _after_its_norm(lowering, op)
+        spans = [(start, min(start + PROJECT_MAX_ROWS, m)) for start in range(0, m, PROJECT_MAX_ROWS)]
+        slices = [problem._replace(m=stop - start) for start, stop in spans]
+        plans = [plan for part in slices if (plan := quantized.choose_quantized(part, target))]
+        if len(plans) == len(slices) and is_aligned(op.x):
+            for span, part, plan in zip(spans, slices, plans, strict=True):
+                residual = None if op.residual is None else op.residual.rows(*span)
+                sliced = replace(op, x=op.x.rows(*span), residual=residual)
+                project.emit_projection(lowering, sliced, out.rows(*span), plan, quantized.layout(part, plan))
+            return
+    values = quantized.dequantize(lowering, weight)
+    _dense_linear(lowering, replace(op, weight=values), values, out)
+
+
+def _norm_is_aligned(op: Linear) -> bool:
+    return op.pre_norm is not None and all(map(is_aligned, (op.x, *op.pre_norm.vectors)))
+
+
+def _after_its_norm(lowering: Lowering, op: Linear) -> Linear:
+    """Emit the norm as a launch of its own, and return what is left of `op`."""
+    assert op.pre_norm
+    return replace(op, x=project.pre_norm(lowering, op.x, op.pre_norm, op.weight.dtype), pre_norm=None)
+
+
+@lowers(Matmul)
+def _matmul(lowering: Lowering, op: Matmul, out: Tensor) -> None:
+    a = op.a if op.a.ndim > 1 else op.a.reshape(1, op.a.size)
+    b = op.b if op.b.ndim > 1 else op.b.reshape(op.b.size, 1)
+    m, (k, n) = a.shape[-2], b.shape[-2:]
+    batch = out.size // (m * n)
+    if math.prod(b.shape[:-2]) == 1:  # one product, with every row of `a`
+        batch, m = 1, batch * m
+    elif k:
+        leading = out.shape[: max(a.ndim, b.ndim) - 2]
+        a, b = (broadcast(lowering, matrix, (*leading, *matrix.shape[-2:])) for matrix in (a, b))
+    x, weight = gemm.operand(lowering, a, batch, m, k), gemm.operand(lowering, b, batch, n, k, transposed=True)
+    gemm.emit_gemm(lowering, Linear(x, weight), x, weight, out)

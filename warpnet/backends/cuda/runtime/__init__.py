@@ -1,0 +1,1 @@
+"""Memory, streams and graphs: what runs the launches."""

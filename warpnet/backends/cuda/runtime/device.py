@@ -1,0 +1,166 @@
+"""One GPU's memory, streams and launches. This is the only module that imports CuPy, which does no arithmetic."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from types import ModuleType
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import nvtx, runtime
+
+from warpnet.backends.cuda.launch import Bound
+from warpnet.backends.cuda.probe import require_same_process
+from warpnet.backends.cuda.runtime.buffer import Buffer
+from warpnet.core import dtypes
+from warpnet.core.dtypes import Array
+from warpnet.core.tensor import Shape
+from warpnet.errors import DeviceError, OutOfMemoryError, WarpNetError
+
+_MEMORY_ALLOCATION = 2  # cudaErrorMemoryAllocation
+
+
+class Device:
+    """Streams are CuPy's objects. Use every method inside `active`, but for `wait` and a graph's launch."""
+
+    def __init__(self, index: int, kernels: ModuleType) -> None:
+        self.index = index
+        self._kernels = kernels
+        self._on_loan: deque[tuple[Any, Any]] = deque()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Make this GPU current, and turn CUDA's failures into ours."""
+        require_same_process()
+        try:
+            with cupy.cuda.Device(self.index):
+                yield
+        except WarpNetError:
+            raise
+        except (RuntimeError, MemoryError) as error:
+            raise self.explain(error) from error
+
+    def explain(self, error: Exception) -> DeviceError:
+        """Our error for one of CUDA's."""
+        if isinstance(error, MemoryError) or getattr(error, "status", None) == _MEMORY_ALLOCATION:
+            return OutOfMemoryError(f"cuda:{self.index} is out of memory ({error}); free some, or use smaller inputs")
+        return DeviceError(f"cuda:{self.index} failed: {error}")
+
+    def allocate(self, nbytes: int, *, lasting: bool = False) -> Buffer:
+        """Memory from CuPy's pool, ordered by the current stream; or, if `lasting`, from the driver itself."""
+        self._return_loans()
+        nbytes = max(nbytes + -nbytes % 16, 16)  # kernels read whole vectors, and a null pointer is an absent operand
+        if not lasting:
+            memory = cupy.cuda.alloc(nbytes)
+            return Buffer(memory.ptr, memory)
+        try:
+            memory = cupy.cuda.Memory(nbytes)
+        except runtime.CUDARuntimeError:
+            cupy.get_default_memory_pool().free_all_blocks()
+            memory = cupy.cuda.Memory(nbytes)
+        return Buffer(memory.ptr, memory)
+
+    def allocate_pinned(self, nbytes: int) -> Array:
+        """Bytes on the host that kernels can reach at the same address."""
+        memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes, runtime.hostAllocPortable), 0)
+        return np.frombuffer(memory, np.uint8, nbytes)
+
+    def reserve(self, nbytes: int) -> Any:
+        """A range of addresses without memory, which starts at its `address` and lives as long as the object."""
+        return self._kernels.Reservation(self.index, nbytes)
+
+    def commit(self, reserved: Any, nbytes: int) -> None:
+        """Give memory to at least the first `nbytes` of a range."""
+        try:
+            reserved.commit(nbytes)
+        except MemoryError:
+            cupy.get_default_memory_pool().free_all_blocks()
+            reserved.commit(nbytes)
+
+    def free_bytes(self) -> int:
+        """What the driver has left, and what the pool would give back to it."""
+        return int(runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())
+
+    def cluster_room(self) -> tuple[int, ...]:
+        """For each size of cluster from 0 to 8, the SMs that such clusters can fill at once. Needs Hopper."""
+        with self.active():
+            return (0, *(self._kernels.cluster_room(self.index, size) for size in range(1, 9)))
+
+    def current_stream(self) -> Any:
+        """The stream that this thread has made current in CuPy."""
+        return cupy.cuda.get_current_stream()
+
+    def new_stream(self) -> Any:
+        """A stream that does not wait for the default one."""
+        return cupy.cuda.Stream(non_blocking=True)
+
+    def new_event(self) -> Any:
+        """An event that only orders work, and keeps no time."""
+        return cupy.cuda.Event(disable_timing=True)
+
+    def wait(self, stream: Any) -> None:
+        """Block until a stream has finished its work, or an event has been reached."""
+        try:
+            stream.synchronize()
+        except RuntimeError as error:
+            raise self.explain(error) from error
+
+    def copy(self, to: int, source: int, nbytes: int, stream: Any) -> None:
+        """Copy between any two addresses. Pageable host memory has been read, or written, when this returns."""
+        if nbytes:
+            runtime.memcpyAsync(to, source, nbytes, runtime.memcpyDefault, stream.ptr)
+
+    def stage(self, pinned: Array, array: Array) -> None:
+        """Copy a contiguous array to the start of pinned memory, with several threads if it is large."""
+        self._kernels.copy_on_host(pinned.ctypes.data, array.ctypes.data, array.nbytes)
+
+    def launch(self, launches: Sequence[Bound], stream: Any) -> None:
+        """Queue `launches` on a stream, one after another."""
+        self._kernels.launch(self.index, launches, stream.ptr)
+
+    def graph(self, launches: Sequence[Bound], dependent: bool) -> Callable[..., None]:
+        """A function that runs `launches` as one CUDA graph, on a stream's handle, then records an event's if given."""
+        launch: Callable[..., None] = self._kernels.Graph(self.index, launches, dependent).launch
+        return launch
+
+    @contextmanager
+    def nvtx_range(self, name: str) -> Iterator[None]:
+        """Name the block's launches for Nsight."""
+        nvtx.RangePush(name)
+        try:
+            yield
+        finally:
+            nvtx.RangePop()
+
+    def lend(self, buffer: Buffer, address: int, shape: Shape, dtype: str, options: dict[str, Any]) -> Any:
+        """A DLPack capsule of part of `buffer`; the consumer's stream waits for the current one."""
+        memory = cupy.cuda.UnownedMemory(address, dtypes.nbytes(shape, dtype), buffer, self.index)
+        return cupy.ndarray(shape, dtypes.NUMPY[dtype], cupy.cuda.MemoryPointer(memory, 0)).__dlpack__(**options)
+
+    def borrow(self, source: Any) -> tuple[Buffer, Shape, Shape, np.dtype[Any]]:
+        """The memory, shape, strides in elements and dtype of a DLPack array; the current stream waits for it."""
+        array = source if isinstance(source, cupy.ndarray) else cupy.from_dlpack(source)
+        strides = tuple(stride // array.dtype.itemsize for stride in array.strides)
+        return _Loan(array, self), array.shape, strides, array.dtype
+
+    def _return_loans(self) -> None:
+        with suppress(IndexError):
+            while True:
+                loan = self._on_loan.popleft()
+                if not loan[0].done:
+                    return self._on_loan.appendleft(loan)
+
+
+class _Loan(Buffer):
+    """Another library's memory. It may reuse it at once on another stream, so hold it until our kernels are done."""
+
+    def __init__(self, array: Any, device: Device) -> None:
+        super().__init__(array.data.ptr, array)
+        self.device = device
+
+    def __del__(self) -> None:
+        if self.last_stream is not None:
+            with suppress(Exception), self.device.active():  # CUDA may be gone, at exit or after a fork
+                self.device._on_loan.append((self.last_stream.record(), self.owner))
+                self.device._return_loans()

@@ -1,0 +1,1 @@
+"""What the backends share to run a `Program`."""
