@@ -117,5 +117,6 @@ PYBIND11_MODULE(_kernels, module) {
   py::class_<Reservation>(module, "Reservation")
       .def(py::init<int, size_t>())
       .def_property_readonly("address", &Reservation::address)
-      .def("commit", &Reservation::commit, py::call_guard<py::gil_scoped_release>());
+      .def("commit", &Reservation::commit, py::call_guard<py::gil_scoped_release>())
+      .def("release", &Reservation::release, py::call_guard<py::gil_scoped_release>());
 }

@@ -49,16 +49,20 @@ Reservation::Reservation(int device, size_t bytes) : device_(device) {
 }
 
 Reservation::~Reservation() try {
-  OnDevice scope(device_);
-  check(cudaDeviceSynchronize());  // unlike cudaFree, unmapping need not wait for the kernels that use the memory
-  size_t offset = 0;
-  for (const size_t piece : pieces_) {
-    DRIVER(cuMemUnmap, address_ + offset, piece);
-    offset += piece;
-  }
+  release();
   DRIVER(cuMemAddressFree, address_, bytes_);
 } catch (const std::exception&) {
   return;  // CUDA may be gone, at exit or after a fork
+}
+
+void Reservation::release() {
+  const std::lock_guard lock(mutex_);
+  OnDevice scope(device_);
+  check(cudaDeviceSynchronize());  // unlike cudaFree, unmapping need not wait for the kernels that use the memory
+  for (; !pieces_.empty(); pieces_.pop_back()) {
+    DRIVER(cuMemUnmap, address_ + committed_ - pieces_.back(), pieces_.back());
+    committed_ -= pieces_.back();
+  }
 }
 
 void Reservation::commit(size_t bytes) {

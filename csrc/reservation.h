@@ -19,6 +19,9 @@ class Reservation {
   // Gives memory to at least the first `bytes`. Throws std::bad_alloc, and changes nothing, if there is too little.
   void commit(size_t bytes);
 
+  // Waits for the device, and takes all memory away. The addresses stay.
+  void release();
+
  private:
   int device_;
   size_t granule_, bytes_, committed_ = 0;

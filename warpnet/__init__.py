@@ -21,9 +21,9 @@ from warpnet.errors import (
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from warpnet import nn, ops
-    from warpnet.core.kernels import use_kernels
     from warpnet.checkpoint import load_safetensors, save_safetensors
     from warpnet.convert import from_dlpack, tensor
+    from warpnet.core.kernels import use_kernels
     from warpnet.core.tensor import Tensor
     from warpnet.graph import graph
     from warpnet.profiler import profile

@@ -26,7 +26,7 @@ def tensor(data: Any, dtype: object = None, device: str | None = None) -> Tensor
         raise InputError(f"tensor: cannot read {type(data).__name__} as an array of numbers: {error}") from error
     nearest = dtypes.nearest(array)
     converted = dtypes.convert(array, nearest if dtype is None else dtypes.resolve(dtype))
-    if backend.name == "cpu" and np.may_share_memory(converted, array):
+    if backend.traits.shares_host_memory and np.may_share_memory(converted, array):
         converted = converted.copy()
     return backend.upload(converted)
 

@@ -41,18 +41,20 @@ struct QueryTile {
 template <int kQueries, bool kPaged>
 struct QueryTiles {
   const AttentionParams& p;
-  int per_head, head_count;  // the second counts the heads of all sequences
+  int first_sequence;        // those before it are the decode kernel's
+  int per_head, head_count;  // the second counts the heads of all the sequences from there
 
   DEVICE explicit QueryTiles(const AttentionParams& p)
       : p(p),
+        first_sequence(kPaged ? decode_count(p.paging) : 0),
         per_head(ceil_div(Sequences{p.sequences}.longest(), kQueries)),
-        head_count(Sequences{p.sequences}.count() * p.heads) {}
+        head_count((Sequences{p.sequences}.count() - first_sequence) * p.heads) {}
 
   DEVICE QueryTile operator()(int head_index, int tile) const {
-    const int sequence = head_index / p.heads;
+    const int sequence = first_sequence + head_index / p.heads;
     const Span queries = Sequences{p.sequences}[sequence];
     Span keys = p.sequences.table ? queries : Span{sequence * p.key_length, p.key_length};
-    if (kPaged) keys = {History(p.paging, sequence).first_page(), History(p.paging, sequence).length()};
+    if (kPaged) keys = {p.paging.first_pages[sequence], p.paging.lengths[sequence]};
     return {queries, keys, head_index % p.heads, tile * kQueries};
   }
 };

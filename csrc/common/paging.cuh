@@ -1,4 +1,4 @@
-// Reads PagingParams on the device.
+// Reads PagingParams on the device; see BlockTable in warpnet/core/paging.py.
 #pragma once
 
 #include "common/sequences.cuh"
@@ -6,31 +6,25 @@
 
 namespace warpnet {
 
-// One sequence's row of the histories, which is all zeros past the live count.
-struct History {
-  // As in warpnet/core/paging.py.
-  enum { kLength, kFirstPage, kSlot, kTopK, kTemperature, kTopP, kMinP, kPenalty, kSeedLow, kSeedHigh, kColumns };
-  const int* row;
+// The leading sequences, of one row each, that the decode kernel takes from a step that also has chunks.
+DEVICE int decode_count(const PagingParams& p) { return p.decodes ? *p.decodes : 0; }
 
-  DEVICE History(const PagingParams& p, int sequence) : row(p.histories + sequence * kColumns) {}
+DEVICE const int* pages_of(const PagingParams& p, int sequence) { return p.pages + p.first_pages[sequence]; }
 
-  DEVICE int length() const { return row[kLength]; }
-  DEVICE int first_page() const { return row[kFirstPage]; }
-  DEVICE int slot() const { return row[kSlot]; }
-  DEVICE float real(int column) const { return __int_as_float(row[column]); }
-};
+// Where a place of the sequence with these pages lies in the history of tokens.
+DEVICE int64_t history_index(const int* pages, unsigned place) {
+  return int64_t(pages[place / kPageTokens]) * kPageTokens + place % kPageTokens;
+}
 
-// Where the token in one of a step's rows belongs. A padding row has the page -1.
+// The sequence that one of a step's rows belongs to, and the row's index in it. That is negative for padding.
 struct Place {
-  int sequence = 0, page = -1, within = 0;
+  int sequence = 0, index = -1;
 
   Place() = default;
 
   DEVICE Place(const PagingParams& p, const SequenceParams& sequences, int row) {
-    int from_end = 1;
-    if (p.decoding) {
-      sequence = row;
-    } else {
+    int end;  // of the sequence's rows
+    if (sequences.table) {
       const int* starts = sequences.table + kStarts;
       int past = Sequences{sequences}.count();
       if (row >= starts[past]) return;
@@ -42,11 +36,11 @@ struct Place {
           past = middle;
         }
       }
-      from_end = starts[past] - row;
+      end = starts[past];
+    } else {
+      sequence = row / sequences.length, end = (sequence + 1) * sequences.length;
     }
-    const History history(p, sequence);
-    const int place = history.length() - from_end;
-    if (place >= 0) page = p.pages[history.first_page() + place / kPageTokens], within = place % kPageTokens;
+    index = p.lengths[sequence] - (end - row);
   }
 };
 

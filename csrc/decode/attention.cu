@@ -1,9 +1,10 @@
-// Attention for a step that brings one token for each sequence, with its norm, rotation and write to the cache.
+// Attention for a step's decodes, with their norm, rotation and write to the cache. A decode brings one row, or a few
+// when drafts are verified. A *query* is one head of one such row.
 //
-// A block serves up to eight query heads of one KV head over one split of the history, which is cut into slices of 16
-// keys. Warps take slices in turn, each through a ring of its own and with a softmax of its own; the first two arrive
-// while the previous kernel runs. The new token is one more slice, read from where the prologue left it. The warps'
-// results are merged in order, and so are the splits', by whichever block ends last.
+// A block serves up to eight queries of one KV head over one split of the history, which is cut into slices of 16 keys.
+// Warps take slices in turn, each through a ring of its own and with a softmax of its own; the first two arrive while
+// the previous kernel runs. The new rows are one more slice, read from where the prologue left them. The warps' results
+// are merged in order, and so are the splits', by whichever block ends last.
 //
 // Reading the cache once bounds a long history or a large batch, and the path from the wait to the store the rest.
 #include <cfloat>
@@ -19,39 +20,48 @@ namespace {
 
 constexpr int kGroup = kDecodeQueries, kSlice = kDecodeSlice;
 
-// Heads are padded with zeros to kSize. Shared memory has the new key, value and queries, a flag, and each warp's ring.
-template <int kSize_, int kMaxWarps_, int kRowBytes_, int kFixedBytes, int kRingBytes_, int kRecord_>
+// Heads are padded with zeros to kSize. Shared memory has kRows new keys, as many values, the queries, a flag, and each
+// warp's ring.
+template <int kSize_, int kMaxWarps_, int kRows_, int kRowBytes_, int kFixedBytes, int kRingBytes_, int kRecord_>
 struct Layout {
-  static constexpr int kSize = kSize_, kMaxWarps = kMaxWarps_, kRowBytes = kRowBytes_, kRingBytes = kRingBytes_;
+  static constexpr int kSize = kSize_, kMaxWarps = kMaxWarps_, kRows = kRows_;
+  static constexpr int kRowBytes = kRowBytes_, kRingBytes = kRingBytes_;
   static constexpr int kLanes = kSize / 8;  // that copy or rotate one row
   static constexpr int kRings = kFixedBytes, kFlag = kRings - 16, kStageBytes = kRingBytes / 2;
-  // A record is one head's result over some keys: kSize unscaled outputs, the highest score and the weights' sum.
+  // A record is one query's result over some keys: kSize unscaled outputs, the highest score and the weights' sum.
   static constexpr int kRecord = kRecord_;
   static_assert(kGroup * kRecord * 4 <= kRingBytes, "a warp's records take the place of its ring");
 };
 
-// A block's heads and slices.
+// A block's queries and slices.
 struct Task {
-  int sequence, kv_head, first_head, heads;
+  int sequence, kv_head, group;
+  int rows;                  // that the sequence brings
+  int first_query, queries;  // the sequence's are ordered by row, then by head
   const int* pages;
-  int begin, place;  // the old keys that the query sees are those from the first up to the second, its own place
-  int old;           // their slices; the new token's has this index
+  int begin, place;  // the first row's place, which sees the old keys from `begin` up to there
+  int old;           // their slices; the new rows' has this index
   int start, stop;   // the block's slices
-  int splits;        // that have any; a padding row has one, without slices
+  int splits;        // that have any. Padding, and the chunks of a mixed step, have none
 
-  DEVICE explicit Task(const DecodeParams& p) {
+  DEVICE Task(const DecodeParams& p, int rows) : rows(rows) {
     const RotaryParams& s = p.step;
-    const int group = s.heads / s.kv_heads, parts = ceil_div(group, kGroup), part = blockIdx.x / s.kv_heads % parts;
+    group = s.heads / s.kv_heads;
+    const int parts = ceil_div(rows * group, kGroup);
     sequence = blockIdx.x / s.kv_heads / parts, kv_head = blockIdx.x % s.kv_heads;
-    first_head = kv_head * group + part * kGroup, heads = min(kGroup, group - part * kGroup);
-    const History history(s.paging, sequence);
-    pages = s.paging.pages + history.first_page();
-    place = history.length() - 1, begin = first_visible_key(p.scores, place);
+    first_query = blockIdx.x / s.kv_heads % parts * kGroup, queries = min(kGroup, rows * group - first_query);
+    pages = pages_of(s.paging, sequence);
+    place = s.paging.lengths[sequence] - rows, begin = first_visible_key(p.scores, place);
     old = begin < place ? ceil_div(place, kSlice) - begin / kSlice : 0;
-    const int slices = old + (place >= 0), each = max(ceil_div(slices, p.splits), p.least_slices);
-    splits = max(ceil_div(slices, each), 1);
+    const int slices = old + 1, each = max(ceil_div(slices, p.splits), p.least_slices);
+    const bool is_decode = place >= 0 && (!s.sequences.table || sequence < decode_count(s.paging));
+    splits = is_decode ? ceil_div(slices, each) : 0;
     start = blockIdx.y * each, stop = min(start + each, slices);
   }
+
+  // Of one of the block's queries: its row within the sequence, and its head.
+  DEVICE int row_of(int query) const { return rows == 1 ? 0 : (first_query + query) / group; }
+  DEVICE int head_of(int query) const { return kv_head * group + first_query + query - row_of(query) * group; }
 
   DEVICE int first_key(int slice) const { return (begin & -kSlice) + slice * kSlice; }
   DEVICE bool fetches(int slice) const { return slice < min(stop, old); }
@@ -85,13 +95,13 @@ DEVICE void fetch(const RotaryParams& s, const Task& task, int slice, int page, 
 
 // A warp's attention so far.
 //
-// Scores are Q K^T with a head in each of the upper eight rows. The lower eight hold the same heads' next 16 elements,
+// Scores are Q K^T with a query in each of the upper eight rows. The lower eight hold the same queries' next 16 elements,
 // and meet those of the keys in a second product. As they lie, the weights are then the right operand of V^T P^T.
 template <class T, class L>
 struct Running {
   static constexpr int kSize = L::kSize;
-  float peak = -FLT_MAX, sum = 0;  // of head lane / 4; the sum is this lane's share
-  float out[kSize / 16][4] = {};   // value i is element lane / 4 + 8 * (i / 2), of head 2 * (lane % 4) + i % 2
+  float peak = -FLT_MAX, sum = 0;  // of query lane / 4; the sum is this lane's share
+  float out[kSize / 16][4] = {};   // value i is element lane / 4 + 8 * (i / 2), of query 2 * (lane % 4) + i % 2
 
   // The addresses are this lane's for ldmatrix. The slice's keys from `low` up to `high` count.
   DEVICE void add(uint32_t queries, uint32_t keys, uint32_t values, int low, int high, float scale) {
@@ -177,10 +187,10 @@ struct Merged {
   }
 
   template <class T>
-  DEVICE void finish(const RotaryParams& s, const Task& task, int head, int element, bool wanted) const {
+  DEVICE void finish(const RotaryParams& s, const Task& task, int query, int element, bool wanted) const {
     const float inverse = sum == 0 ? 0 : fast_reciprocal(sum);
-    T* to =
-        static_cast<T*>(s.out) + (int64_t(task.sequence) * s.heads + task.first_head + head) * s.head_size + element;
+    const int64_t row = task.sequence * task.rows + task.row_of(query);
+    T* to = static_cast<T*>(s.out) + (row * s.heads + task.head_of(query)) * s.head_size + element;
     const uint2 four{pack<T>(out.x * inverse, out.y * inverse), pack<T>(out.z * inverse, out.w * inverse)};
     if (wanted && element < s.head_size) *reinterpret_cast<uint2*>(to) = four;
   }
@@ -193,14 +203,14 @@ DEVICE void merge(const DecodeParams& p, const Task& task, char* shared, bool li
   constexpr int kSplitFloats = kGroup * L::kRecord;
   float* partials = p.partials + int64_t(blockIdx.x) * p.splits * kSplitFloats;
 #pragma unroll 1
-  for (unsigned index = 4 * threadIdx.x; index < task.heads * kSize; index += 4 * blockDim.x) {
-    const int head = index / kSize, element = index % kSize;
-    const float* records = reinterpret_cast<const float*>(shared + L::kRings) + head * L::kRecord;
+  for (unsigned index = 4 * threadIdx.x; index < task.queries * kSize; index += 4 * blockDim.x) {
+    const int query = index / kSize, element = index % kSize;
+    const float* records = reinterpret_cast<const float*>(shared + L::kRings) + query * L::kRecord;
     const Merged<kSize> merged(records, element, live ? p.warps : 0, L::kRingBytes / 4,
                                [](auto* from) { return *from; });
-    merged.template finish<T>(p.step, task, head, element, live && task.splits == 1);
+    merged.template finish<T>(p.step, task, query, element, live && task.splits == 1);
     if (live && task.splits > 1) {
-      float* record = partials + blockIdx.y * kSplitFloats + head * L::kRecord;
+      float* record = partials + blockIdx.y * kSplitFloats + query * L::kRecord;
       *reinterpret_cast<float4*>(record + element) = merged.out;
       if (element == 0) *reinterpret_cast<float2*>(record + kSize) = {merged.peak, merged.sum};
     }
@@ -218,72 +228,115 @@ DEVICE void merge(const DecodeParams& p, const Task& task, char* shared, bool li
   __syncthreads();
   if (live && !is_last) return;
 #pragma unroll 1
-  for (unsigned index = 4 * threadIdx.x; index < task.heads * kSize; index += 4 * blockDim.x) {
-    const int head = index / kSize, element = index % kSize;
-    const Merged<kSize> merged(partials + head * L::kRecord, element, live ? task.splits : 0, kSplitFloats,
+  for (unsigned index = 4 * threadIdx.x; index < task.queries * kSize; index += 4 * blockDim.x) {
+    const int query = index / kSize, element = index % kSize;
+    const Merged<kSize> merged(partials + query * L::kRecord, element, live ? task.splits : 0, kSplitFloats,
                                [](auto* from) { return __ldcg(from); });
-    merged.template finish<T>(p.step, task, head, element, live);
+    merged.template finish<T>(p.step, task, query, element, live);
   }
 }
+
+// Rotates one new key, value or query into shared memory, with L::kLanes threads. Keys and values also go to the cache.
+// `index` counts the sequence's keys, then its values, then the block's queries.
+template <class T, class L>
+class Prologue {
+ public:
+  // Reads only what is safe before the previous kernel has ended.
+  DEVICE Prologue(const RotaryParams& s, const Task& task, int index, char* shared)
+      : s_(s), first_(threadIdx.x % L::kLanes * 8), rope_(s, first_) {
+    const int query = min(index - 2 * task.rows, task.queries - 1);
+    is_query_ = query >= 0, is_value_ = !is_query_ && index >= task.rows, exists_ = index < 2 * task.rows + task.queries;
+    const int row = is_query_ ? task.row_of(query) : index - is_value_ * task.rows;
+    const int head = is_query_ ? task.head_of(query) : s.heads + is_value_ * s.kv_heads + task.kv_head;
+    const int64_t step_row = task.sequence * task.rows + row;
+    in_ = static_cast<const T*>(s.qkv) + (step_row * (s.heads + 2 * s.kv_heads) + head) * s.head_size;
+    const int shared_row = is_query_ ? 2 * L::kRows + query : is_value_ * L::kRows + row;
+    out_ = reinterpret_cast<T*>(shared + shared_row * L::kRowBytes) + first_;
+    gains_ = static_cast<const T*>(is_query_ ? s.gains[0] : s.gains[1]);
+    rope_.load_angles(s, step_row);
+    gain_ = rope_.load(gains_, gains_ != nullptr, 1);
+    if (!is_query_ && first_ < s.head_size && task.stop > task.old && task.first_query == 0) {  // one block for each head
+      const int place = task.place + row;
+      cached_ = task.key<T>(s, task.pages[place / kPageTokens], place) +
+                is_value_ * kPageTokens * s.kv_heads * s.head_size + first_;
+    }
+  }
+
+  // The whole warp must call it.
+  DEVICE void run(bool live) const {
+    const auto x = rope_.load(in_, live && exists_, 0, [](const T* from) { return load_fresh(from); });
+    float scale = 1;
+    if (s_.gains[0] || s_.gains[1]) {
+      const float inverse = rope_.inverse_rms(x, L::kLanes, is_query_ ? s_.eps[0] : s_.eps[1]);
+      if (gains_ && first_ < s_.head_size) scale = inverse;
+    }
+    const Vector<T> result = is_value_ ? x.own : rope_(x, gain_, scale);
+    if (exists_) result.store(out_);
+    if (live && cached_) result.store(cached_);
+  }
+
+ private:
+  const RotaryParams& s_;
+  const int first_;
+  Rope<T, true> rope_;
+  typename Rope<T, true>::Pair gain_;
+  bool is_query_, is_value_, exists_;
+  const T *in_, *gains_;
+  T *out_, *cached_ = nullptr;
+};
 
 template <class T, class L>
 __global__ void __launch_bounds__(32 * L::kMaxWarps, 1) decode_attention(const __grid_constant__ DecodeParams p) {
   extern __shared__ __align__(128) char shared[];
   begin_overlap(p.overlap);
   const RotaryParams& s = p.step;
-  const Task task(p);
-  if (blockIdx.y >= task.splits) return;  // the first split waits for the previous kernel on its behalf
+  const Task task(p, L::kRows == 1 ? 1 : s.sequences.length);
+  if (blockIdx.y >= task.splits) {
+    // The next kernel takes this one's end to mean that the previous has ended too, so some block must always wait.
+    if (blockIdx.x == 0 && blockIdx.y == 0) wait_for_previous_kernel();
+    return;
+  }
   const int warp = warp_index(), lane = lane_index(), first_slice = task.start + warp;
   const uint32_t base = shared_address(shared), ring = base + L::kRings + warp * L::kRingBytes;
   const int pages[] = {task.page(first_slice), task.page(first_slice + p.warps)};
   fetch<T, L>(s, task, first_slice, pages[0], ring);
   fetch<T, L>(s, task, first_slice + p.warps, pages[1], ring + L::kStageBytes);
+  const Prologue<T, L> prologue(s, task, threadIdx.x / L::kLanes, shared);
 
-  // In the prologue kLanes threads take each row: the key, the value, then the queries.
-  const int row = threadIdx.x / L::kLanes, first = threadIdx.x % L::kLanes * 8;
-  const bool is_query = row >= 2, has_row = row < 2 + task.heads;
-  const int head = is_query ? task.first_head + row - 2 : s.heads + row * s.kv_heads + task.kv_head;
-  const T* in =
-      static_cast<const T*>(s.qkv) + (int64_t(task.sequence) * (s.heads + 2 * s.kv_heads) + head) * s.head_size;
-  const T* gains = static_cast<const T*>(is_query ? s.gains[0] : s.gains[1]);
-  Rope<T, true> rope(s, first);
-  rope.load_angles(s, task.sequence);
-  const auto gain = rope.load(gains, gains != nullptr, 1);
-  T* stored = nullptr;
-  if (!is_query && first < s.head_size && task.stop > task.old &&
-      task.first_head * s.kv_heads == task.kv_head * s.heads) {
-    stored = task.key<T>(s, task.pages[task.place / kPageTokens], task.place) +
-             row * kPageTokens * s.kv_heads * s.head_size + first;
-  }
+  // This lane's addresses for ldmatrix. Where there are fewer than 8 queries or 16 new rows, the last one repeats.
+  const int key_row = lane % 8 + lane / 16 * 8;
   const uint32_t queries =
-      base + (2 + min(lane % 8, task.heads - 1)) * L::kRowBytes + lane / 8 % 2 * 32 + lane / 16 * 16;
-  const uint32_t across = lane / 8 % 2 * 16, down = (lane % 8 + lane / 16 * 8) * L::kRowBytes;
+      base + (2 * L::kRows + min(lane % 8, task.queries - 1)) * L::kRowBytes + lane / 8 % 2 * 32 + lane / 16 * 16;
+  const uint32_t old_keys = ring + key_row * L::kRowBytes + lane / 8 % 2 * 16;
+  const uint32_t new_keys = base + min(key_row, task.rows - 1) * L::kRowBytes + lane / 8 % 2 * 16;
+  // The keys that this lane's query sees.
+  const int own_end = task.place + task.row_of(min(lane / 4, task.queries - 1)) + 1;
+  const int own_begin = first_visible_key(p.scores, own_end - 1);
 
   after_previous_kernel(p.overlap, [&](bool live) {
-    const auto x = rope.load(in, live && has_row, 0, [](const T* from) { return load_fresh(from); });
-    float scale = 1;
-    if (s.gains[0] || s.gains[1]) {
-      const float inverse = rope.inverse_rms(x, L::kLanes, is_query ? s.eps[0] : s.eps[1]);
-      if (gains && first < s.head_size) scale = inverse;
+    prologue.run(live);
+    if constexpr (L::kRows > 1) {
+      const int at_once = blockDim.x / L::kLanes;
+#pragma unroll 1
+      for (int done = at_once; done < 2 * task.rows + task.queries; done += at_once) {
+        Prologue<T, L>(s, task, done + threadIdx.x / L::kLanes, shared).run(live);
+      }
     }
-    const Vector<T> result = row == 1 ? x.own : rope(x, gain, scale);
-    if (has_row) result.store(reinterpret_cast<T*>(shared + row * L::kRowBytes) + first);
-    if (live && stored) result.store(stored);
     __syncthreads();
 
-    // A dry run takes only the new token's slice, whose 16 rows are all the same one.
+    // A dry run takes the new rows' slice alone, which needs nothing from global memory.
     Running<T, L> running;
     const int stop = live ? task.stop : task.old + 1;
 #pragma unroll 1
     for (int slice = live ? first_slice : task.old, stage = 0; slice < stop;
          slice += p.warps, stage ^= L::kStageBytes) {
       const bool is_new = slice == task.old;
-      const int next = slice + 2 * p.warps, page = task.page(next), key = task.first_key(slice);
-      const uint32_t keys = across + (is_new ? base : ring + stage + down);
+      const int next = slice + 2 * p.warps, page = task.page(next), key = is_new ? task.place : task.first_key(slice);
+      const uint32_t keys = is_new ? new_keys : old_keys + stage;
       if (!is_new) copy_async_wait<1>();
       __syncwarp();  // every lane's copies have landed
-      running.add(queries, keys, keys + (is_new ? 1 : kSlice) * L::kRowBytes, is_new ? 0 : task.begin - key,
-                  is_new ? 1 : task.place - key, p.scores.scale * kLog2E);
+      running.add(queries, keys, keys + (is_new ? L::kRows : kSlice) * L::kRowBytes, own_begin - key,
+                  (is_new ? own_end : task.place) - key, p.scores.scale * kLog2E);
       __syncwarp();  // every lane is done with the stage
       fetch<T, L>(s, task, next, page, ring + stage);
     }
@@ -296,7 +349,8 @@ __global__ void __launch_bounds__(32 * L::kMaxWarps, 1) decode_attention(const _
 template <class T, class L>
 void launch(const DecodeParams& p, Queue& queue) {
   const RotaryParams& s = p.step;
-  const int64_t blocks = int64_t(s.rows) * s.kv_heads * ceil_div(s.heads / s.kv_heads, kGroup);
+  const int queries = (L::kRows == 1 ? 1 : s.sequences.length) * s.heads / s.kv_heads;
+  const int64_t blocks = int64_t(s.sequences.count) * s.kv_heads * ceil_div(queries, kGroup);
   queue.launch(decode_attention<T, L>, {blocks, 32 * p.warps, L::kRings + p.warps * L::kRingBytes, 1, p.splits}, p);
 }
 

@@ -16,7 +16,9 @@ __global__ void __launch_bounds__(kThreads, kAligned ? 3 : 2)
   const unsigned thread = index - row * row_threads;  // past the last row, too large for any head
   const int first_head = thread / lanes * kEach, first = thread % lanes * Vector<T>::kSize;
   const int rotated_heads = p.heads + p.kv_heads, all = rotated_heads + p.kv_heads;
-  const Place place = p.cache && first_head + kEach > p.heads ? Place(p.paging, p.sequences, row) : Place();
+  const bool stores = p.cache && first_head + kEach > p.heads && row >= decode_count(p.paging);
+  const Place place = stores ? Place(p.paging, p.sequences, row) : Place();
+  const int page = place.index < 0 ? -1 : pages_of(p.paging, place.sequence)[place.index / kPageTokens];
   wait_for_previous_kernel();
 
   Rope<T, kAligned> rope(p, first);
@@ -39,8 +41,8 @@ __global__ void __launch_bounds__(kThreads, kAligned ? 3 : 2)
 
     T* to = static_cast<T*>(p.out) + (row * (p.cache ? p.heads : all) + head) * p.head_size;
     if (p.cache && !is_query) {
-      if (place.page < 0) continue;
-      const int64_t stored = int64_t(place.page) * p.paging.page_rows + is_value * kPageTokens + place.within;
+      if (page < 0) continue;
+      const int64_t stored = int64_t(page) * p.paging.page_rows + is_value * kPageTokens + place.index % kPageTokens;
       to = static_cast<T*>(p.cache) + (stored * p.kv_heads + head - (is_value ? rotated_heads : p.heads)) * p.head_size;
     }
     if (head >= all || first >= p.head_size) continue;

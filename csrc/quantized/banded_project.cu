@@ -18,17 +18,18 @@ constexpr int kMaxBands = 4;
 
 // The layout of shared memory, which has one band's sums, with what else the host works out for the kernel. A stage has
 // a piece of each band, which is laid out as a narrower band would be.
-struct Layout : ProjectLayout {
+struct Layout {
+  int x, x_pitch, ring;
   int tiles, chunk_tiles;  // across the weight, and across a stage
-  int pass_units;          // a unit is 16 columns of out: one band, or a gate's and then the up projection's
+  int weight_pitch, stage_bytes;
+  int pass_units;  // a unit is 16 columns of out: one band, or a gate's and then the up projection's
   Division division;
 
-  explicit Layout(const ProjectParams& p)
-      : ProjectLayout(p.layout),
-        tiles(p.k / kTileColumns),
-        chunk_tiles(p.chunk / kTileColumns),
-        pass_units(p.tile_columns / kBandRows),
-        division(ceil_div(p.n, kBandRows), p.blocks) {}
+  explicit Layout(const ProjectParams& p) : division(ceil_div(p.n, kBandRows), p.blocks) {
+    x = p.layout.x, x_pitch = p.layout.x_pitch, ring = p.layout.ring;
+    weight_pitch = p.layout.weight_pitch, stage_bytes = p.layout.stage_bytes;
+    tiles = p.k / kTileColumns, chunk_tiles = p.chunk / kTileColumns, pass_units = p.tile_columns / kBandRows;
+  }
 };
 
 // Run by one thread if kBulk, and otherwise by a warp.

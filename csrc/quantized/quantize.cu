@@ -1,4 +1,4 @@
-// Chooses the scales, offsets and codes of a quantised matrix, as warpnet/backends/numpy/fitting.py does.
+// Chooses the scales, offsets and codes of a quantised matrix, as warpnet/formats/int4.py and int8.py do.
 //
 // Four lanes share one row's group, each with two runs of every tile. The last row and column are repeated to fill
 // whole tiles. Arithmetic bounds the 4-bit search, at about 300 operations for each weight.

@@ -29,7 +29,7 @@ def load_safetensors(path: str | os.PathLike[str], device: str = "cpu") -> dict[
             converted = dtypes.convert(array, dtypes.nearest(array))
         except InputError as error:
             raise UnsupportedError(f"{source}: tensor {name!r} cannot be loaded: {error}") from None
-        shares_file = backend.name == "cpu" and not converted.flags.writeable
+        shares_file = backend.traits.shares_host_memory and not converted.flags.writeable
         tensors[name] = backend.upload(converted.copy() if shares_file else converted)
     return tensors
 

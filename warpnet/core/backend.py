@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
@@ -12,6 +13,32 @@ if TYPE_CHECKING:
     from warpnet.core.tensor import Shape, Tensor
 
 DLPACK_CPU, DLPACK_CUDA, DLPACK_PINNED = 1, 2, 3  # DLDeviceType
+
+
+@dataclass(frozen=True)
+class Traits:
+    """How callers should use a device. Code outside `warpnet.backends` asks these, never for the device's name."""
+
+    pads_to_buckets: bool
+    """Whether each new shape has to be compiled, so that callers should pad to a few."""
+    runs_ahead: bool
+    """Whether work goes on after the call that started it, so that callers should start more before they wait."""
+    shares_host_memory: bool
+    """Whether `upload` keeps the array that it is given."""
+    prefers_16_bits: bool
+    batch_tokens: int
+    """The most tokens in an encoder's batch of several inputs."""
+    step_tokens: int
+    """The most tokens in a decoder's step."""
+    shared_step_tokens: int
+    """The most tokens of prompts in a step that other callers wait for."""
+    step_sequences: int
+    ridge_rows: int
+    """About this many rows take twice as long to pass a 16-bit network as one does."""
+    cache_growth_bytes: int
+    """The least that a cache grows by."""
+    headroom_bytes: int
+    """The free memory that a cache leaves to everything else, unless that is over a sixteenth of it."""
 
 
 class Pending(Protocol):
@@ -33,6 +60,44 @@ class Runner(Protocol):
         """
 
 
+class PendingStep(Protocol):
+    """A step that has been started."""
+
+    late_input: Array | None
+    """The program's second input, if it has one. Fill it in place while the first ops run, then call `resume`."""
+
+    def resume(self) -> None:
+        """Start the ops that wait for the late input."""
+
+    def results(self) -> list[Array]:
+        """Wait for the outputs. They stay valid until the second step after this one is started."""
+
+
+class CompiledStep(Protocol):
+    """A program that is ready to run."""
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The memory that its temporaries take."""
+
+    def start(self, array: Array) -> PendingStep:
+        """Run it on its first input, once the steps started before it have ended. Two may be in flight."""
+
+
+class StepRunner(Protocol):
+    """Runs programs that share one scratch memory and may change state, in order. One thread starts them all."""
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The memory that it holds for temporaries at present."""
+
+    def compile(self, program: Program) -> CompiledStep:
+        """Any thread may call this, even while steps run."""
+
+    def release(self) -> None:
+        """Give the scratch memory back until the next step."""
+
+
 class Reservation(Protocol):
     """A tensor of arbitrary bits that has all its addresses, but memory only where it has been committed."""
 
@@ -44,13 +109,15 @@ class Reservation(Protocol):
         After an `OutOfMemoryError` the reservation is still usable.
         """
 
+    def release(self) -> None:
+        """Wait for the device, and give all the memory back. The addresses stay."""
+
 
 class Backend(Protocol):
     """One device: its memory, and its implementation of the ops."""
 
     name: str
-    replays_graphs: bool
-    """Whether a `Runner` pays for each new shape, so that callers should pad to a few."""
+    traits: Traits
 
     def upload(self, array: Array, *, lasting: bool = False) -> Tensor:
         """A tensor of contiguous `array`, which the CPU shares rather than copies.
@@ -67,15 +134,20 @@ class Backend(Protocol):
     def replayer(self, program: Program) -> Callable[[Sequence[Tensor]], list[Tensor]]:
         """A function from `program`'s inputs to fresh copies of its outputs."""
 
-    def runner(self, function: Callable[..., Tensor], *, ordered: bool = False) -> Runner:
-        """A `Runner` of `function`.
+    def runner(self, function: Callable[..., Tensor]) -> Runner:
+        """A `Runner` of `function`."""
 
-        If `ordered`, submissions run one after another, so each sees what the last wrote to a cache. Two may still be
-        in flight: submit one step, then take the result of the one before.
-        """
+    def step_runner(self) -> StepRunner:
+        """A new `StepRunner`."""
 
     def reserve(self, shape: Shape, dtype: str) -> Reservation:
-        """Addresses for a tensor no larger than the device's memory, of which it takes none yet."""
+        """Addresses for a tensor of up to `reservable_bytes`, which takes no memory yet."""
+
+    def reservable_bytes(self) -> int:
+        """The most that a reservation should span."""
+
+    def committable_bytes(self) -> int:
+        """The memory that reservations, which have their addresses already, could still be given."""
 
     def free_bytes(self) -> int:
         """The memory that could still be allocated."""

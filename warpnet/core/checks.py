@@ -8,7 +8,7 @@ import numpy as np
 from warpnet.core import dtypes
 from warpnet.core.dtypes import Array
 from warpnet.core.operands import ACTIVATIONS, Matrix, Norm, Quantized
-from warpnet.core.paging import COLUMNS, Histories
+from warpnet.core.paging import BlockTable
 from warpnet.core.tensor import Shape, Tensor
 from warpnet.errors import InputError, InputTypeError
 
@@ -72,14 +72,15 @@ def broadcast(op: str, a: Shape, b: Shape) -> Shape:
         raise InputError(f"{op}: shapes {a} and {b} do not broadcast together") from None
 
 
-def histories(op: str, value: Histories, tokens: int) -> None:
-    """`value` must suit a step of this many rows."""
-    count = value.sequences.count
-    tensor(op, "the table of sequences", value.sequences.table, ("int32",))
-    optional(op, "the histories' rows", value.rows, "int32", (count, COLUMNS))
-    tensor(op, "the histories' pages", value.pages, ("int32",))
-    if value.decoding and tokens != count:
-        raise InputError(f"{op}: a decoding step of {count} sequences needs as many rows, got {tokens}")
+def block_table(op: str, table: BlockTable, rows: int) -> None:
+    """`table` must suit a step of this many rows."""
+    count = table.sequences.count
+    optional(op, "the sequences' lengths", table.lengths, "int32", (count,))
+    optional(op, "the sequences' first pages", table.first_pages, "int32", (count,))
+    optional(op, "the count of decodes", table.decodes, "int32", (1,))
+    tensor(op, "the sequences' pages", table.pages, ("int32",))
+    if table.sequences.table is None and rows % count:
+        raise InputError(f"{op}: a step of {count} decodes needs equally many rows for each, got {rows}")
 
 
 def ids_in_range(op: str, ids: Array, count: int) -> None:

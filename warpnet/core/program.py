@@ -1,10 +1,11 @@
 """A forward pass as a value: the flat list of ops that a function ran on tensors without values."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from warpnet.core.backend import Backend
+from warpnet.core.operands import Operand
 from warpnet.core.ops import Op
 from warpnet.core.tensor import Shape, Symbol, Tensor, stand_in
 from warpnet.errors import InputError
@@ -33,3 +34,23 @@ def record(function: Callable[..., Sequence[Tensor]], backend: Backend, inputs: 
         return Program(stand_ins, tuple(tape[1:]), outputs)
     finally:
         tape.clear()
+
+
+def evaluate(program: Program, inputs: Sequence[Tensor], run: Callable[[Op], Sequence[Tensor]]) -> list[Tensor]:
+    """The program's outputs, from calling `run` with each op in turn, on real tensors."""
+    values = {stand_in._memory: tensor for stand_in, tensor in zip(program.inputs, inputs, strict=True)}
+    last_use = {tensor._memory: index for index, (op, _) in enumerate(program.nodes) for tensor in op.reads()}
+    last_use.update({tensor._memory: len(program.nodes) for tensor in program.outputs})
+
+    def real(value: Any) -> Any:
+        if isinstance(value, Tensor) and isinstance(value._memory, Symbol):
+            base = values[value._memory]
+            return Tensor(value.shape, value.dtype, base._backend, base._memory, base._offset + value._offset)
+        if isinstance(value, Op | Operand):
+            return replace(value, **{name: real(field) for name, field in vars(value).items()})  # type: ignore[type-var]
+        return tuple(map(real, value)) if type(value) is tuple else value
+
+    for index, (op, results) in enumerate(program.nodes):
+        values.update(zip((result._memory for result in results), run(real(op)), strict=True))
+        values = {symbol: tensor for symbol, tensor in values.items() if last_use.get(symbol, -1) > index}
+    return [real(output) for output in program.outputs]

@@ -98,6 +98,11 @@ class Tensor:
         offset = self._offset + start * math.prod(self.shape[1:])
         return Tensor((stop - start, *self.shape[1:]), self.dtype, self._backend, self._memory, offset)
 
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise InputError(f"a tensor of shape {self.shape} is neither true nor false; only one of one element is")
+        return bool(self.numpy().item())
+
     def __matmul__(self, other: Tensor) -> Tensor:
         from warpnet.core.ops import Matmul
 

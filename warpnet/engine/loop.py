@@ -8,23 +8,27 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from warpnet.core.backend import Backend, Pending
-from warpnet.core.paging import Cache, StepCapacity
-from warpnet.core.step import pack_step, unpack_step
+from warpnet.core.backend import Backend, PendingStep
+from warpnet.core.dtypes import Array
+from warpnet.core.kernels import KERNEL_CHOICE
+from warpnet.core.sampling import DRAW
 from warpnet.core.tap import OPEN, TAP
-from warpnet.core.tensor import Tensor
-from warpnet.engine.memory import CacheMemory
-from warpnet.engine.pager import Pager
+from warpnet.engine.budget import Budget
+from warpnet.engine.cache import Cache, CacheLayout
+from warpnet.engine.graphs import StepGraphs
+from warpnet.engine.program import StepProgram, StepResults
 from warpnet.engine.request import Request
-from warpnet.engine.scheduler import Rules, Scheduler, Step
+from warpnet.engine.results import Collector
+from warpnet.engine.running import Step
+from warpnet.engine.scheduler import Rules, Scheduler
+from warpnet.engine.speculation import Speculation, depth_chooser
+from warpnet.engine.step import pack, shape_of
 from warpnet.errors import DeviceError, NumericError
 from warpnet.models import DecoderNetwork
 
-GPU_STEP_TOKENS, GPU_SLOTS = 4096, 256
-CPU_STEP_TOKENS, CPU_SLOTS = 512, 64
 _CLOSING_SECONDS = 10
 
 
@@ -41,11 +45,14 @@ class Counters(NamedTuple):
     """Those of `prompt_tokens` that were found in the cache."""
     generated_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
-def _step(network: DecoderNetwork, cache: Cache, capacity: StepCapacity, packed: Tensor) -> Tensor:
-    ids, positions, histories = unpack_step(capacity, packed)
-    return network.step(ids, positions, cache, histories)
+class _Started(NamedTuple):
+    step: Step
+    pending: PendingStep
+    fields: list[str]
 
 
 def _not_finite(dtype: str) -> NumericError:
@@ -58,33 +65,62 @@ def _not_finite(dtype: str) -> NumericError:
 
 
 class Engine:
-    """Continues sequences with one network until it is closed. Any thread may call it."""
+    """Continues sequences with one network until it is closed. Any thread may call it.
 
-    def __init__(self, network: DecoderNetwork, backend: Backend, dtype: str) -> None:
-        self._on_gpu = backend.replays_graphs
-        step_tokens, slots = (GPU_STEP_TOKENS, GPU_SLOTS) if self._on_gpu else (CPU_STEP_TOKENS, CPU_SLOTS)
-        self._memory = memory = CacheMemory(network, backend, dtype, slots)
-        rules = Rules(step_tokens, slots, network.position_offset, memory.no_room, partial(_not_finite, dtype))
-        self._scheduler = Scheduler(Pager(memory.grow, memory.most_kept), rules)
-        self._runner = backend.runner(partial(_step, network, memory.cache), ordered=True)
-        self._unbound_step = partial(_step, network)
-        self._inbox: SimpleQueue[tuple[Callable[[Request], None], Sequence[Request]] | None] = SimpleQueue()
-        self._cancel = partial(self._scheduler.end, reason="cancelled")
-        self._in_flight: tuple[Step, Pending] | None = None
+    `most_bytes` bounds its cache and scratch together.
+    """
+
+    def __init__(
+        self,
+        network: DecoderNetwork,
+        backend: Backend,
+        speculation: Speculation | None = None,
+        most_bytes: int | None = None,
+    ) -> None:
+        traits, draft, kernels = backend.traits, speculation.draft if speculation else None, KERNEL_CHOICE.get()
+        self._traits, self._runner = traits, backend.step_runner()
+        self._budget = budget = Budget(backend, self._runner, most_bytes)
+        layout = CacheLayout([*network.states, *(draft.states if draft else ())])
+        self._cache = Cache(layout, backend, network.max_tokens, budget.sequences, budget.room)
+        self._program = StepProgram(network, draft, layout, self._cache.tensors)
+        self._graphs = graphs = StepGraphs(self._program, self._runner, pads=traits.pads_to_buckets)
+        budget.fit(lambda shape: graphs.get(shape, kernels).compiled.scratch_bytes)
+        depths = speculation and depth_chooser(network, speculation, traits.ridge_rows, budget.sequences)
+        self._depths = depths.depths if depths else ()
+        if traits.pads_to_buckets:
+            for shape in budget.standby_shapes(self._depths):
+                graphs.get(shape, kernels)
+
+        rules = Rules(budget.step_tokens, traits.shared_step_tokens, budget.sequences, network.position_offset, depths)
+        self._scheduler = Scheduler(self._cache, rules)
+        self._collector = Collector(self._scheduler, partial(_not_finite, network.states[0].dtype))
+        self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._in_flight: _Started | None = None
+        self._idle_seconds: float | None = None
         self._steps, self._process, self._closed = 0, os.getpid(), False
         self._thread = threading.Thread(target=self._serve, name="warpnet-engine", daemon=True)
         self._thread.start()
 
     def submit(self, requests: Sequence[Request]) -> None:
-        """Queue requests, which can then share their first step."""
+        """Queue one caller's requests, which can then share their first step."""
         self.require_same_process()
         if self._closed:  # no one would answer
             raise DeviceError("Python is exiting, and the model has stopped; generate before atexit's functions run")
-        self._inbox.put((self._scheduler.add, requests))
+        self._inbox.put(partial(self._scheduler.add, requests))
 
     def cancel(self, requests: Sequence[Request]) -> None:
         """End those of the requests that have not ended. It does not wait, and a finaliser may call it."""
-        self._inbox.put((self._cancel, requests))
+        self._inbox.put(partial(self._end, requests, "cancelled"))
+
+    def warm_up(self) -> None:
+        """Compile the usual shapes now, so that not even a lone request waits for one."""
+        if self._traits.pads_to_buckets:
+            for shape in self._budget.usual_shapes(self._depths):
+                self._graphs.get(shape, KERNEL_CHOICE.get())
+
+    def release_when_idle(self, seconds: float | None) -> None:
+        """Give the cache and the scratch back whenever no request has come for this long; None keeps them."""
+        self._inbox.put(partial(setattr, self, "_idle_seconds", seconds))
 
     def close(self) -> None:
         """Cancel every request and end the thread."""
@@ -103,80 +139,111 @@ class Engine:
 
     def counters(self) -> Counters:
         """The counters, read without stopping the thread, so that they may be a step apart."""
-        scheduler = self._scheduler
+        scheduler, collector = self._scheduler, self._collector
         return Counters(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            held_pages=scheduler.pager.held,
-            cache_bytes=self._memory.nbytes,
+            held_pages=self._cache.held_pages,
+            cache_bytes=self._cache.nbytes,
             steps=self._steps,
             prompt_tokens=scheduler.prompt_tokens,
             reused_tokens=scheduler.reused_tokens,
-            generated_tokens=scheduler.generated_tokens,
+            generated_tokens=collector.generated_tokens,
             preemptions=scheduler.preemptions,
+            drafted_tokens=collector.drafted_tokens,
+            accepted_tokens=collector.accepted_tokens,
         )
 
     def _serve(self) -> None:
-        scheduler, inbox = self._scheduler, self._inbox
+        scheduler = self._scheduler
         while True:
-            busy = self._in_flight or scheduler.running or scheduler.waiting
-            if busy and inbox.empty():
-                try:
+            try:
+                if (self._in_flight or scheduler.callers) and self._inbox.empty():
                     self._advance()
-                except Exception as error:  # of no one step, as when the driver fails to say how much memory is free
-                    self._end_all("error", error)
-            elif not self._read_inbox():
-                break
+                elif act := self._next_message():
+                    act()
+                else:
+                    break
+            except Exception as error:  # of no one step, as when the driver fails to say how much memory is free
+                self._end([*scheduler.running, *scheduler.waiting], "error", error)
             if scheduler.ended:
                 self._announce()
-        self._end_all("cancelled")
+        self._end([*scheduler.running, *scheduler.waiting], "cancelled")
         self._announce()
+        self._graphs.close()
         self._advance()  # the cache must outlive the step in flight
 
-    def _read_inbox(self) -> bool:
-        """Wait for one message and act on it. Returns whether to go on."""
-        if (message := self._inbox.get()) is None:
-            return False
-        act, requests = message
-        for request in requests:
-            act(request)
-        return True
+    def _next_message(self) -> Callable[[], object] | None:
+        holds_memory = self._cache.nbytes or self._runner.scratch_bytes
+        try:
+            return self._inbox.get(timeout=self._idle_seconds if holds_memory else None)
+        except Empty:
+            return self._release
+
+    def _release(self) -> None:
+        self._cache.clear()
+        self._runner.release()
 
     def _advance(self) -> None:
-        """Start a step, and collect the one before it; a GPU is thus never left waiting for the host."""
-        due, step = self._in_flight, self._scheduler.plan()
-        started = None if step is None else self._start(step)
-        if self._on_gpu:
-            self._in_flight = started
-        else:
-            due = started
-        if due is not None:
-            try:
-                sampled = due[1].result().tolist()
-            except Exception as error:
-                self._scheduler.fail(due[0], error)
-            else:
-                self._scheduler.complete(due[0], sampled)
+        """Start a step, and collect the one before it; a GPU is thus never left waiting for the host.
 
-    def _start(self, step: Step) -> tuple[Step, Pending] | None:
+        Masks need the tokens of the one before, but only the sampler needs the masks.
+        """
+        due, step = self._in_flight, self._scheduler.plan()
+        started = self._in_flight = None if step is None else self._start(step)
+        if due:
+            self._collect(due)
+        if started and started.pending.late_input is not None:
+            self._fill_masks(started.step, started.pending.late_input)
+            started.pending.resume()
+        if started and not self._traits.runs_ahead:
+            self._in_flight = None
+            self._collect(started)
+
+    def _start(self, step: Step) -> _Started | None:
         try:
             if OPEN:
                 self._note(step)
-            capacity, packed = pack_step(step.entries, padded=self._on_gpu)
-            pending = step.stays[0].request.context.run(self._runner.submit, capacity, packed, rows=len(step.entries))
+            # A caller that is alone gets the same graphs each time, so its results repeat to the bit.
+            alone = len(self._scheduler.callers) == 1
+            graph = self._graphs.get(shape_of(step.entries, step.drafts), step.kernels, exact=alone)
+            pending = graph.compiled.start(pack(step.entries, graph.shape))
         except Exception as error:
-            self._scheduler.fail(step, error)
+            self._scheduler.withdraw(step, error)
             return None
         self._steps += 1
-        return step, pending
+        return _Started(step, pending, graph.fields)
+
+    def _collect(self, started: _Started) -> None:
+        try:
+            results = StepResults(**dict(zip(started.fields, started.pending.results(), strict=True)))
+        except Exception as error:
+            self._collector.fail(started.step, error)
+        else:
+            self._collector.complete(started.step, results)
+
+    def _fill_masks(self, step: Step, masks: Array) -> None:
+        for sequence, entry, row in zip(step.sequences, step.entries, masks, strict=False):
+            constraint = sequence.request.constraint
+            if constraint is None or DRAW not in entry.targets[-1:]:
+                continue
+            try:
+                if sequence.live:
+                    constraint.fill_mask(row)
+            except Exception as error:
+                self._scheduler.end(sequence.request, "error", error)
+            if not sequence.live:  # its token is still drawn, and then discarded
+                row.fill(-1)
 
     def _note(self, step: Step) -> None:
         """Tell each profile that has a request in the step."""
-        for tap in filter(None, {stay.request.context.get(TAP) for stay in step.stays}):
-            step.stays[0].request.context.run(tap.note_step, self._unbound_step, self._memory.cache, step.entries)
+        contexts = {sequence.request.context.get(TAP): sequence.request.context for sequence in step.sequences}
+        for tap, context in contexts.items():
+            if tap:
+                context.copy().run(tap.note_step, self._program, step.entries, step.drafts)
 
-    def _end_all(self, reason: str, error: Exception | None = None) -> None:
-        for request in [*self._scheduler.running, *self._scheduler.waiting]:
+    def _end(self, requests: Sequence[Request], reason: str, error: Exception | None = None) -> None:
+        for request in requests:
             self._scheduler.end(request, reason, error)
 
     def _announce(self) -> None:

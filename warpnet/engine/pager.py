@@ -7,12 +7,16 @@ from collections.abc import Callable, Iterable, Sequence
 class Pager:
     """A page is free, held by one or more sequences, or kept: held by none, but still known by its key.
 
-    `grow(count)` gives memory to at least the first `count` pages if it can, and returns how many have memory.
-    It is called only once no page is free, and no more than `most_kept` would stay kept.
+    `grow(least, wanted)` gives memory to the first `wanted` pages or so, and returns how many have memory. It gives
+    none if it cannot reach `least`. It is called only once no page is free, and at most `most_kept` would stay kept.
     """
 
-    def __init__(self, grow: Callable[[int], int], most_kept: int) -> None:
+    def __init__(self, grow: Callable[[int, int], int], most_kept: int) -> None:
         self._grow, self._most_kept = grow, most_kept
+        self.clear()
+
+    def clear(self) -> None:
+        """Start again with no pages."""
         self._holders: list[int] = []
         self._free: list[int] = []
         self._kept: OrderedDict[int, None] = OrderedDict()  # the longest unused comes first
@@ -43,12 +47,16 @@ class Pager:
             found.append(page)
         return found
 
+    def knows(self, key: bytes) -> bool:
+        """Whether some page has this key."""
+        return key in self._pages
+
     def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
         """Hold the `shared` pages and `count` blank ones, and return them all; or hold none if there are too few."""
         spare = len(self._kept) - sum(page in self._kept for page in shared)
         if (lacking := count - len(self._free) - max(spare - self._most_kept, 0)) > 0:
             before = len(self._holders)
-            after = self._grow(before + lacking)
+            after = self._grow(before + count - len(self._free) - spare, before + lacking)
             self._holders += [0] * (after - before)
             self._free[:0] = range(after - 1, before - 1, -1)
         if count > len(self._free) + spare:
@@ -63,7 +71,7 @@ class Pager:
         return pages
 
     def publish(self, page: int, key: bytes) -> None:
-        """Make a held page, which is full and will not be written again, known by `key` unless another page is."""
+        """Make a held page, which the steps planned so far will leave full, known by `key` unless another page is."""
         if self._pages.setdefault(key, page) == page:
             self._keys[page] = key
 
@@ -76,12 +84,14 @@ class Pager:
                 del self._kept[page]
                 self._free.append(page)
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], *, keep: bool = True) -> None:
         """Let go of a sequence's pages. Its last are the first to be reused, since they are no use without the rest."""
         for page in reversed(pages):
             self._holders[page] -= 1
             if self._holders[page]:
                 continue
+            if not keep:
+                self.forget([page])
             if page in self._keys:
                 self._kept[page] = None
             else:

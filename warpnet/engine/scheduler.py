@@ -1,217 +1,309 @@
 """Decides what each step computes. It touches no device, and belongs to one thread.
 
-Steps run in the order planned, and one may be planned before the last has completed. A page or slot can therefore be
-given out again at once: whatever a step in flight still writes there, its new holder writes afterwards.
+Steps run in the order planned, and one may be planned before the last has completed. A page can therefore be given out
+again at once: whatever a step in flight still writes there, its new holder writes afterwards. For the same reason a
+prompt's pages can be shared as soon as the step that fills them is planned.
 """
 
-from array import array
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from hashlib import sha256
-from time import perf_counter
+from collections.abc import Callable, Iterator, Sequence
+from heapq import nsmallest
+from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
-from warpnet.core.paging import PAGE_TOKENS, pages_for
-from warpnet.core.step import Entry
-from warpnet.engine.pager import Pager
+from warpnet.core.kernels import KernelChoice
+from warpnet.core.paging import PAGE_TOKENS
+from warpnet.core.sampling import DRAW
+from warpnet.engine.cache import Cache
+from warpnet.engine.pages import SequencePages
 from warpnet.engine.request import Request
+from warpnet.engine.running import Caller, Running, Step
+from warpnet.engine.speculation import DepthChooser
+from warpnet.engine.step import Entry
+
+_FEW = 4  # a caller with fewer running sequences may take the place of one from a caller that has many
 
 
 class Rules(NamedTuple):
     """What a scheduler must know of its model and device."""
 
     step_tokens: int
-    """The most tokens in a step, which is more than `slots`."""
-    slots: int
-    """The most sequences that run at once."""
+    """The most tokens in a step, which is more than `sequences`."""
+    shared_step_tokens: int
+    """The most tokens of prompts in a step while there are several callers."""
+    sequences: int
+    """The most that run at once, and the most rows of a step that get logits."""
     position_offset: Callable[[int], int]
-    no_room: Callable[[int], Exception]
-    """The error for a sequence of this length that does not fit even alone."""
-    not_finite: Callable[[], Exception]
-
-
-@dataclass(eq=False, slots=True)
-class _Stay:
-    """One spell of a request in the cache. What a step gives after it has ended is discarded."""
-
-    request: Request
-    slot: int
-    pages: "array[int]"
-    offset: int
-    keys: list[bytes]
-    """Of the leading pages that are computed and full."""
-    planned: int
-    """The places that steps so far fill."""
-    length: int
-    """The request's tokens, with those that steps in flight will sample."""
-    live: bool = True
-
-
-class Step(NamedTuple):
-    """A plan. Pack its entries before planning the next."""
-
-    entries: list[Entry]
-    stays: list[_Stay]
-
-
-def _page_keys(tokens: list[int], offset: int, known: Sequence[bytes], stop: int) -> Iterator[bytes]:
-    """The keys of the pages after the `known` ones, up to page `stop`. Each stands for all the tokens up to its end."""
-    key = known[-1] if known else offset.to_bytes(32, "little")
-    for start in range(len(known) * PAGE_TOKENS, stop * PAGE_TOKENS, PAGE_TOKENS):
-        key = sha256(key + array("i", tokens[start : start + PAGE_TOKENS]).tobytes()).digest()
-        yield key
+    depths: DepthChooser | None = None
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the sequence that was admitted last goes back to the queue."""
+    """Decodes go first, and prompts fill the rest of a step. When pages run out, the newest sequence waits again."""
 
-    def __init__(self, pager: Pager, rules: Rules) -> None:
-        self.pager, self._rules = pager, rules
-        self.waiting: OrderedDict[Request, None] = OrderedDict()
-        self.running: dict[Request, _Stay] = {}
+    def __init__(self, cache: Cache, rules: Rules) -> None:
+        self.cache, self.rules = cache, rules
+        self.running: dict[Request, Running] = {}
+        self.waiting: dict[Request, Caller] = {}
+        self.callers: dict[Caller, None] = {}
+        """Those that have a request, the oldest first."""
         self.ended: list[Request] = []
         """For the owner to announce and clear."""
-        self._free_slots = list(reversed(range(rules.slots)))
-        self._blocked: tuple[Request, int] | None = None  # who did not fit, and how many pages were held then
-        self.prompt_tokens = self.reused_tokens = self.generated_tokens = self.preemptions = 0
+        self._queued: dict[Caller, None] = {}  # those with one that waits
+        self._blocked: dict[Request, int] = {}  # those that did not fit, and how many pages were held then
+        self._kernels: list[KernelChoice] = []  # the callers' choices, which take turns
+        self.prompt_tokens = self.reused_tokens = self.preemptions = 0
 
-    def add(self, request: Request) -> None:
-        """Queue a request."""
-        self.waiting[request] = None
+    def add(self, requests: Sequence[Request]) -> None:
+        """Queue the requests of one caller."""
+        if requests:
+            caller = Caller(requests[0].kernels)
+            caller.waiting.update(dict.fromkeys(requests))
+            self.waiting.update(dict.fromkeys(requests, caller))
+            self.callers[caller] = self._queued[caller] = None
+            if caller.kernels not in self._kernels:
+                self._kernels.append(caller.kernels)
 
     def end(self, request: Request, reason: str, error: BaseException | None = None) -> None:
         """End a request and free its pages, unless it has ended already."""
         if request in self.running:
-            self._evict(self.running[request])
+            caller = self._evict(self.running[request])
         elif request in self.waiting:
-            del self.waiting[request]
+            caller = self._dequeue(request)
         else:
             return
-        request.reason, request.error, self._blocked = reason, error, None
+        if not (caller.running or caller.waiting):
+            del self.callers[caller]
+        request.reason, request.error = reason, error
+        self._blocked.clear()
         self.ended.append(request)
 
+    def requeue(self, sequence: Running) -> None:
+        """Free a sequence's pages, and put it at the front of its caller's queue."""
+        caller = self.waiting[sequence.request] = self._evict(sequence)
+        caller.waiting[sequence.request] = self._queued[caller] = None
+        caller.waiting.move_to_end(sequence.request, last=False)
+
     def plan(self) -> Step | None:
-        """The next step: a token for each sequence that is decoding, then as much of the prompts as fits."""
-        step, reading = Step([], []), []
-        entries, stays = step
-        position_offset = self._rules.position_offset
-        for stay in list(self.running.values()):
-            length, request = stay.length, stay.request
-            if not stay.live or length == request.limit:
-                continue
-            tokens = request.tokens
-            if stay.planned < length - 1:
-                reading.append(stay)
-            elif position_offset(length) != stay.offset:
-                if len(tokens) == length:  # else its last token is still to come, and must not be lost
-                    self._requeue(stay)
-            elif length <= len(stay.pages) * PAGE_TOKENS or self._extend(stay):
-                ids = [tokens[-1] if len(tokens) == length else -1]
-                entries.append(Entry(ids, length, stay.pages, stay.slot, request.sampling, stay.offset))
-                stays.append(stay)
-                stay.planned, stay.length = length, length + 1
-        if reading or self.waiting:
-            self._plan_prompts(step, reading)
-        return step if entries else None
+        """The next step, if there is anything to do before the one in flight has completed."""
+        if not self.callers:
+            return None
+        if self._queued and len(self.callers) > 1:
+            self._make_way()
+        step, sequences = Step(self._next_kernels()), list(self.running.values())
+        if len(self._kernels) > 1:
+            sequences = [sequence for sequence in sequences if sequence.caller.kernels == step.kernels]
+        step.drafts = self._depth(sequences)
+        reading = self._plan_decodes(step, sequences)
+        if (reading or self._queued) and not step.drafts:
+            self._plan_chunks(step, [sequence for sequence in reading if sequence.live])
+        return step if step.entries else None
 
-    def complete(self, step: Step, sampled: Iterable[int]) -> None:
-        """Take the tokens that the oldest step in flight has sampled."""
-        for stay, entry, token in zip(step.stays, step.entries, sampled, strict=True):
-            if not stay.live:
-                continue
-            request = stay.request
-            if token < 0:
-                self.pager.forget(stay.pages)
-                self.end(request, "error", self._rules.not_finite())
-                continue
-            if entry.length >= (len(stay.keys) + 1) * PAGE_TOKENS:
-                self._publish(stay, entry.length // PAGE_TOKENS)
-            if entry.slot < 0:
-                continue
-            request.tokens.append(token)
-            self.generated_tokens += 1
-            if not request.first_token_at:
-                request.first_token_at = perf_counter()
-            try:
-                if token in request.end_ids or (request.on_token is not None and request.on_token(token)):
-                    self.end(request, "stop")
-                elif len(request.tokens) == request.limit:
-                    self.end(request, "length")
-            except Exception as error:
-                self.end(request, "error", error)
+    def withdraw(self, step: Step, error: BaseException) -> None:
+        """Undo a step that could not be started, and end the request that is likeliest to blame.
 
-    def fail(self, step: Step, error: BaseException) -> None:
-        """End the requests of a step that did not run. It has published no page, so the rest are unharmed."""
-        for stay in step.stays:
-            if stay.live:
-                self.end(stay.request, "error", error)
+        That is the one with the longest chunk, or else the newest. The others will be planned again.
+        """
+        pairs = list(zip(step.sequences, step.entries, strict=True))
+        for sequence, entry in pairs:
+            if entry.ids:
+                sequence.pages.forget(entry.length - len(entry.ids))
+            else:
+                sequence.length, sequence.drafts = entry.length, sequence.drafts - step.drafts
+        culprit, _ = max(reversed(pairs), key=lambda pair: len(pair[1].ids))
+        self.end(culprit.request, "error", error)
+        for sequence, entry in reversed(pairs):
+            if entry.ids and sequence.live:
+                self.requeue(sequence)
 
-    def _plan_prompts(self, step: Step, reading: list[_Stay]) -> None:
-        room, begun = self._rules.step_tokens - len(step.entries), (stay for stay in reading if stay.live)
-        while room and (stay := next(begun, None) or self._admit()):
-            request, start = stay.request, stay.planned
-            stop = stay.planned = min(stay.length, start + room)
-            slot = stay.slot if stop == stay.length else -1
-            step.entries.append(
-                Entry(request.tokens[start:stop], stop, stay.pages, slot, request.sampling, stay.offset)
-            )
-            step.stays.append(stay)
-            stay.length += slot >= 0
-            room -= stop - start
+    def _next_kernels(self) -> KernelChoice:
+        """A step uses one choice of kernels, so it takes only the callers that made that choice."""
+        if len(self._kernels) > 1:
+            in_use = {caller.kernels for caller in self.callers}
+            self._kernels = [kernels for kernels in (*self._kernels[1:], self._kernels[0]) if kernels in in_use]
+        return self._kernels[0]
 
-    def _admit(self) -> _Stay | None:
-        """Start the first request in the queue, with pages for all of its tokens so far."""
-        while self.waiting and self._free_slots:
-            request = next(iter(self.waiting))
-            if self._blocked and self._blocked[0] is request and self.pager.held >= self._blocked[1]:
-                return None  # looking its prompt up again at every step would slow the others
-            length = len(request.tokens)
-            offset = self._rules.position_offset(length)
-            keys = list(_page_keys(request.tokens, offset, (), (length - 1) // PAGE_TOKENS))
-            shared = self.pager.find(keys)
-            pages = self.pager.take(pages_for(length) - len(shared), shared)
-            if pages is not None:
-                reused, slot = len(shared) * PAGE_TOKENS, self._free_slots.pop()
-                if request.reused is None:
-                    request.reused = reused
-                    self.prompt_tokens += length
-                    self.reused_tokens += reused
-                stay = _Stay(request, slot, array("i", pages), offset, keys[: len(shared)], reused, length)
-                self.running[request], self._blocked = stay, None
-                del self.waiting[request]
-                return stay
+    def _depth(self, sequences: list[Running]) -> int:
+        """Only a step of nothing but decodes has drafts, and only without masks, which are made token by token."""
+        depths = self.rules.depths
+        if not depths or self.waiting or not depths.may_draft(len(sequences)):
+            return 0
+        if any(sequence.unread or sequence.request.constraint for sequence in sequences):
+            return 0
+        return depths.choose([(sequence.acceptance, sequence.request.tokens) for sequence in sequences])
+
+    def _make_way(self) -> None:
+        """If a small caller waits for a place or for pages, take one sequence from the largest."""
+        smallest, largest = min(self._queued, key=_load), max(self.callers, key=_load)
+        stuck = len(self.running) == self.rules.sequences or next(iter(smallest.waiting)) in self._blocked
+        if stuck and smallest.running < _FEW and largest.running > 2 * smallest.running + 1:
+            self._preempt(next(each for each in reversed(self.running.values()) if each.caller is largest))
+
+    def _plan_decodes(self, step: Step, sequences: list[Running]) -> list[Running]:
+        """Add an entry for each sequence that can decode. Returns those that are still reading their prompts."""
+        reading, entries, planned, drafts = [], step.entries, step.sequences, step.drafts
+        position_offset = self.rules.position_offset
+        for sequence in sequences:
+            if sequence.unread:
+                reading.append(sequence)
+                continue
+            request, length, pages = sequence.request, sequence.length, sequence.pages
+            surely = length - sequence.drafts
+            if not sequence.live or surely >= request.limit or position_offset(surely) != sequence.offset:
+                continue
+            if length + drafts < pages.room or self._cover(step, sequence, surely - 1, length + drafts + 1):
+                previous = sequence.index if sequence.drafts else -1
+                entries.append(Entry(length, pages.tables, request.sampling, sequence.offset, previous))
+                sequence.length = length + 1 + drafts
+                if drafts:
+                    sequence.drafts, sequence.index = sequence.drafts + drafts, len(planned)
+                planned.append(sequence)
+        return reading
+
+    def _plan_chunks(self, step: Step, reading: list[Running]) -> None:
+        """With several callers, half the room goes to the shortest prompts, so none waits long behind a large one."""
+        room, chunks = self.rules.step_tokens - len(step.entries), _Chunks(self, step)
+        if len(self.callers) > 1:
+            room = min(room, self.rules.shared_step_tokens)
+            share = (room + 1) // 2
+            room -= share
+            heads = [next(iter(caller.waiting)) for caller in self._next_callers(step)]
+            for candidate in sorted(chain[Running | Request](reading, heads), key=_tokens_to_read):
+                if share and (sequence := candidate if isinstance(candidate, Running) else self._admit(candidate)):
+                    share -= chunks.add(sequence, share)
+            room += share
+        for sequence in chain(reading, list(chunks.indices), self._admissions(step)):
+            room -= chunks.add(sequence, room)
+            if not (room and chunks.outputs):
+                break
+
+    def _next_callers(self, step: Step) -> list[Caller]:
+        """As many as could each start a sequence: those with the fewest running, and then the oldest."""
+        queued = (caller for caller in self._queued if caller.kernels == step.kernels)
+        callers = nsmallest(self.rules.sequences - len(self.running), queued, key=_load)
+        # A caller that has nothing running must not be overtaken for ever while it waits for pages.
+        return callers[:1] if callers and not callers[0].running and _head(callers[0]) in self._blocked else callers
+
+    def _admissions(self, step: Step) -> Iterator[Running]:
+        while callers := self._next_callers(step):
+            request = _head(callers[0])
+            if sequence := self._admit(request):
+                yield sequence
+            elif request in self.waiting:
+                return
+
+    def _admit(self, request: Request) -> Running | None:
+        """Start a waiting request, with the pages of group 0 for all of its tokens so far."""
+        cache, length = self.cache, len(request.tokens)
+        if self._blocked.get(request, -1) >= 0 and self._held() >= self._blocked[request]:
+            return None  # looking its prompt up again at every step would slow the others
+        offset = self.rules.position_offset(length)
+        first_output = length - 1 if request.score_from is None else request.score_from + len(request.logprobs) - 1
+        pages = SequencePages(cache.pagers, cache.layout.windows, offset)
+        reused = pages.open(request.tokens, first_output, length + 1)
+        if reused is None and length < cache.most_tokens():
             if self.running:
-                self._blocked = request, self.pager.held
+                self._blocked[request] = self._held()
                 return None
-            self.end(request, "error", self._rules.no_room(length))
-        return None
+            cache.clear()  # other groups may have the memory
+            reused = pages.open(request.tokens, first_output, length + 1)
+        if reused is None:
+            self.end(request, "error", cache.no_room(length))
+            return None
+        if request.reused is None:
+            request.reused = reused
+            self.prompt_tokens += length
+            self.reused_tokens += reused
+        caller = self._dequeue(request)
+        caller.running += 1
+        length -= length == request.limit  # nothing follows the last token of a prompt that is only scored
+        sequence = self.running[request] = Running(
+            request, caller, pages, offset, length, length - reused, first_output
+        )
+        return sequence
 
-    def _extend(self, stay: _Stay) -> bool:
-        """Give `stay` one more page, at the cost of sequences admitted later. Without any, it sits this step out."""
-        while (pages := self.pager.take(1)) is None:
-            victim = next(reversed(self.running.values()))
-            if victim is stay:
-                if len(self.running) == 1 and len(stay.request.tokens) == stay.length:  # no token in flight may end it
-                    self.end(stay.request, "error", self._rules.no_room(stay.length))
-                return False
-            self._requeue(victim)
-            self.preemptions += 1
-        stay.pages.extend(pages)
+    def _cover(self, step: Step, sequence: Running, first_query: int, length: int) -> bool:
+        """Get `sequence` its pages, at the cost of newer sequences. Without any to take from, it sits this step out."""
+        while not sequence.pages.cover(first_query, length):
+            newest = next(reversed(self.running.values()))
+            if newest is not sequence and newest not in step.sequences:
+                self._preempt(newest)
+                continue
+            in_flight = sequence.length > len(sequence.request.tokens)  # whose token may yet end it
+            if len(self.running) == 1 and not (in_flight or step.sequences):
+                self.end(sequence.request, "error", self.cache.no_room(len(sequence.request.tokens)))
+                self.cache.clear()
+            return False
         return True
 
-    def _publish(self, stay: _Stay, full_pages: int) -> None:
-        for key in list(_page_keys(stay.request.tokens, stay.offset, stay.keys, full_pages)):
-            self.pager.publish(stay.pages[len(stay.keys)], key)
-            stay.keys.append(key)
+    def _held(self) -> int:
+        return sum(pager.held for pager in self.cache.pagers)
 
-    def _requeue(self, stay: _Stay) -> None:
-        self._evict(stay)
-        self.waiting[stay.request] = None
-        self.waiting.move_to_end(stay.request, last=False)
+    def _preempt(self, sequence: Running) -> None:
+        self.requeue(sequence)
+        self.preemptions += 1
 
-    def _evict(self, stay: _Stay) -> None:
-        stay.live = False
-        del self.running[stay.request]
-        self.pager.release(stay.pages)
-        self._free_slots.append(stay.slot)
+    def _dequeue(self, request: Request) -> Caller:
+        caller = self.waiting.pop(request)
+        del caller.waiting[request]
+        self._blocked.pop(request, None)
+        if not caller.waiting:
+            del self._queued[caller]
+        return caller
+
+    def _evict(self, sequence: Running) -> Caller:
+        sequence.live = False
+        del self.running[sequence.request]
+        sequence.pages.release()
+        sequence.caller.running -= 1
+        return sequence.caller
+
+
+class _Chunks:
+    """The chunks of a step as it is planned. One that is added to twice becomes longer."""
+
+    def __init__(self, scheduler: Scheduler, step: Step) -> None:
+        self._cover, self._step = scheduler._cover, step
+        self.indices: dict[Running, int] = {}
+        self.outputs = scheduler.rules.sequences - len(step.entries)
+        """How many more rows may get logits."""
+
+    def add(self, sequence: Running, most: int) -> int:
+        """Add up to `most` tokens of the sequence's prompt, and return how many."""
+        request, step, index = sequence.request, self._step, self.indices.get(sequence)
+        start = sequence.length - sequence.unread
+        stop = min(sequence.length, start + most, max(start, sequence.first_output) + self.outputs)
+        first = start if index is None else start - len(step.entries[index].ids)
+        if stop <= start or not sequence.live:
+            return 0
+        if not sequence.pages.cover(first, stop):  # a window's pages are taken chunk by chunk, so a shorter may fit
+            stop = min(stop, start + PAGE_TOKENS - start % PAGE_TOKENS)
+            if not self._cover(step, sequence, first, stop):
+                return 0
+        draws = stop == len(request.tokens)
+        targets = request.tokens[max(first, sequence.first_output) + 1 : stop + 1] + [DRAW] * draws
+        entry = Entry(
+            stop, sequence.pages.tables, request.sampling, sequence.offset, -1, request.tokens[first:stop], targets
+        )
+        if index is None:
+            self.indices[sequence] = len(step.entries)
+            step.entries.append(entry)
+            step.sequences.append(sequence)
+        else:
+            step.entries[index] = entry
+        self.outputs -= max(stop - max(start, sequence.first_output), 0)
+        sequence.pages.publish(request.tokens, stop)
+        sequence.unread -= stop - start
+        if not sequence.unread:
+            sequence.length += 1
+        return stop - start
+
+
+_load = attrgetter("running")
+
+
+def _head(caller: Caller) -> Request:
+    return next(iter(caller.waiting))
+
+
+def _tokens_to_read(candidate: Running | Request) -> int:
+    return candidate.unread if isinstance(candidate, Running) else len(candidate.tokens)

@@ -1,166 +1,150 @@
-"""The decoder that every generating family shares. Its residual stream and its logits are float32."""
+"""A decoder, and the reading of what lies around its blocks: the token embedding and the heads."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from warpnet.core import ops
+from warpnet.checkpoint.manifest import GENERATING_CLASSES
 from warpnet.core.batch import Batch
-from warpnet.core.dtypes import Array
-from warpnet.core.operands import Heads, Matrix, Norm, Rotation, Scores, Sequences
-from warpnet.core.ops import Linear, Recall, Sample
-from warpnet.core.paging import Cache, Histories, PagedKV
+from warpnet.core.dtypes import NUMPY, Array
+from warpnet.core.operands import Matrix, Norm
+from warpnet.core.paging import KVState
 from warpnet.core.tensor import Tensor
-from warpnet.errors import UnsupportedError
-from warpnet.models.layers import Head, Projection
+from warpnet.errors import OutOfMemoryError, WarpNetWarning
+from warpnet.models.builder import Builder
+from warpnet.models.layers import Block, Embedding, Head, Projection, normalize
+from warpnet.models.networks import TextNetwork
+
+_LM_HEAD = "lm_head.weight"
 
 
-@dataclass(frozen=True)
-class DecoderBlock:
-    """Self-attention, then a two-layer MLP. Each reads the stream through a norm, and adds to it."""
+@dataclass(frozen=True, kw_only=True, eq=False)
+class DecoderNetwork(TextNetwork):
+    """A text network whose residual stream and logits are float32, and whose layers can keep state between steps."""
 
-    attention_norm: Norm
-    qkv: Projection
-    out: Projection
-    mlp_norm: Norm
-    up: Projection
-    down: Projection
-    scale: float | None = None
-    window: int | None = None
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
-
-    def __call__(self, stream: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
-        stream = add_to_stream(stream, self.out, attend(read_stream(stream, self.attention_norm, self.qkv)))
-        return add_to_stream(stream, self.down, read_stream(stream, self.mlp_norm, self.up))
-
-
-def read_stream(stream: Tensor, norm: Norm, layer: Projection) -> Tensor:
-    """`layer` of the normalised stream."""
-    return Linear(stream, layer.weight, layer.bias, layer.activation, None, layer.gated, norm).run()
-
-
-def add_to_stream(stream: Tensor, layer: Projection, x: Tensor) -> Tensor:
-    """The stream plus `layer` of `x`."""
-    return Linear(x, layer.weight, layer.bias, residual=stream, dtype="float32").run()
-
-
-@dataclass(frozen=True)
-class DecoderNetwork:
-    """Token ids to hidden states, logits or next tokens. The caller keeps ids and lengths within the limits here."""
-
-    word_table: Matrix
-    vocabulary_head: Matrix | None
-    """The word table itself where the two are tied, and None in a checkpoint that cannot generate."""
-    heads: Heads
-    blocks: tuple[DecoderBlock, ...]
-    final_norm: Norm
     hidden_norm: Norm
     """`final_norm` in float32."""
-    head: Head | None
-    """The classifier of a checkpoint that labels sequences."""
-    max_tokens: int
-    causal: bool = True
-    padding_id: int | None = None
-    position_table: Tensor | None = None
-    rotary_table: Tensor | None = None
     short_tokens: int | None = None
     """As `rope.Rope`'s."""
-    quantize: str | None = None
-    head_correction: Tensor | None = None
-    """Added to the logits of a quantised head."""
-    stored: Mapping[str, Tensor | Array] = field(default_factory=dict, repr=False, compare=False)
-    """What a save of a quantised network writes, by name."""
 
-    type_vocab_size = 1
+    needs_special_tokens = False
 
     @property
-    def vocab_size(self) -> int:
-        """The number of token ids."""
-        return self.word_table.shape[0]
-
-    @property
-    def hidden_size(self) -> int:
-        """The width of a hidden state."""
-        return self.word_table.shape[1]
-
-    @property
-    def layers(self) -> int:
-        """The number of blocks, each of which has keys and values in a cache."""
-        return len(self.blocks)
-
-    @property
-    def has_head(self) -> bool:
-        """Whether the network gives logits over the vocabulary, and so can generate."""
-        return self.vocabulary_head is not None
+    def states(self) -> list[KVState]:
+        """What each layer keeps between steps."""
+        return [block.attention.state for block in self.blocks]
 
     def position_offset(self, length: int) -> int:
         """What to add to the positions of a sequence this long in all. Keys cached under another offset are stale."""
         return self.short_tokens if self.short_tokens is not None and length > self.short_tokens else 0
 
     def positions(self, ids: Array, lengths: Sequence[int]) -> Array | None:
-        """The positions of concatenated sequences, or None if each simply counts from 0."""
         if not self.position_offset(max(lengths)):
             return None
         return np.concatenate([np.arange(length) + self.position_offset(length) for length in lengths])
 
     def encode(self, batch: Batch) -> Tensor:
-        """Last hidden states, float32 `[T, hidden_size]`, without a cache."""
-        return ops.Normalize(self._uncached(batch), self.hidden_norm).run()
+        return normalize(self._stream_of(batch), self.hidden_norm)
 
-    def logits(self, batch: Batch) -> Tensor:
-        """The logits after every token, float32 `[T, vocab_size]`, without a cache."""
-        return self._logits(self._uncached(batch))
 
-    def step(self, ids: Tensor, positions: Tensor, cache: Cache, histories: Histories) -> Tensor:
-        """Add a step's tokens to the cache and sample each sequence's next, as int32 `[sequences.count]`."""
-        return Sample(self.step_logits(ids, positions, cache, histories), cache, histories).run()
+class Vocabulary(NamedTuple):
+    """A decoder's two matrices that have a row for each token. They are one and the same where they are tied."""
 
-    def step_logits(self, ids: Tensor, positions: Tensor, cache: Cache, histories: Histories) -> Tensor:
-        """As `step`, but gives the logits that it would sample from, float32 `[sequences.count, vocab_size]`."""
+    embedding: Matrix
+    lm_head: Matrix | None
 
-        def attend(layer: int, block: DecoderBlock, qkv: Tensor) -> Tensor:
-            rotation = self._rotation(block, positions)
-            return ops.Attention(
-                (qkv,),
-                self.heads,
-                histories.sequences,
-                Scores(block.scale, True, block.window),
-                rotation,
-                PagedKV(cache.keys_values, layer, histories),
-            ).run()
 
-        stream = self.embed(Recall(ids, cache, histories).run(), positions)
-        for layer, block in enumerate(self.blocks):
-            stream = block(stream, partial(attend, layer, block))
-        return self._logits(stream if histories.decoding else ops.Pool(stream, histories.sequences, ("last",)).run())
+def read_vocabulary(build: Builder, name: str, vocab_size: int, width: int, *, tied: bool) -> Vocabulary:
+    """`name` is the token embedding's, and `tied` is the family's default. Call this first: it checks for room."""
+    name, head = _sources(build, name, build.config.flag("tie_word_embeddings", tied))
+    if _LM_HEAD not in (name, head):
+        build.weights.ignore(_LM_HEAD)
+    _require_room(build)
+    embedding = build.matrix({name: (vocab_size, width)}, table=True)
+    if head is None or head == name:
+        return Vocabulary(embedding, None if head is None else embedding)
+    return Vocabulary(embedding, build.matrix({head: (vocab_size, width)}, table=True))
 
-    def _uncached(self, batch: Batch) -> Tensor:
-        stream = self.embed(batch.ids, batch.positions)
-        for block in self.blocks:
-            stream = block(stream, partial(self.attend, block, batch.positions, batch.sequences))
-        return stream
 
-    def attend(self, block: DecoderBlock, positions: Tensor, sequences: Sequences, qkv: Tensor) -> Tensor:
-        """A block's attention without a cache."""
-        if rotation := self._rotation(block, positions):
-            qkv = ops.Rotary(qkv, self.heads, rotation).run()
-        return ops.Attention((qkv,), self.heads, sequences, Scores(block.scale, self.causal, block.window)).run()
+def assemble(
+    build: Builder,
+    vocabulary: Vocabulary,
+    blocks: Sequence[Block],
+    final_norm: Norm,
+    max_tokens: int,
+    *,
+    positions: Tensor | None = None,
+    short_tokens: int | None = None,
+) -> DecoderNetwork:
+    """The network of a family's parts. `final_norm` is in float32, and `positions` is a learned table."""
+    config, head, padding_id = build.config, None, None
+    if build.classifies():
+        head = _classifier(build, vocabulary.embedding.shape[1])
+        padding_id = config.integer("pad_token_id", minimum=-1) if "pad_token_id" in config else None
+    gain, shift = (
+        None if vector is None else build.upload("the final norm", vector.numpy())
+        for vector in (final_norm.weight, final_norm.bias)
+    )
+    return DecoderNetwork(
+        embedding=Embedding(vocabulary.embedding, positions, dtype="float32"),
+        blocks=tuple(blocks),
+        final_norm=replace(final_norm, weight=gain, bias=shift),
+        hidden_norm=final_norm,
+        lm_head=None if vocabulary.lm_head is None else Projection(vocabulary.lm_head),
+        head=head,
+        causal=is_causal(build),
+        padding_id=padding_id,
+        max_tokens=max_tokens,
+        short_tokens=short_tokens,
+    )
 
-    def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
-        """The stream before the first block."""
-        tables = (self.word_table, ids), (self.position_table, positions)
-        return ops.Embed(tuple((table, rows) for table, rows in tables if table is not None), dtype="float32").run()
 
-    def _rotation(self, block: DecoderBlock, positions: Tensor) -> Rotation | None:
-        table = self.rotary_table
-        return None if table is None else Rotation(positions, table, block.query_norm, block.key_norm)
+def is_causal(build: Builder) -> bool:
+    """Embedders that were made from a decoder may attend both ways."""
+    return build.config.flag("is_causal", True)
 
-    def _logits(self, stream: Tensor) -> Tensor:
-        if self.vocabulary_head is None:
-            raise UnsupportedError("this checkpoint has no language-model head (lm_head.weight); use it with embed")
-        return Linear(
-            stream, self.vocabulary_head, self.head_correction, pre_norm=self.final_norm, dtype="float32"
-        ).run()
+
+def _classifier(build: Builder, width: int) -> Head:
+    return replace(build.head("score", width, bias=False), pooling="last")
+
+
+def _sources(build: Builder, embedding: str, tied: bool) -> tuple[str, str | None]:
+    """The tensors that serve as the token embedding and as the LM head."""
+    weights, classes = build.weights, build.config.texts("architectures")
+    generates = any(name.endswith(GENERATING_CLASSES) for name in classes)
+    if tied and embedding not in weights and _LM_HEAD in weights:
+        embedding = _LM_HEAD
+    if not is_causal(build):
+        return embedding, None
+    if _LM_HEAD not in weights:
+        if tied:
+            return embedding, embedding if generates or not classes else None
+        # Embedders are saved from the bare body, yet may keep the name of the class that they were trained from.
+        return embedding, _LM_HEAD if generates and weights.prefixed else None
+    if tied and (embedding == _LM_HEAD or weights.equal(embedding, _LM_HEAD)):
+        return embedding, embedding
+    if tied:
+        message = f"{weights.source}: tie_word_embeddings is true, but {embedding!r} and {_LM_HEAD!r} differ"
+        warnings.warn(f"{message}; both are kept", WarpNetWarning, stacklevel=2)
+    return embedding, _LM_HEAD
+
+
+def _require_room(build: Builder) -> None:
+    source = build.source
+    needed, room = source.needed_bytes(build.dtype), source.backend.free_bytes()
+    limit = f"{source.backend.name} has {room:,} free; free some"
+    if source.most_bytes is not None and source.most_bytes < room:
+        room, limit = source.most_bytes, f"max_memory leaves {source.most_bytes:,}; raise it"
+    if needed > room:
+        plain, cure = source.format is None, "a smaller model or another device"
+        if plain and build.dtype == "float32" and needed <= 2 * room:
+            cure = "dtype=bfloat16"
+        elif plain and needed <= 1.25 * NUMPY[build.dtype].itemsize * room:
+            cure = "quantize='int4'"
+        form = f"in {build.dtype}" if plain else "quantised"
+        raise OutOfMemoryError(
+            f"{build.weights.source}: the weights take {needed:,} bytes {form}, but {limit}, or use {cure}"
+        )

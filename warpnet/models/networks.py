@@ -1,7 +1,9 @@
-"""Whole networks: an input stage, the shared encoder and perhaps a head."""
+"""What tasks may ask of a network, and the two kinds of encoder. `decoder` has the third kind."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,38 +13,65 @@ from warpnet.core.batch import Batch
 from warpnet.core.dtypes import Array
 from warpnet.core.operands import Norm, Sequences
 from warpnet.core.tensor import Tensor
-from warpnet.errors import InputError
-from warpnet.models.layers import Encoder, Head, Projection
+from warpnet.errors import InputError, UnsupportedError
+from warpnet.models.layers import Block, Embedding, Forward, Head, Projection, normalize, run_blocks
+
+_Part = TypeVar("_Part")
 
 
-@dataclass(frozen=True)
-class TextNetwork:
-    """Token ids to last hidden states. The caller keeps ids, types and lengths within the limits given here."""
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Network:
+    """A stack of blocks, and what it offers. The caller keeps its inputs within the limits given here."""
 
-    word_table: Tensor
-    position_table: Tensor | None
-    type_table: Tensor | None
-    embedding_norm: Norm
-    encoder: Encoder
-    head: Head | None
-    max_tokens: int
-    padding_position: int | None = None
-    """Set where positions follow RoBERTa's rule; it is also the id of the padding token."""
-
-    @property
-    def vocab_size(self) -> int:
-        """The number of token ids."""
-        return self.word_table.shape[0]
+    blocks: tuple[Block, ...]
+    final_norm: Norm | None = None
+    head: Head | None = None
+    """The classifier of a checkpoint that labels whole inputs."""
+    lm_head: Projection | None = None
+    """Gives logits over the vocabulary, in a checkpoint that can generate."""
+    causal: bool = False
+    """Whether a token sees only those before it."""
 
     @property
     def hidden_size(self) -> int:
         """The width of a hidden state."""
-        return self.word_table.shape[1]
+        return self.blocks[0].attention.out.weight.shape[0]
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """The memory that its tensors take."""
+        return sum(tensor.nbytes for tensor in set(_parts(self, Tensor)))
+
+    @cached_property
+    def scratch_bytes_per_token(self) -> int:
+        """A bound on a pass's temporaries: the widest projection's input and output, and the residual, in float32."""
+        widest = max(sum(projection.weight.shape) for projection in _parts(self.blocks, Projection))
+        return 4 * (widest + 2 * self.hidden_size)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TextNetwork(Network):
+    """Token ids to last hidden states."""
+
+    embedding: Embedding
+    max_tokens: int
+    padding_position: int | None = None
+    """Set where positions follow RoBERTa's rule; it is also the id of the padding token."""
+    padding_id: int | None = None
+    """Set where the head reads the last token that is not this one."""
+
+    needs_special_tokens = True
+    """Whether it was trained only on sequences that its tokenizer had marked, as with [CLS] and [SEP]."""
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of token ids."""
+        return self.embedding.tokens.shape[0]
 
     @property
     def type_vocab_size(self) -> int:
         """The number of token types. With only one, a batch's types are not read."""
-        return 1 if self.type_table is None else self.type_table.shape[0]
+        return 1 if self.embedding.types is None else self.embedding.types.shape[0]
 
     def positions(self, ids: Array, lengths: Sequence[int]) -> Array | None:
         """The positions of concatenated sequences, or None if each simply counts from 0.
@@ -61,15 +90,46 @@ class TextNetwork:
         counts += padding
         return counts
 
+    def stream(self, ids: Tensor, forward: Forward, types: Tensor | None = None) -> Tensor:
+        """The residual stream after the last block."""
+        return run_blocks(self.blocks, self.embedding(ids, forward.positions, types), forward)
+
     def encode(self, batch: Batch) -> Tensor:
         """Last hidden states, `[T, hidden_size]`."""
-        tables = (self.word_table, batch.ids), (self.position_table, batch.positions), (self.type_table, batch.types)
-        lookups = tuple((table, ids) for table, ids in tables if table is not None)
-        return self.encoder(ops.Embed(lookups, self.embedding_norm).run(), batch.sequences, batch.positions)
+        return normalize(self._stream_of(batch), self.final_norm)
+
+    def logits(self, batch: Batch) -> Tensor:
+        """The logits after every token, float32 `[T, vocab_size]`."""
+        return self.logits_of(self._stream_of(batch))
+
+    def logits_of(self, stream: Tensor) -> Tensor:
+        """Float32 logits over the vocabulary for these rows of the residual stream."""
+        if self.lm_head is None:
+            raise UnsupportedError("this checkpoint has no language-model head (lm_head.weight); use it with embed")
+        return self.lm_head(stream, pre_norm=self.final_norm, dtype="float32")
+
+    def _stream_of(self, batch: Batch) -> Tensor:
+        return self.stream(batch.ids, Forward(batch.sequences, batch.positions), batch.types)
 
 
-@dataclass
-class ImageNetwork:
+class PatchAdditions:
+    """What each of an image's rows gains: its position, and the class token or the projection's bias."""
+
+    def __init__(self, rows: Array) -> None:
+        self.rows = rows
+        self._repeated: Tensor | None = None
+
+    def repeated(self, images: int, backend: Backend) -> Tensor:
+        """`rows` once for each image. As a constant it costs no pass of its own, and batch sizes share it."""
+        count, repeated = images * len(self.rows), self._repeated
+        if repeated is None or repeated.shape[0] < count:
+            array = np.tile(self.rows, (1 << (images - 1).bit_length(), 1))
+            repeated = self._repeated = backend.upload(array, lasting=True)
+        return repeated.rows(0, count)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ImageNetwork(Network):
     """Images of one size to last hidden states: the class token's, then one for each patch."""
 
     image_size: tuple[int, int]
@@ -77,21 +137,12 @@ class ImageNetwork:
     channels: int
     patch_size: int
     projection: Projection
-    additions: Array
-    """What each of an image's rows gains: its position, and the class token or the projection's bias."""
-    encoder: Encoder
-    head: Head | None
-    _repeated_additions: Tensor | None = None
-
-    @property
-    def hidden_size(self) -> int:
-        """The width of a hidden state."""
-        return int(self.additions.shape[1])
+    additions: PatchAdditions
 
     @property
     def tokens_per_image(self) -> int:
         """The hidden states that one image gives."""
-        return len(self.additions)
+        return len(self.additions.rows)
 
     def encode(
         self, pixels: Tensor, scale: Tensor, offset: Tensor, *, first_only: bool = False
@@ -104,14 +155,22 @@ class ImageNetwork:
         if pixels.shape[1:] != expected or not pixels.shape[0]:
             raise InputError(f"the model takes images of height, width and channels {expected}, got {pixels.shape}")
         sequences = Sequences(pixels.shape[0])
-        patches = ops.Patches(pixels, self.patch_size, scale, offset, self.projection.weight.dtype).run()
-        x = self.projection(patches, self._residual(sequences.count, pixels._backend))
-        return self.encoder(x, sequences, first_only=first_only), sequences
 
-    def _residual(self, images: int, backend: Backend) -> Tensor:
-        """`additions` once for each image. As a constant it costs no pass of its own, and batch sizes share it."""
-        rows, repeated = images * self.tokens_per_image, self._repeated_additions
-        if repeated is None or repeated.shape[0] < rows:
-            array = np.tile(self.additions, (1 << (images - 1).bit_length(), 1))
-            repeated = self._repeated_additions = backend.upload(array, lasting=True)
-        return repeated.rows(0, rows)
+        def class_tokens(rows: Tensor) -> Tensor:
+            return ops.Pool(rows, sequences, ("first",)).run().to(dtype=rows.dtype)
+
+        patches = ops.Patches(pixels, self.patch_size, scale, offset, self.projection.weight.dtype).run()
+        x = self.projection(patches, residual=self.additions.repeated(sequences.count, pixels._backend))
+        x = run_blocks(self.blocks, x, Forward(sequences, keep=class_tokens if first_only else None))
+        return normalize(x, self.final_norm), sequences
+
+
+def _parts(value: object, kind: type[_Part]) -> Iterator[_Part]:
+    """Every object of this kind in some layers."""
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _parts(item, kind)
+    elif is_dataclass(value):
+        yield from _parts(tuple(getattr(value, field.name) for field in fields(value)), kind)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context
+from copy import deepcopy
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,11 +15,11 @@ from warpnet.core.backend import Backend
 from warpnet.core.dtypes import Array
 from warpnet.core.kernels import KERNEL_CHOICE, KernelChoice
 from warpnet.core.ops import Embed, Map, Op
-from warpnet.core.paging import Cache
 from warpnet.core.program import Program
-from warpnet.core.step import Entry
 from warpnet.core.tap import OPEN, TAP
 from warpnet.core.tensor import Tensor
+from warpnet.engine.program import StepProgram
+from warpnet.engine.step import Entry, shape_of
 from warpnet.errors import InputError, InputTypeError
 from warpnet.profiler import workloads
 from warpnet.profiler.measure import join_eager, measure
@@ -103,13 +104,11 @@ class Session:
         key = function, output, array.dtype, *_classes(array.size, count)
         self._note(key, lambda: partial(workloads.batch, backend, function, settings, array.copy(), count))
 
-    def note_step(self, function: Callable[..., Tensor], cache: Cache, entries: Sequence[Entry]) -> None:
-        """Note a decoder's step, which is `function(cache, capacity, packed)`."""
-        tokens, pages = sum(len(entry.ids) for entry in entries), sum(len(entry.pages) for entry in entries)
-        key = function, tokens == len(entries), *_classes(tokens, len(entries), pages)
-        self._note(
-            key, lambda: partial(workloads.step, function, cache, [e._replace(pages=list(e.pages)) for e in entries])
-        )
+    def note_step(self, program: StepProgram, entries: Sequence[Entry], drafts: int) -> None:
+        """Note a decoder's step."""
+        shape = shape_of(entries, drafts)
+        key = program, not shape.tokens, drafts, *_classes(shape.rows, len(entries), shape.pages)
+        self._note(key, lambda: partial(workloads.step, program, deepcopy(list(entries)), drafts))
 
     def _note(self, call: Hashable, keep: Callable[[], Rebuild]) -> None:
         key = _Key(call, KERNEL_CHOICE.get())

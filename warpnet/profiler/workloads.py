@@ -1,6 +1,8 @@
 """Turns each kind of noted call into a program and its inputs, which can be run again without changing anything."""
 
+from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,10 +17,12 @@ from warpnet.core.backend import Backend
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Attention, Op
 from warpnet.core.ops.cost import Cost, Live, Meter
-from warpnet.core.paging import Cache
+from warpnet.core.paging import PAGE_TOKENS
 from warpnet.core.program import Node, Program, record
-from warpnet.core.step import Entry, pack_step
 from warpnet.core.tensor import Shape, Symbol, Tensor, stand_in
+from warpnet.engine.cache import CacheTensors
+from warpnet.engine.program import StepProgram
+from warpnet.engine.step import Entry, pack, shape_of
 from warpnet.errors import OutOfMemoryError
 
 EAGER = "eager ops"
@@ -38,7 +42,7 @@ class Workload(NamedTuple):
         if not isinstance(tensor._memory, Symbol):
             return tensor.numpy()
         pairs = zip(self.program.inputs, self.arrays, strict=True)
-        return next((view(tensor, array.reshape(-1)) for own, array in pairs if own._memory is tensor._memory), None)
+        return next((view(tensor, values.reshape(-1)) for own, values in pairs if own._memory is tensor._memory), None)
 
     def costs(self, nodes: Sequence[Node]) -> Iterator[Cost]:
         """The cost of each op. Tensors have a row for each token until an op such as `Pool` says otherwise."""
@@ -60,32 +64,42 @@ def graph(program: Program, arrays: Sequence[Array]) -> Workload:
     return Workload("graph", program.inputs[0]._backend, program, arrays)
 
 
-def batch(backend: Backend, function: Callable[..., Tensor], settings: Hashable, array: Array, count: int) -> Workload:
+def batch(backend: Backend, function: Callable[..., Tensor], settings: Hashable, inputs: Array, count: int) -> Workload:
     """A forward pass over `count` texts or images."""
-    program = _recorded(backend, partial(function, settings), array)
+    program = _recorded(backend, partial(function, settings), inputs)
     attention = next(op for op, _ in program.nodes if isinstance(op, Attention))
-    rows = spans(attention.sequences, attention.qkv[0].shape[0], partial(view, flat=array.reshape(-1)))
+    rows = spans(attention.sequences, attention.qkv[0].shape[0], partial(view, flat=inputs.reshape(-1)))
     lengths = [span.stop - span.start for span in rows[:count]]
-    return Workload("forward pass", backend, program, [array], Live(lengths, lengths))
+    return Workload("forward pass", backend, program, [inputs], Live(lengths, lengths))
 
 
-def step(function: Callable[..., Tensor], cache: Cache, entries: Sequence[Entry]) -> Workload:
+def step(program: StepProgram, entries: Sequence[Entry], drafts: int) -> Workload:
     """A decoder's step, on a cache of its own that has only the step's pages, in the same order, full of noise."""
-    stored, backend = cache.keys_values, cache.keys_values._backend
-    numbers = {page: index for index, page in enumerate(sorted({page for entry in entries for page in entry.pages}))}
-    if (needed := len(numbers) * stored.nbytes // stored.shape[0]) > (free := backend.free_bytes()):
+    backend, layout = program.cache.tokens._backend, program.layout
+    used = [sorted({page for entry in entries for page in entry.pages[group]}) for group in range(len(layout.windows))]
+    needed = sum(len(pages) * layout.page_bytes(group) for group, pages in enumerate(used))
+    if needed > (free := backend.free_bytes()):
         raise OutOfMemoryError(
             f"profile: timing a step takes a spare cache of {needed:,} bytes, and {backend.name} has {free:,} free; "
             "profile fewer or shorter sequences"
         )
-    shapes = (len(numbers), *cache.tokens.shape[1:]), cache.latest.shape
-    tokens, latest = (backend.upload(np.zeros(shape, np.int32), lasting=True) for shape in shapes)
-    spare = Cache(noise(backend, (len(numbers), *stored.shape[1:]), stored.dtype), tokens, latest)
-    moved = [entry._replace(pages=[numbers[page] for page in entry.pages]) for entry in entries]
-    capacity, packed = pack_step(moved, padded=backend.replays_graphs)
-    live = Live([len(entry.ids) for entry in entries], [entry.length for entry in entries])
-    program = _recorded(backend, partial(function, spare, capacity), packed)
-    return Workload("decode step" if capacity.decoding else "prefill step", backend, program, [packed], live)
+    shapes = (len(used[0]), PAGE_TOKENS), program.cache.rejected.shape
+    tokens, rejected = (backend.upload(np.zeros(shape, np.int32), lasting=True) for shape in shapes)
+    pools = [noise(backend, (len(used[pool.group]), *pool.page_shape), pool.dtype) for pool in layout.pools]
+    numbers = [{page: index for index, page in enumerate(pages)} for pages in used]
+    moved = [
+        entry._replace(
+            pages=[array("i", map(own.__getitem__, pages)) for own, pages in zip(numbers, entry.pages, strict=True)],
+            sampling=replace(entry.sampling, masked=False),
+        )
+        for entry in entries
+    ]
+    shape = shape_of(moved, drafts)
+    shape = shape.bucket() if backend.traits.pads_to_buckets else shape
+    recorded, _ = replace(program, cache=CacheTensors(tokens, rejected, pools)).record(shape)
+    lengths = [len(entry.ids) or 1 + drafts for entry in entries]
+    live = Live(lengths, [entry.length + drafts for entry in entries], sum(len(entry.targets) for entry in entries))
+    return Workload("prefill step" if shape.tokens else "decode step", backend, recorded, [pack(moved, shape)], live)
 
 
 def noise(backend: Backend, shape: Shape, dtype: str) -> Tensor:
@@ -104,5 +118,5 @@ def noise(backend: Backend, shape: Shape, dtype: str) -> Tensor:
     return tensor
 
 
-def _recorded(backend: Backend, function: Callable[[Tensor], Tensor], array: Array) -> Program:
-    return record(lambda tensor: [function(tensor)], backend, [(array.shape, dtypes.NAMES[array.dtype])])
+def _recorded(backend: Backend, function: Callable[[Tensor], Tensor], inputs: Array) -> Program:
+    return record(lambda tensor: [function(tensor)], backend, [(inputs.shape, dtypes.NAMES[inputs.dtype])])

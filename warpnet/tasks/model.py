@@ -20,7 +20,8 @@ from warpnet.core.ops import Softmax
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, InputTypeError, UnsupportedError
 from warpnet.formats import FORMATS
-from warpnet.models import DecoderNetwork, ImageNetwork, check_supported, default_dtype, load_network
+from warpnet.models import DecoderNetwork, ImageNetwork, TextNetwork
+from warpnet.models.registry import check_supported
 from warpnet.tasks.arguments import count, flag
 from warpnet.tasks.encode import scores
 from warpnet.tasks.encode.images import ImageEncoder
@@ -30,6 +31,8 @@ from warpnet.tasks.encode.texts import TextEncoder
 from warpnet.tasks.faults import TruncationWarning, blame
 from warpnet.tasks.generate.methods import Generating
 from warpnet.tasks.layout import Layout, Prompts, optional_config
+from warpnet.tasks.loading import default_dtype, load_network
+from warpnet.tasks.recipe import Recipe, read_max_memory, read_speculate
 from warpnet.tasks.text.methods import Tokenizing
 from warpnet.tasks.text.vocabulary import load_tokenizer
 
@@ -45,39 +48,37 @@ _OWNERS = {
 _MANY_LABELS = 100  # from here on, the host would take longer over a softmax than a GPU's extra launch
 
 
-class _Recipe(NamedTuple):
-    """The arguments of `load` that give the same model in another process."""
-
-    name_or_folder: str
-    device: str
-    dtype: str | None
-    quantize: str | None
-    revision: str | None
-
-
 def load(
     name_or_folder: str | os.PathLike[str],
     device: str = "auto",
     dtype: object = None,
     quantize: str | None = None,
     revision: str | None = None,
+    *,
+    speculate: str | os.PathLike[str] | None = None,
+    draft_tokens: int | None = None,
+    max_memory: int | str | None = None,
 ) -> Model:
     """The model in a folder, or of that name on the Hugging Face hub.
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". Without a `dtype`, the CPU computes in float32, and a GPU in
     bfloat16 if the checkpoint is stored so and otherwise in float16. `revision` is a hub branch, tag or commit.
     `quantize` stores a decoder's matrices as "int8" or "int4"; a folder from `Model.save` needs no such argument.
+
+    `speculate` is "ngram" or a small draft model, either of which guesses tokens for the model to check several at a
+    time; `draft_tokens` fixes how many. `max_memory`, in bytes or such as "6GB", bounds weights, cache and scratch.
     """
     if quantize is not None and not (isinstance(quantize, str) and quantize in FORMATS):
         raise UnsupportedError(f"quantize={quantize!r:.60} is not supported; use 'int8', 'int4' or None")
     asked = None if dtype is None else dtypes.resolve(dtype, dtypes.FLOATS)
+    options = *read_speculate(speculate, draft_tokens), read_max_memory(max_memory)
     backend = get_backend(device)
     name_or_folder = _with_owner(name_or_folder)
     checkpoint = Checkpoint.open(name_or_folder, revision, vet=partial(check_supported, quantize=quantize))
     if os.path.isdir(os.path.expanduser(name_or_folder)):
-        recipe = _Recipe(str(checkpoint.folder), device, asked, quantize, None)
+        recipe = Recipe(str(checkpoint.folder), device, asked, quantize, None, *options)
     else:  # a cached folder is named by its commit, and a branch may move on
-        recipe = _Recipe(str(name_or_folder), device, asked, quantize, checkpoint.folder.name)
+        recipe = Recipe(str(name_or_folder), device, asked, quantize, checkpoint.folder.name, *options)
     return Model(recipe, checkpoint, backend)
 
 
@@ -88,15 +89,17 @@ class Model(Generating, Tokenizing):
     An error about one input has its `index`, and a text that is too long is cut with a `TruncationWarning`.
     """
 
-    def __init__(self, recipe: _Recipe, checkpoint: Checkpoint, backend: Backend) -> None:
+    def __init__(self, recipe: Recipe, checkpoint: Checkpoint, backend: Backend) -> None:
         self._checkpoint, layout = checkpoint, Layout.read(checkpoint)
         self._recipe, self._layout, self._device = recipe, layout, backend.name
         self._dtype = recipe.dtype or default_dtype(layout.transformer, backend)
         self._prompts = Prompts(layout.saved)
-        network = load_network(layout.transformer, backend, self._dtype, recipe.quantize, partial(_passages, layout))
-        self._quantized = network if isinstance(network, DecoderNetwork) and network.quantize else None
+        network, self._quantize, self._stored = load_network(
+            layout.transformer, backend, self._dtype, recipe.quantize, partial(_passages, layout), recipe.max_memory
+        )
+        spare_bytes = None if recipe.max_memory is None else recipe.max_memory - network.weight_bytes
         # Read now, since the folder may have changed or gone by the time of a save.
-        self._companions = read_companions(checkpoint, layout.transformer) if self._quantized else None
+        self._companions = read_companions(checkpoint, layout.transformer) if self._quantize else None
         self._pooler = pooler = load_pooler(layout, backend, network)
         self._dimension = min(layout.saved.integer("truncate_dim", pooler.width), pooler.width)
         outputs: dict[str, Any] = {
@@ -112,15 +115,20 @@ class Model(Generating, Tokenizing):
         if self._labels:
             logits = outputs["logits"]
             outputs["probabilities"] = lambda *hidden: Softmax(logits(*hidden)).run()
-        self._encoder = (
-            ImageEncoder(layout, network, outputs, backend, self._dtype)
-            if isinstance(network, ImageNetwork)
-            else TextEncoder(layout, network, outputs, backend, self._dtype)
-        )
-        if isinstance(self._encoder, TextEncoder) and isinstance(network, DecoderNetwork) and network.has_head:
+        self._encoder: ImageEncoder | TextEncoder
+        if isinstance(network, ImageNetwork):
+            self._encoder = ImageEncoder(layout, network, outputs, backend, self._dtype, spare_bytes)
+        else:
+            assert isinstance(network, TextNetwork)
+            self._encoder = TextEncoder(layout, network, outputs, backend, self._dtype, spare_bytes)
+        if network.lm_head:
             from warpnet.tasks.generate.generator import Generator  # which an encoder should not wait for
 
-            self._generator = Generator(layout.transformer, network, self._encoder.tokenizer, backend, self._dtype)
+            assert isinstance(network, DecoderNetwork) and isinstance(self._encoder, TextEncoder)
+            tokenizer = self._encoder.tokenizer
+            self._generator = Generator(layout.transformer, network, tokenizer, backend, recipe, spare_bytes)
+        elif recipe.speculate:
+            raise UnsupportedError(f"{recipe.name_or_folder} cannot generate, so it cannot speculate; leave that out")
         self._plain_embedding = self._embedding_request(pooler.normalizes, None, None, None, None)
 
     @property
@@ -141,7 +149,7 @@ class Model(Generating, Tokenizing):
     @property
     def quantize(self) -> str | None:
         """`"int8"` or `"int4"` if the weights are quantised."""
-        return self._quantized.quantize if self._quantized else None
+        return self._quantize
 
     @property
     def dimension(self) -> int:
@@ -269,12 +277,12 @@ class Model(Generating, Tokenizing):
 
         `folder` must be new, empty or an earlier save of this model. A failed save leaves it as it was.
         """
-        if not (self._quantized and self._companions and self.quantize):
+        if not (self._companions and self._quantize):
             raise UnsupportedError(f"{self!r} is not quantised, so its checkpoint is its save; load it with quantize")
-        save_folder(folder, self._companions, self.quantize, self._quantized.stored)
+        save_folder(folder, self._companions, self._quantize, self._stored)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return load, tuple(self._recipe)
+        return partial(load, **self._recipe._asdict()), ()
 
     def __repr__(self) -> str:
         form = f", quantize={self.quantize!r}" if self.quantize else ""

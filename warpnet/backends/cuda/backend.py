@@ -13,9 +13,10 @@ from warpnet.backends.cuda.runtime.replayer import Replayer
 from warpnet.backends.cuda.runtime.reservation import CudaReservation
 from warpnet.backends.cuda.runtime.runner import CudaRunner
 from warpnet.backends.cuda.runtime.staging import Uploader
+from warpnet.backends.cuda.runtime.steps import CudaStepRunner
 from warpnet.backends.cuda.target import Target
 from warpnet.core import dtypes
-from warpnet.core.backend import DLPACK_CUDA
+from warpnet.core.backend import DLPACK_CUDA, Traits
 from warpnet.core.dtypes import Array
 from warpnet.core.kernels import KERNEL_CHOICE
 from warpnet.core.ops import Op, Quantize
@@ -29,7 +30,19 @@ if TYPE_CHECKING:
 class CudaBackend:
     """A tensor's memory is a `Buffer`."""
 
-    replays_graphs = True
+    traits = Traits(
+        pads_to_buckets=True,
+        runs_ahead=True,
+        shares_host_memory=False,
+        prefers_16_bits=True,
+        batch_tokens=16384,
+        step_tokens=8192,
+        shared_step_tokens=4096,
+        step_sequences=512,
+        ridge_rows=256,
+        cache_growth_bytes=64 << 20,
+        headroom_bytes=1 << 30,
+    )
 
     def __init__(self, gpu: "Device", multiprocessors: int, *, hopper: bool) -> None:
         self.gpu = gpu
@@ -92,11 +105,21 @@ class CudaBackend:
     def replayer(self, program: Program) -> Replayer:
         return Replayer(self, program)
 
-    def runner(self, function: Callable[..., Tensor], *, ordered: bool = False) -> CudaRunner:
-        return CudaRunner(self, function, ordered=ordered)
+    def runner(self, function: Callable[..., Tensor]) -> CudaRunner:
+        return CudaRunner(self, function)
+
+    def step_runner(self) -> CudaStepRunner:
+        return CudaStepRunner(self)
 
     def reserve(self, shape: Shape, dtype: str) -> CudaReservation:
         return CudaReservation(self, shape, dtype)
+
+    def reservable_bytes(self) -> int:
+        with self.gpu.active():  # addresses cost nothing, and several reservations may each want all the memory
+            return 4 * self.gpu.total_bytes()
+
+    def committable_bytes(self) -> int:
+        return self.free_bytes()
 
     def free_bytes(self) -> int:
         with self.gpu.active():

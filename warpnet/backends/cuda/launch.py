@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from warpnet.backends.cuda.interface.structs import Struct, layout_of
 from warpnet.core import dtypes
+from warpnet.core.background import give_way
 from warpnet.core.tensor import Shape, Symbol, Tensor, stand_in
 from warpnet.errors import UnsupportedError
 
@@ -41,6 +42,7 @@ class Launch:
 
     def tensors(self) -> list[Tensor]:
         """Everything that the kernel reads or writes."""
+        give_way()
         layout = layout_of(type(self.params))
         values = layout.values(self.params)
         return [value for index in layout.pointers if isinstance(value := values[index], Tensor)]

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from warpnet.backends.cuda.launch import Launch, scratch
 from warpnet.backends.cuda.target import Target
+from warpnet.core.background import give_way
 from warpnet.core.ops import Op
 from warpnet.core.tensor import Tensor
 from warpnet.errors import UnsupportedError
@@ -42,6 +43,7 @@ class Lowering:
         if (function := _FUNCTIONS.get(type(op))) is None:
             raise UnsupportedError(f"the GPU has no kernel for {type(op).__name__}; use device='cpu'")
         function(self, op, *results)
+        give_way()
         if written := op.writes():
             self.state_writes[len(self.launches) - 1] = written
 

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from warpnet.backends.cuda.interface.common import OverlapParams
 from warpnet.backends.cuda.interface.gemm import GemmParams
 from warpnet.backends.cuda.launch import Launch, is_constant
+from warpnet.core.background import give_way
 from warpnet.core.tensor import Tensor
 
 _UPLOAD = -1  # the index of the kernel that may bring a program's inputs
@@ -28,6 +29,7 @@ def plan_overlap(
         return max((writers.get(_region(tensor), _NEVER) for tensor in tensors), default=_NEVER)
 
     for index, launch in enumerate(launches):
+        give_way()
         if (writer := last_writer(launch.reads_early)) > ended:
             if writer == index - 1:
                 launch.serial = True

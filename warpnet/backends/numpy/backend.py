@@ -1,30 +1,39 @@
 """Host memory, and programs replayed op by op."""
 
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
-from warpnet.backends.numpy import dlpack
+from warpnet.backends.numpy import dlpack, memory
 from warpnet.backends.numpy.definitions import compute
-from warpnet.backends.numpy.memory import HostReservation, free_bytes
+from warpnet.backends.numpy.memory import HostReservation
 from warpnet.backends.numpy.replay import Replay, view
+from warpnet.backends.numpy.steps import HostStepRunner
 from warpnet.core import dtypes
-from warpnet.core.backend import DLPACK_CPU, Runner
+from warpnet.core.backend import DLPACK_CPU, Runner, Traits
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Op
-from warpnet.core.program import Program, record
+from warpnet.core.program import Program
 from warpnet.core.tensor import Shape, Tensor
-
-_KEPT_RECORDINGS = 16
 
 
 class CpuBackend:
     """A `Backend` whose memory is flat NumPy arrays."""
 
     name = "cpu"
-    replays_graphs = False
+    traits = Traits(
+        pads_to_buckets=False,
+        runs_ahead=False,
+        shares_host_memory=True,
+        prefers_16_bits=False,
+        batch_tokens=1024,  # on MiniLM, 9% faster than 512; 2048 gains 2% more for twice the memory
+        step_tokens=512,
+        shared_step_tokens=48,
+        step_sequences=64,
+        ridge_rows=8,
+        cache_growth_bytes=0,
+        headroom_bytes=0,
+    )
 
     def upload(self, array: Array, *, lasting: bool = False) -> Tensor:
         return Tensor(array.shape, dtypes.NAMES[array.dtype], self, array.reshape(-1))
@@ -39,14 +48,23 @@ class CpuBackend:
         replay = Replay(program)
         return lambda inputs: [self.upload(output) for output in replay([view(tensor) for tensor in inputs])]
 
-    def runner(self, function: Callable[..., Tensor], *, ordered: bool = False) -> Runner:
-        return (_OrderedRunner if ordered else _Runner)(self, function)
+    def runner(self, function: Callable[..., Tensor]) -> Runner:
+        return _Runner(self, function)
+
+    def step_runner(self) -> HostStepRunner:
+        return HostStepRunner()
 
     def reserve(self, shape: Shape, dtype: str) -> HostReservation:
         return HostReservation(self, shape, dtype)
 
+    def reservable_bytes(self) -> int:
+        return memory.free_bytes() // 2
+
+    def committable_bytes(self) -> int:
+        return memory.free_memory()
+
     def free_bytes(self) -> int:
-        return free_bytes()
+        return memory.free_bytes()
 
     def dlpack_device(self) -> tuple[int, int]:
         return DLPACK_CPU, 0
@@ -74,19 +92,3 @@ class _Runner:
 
     def submit(self, settings: Hashable, *arrays: Array, rows: int | None = None) -> _Finished:
         return _Finished(view(self.function(settings, *map(self.backend.upload, arrays)))[:rows])
-
-
-class _OrderedRunner:
-    """Replays recordings, since a decoder's steps repeat a few shapes and are short enough for checks to show."""
-
-    def __init__(self, backend: CpuBackend, function: Callable[..., Tensor]) -> None:
-        @lru_cache(_KEPT_RECORDINGS)
-        def recorded(settings: Hashable, *inputs: tuple[Shape, str]) -> Replay:
-            return Replay(record(lambda *tensors: [function(settings, *tensors)], backend, inputs))
-
-        self._recorded, self._turn = recorded, threading.Lock()
-
-    def submit(self, settings: Hashable, *arrays: Array, rows: int | None = None) -> _Finished:
-        with self._turn:
-            replay = self._recorded(settings, *((array.shape, dtypes.NAMES[array.dtype]) for array in arrays))
-            return _Finished(replay(arrays)[0][:rows])

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from warpnet.backends.numpy import paged, quantized, tokens
+from warpnet.backends.numpy import paged, quantized, speculation, tokens
 from warpnet.backends.numpy.activations import activate
 from warpnet.backends.numpy.attention import attend, softmax, split_heads
 from warpnet.backends.numpy.rows import Read, as_rows, linear, normalize, rotate, spans, upcast
@@ -43,8 +43,12 @@ def _compute(op: ops.Op, read: Read) -> Array | tuple[Array, ...]:
 
 
 _compute.register(linear)
-_compute.register(tokens.recall)
+_compute.register(tokens.feed)
 _compute.register(tokens.sample)
+_compute.register(tokens.log_probs)
+_compute.register(speculation.rewind)
+_compute.register(speculation.ngram_draft)
+_compute.register(speculation.accept)
 
 
 @_compute.register
@@ -82,6 +86,12 @@ def _embed(op: ops.Embed, read: Read) -> Array:
 
 def _rows_of(table: Matrix, ids: Array, read: Read) -> Array:
     return quantized.gather(ids, read(table.data), table) if isinstance(table, Quantized) else upcast(read(table)[ids])
+
+
+@_compute.register
+def _gather(op: ops.Gather, read: Read) -> Array:
+    rows: Array = read(op.x)[read(op.rows)]
+    return rows
 
 
 @_compute.register

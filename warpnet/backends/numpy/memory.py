@@ -1,6 +1,7 @@
 """How much host memory is left, and tensors that take theirs only as they are written."""
 
 import math
+import mmap
 import os
 import sys
 from contextlib import suppress
@@ -50,15 +51,20 @@ def _figures(path: str) -> dict[str, int]:
 
 
 class HostReservation:
-    """The system gives a large array its pages when they are first written, so committing only checks for room."""
+    """The system gives a mapping its pages when they are first written, so committing only checks for room."""
 
     def __init__(self, backend: Backend, shape: Shape, dtype: str) -> None:
-        self._committed = 0
+        self._committed, nbytes = 0, dtypes.nbytes(shape, dtype)
         try:
-            self.tensor = Tensor(shape, dtype, backend, np.empty(math.prod(shape), dtypes.NUMPY[dtype]))
-        except MemoryError:
-            nbytes = dtypes.nbytes(shape, dtype)
+            self._mapping = mmap.mmap(-1, max(nbytes, 1), access=mmap.ACCESS_COPY)
+        except OSError:
             raise OutOfMemoryError(f"cpu cannot reserve {nbytes:,} bytes; {free_bytes():,} are free") from None
+        self.tensor = Tensor(shape, dtype, backend, np.frombuffer(self._mapping, dtypes.NUMPY[dtype], math.prod(shape)))
+
+    def release(self) -> None:
+        if hasattr(mmap, "MADV_DONTNEED"):
+            self._mapping.madvise(mmap.MADV_DONTNEED)
+        self._committed = 0
 
     def commit(self, nbytes: int) -> None:
         more = min(nbytes, self.tensor.nbytes) - self._committed

@@ -1,5 +1,7 @@
 """How a token is chosen from one row of finite float32 logits. The filters and their order are transformers'."""
 
+from typing import Any
+
 import numpy as np
 
 from warpnet.core.dtypes import Array
@@ -7,18 +9,32 @@ from warpnet.core.dtypes import Array
 _LARGEST = np.finfo(np.float32).max
 
 
-def penalise(logits: Array, seen: Array, penalty: float) -> Array:
-    """A copy in which the tokens `seen` are less likely, by the same amount however often they were seen."""
-    logits, old = logits.copy(), logits[seen]
-    logits[seen] = np.where(old > 0, old / penalty, old * penalty).clip(-_LARGEST, _LARGEST)
+def adjust(logits: Array, settings: Any, length: int, seen: Array, biases: Array | None, mask: Array | None) -> Array:
+    """The logits after the biases, the penalties and the mask. `settings` is a record of `PARAMETERS`.
+
+    The repetition penalty is the same however often a token was `seen`. The other two count from the reply's start.
+    """
+    logits = logits.copy()
+    if biases is not None:
+        active = biases[length < biases["until"]]
+        logits[active["token"]] = (logits[active["token"]] + active["value"]).clip(-_LARGEST, _LARGEST)
+    if (penalty := settings["penalty"]) != 1:
+        old = logits[seen]
+        logits[seen] = np.where(old > 0, old / penalty, old * penalty).clip(-_LARGEST, _LARGEST)
+    if biases is not None:
+        tokens, counts = np.unique(seen[settings["reply_start"] :], return_counts=True)
+        logits[tokens] -= settings["presence_penalty"] + settings["frequency_penalty"] * counts.astype(np.float32)
+    if mask is not None:
+        logits[np.unpackbits(mask.view(np.uint8), count=len(logits), bitorder="little") == 0] = -np.inf
     return logits
 
 
-def choose(logits: Array, temperature: float, top_k: int, top_p: float, min_p: float, seed: int, length: int) -> int:
+def choose(logits: Array, settings: Any, length: int) -> int:
     """The token after `length` others. Equal logits pass or fail a filter together, and the first wins a tie.
 
     The draw is the largest of the kept scores plus Gumbel noise, which needs no running sum, so a GPU repeats it.
     """
+    temperature, top_k, top_p, min_p, seed = settings[["temperature", "top_k", "top_p", "min_p", "seed"]].item()
     if temperature == 0:
         return int(logits.argmax())
     scores = (logits - logits.max()) / temperature

@@ -1,38 +1,79 @@
 """What the ops at the two ends of a decoder's step compute."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from warpnet.backends.numpy.paged import live_sequences, locate
+from warpnet.backends.numpy.paged import LiveSequence, live_sequences
 from warpnet.backends.numpy.rows import Read
-from warpnet.backends.numpy.sampling import choose, penalise
+from warpnet.backends.numpy.sampling import adjust, choose
 from warpnet.core.dtypes import Array
-from warpnet.core.ops import Recall, Sample
-from warpnet.core.paging import LENGTH, PENALTY, SEED_HIGH, SEED_LOW, SLOT, TEMPERATURE, TOP_K
+from warpnet.core.ops import Feed, LogProbs, Sample
+from warpnet.core.ops.sample import Outputs
+from warpnet.core.paging import BlockTable
+from warpnet.core.sampling import BIAS, DRAW, MOST_TOP_LOGPROBS, PARAMETERS, SKIP, records
 
 
-def recall(op: Recall, read: Read) -> Array:
-    """The step's ids, which are also written to the cache."""
-    ids, out = read(op.ids), np.zeros(op.ids.shape, np.int32)
-    for span, row, pages in live_sequences(op.histories, read):
-        out[span] = np.where(ids[span] == -1, read(op.cache.latest)[row[SLOT]], ids[span])
-        read(op.cache.tokens)[locate(pages, row[LENGTH] - len(out[span]), row[LENGTH])] = out[span]
+def feed(op: Feed, read: Read) -> Array:
+    """The step's ids, which the history then has too."""
+    tokens, out = read(op.history.tokens), np.zeros(op.rows, np.int32)
+    ids = np.full(op.rows, -1) if op.ids is None else read(op.ids)
+    for sequence in live_sequences(op.history.table, op.rows, read):
+        places, given = sequence.locate(sequence.cached, sequence.length), ids[sequence.rows]
+        tokens[places] = out[sequence.rows] = np.where(given == -1, tokens[places], given)
     return out
 
 
 def sample(op: Sample, read: Read) -> Array:
-    """Each sequence's token, by the settings in its row of the histories."""
-    out = np.zeros(op.logits.shape[0], np.int32)
-    for index, (_, row, pages) in enumerate(live_sequences(op.histories, read)):
-        if row[SLOT] < 0:
-            continue
-        logits, bits = read(op.logits)[index], read(op.histories.rows)[index]
-        temperature, top_p, min_p, penalty = bits[TEMPERATURE : PENALTY + 1].view(np.float32).tolist()
-        seed = (row[SEED_HIGH] % 2**32) << 32 | row[SEED_LOW] % 2**32
-        if np.isfinite(logits).all():
-            if penalty != 1:
-                logits = penalise(logits, read(op.cache.tokens)[pages].reshape(-1)[: row[LENGTH]], penalty)
-            out[index] = choose(logits, temperature, row[TOP_K], top_p, min_p, seed, row[LENGTH])
-        else:
+    """Each row's token, by its sequence's parameters."""
+    logits, tokens = read(op.logits), read(op.history.tokens)
+    parameters, out = records(read(op.parameters), PARAMETERS), np.zeros(len(logits), np.int32)
+    drawn = []
+    for index, sequence, length, target in _output_rows(op.history.table, op.outputs, len(logits), read):
+        if not np.isfinite(logits[index]).all():
             out[index] = -1
-        read(op.cache.latest)[row[SLOT]] = max(out[index], 0)
+        elif target != DRAW:
+            out[index] = target
+        else:
+            settings, biases = parameters[sequence.number], None
+            if op.biases:
+                start, stop = read(op.biases.starts)[sequence.number :][:2]
+                biases = records(read(op.biases.entries)[start:stop], BIAS)
+            mask = read(op.masks)[sequence.number] if op.masks is not None and settings["masked"] else None
+            penalised = settings["penalty"] != 1 or biases is not None
+            seen = tokens[sequence.locate(0, length if penalised else 0)]
+            out[index] = choose(adjust(logits[index], settings, length, seen, biases, mask), settings, length)
+        if target == DRAW:
+            drawn.append((sequence.locate(length, length + 1), max(out[index], 0)))
+    for place, token in drawn:  # only now, since a draft's row must see the drafts before it
+        tokens[place] = token
     return out
+
+
+def log_probs(op: LogProbs, read: Read) -> tuple[Array, Array, Array]:
+    """Sums are float64, and each result is rounded once."""
+    logits, tokens, parameters = read(op.logits), read(op.tokens), records(read(op.parameters), PARAMETERS)
+    chosen, shape = np.zeros(len(logits), np.float32), (len(logits), MOST_TOP_LOGPROBS)
+    top_ids, top_values = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
+    for index, sequence, _, _ in _output_rows(op.table, op.outputs, len(logits), read):
+        row, count = logits[index], min(parameters[sequence.number]["top_logprobs"], logits.shape[1])
+        if count < 0 or tokens[index] < 0:
+            continue
+        log_total = row.max() + np.log(np.exp(row - row.max()).sum(dtype=np.float64))
+        chosen[index] = row[tokens[index]] - log_total
+        if count:
+            rivals = np.flatnonzero(row >= np.partition(row, -count)[-count])
+            best = rivals[np.argsort(-row[rivals], kind="stable")[:count]]
+            top_ids[index, :count], top_values[index, :count] = best, row[best] - log_total
+    return chosen, top_ids, top_values
+
+
+def _output_rows(
+    table: BlockTable, outputs: Outputs | None, count: int, read: Read
+) -> Iterator[tuple[int, LiveSequence, int, int]]:
+    """For each live row of the logits: its index, its sequence, the tokens up to and including it, and its target."""
+    rows, targets = (read(outputs.rows), read(outputs.targets)) if outputs else (np.arange(count), np.full(count, DRAW))
+    for sequence in live_sequences(table, count, read):
+        span = sequence.rows
+        for index in np.flatnonzero((span.start <= rows) & (rows < span.stop) & (targets != SKIP)).tolist():
+            yield index, sequence, sequence.length - (span.stop - 1 - int(rows[index])), int(targets[index])

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from warpnet.core.background import give_way
+from warpnet.core.program import Program
 from warpnet.core.tensor import Symbol, Tensor
 
 ALIGNMENT = 256
@@ -52,4 +54,11 @@ def plan_arena(stages: Sequence[Iterable[Tensor]], inputs: Iterable[Symbol], out
             offset = max(offset, offsets[other] + aligned(other.nbytes))
         offsets[symbol] = offset
         live.append(symbol)
+        give_way()
     return Arena(offsets, max((offset + aligned(symbol.nbytes) for symbol, offset in offsets.items()), default=0))
+
+
+def peak_bytes(program: Program) -> int:
+    """The size of an arena for the results of `program`'s ops, without any scratch that its kernels add."""
+    stages = [[*op.reads(), *results] for op, results in program.nodes]
+    return plan_arena(stages, (tensor._memory for tensor in program.inputs), ()).nbytes

@@ -70,7 +70,7 @@ class Attention(Op):
         checks.optional("attention", "the cache", pool, qkv.dtype, shape)
         if not 0 <= cache.layer < pool.shape[1]:
             raise InputError(f"attention: layer {cache.layer} is outside the cache's 0 to {pool.shape[1] - 1}")
-        checks.histories("attention", cache.histories, qkv.shape[0])
+        checks.block_table("attention", cache.table, qkv.shape[0])
 
     def reads(self) -> list[Tensor]:
         return [*super().reads(), *self.writes()]
@@ -81,7 +81,7 @@ class Attention(Op):
     def cost(self, meter: Meter) -> Cost:
         heads, scores, count = self.heads, self.scores, self.sequences.count
         even = [self.qkv[0].shape[0] // count] * count, [self.qkv[-1].shape[0] // count] * count
-        queries, keys = meter.live or even
+        queries, keys = (meter.live.lengths, meter.live.contexts) if meter.live else even
         seen = [_seen(*sizes, scores) for sizes in zip(queries, keys, strict=True)]
         width, kv_width, _ = heads.widths
         # A new key or value is read from `qkv` in place of the cache, and written to the cache besides.

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from warpnet.core.background import give_way
 from warpnet.core.operands import Operand
 from warpnet.core.ops.cost import Cost, Meter
 from warpnet.core.tap import TAP
@@ -61,6 +62,7 @@ class Op:
             raise InputError("a tensor recorded by warpnet.graph was used outside that call; return it instead")
         results = [stand_in(shape, dtype, backend, tape) for shape, dtype in specs]
         tape.append((self, results))
+        give_way()
         return results
 
 

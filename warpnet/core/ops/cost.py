@@ -35,6 +35,8 @@ class Live(NamedTuple):
     """The tokens that each brings."""
     contexts: list[int]
     """Those, and the ones that it has in the cache."""
+    outputs: int = 0
+    """The rows of a decoder's step that have logits."""
 
 
 @dataclass(frozen=True)

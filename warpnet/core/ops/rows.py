@@ -86,6 +86,24 @@ class Embed(Op):
 
 
 @dataclass(frozen=True)
+class Gather(Op):
+    """The `rows` of the matrix `x`: those of a step that go on to have logits."""
+
+    x: Tensor
+    rows: Tensor
+
+    def check(self) -> list[Spec]:
+        return Embed(((self.x, self.rows),)).check()
+
+    def live_rows(self, meter: Meter) -> int | None:
+        return meter.live.outputs if meter.live else None
+
+    def cost(self, meter: Meter) -> Cost:
+        count, width = self.live_rows(meter) or self.rows.size, self.x.shape[1]
+        return Cost("gather", shape_text(count, width), self.x.dtype, 0, 2 * count * row_bytes(self.x))
+
+
+@dataclass(frozen=True)
 class Pool(Op):
     """One float32 row for each sequence of `x`: the result of each mode, side by side.
 

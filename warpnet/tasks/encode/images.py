@@ -34,7 +34,15 @@ def _forward(
 class ImageEncoder:
     """An image network with its processor."""
 
-    def __init__(self, layout: Layout, network: ImageNetwork, outputs: Outputs, backend: Backend, dtype: str) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        network: ImageNetwork,
+        outputs: Outputs,
+        backend: Backend,
+        dtype: str,
+        most_bytes: int | None,
+    ) -> None:
         self._processor = processor = Processor.read(layout.transformer, network.image_size, network.channels)
         self.max_length = self.positions = network.tokens_per_image
         self._backend = backend
@@ -44,7 +52,7 @@ class ImageEncoder:
             "uint8": (upload(processor.scale), upload(processor.offset)),
             "float32": (upload(ones), upload(0 * ones)),
         }
-        self._pipeline = Pipeline(backend, partial(_forward, network, outputs, affine), dtype)
+        self._pipeline = Pipeline(backend, partial(_forward, network, outputs, affine), dtype, network, most_bytes)
         most = max(1, self._pipeline.budget // network.tokens_per_image)
         self._batch_size = 1 << (most.bit_length() - 1)
 
@@ -99,7 +107,7 @@ class ImageEncoder:
     def _padded(self, images: Sequence[Array] | Array) -> Array:
         """One contiguous batch, of a size that a GPU has few of. An array that is one already is not copied."""
         count = len(images)
-        room = round_up(count) if self._backend.replays_graphs else count
+        room = round_up(count) if self._backend.traits.pads_to_buckets else count
         if room == count and (count == 1 or isinstance(images, np.ndarray)):
             return np.ascontiguousarray(images[0][None] if count == 1 else images)
         batch = np.empty((room, *images[0].shape), images[0].dtype)

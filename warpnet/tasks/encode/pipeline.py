@@ -14,11 +14,10 @@ from warpnet.core.backend import Backend, Pending
 from warpnet.core.dtypes import Array
 from warpnet.core.tap import TAP
 from warpnet.core.tensor import Tensor
+from warpnet.models import Network
 from warpnet.tasks.encode import threads
 from warpnet.tasks.faults import require_finite
 
-_GPU_TOKENS = 16384
-_CPU_TOKENS = 1024  # on MiniLM, 9% faster than 512; 2048 gains 2% more for twice the memory
 _CPU_WORKERS = 8  # each holds a batch's activations, and they all share the GIL
 _QUIET_SECONDS = 1.0  # a job that ends sooner shows no progress bar unless one is asked for
 
@@ -32,13 +31,19 @@ class Job(NamedTuple):
 
 
 class Pipeline:
-    """Runs batches through one function on one device. `dtype` is the one that the function computes in."""
+    """Runs batches through one function of `network`, which computes in `dtype`. `most_bytes` bounds their scratch."""
 
-    def __init__(self, backend: Backend, function: Callable[..., Tensor], dtype: str) -> None:
-        self._runner, self._dtype, self._on_gpu = backend.runner(function), dtype, backend.replays_graphs
+    def __init__(
+        self, backend: Backend, function: Callable[..., Tensor], dtype: str, network: Network, most_bytes: int | None
+    ) -> None:
+        self._runner, self._dtype, self._runs_ahead = backend.runner(function), dtype, backend.traits.runs_ahead
         self._backend, self._function = backend, function
-        self.budget = _GPU_TOKENS if self._on_gpu else _CPU_TOKENS
+        self.budget = backend.traits.batch_tokens
         """The most tokens in a batch of several inputs."""
+        if most_bytes is not None:
+            # A GPU has two batches in flight, and keeps the arenas that they have outgrown. The CPU has its workers.
+            copies = 8 if self._runs_ahead else 2 * _CPU_WORKERS
+            self.budget = max(min(self.budget, most_bytes // (copies * network.scratch_bytes_per_token)), 1)
 
     def run(self, settings: Hashable, array: Array, count: int, rows_each: int = 1) -> Array:
         """The output of one batch of `count` inputs."""
@@ -49,7 +54,7 @@ class Pipeline:
     def gather(self, jobs: Generator[Job, None, None], count: int, width: int, progress: bool | None) -> Array:
         """One row for each of the `count` inputs in `jobs`, in input order."""
         out = np.empty((count, width), np.float32)
-        results = self._overlapped(jobs) if self._on_gpu else self._side_by_side(jobs)
+        results = self._overlapped(jobs) if self._runs_ahead else self._side_by_side(jobs)
         with closing(jobs), closing(results), _progress_bar(count, progress) as advance:
             for indices, rows in results:
                 require_finite(rows, self._dtype, indices)

@@ -13,9 +13,10 @@ from warpnet.core.dtypes import Array
 from warpnet.core.operands import Matrix, Norm, Sequences
 from warpnet.core.tensor import Tensor
 from warpnet.errors import UnsupportedError
-from warpnet.models import DecoderNetwork, ImageNetwork, TextNetwork
+from warpnet.models import Network
 from warpnet.models.builder import Builder
 from warpnet.models.layers import Projection
+from warpnet.models.sources import WeightSource
 from warpnet.tasks.layout import Layout, optional_config
 
 Step = Callable[[Tensor], Tensor]
@@ -57,10 +58,10 @@ class Pooler:
         return _unit_length(x) if normalize else x
 
 
-def load_pooler(layout: Layout, backend: Backend, network: TextNetwork | ImageNetwork | DecoderNetwork) -> Pooler:
+def load_pooler(layout: Layout, backend: Backend, network: Network) -> Pooler:
     """The modules that follow `network`. Without any, the mean, or a causal language model's last token."""
     classes, width = layout.transformer.config.texts("architectures"), network.hidden_size
-    causal = isinstance(network, DecoderNetwork) and network.causal and "".join(classes[:1]).endswith("ForCausalLM")
+    causal = network.causal and "".join(classes[:1]).endswith("ForCausalLM")
     token_steps: list[Step] = []
     vector_steps: list[Step] = []
     modes: tuple[str, ...] = ("last",) if causal else ("mean",)
@@ -69,10 +70,10 @@ def load_pooler(layout: Layout, backend: Backend, network: TextNetwork | ImageNe
         if kind == "Dropout":
             continue
         if kind == "LogitScore":
-            if feature != _TOKENS or steps or not isinstance(network, DecoderNetwork) or not network.vocabulary_head:
+            if feature != _TOKENS or steps or not network.lm_head:
                 raise UnsupportedError(f"{folder.folder}: a LogitScore module must directly follow a language model")
             modes, steps, feature, width = ("last",), vector_steps, _SCORES, 1
-            steps.append(_logit_score(folder.config, network.vocabulary_head, backend))
+            steps.append(_logit_score(folder.config, network.lm_head.weight, backend))
             continue
         config = optional_config(folder, "config.json") if kind == "Normalize" else folder.config
         if kind == "Pooling":
@@ -129,33 +130,33 @@ def _dense(folder: Checkpoint, backend: Backend, width: int) -> tuple[Step, int]
     _require_width(config, "in_features", width)
     rows, residual = config.integer("out_features"), config.flag("use_residual", False)
     activation = _ACTIVATIONS[torch_class(config, "activation_function", list(_ACTIVATIONS), "Tanh")]
-    build = Builder(config, folder.weights(), backend, "float32")
-    linear = build.linear("linear", rows, width, activation, bias=config.flag("bias", True))
-    shortcut = build.linear("residual", rows, width, None, bias=False) if residual and rows != width else None
+    build = Builder(config, WeightSource(folder.weights(), backend), "float32")
+    linear = build.dense("linear", rows, width, activation, bias=config.flag("bias", True))
+    shortcut = build.dense("residual", rows, width, None, bias=False) if residual and rows != width else None
     build.weights.finish()
     return partial(_with_residual, linear, shortcut) if residual else linear, rows
 
 
 def _with_residual(linear: Projection, shortcut: Projection | None, x: Tensor) -> Tensor:
-    return linear(x, x if shortcut is None else shortcut(x))
+    return linear(x, residual=x if shortcut is None else shortcut(x))
 
 
-def _logit_score(config: Config, vocabulary_head: Matrix, backend: Backend) -> Step:
+def _logit_score(config: Config, lm_head: Matrix, backend: Backend) -> Step:
     """The true token's logit less the false one's, which takes two rows of the head rather than all of them."""
 
     def row(key: str) -> Array:
-        token = config.integer(key, minimum=0, maximum=vocabulary_head.shape[0] - 1)
+        token = config.integer(key, minimum=0, maximum=lm_head.shape[0] - 1)
         ids = backend.upload(np.array([token], np.int32))
-        return ops.Embed(((vocabulary_head, ids),), dtype="float32").run().numpy()
+        return ops.Embed(((lm_head, ids),), dtype="float32").run().numpy()
 
     config.choice("module_input_name", ("causal_logits",), "causal_logits")
     weight = row("true_token_id") - (row("false_token_id") if "false_token_id" in config else 0)
-    return Projection(backend.upload(weight, lasting=True), None)
+    return Projection(backend.upload(weight, lasting=True))
 
 
 def _layer_norm(folder: Checkpoint, backend: Backend, width: int) -> Step:
-    build = Builder(folder.config, folder.weights(), backend, "float32")
-    norm = build.norm("norm", width, 1e-5)
+    build = Builder(folder.config, WeightSource(folder.weights(), backend), "float32")
+    norm = build.layer_norm("norm", width, 1e-5)
     build.weights.finish()
     return lambda x: ops.Normalize(x, norm).run()
 

@@ -15,7 +15,7 @@ from warpnet.core.batch import Capacity, pack, unpack
 from warpnet.core.dtypes import Array
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, InputTypeError
-from warpnet.models import DecoderNetwork, TextNetwork
+from warpnet.models import TextNetwork
 from warpnet.tasks.encode import batching, threads
 from warpnet.tasks.encode.pipeline import Job, Pipeline
 from warpnet.tasks.encode.request import Outputs, Request, Result, collection
@@ -41,13 +41,11 @@ _PLAIN_TEXTS = (
     "would put them in the template; for its vectors, save the model with sentence-transformers and load that folder"
 )
 
-Network = TextNetwork | DecoderNetwork
 
-
-def _forward(network: Network, outputs: Outputs, settings: tuple[Capacity, str], packed: Tensor) -> Tensor:
+def _forward(network: TextNetwork, outputs: Outputs, settings: tuple[Capacity, str], packed: Tensor) -> Tensor:
     capacity, output = settings
     batch = unpack(capacity, packed)
-    if output == _VOCABULARY and isinstance(network, DecoderNetwork):
+    if output == _VOCABULARY:
         return network.logits(batch)
     return outputs[output](network.encode(batch), batch.sequences)
 
@@ -55,7 +53,15 @@ def _forward(network: Network, outputs: Outputs, settings: tuple[Capacity, str],
 class TextEncoder:
     """A text network with its tokenizer."""
 
-    def __init__(self, layout: Layout, network: Network, outputs: Outputs, backend: Backend, dtype: str) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        network: TextNetwork,
+        outputs: Outputs,
+        backend: Backend,
+        dtype: str,
+        most_bytes: int | None,
+    ) -> None:
         self._checkpoint = layout.transformer
         settings = optional_config(self._checkpoint, "tokenizer_config.json")
         lowercase = layout.settings.flag("do_lower_case", False)
@@ -65,12 +71,12 @@ class TextEncoder:
         # Reranking goes through any chat template, and other tasks only if sentence-transformers saved the folder so.
         self._rerank_messages = _message_encoder(layout, settings, self.tokenizer) if self.tokenizer else None
         self._messages = self._rerank_messages if layout.lists_modules else None
-        marked = self.tokenizer if isinstance(network, TextNetwork) else None
+        marked = self.tokenizer if network.needs_special_tokens else None
         self._boundary = marked and _boundary_ids(marked, self._checkpoint.config)
         self._network, self.vocab_size, self._backend = network, network.vocab_size, backend
-        self._pipeline = Pipeline(backend, partial(_forward, network, outputs), dtype)
+        self._pipeline = Pipeline(backend, partial(_forward, network, outputs), dtype, network, most_bytes)
         self._budget = self._pipeline.budget
-        self._forward_output = _VOCABULARY if isinstance(network, DecoderNetwork) and network.has_head else "hidden"
+        self._forward_output = _VOCABULARY if network.lm_head else "hidden"
 
     def run(self, inputs: Any, request: Request) -> Result:
         """The requested output of one input or of a collection."""
@@ -202,9 +208,9 @@ class TextEncoder:
         self, ids: Array, lengths: list[int], types: Array | None, output: str, skip: int
     ) -> tuple[tuple[Capacity, str], Array]:
         network = self._network
-        if output == "logits" and isinstance(network, DecoderNetwork) and network.padding_id is not None:
+        if output == "logits" and network.padding_id is not None:
             ids, lengths = _without_final_padding(ids, lengths, network)
-        positions, padded = network.positions(ids, lengths), self._backend.replays_graphs
+        positions, padded = network.positions(ids, lengths), self._backend.traits.pads_to_buckets
         capacity, packed = pack(ids, lengths, padded=padded, positions=positions, types=types, pool_skip=skip)
         return (capacity, output), packed
 
@@ -231,7 +237,7 @@ def _boundary_ids(tokenizer: Tokenizer, config: Config) -> BoundaryIds | None:
     return BoundaryIds(enclosing[0], enclosing[1], padding)
 
 
-def _without_final_padding(ids: Array, lengths: list[int], network: DecoderNetwork) -> tuple[Array, list[int]]:
+def _without_final_padding(ids: Array, lengths: list[int], network: TextNetwork) -> tuple[Array, list[int]]:
     """A decoder classifies at the last token that is not padding, which those after it cannot change."""
     ends = np.cumsum(lengths)
     if not (ids[ends - 1] == network.padding_id).any():

@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -17,9 +17,11 @@ from warpnet.errors import InputError, InputTypeError, NumericError, OutOfMemory
 from warpnet.models import DecoderNetwork
 from warpnet.tasks.encode.request import collection
 from warpnet.tasks.faults import blame, context_length_error
+from warpnet.tasks.generate.drafts import load_speculation
 from warpnet.tasks.generate.options import Choices, Defaults
 from warpnet.tasks.generate.replies import Reply, Stream
 from warpnet.tasks.generation import Generation
+from warpnet.tasks.recipe import Recipe
 from warpnet.tasks.text.chat import ChatTemplate
 from warpnet.tasks.text.detokenizer import Detokenizer
 from warpnet.tasks.text.token_ids import read_ids
@@ -33,17 +35,26 @@ _CHARACTERS_PER_TOKEN = 4  # for each token of the context
 
 
 class Generator:
-    """A decoder with its tokenizer, template and defaults. The engine starts at first use, and closes when this goes.
+    """A decoder with its tokenizer, template and defaults. Its engine closes when this goes.
 
     A server needs no thread for each request: it calls `prepare`, which raises for bad input, then `submit`, and
     perhaps `cancel`. None of them waits for the model.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, network: DecoderNetwork, tokenizer: Tokenizer | None, backend: Backend, dtype: str
+        self,
+        checkpoint: Checkpoint,
+        network: DecoderNetwork,
+        tokenizer: Tokenizer | None,
+        backend: Backend,
+        recipe: Recipe,
+        most_bytes: int | None,
     ) -> None:
         self._checkpoint, self._network, self._tokenizer = checkpoint, network, tokenizer
-        self._backend, self._dtype = backend, dtype
+        speculation = load_speculation(recipe, network, tokenizer, backend, most_bytes)
+        if most_bytes is not None and speculation and speculation.draft:
+            most_bytes -= speculation.draft.weight_bytes
+        self._new_engine = partial(Engine, network, backend, speculation, most_bytes)
         special_tokens = tokenizer.options.special_tokens if tokenizer else {}
         self.defaults = Defaults(checkpoint, network.vocab_size)
         self.template = ChatTemplate(checkpoint, special_tokens)
@@ -54,6 +65,8 @@ class Generator:
         self._chat_end_ids = self.defaults.end_ids | (set() if end_id is None else {end_id})
         self._engine: Engine | None = None
         self._starting = threading.Lock()
+        if backend.traits.pads_to_buckets:  # so that no request waits for the first graphs
+            self.engine()
 
     def prepare(
         self,
@@ -91,7 +104,7 @@ class Generator:
 
     def submit(self, replies: Sequence[Reply]) -> None:
         """Start prepared replies. Each is submitted once."""
-        self._start().submit([reply.request for reply in replies])
+        self.engine().submit([reply.request for reply in replies])
 
     def cancel(self, replies: Sequence[Reply]) -> None:
         """End those of the replies that have not ended, and free their pages."""
@@ -131,7 +144,7 @@ class Generator:
         """The reply to one prompt, piece by piece."""
         pieces = SimpleQueue[str | Reply]()
         reply = self.prepare(prompt, self.defaults.choose(options), pieces.put, pieces.put)
-        stream = Stream(self, self._start(), reply, pieces)
+        stream = Stream(self, self.engine(), reply, pieces)
         self.submit([reply])
         return stream
 
@@ -161,10 +174,11 @@ class Generator:
         ids = map(tokenizer.token_id, stops)
         return frozenset(token for token in ids if token is not None and not detokenizer.decode([token], True))
 
-    def _start(self) -> Engine:
+    def engine(self) -> Engine:
+        """The engine, which this starts if need be."""
         with self._starting:
             if self._engine is None:
-                engine = Engine(self._network, self._backend, self._dtype)
+                engine = self._new_engine()
                 weakref.finalize(self, engine.close)
                 self._engine = engine
             return self._engine

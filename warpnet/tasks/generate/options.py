@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from warpnet.checkpoint import Checkpoint, Config
 from warpnet.checkpoint.keys import KeyTable, warn
-from warpnet.core.step import Sampling
+from warpnet.core.sampling import Sampling
 from warpnet.errors import CheckpointError, InputError, InputTypeError
 from warpnet.tasks.arguments import flag
 

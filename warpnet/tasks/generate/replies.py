@@ -15,7 +15,7 @@ from warpnet.tasks.text.detokenizer import Detokenizer, IncrementalDetokenizer, 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from warpnet.core.step import Sampling
+    from warpnet.core.sampling import Sampling
     from warpnet.tasks.generate.generator import Generator
 
 

@@ -6,18 +6,19 @@ from typing import Annotated, NamedTuple
 from warpnet.backends.cuda.interface.common import OverlapParams, SequenceParams
 from warpnet.backends.cuda.interface.structs import FloatsIn, FloatsOut, In, Int64, IntsIn, IntsOut, Out, Struct
 
-DECODE_QUERIES = 8  # the most query heads that a block of the decode kernel serves
+DECODE_QUERIES = 8  # the most queries, each one head of one row, that a block of the decode kernel serves
 DECODE_SLICE = 16  # the keys that one of its warps takes at a time
 
 
 @dataclass(kw_only=True)
 class PagingParams(Struct):
-    """Where sequences live in a decoder's cache; see `Histories` in warpnet/core/paging.py."""
+    """Where sequences live in a decoder's cache; see `BlockTable` in warpnet/core/paging.py."""
 
-    histories: IntsIn = None
+    lengths: IntsIn = None
+    first_pages: IntsIn = None
     pages: IntsIn = None
+    decodes: IntsIn = None  # how many leading sequences are the decode kernel's, which the other kernels skip
     page_rows: int = 0  # of keys and values, from one page to the next
-    decoding: bool = False
 
 
 @dataclass(kw_only=True)
@@ -114,15 +115,16 @@ class AttentionTile(NamedTuple):
 
 
 class DecodeKernel(NamedTuple):
-    """A compiled kernel for heads of up to `size`, with the sizes of its shared memory."""
+    """A compiled kernel for heads of up to `size` and sequences of up to `rows` rows; and its shared memory."""
 
     size: int
     most_warps: int
+    rows: int = 1
 
     @property
     def kernel(self) -> str:
         """Its name in the extension, without the dtype."""
-        return f"decode_attention_{self.size}"
+        return f"decode_attention_{self.size}" if self.rows == 1 else f"decode_attention_{self.size}x{self.rows}"
 
     @property
     def row_bytes(self) -> int:
@@ -131,8 +133,8 @@ class DecodeKernel(NamedTuple):
 
     @property
     def fixed_bytes(self) -> int:
-        """The new key and value, the queries, and a flag."""
-        return (2 + DECODE_QUERIES) * self.row_bytes + 16
+        """The new keys and values, the queries, and a flag."""
+        return (2 * self.rows + DECODE_QUERIES) * self.row_bytes + 16
 
     @property
     def ring_bytes(self) -> int:
@@ -147,7 +149,7 @@ class DecodeKernel(NamedTuple):
     @property
     def template(self) -> tuple[int, ...]:
         """Its arguments in C++."""
-        return self.size, self.most_warps, self.row_bytes, self.fixed_bytes, self.ring_bytes, self.record
+        return self.size, self.most_warps, self.rows, self.row_bytes, self.fixed_bytes, self.ring_bytes, self.record
 
 
 WGMMA_TILES = (
@@ -183,4 +185,4 @@ MMA_TILES = (
     AttentionTile("unaligned", 128, 64, 32, 2, paged=True),
 )
 SIMT_TILES = (AttentionTile("simt", 128, 16, 32, 4), AttentionTile("simt", 128, 16, 32, 4, paged=True))
-DECODE_KERNELS = (DecodeKernel(64, 12), DecodeKernel(128, 8))
+DECODE_KERNELS = (DecodeKernel(64, 12), DecodeKernel(128, 8), DecodeKernel(64, 12, 8), DecodeKernel(128, 8, 8))

@@ -3,6 +3,7 @@
 `python -m tuning.sweep attention` times the tiles that the choice rests on.
 """
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,7 +15,6 @@ from warpnet.backends.cuda.interface.attention import (
     RotaryParams,
     ScoreParams,
 )
-from warpnet.backends.cuda.interface.common import SequenceParams
 from warpnet.backends.cuda.launch import Launch, is_aligned, present, scratch, shifted
 from warpnet.backends.cuda.lowering import Lowering, lowers
 from warpnet.backends.cuda.ops import decode_attention
@@ -22,11 +22,12 @@ from warpnet.backends.cuda.ops.rows import sequence_params
 from warpnet.backends.cuda.target import Target, ceil_div
 from warpnet.core.operands import MAX_HEAD_SIZE, Heads, Rotation
 from warpnet.core.ops import Attention, Rotary
-from warpnet.core.paging import PAGE_TOKENS, Histories, PagedKV
+from warpnet.core.paging import PAGE_TOKENS, BlockTable, PagedKV
 from warpnet.core.tensor import Tensor
 from warpnet.errors import UnsupportedError
 
 TILES = (*attention.WGMMA_TILES, *attention.MMA_TILES, *attention.SIMT_TILES)
+_TYPICAL_CHUNK = 1024  # tokens; a step's graph does not know how many of its sequences are chunks
 _LEAST_SCALE = 1e-30  # the kernels without a bias need a positive one
 
 
@@ -122,19 +123,23 @@ def _attention(lowering: Lowering, op: Attention, out: Tensor) -> None:
 
 
 def _paged_attention(lowering: Lowering, op: Attention, cache: PagedKV, out: Tensor) -> None:
-    heads, histories, keys = op.heads, cache.histories, cache.first_page
-    most_keys, width = histories.pages.size * PAGE_TOKENS, heads.widths[1]
+    """Decodes go to the decode kernel, and chunks through a rotation to flash attention. Each writes its own rows."""
+    heads, table, keys, rows = op.heads, cache.table, cache.first_page, out.shape[0]
+    most_keys, width, count = table.pages.size * PAGE_TOKENS, heads.widths[1], op.sequences.count
     scores = _score_params(op, most_keys)
     step = _rotary_params(op.qkv[0], heads, op.rotation, out)
     step.cache = keys
-    step.sequences = SequenceParams(table=op.sequences.table, count=op.sequences.count)
-    step.paging = paging_params(histories, cache.pool.shape[1] * 2 * PAGE_TOKENS)
-    tables = present(op.sequences.table, histories.rows, histories.pages)
-    if histories.decoding and decode_attention.suits(op):
-        return decode_attention.emit_decode(lowering, op, step, scores, out)
+    step.sequences = sequence_params(op.sequences, rows)
+    step.paging = paging_params(table, cache.pool.shape[1] * 2 * PAGE_TOKENS)
+    mixed = op.sequences.table is not None
+    if (table.decodes is not None or not mixed) and decode_attention.suits(op):
+        step.paging.decodes = table.decodes
+        decode_attention.emit_decode(lowering, op, step, scores, out)
+        if not mixed:
+            return
 
-    step.out = queries = scratch(out, out.shape)
-    lowering.emit(Launch(f"rotary.{out.dtype}", step, reads_early=tables))
+    queries, tables = scratch(out, out.shape), tensors_of(table)
+    lowering.emit(Launch(f"rotary.{out.dtype}", replace(step, out=queries), reads_early=tables))
     params = AttentionParams(
         q=queries,
         k=keys,
@@ -151,17 +156,20 @@ def _paged_attention(lowering: Lowering, op: Attention, cache: PagedKV, out: Ten
     )
     # TMA's coordinates are 32-bit, and the one kernel that takes any alignment takes any size.
     aligned = heads.size % 8 == 0 and is_aligned(keys) and cache.pool.size // width < 1 << 31
-    count = op.sequences.count
-    typical = ceil_div(out.shape[0], count)
-    problem = _problem(params, out.dtype, count, typical, max(typical, most_keys // (2 * count)), aligned)
-    _emit_flash(lowering, params, problem, tables)
+    chunks = min(ceil_div(rows, _TYPICAL_CHUNK), count) if mixed else count
+    typical = ceil_div(rows, chunks)
+    problem = _problem(params, out.dtype, chunks, typical, max(typical, most_keys // (4 * count)), aligned)
+    _emit_flash(lowering, params, problem, tables, most_sequences=count)
 
 
-def paging_params(histories: Histories, page_rows: int = 0) -> PagingParams:
+def paging_params(table: BlockTable, page_rows: int = 0) -> PagingParams:
     """Where the sequences of a step live."""
-    return PagingParams(
-        histories=histories.rows, pages=histories.pages, page_rows=page_rows, decoding=histories.decoding
-    )
+    return PagingParams(lengths=table.lengths, first_pages=table.first_pages, pages=table.pages, page_rows=page_rows)
+
+
+def tensors_of(table: BlockTable) -> list[Tensor]:
+    """What a kernel reads to find a row's place."""
+    return present(table.sequences.table, table.lengths, table.first_pages, table.pages, table.decodes)
 
 
 def _score_params(op: Attention, most_keys: int) -> ScoreParams:
@@ -204,8 +212,11 @@ def _problem(params: AttentionParams, dtype: str, sequences: int, queries: int, 
     )
 
 
-def _emit_flash(lowering: Lowering, params: AttentionParams, problem: Attend, tables: list[Tensor]) -> None:
+def _emit_flash(
+    lowering: Lowering, params: AttentionParams, problem: Attend, tables: list[Tensor], most_sequences: int = 0
+) -> None:
     tile = choose_attention(problem, lowering.target)
-    params.blocks = attention_blocks(tile, problem, lowering.target)
+    busiest = problem._replace(sequences=most_sequences) if most_sequences and tile.family == "wgmma" else problem
+    params.blocks = attention_blocks(tile, busiest, lowering.target)
     params.backwards = lowering.backwards()
     lowering.emit(Launch(f"{tile.kernel}.{problem.dtype}", params, reads_early=tables))

@@ -27,17 +27,23 @@ _LONG_KEYS = 1024
 
 
 class Decode(NamedTuple):
-    """A problem: `sequences` sequences that have at most `pages` pages between them."""
+    """A problem: `sequences` sequences that bring `rows` rows each, and have at most `pages` pages between them."""
 
     sequences: int
     pages: int
     heads: Heads
     window: int = 0
+    rows: int = 1
+
+    @property
+    def queries(self) -> int:
+        """Those of a sequence that share one head of keys."""
+        return self.rows * self.heads.count // self.heads.kv_count
 
     @property
     def blocks(self) -> int:
         """The blocks of one split."""
-        return self.sequences * self.heads.kv_count * ceil_div(self.heads.count // self.heads.kv_count, DECODE_QUERIES)
+        return self.sequences * self.heads.kv_count * ceil_div(self.queries, DECODE_QUERIES)
 
 
 class DecodePlan(NamedTuple):
@@ -57,8 +63,8 @@ class DecodePlan(NamedTuple):
 def _shapes(problem: Decode, target: Target) -> list[DecodePlan]:
     """Unsplit plans, from the fewest warps that can rotate a block's heads to the most that fit."""
     heads = problem.heads
-    kernel = next(each for each in DECODE_KERNELS if heads.size <= each.size)
-    fewest = max(ceil_div((2 + min(heads.count // heads.kv_count, DECODE_QUERIES)) * kernel.size, 8 * 32), 2)
+    kernel = next(each for each in DECODE_KERNELS if heads.size <= each.size and problem.rows <= each.rows)
+    fewest = max(ceil_div((2 + min(problem.queries, DECODE_QUERIES)) * kernel.size, 8 * 32), 2)
     most = min((target.shared_budget - kernel.fixed_bytes) // kernel.ring_bytes, kernel.most_warps)
     return [DecodePlan(kernel, warps, 1, 2 * warps) for warps in (2, 3, 4, 5, 6, 8, 12) if fewest <= warps <= most]
 
@@ -95,13 +101,18 @@ def suits(op: Attention) -> bool:
         *(present(rotation.table, *(norm.weight for norm in rotation.norms)) if rotation else ()),
     ]
     whole = op.heads.size % 8 == 0 and (rotation is None or rotation.table.shape[1] % 16 == 0)
-    return op.qkv[0].dtype != "float32" and whole and all(map(is_aligned, vectors))
+    few = _rows_each(op) <= max(each.rows for each in DECODE_KERNELS)
+    return op.qkv[0].dtype != "float32" and whole and few and all(map(is_aligned, vectors))
+
+
+def _rows_each(op: Attention) -> int:
+    return op.qkv[0].shape[0] // op.sequences.count if op.sequences.table is None else 1
 
 
 def emit_decode(lowering: Lowering, op: Attention, step: RotaryParams, scores: ScoreParams, out: Tensor) -> None:
     """The one launch that rotates a step's decodes, writes them to the cache and attends."""
     assert op.cache
-    problem = Decode(out.shape[0], op.cache.histories.pages.size, op.heads, scores.window)
+    problem = Decode(op.sequences.count, op.cache.table.pages.size, op.heads, scores.window, _rows_each(op))
     plan = choose_decode(problem, lowering.target)
     # The blocks of later waves find the code cached already.
     overlap = OverlapParams(dry_run=problem.blocks * plan.splits <= 2 * lowering.target.multiprocessors)

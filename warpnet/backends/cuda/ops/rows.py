@@ -15,7 +15,7 @@ from warpnet.backends.cuda.ops.linear import quantized
 from warpnet.backends.cuda.target import Target, ceil_div, round_up
 from warpnet.core import dtypes
 from warpnet.core.operands import Norm, Quantized, Sequences
-from warpnet.core.ops import Embed, Map, Normalize, Pool, Softmax
+from warpnet.core.ops import Embed, Gather, Map, Normalize, Pool, Softmax
 from warpnet.core.tensor import Tensor
 
 _KERNELS = (*rows.NORMS, *rows.SUM_NORMS, *rows.SOFTMAXES)
@@ -98,6 +98,11 @@ def _embed(lowering: Lowering, op: Embed, out: Tensor) -> None:
         lowering.emit(Launch(f"embed_fp32.{first.dtype}", params))
     else:
         _emit_rows(lowering, "sumnorm" if others else "norm", out, tables, ids, op.norm)
+
+
+@lowers(Gather)
+def _gather(lowering: Lowering, op: Gather, out: Tensor) -> None:
+    _emit_rows(lowering, "norm", out, (op.x,), (op.rows,))
 
 
 @lowers(Pool)

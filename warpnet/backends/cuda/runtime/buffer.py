@@ -1,6 +1,10 @@
 """A block of device memory, and the order of its uses on different streams."""
 
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from warpnet.backends.cuda.runtime.device import Device
 
 
 class Buffer:
@@ -16,3 +20,21 @@ class Buffer:
         last, self.last_stream = self.last_stream, stream
         if last is not None and last.ptr != stream.ptr:
             stream.wait_event(last.record())
+
+
+class SharedBuffer(Buffer):
+    """Memory that goes back to a pool, or to another library, either of which may hand it out again at once.
+
+    A pool hands it only to work on `pool_stream`, which queues behind our own there. After a last use on any other
+    stream, the device holds the memory until that use has ended.
+    """
+
+    def __init__(self, address: int, owner: object, device: "Device", pool_stream: Any = None) -> None:
+        super().__init__(address, owner)
+        self._device, self._pool_stream = device, pool_stream
+
+    def __del__(self) -> None:
+        last, own = self.last_stream, self._pool_stream
+        if last is not None and (own is None or last.ptr != own.ptr):
+            with suppress(Exception), self._device.active():  # CUDA may be gone, at exit or after a fork
+                self._device.hold(self.owner, last)

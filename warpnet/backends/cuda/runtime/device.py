@@ -12,7 +12,7 @@ from cupy.cuda import nvtx, runtime
 
 from warpnet.backends.cuda.launch import Bound
 from warpnet.backends.cuda.probe import require_same_process
-from warpnet.backends.cuda.runtime.buffer import Buffer
+from warpnet.backends.cuda.runtime.buffer import Buffer, SharedBuffer
 from warpnet.core import dtypes
 from warpnet.core.dtypes import Array
 from warpnet.core.tensor import Shape
@@ -27,7 +27,7 @@ class Device:
     def __init__(self, index: int, kernels: ModuleType) -> None:
         self.index = index
         self._kernels = kernels
-        self._on_loan: deque[tuple[Any, Any]] = deque()
+        self._held: deque[tuple[Any, Any]] = deque()
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -49,11 +49,11 @@ class Device:
 
     def allocate(self, nbytes: int, *, lasting: bool = False) -> Buffer:
         """Memory from CuPy's pool, ordered by the current stream; or, if `lasting`, from the driver itself."""
-        self._return_loans()
+        self._drop_finished()
         nbytes = max(nbytes + -nbytes % 16, 16)  # kernels read whole vectors, and a null pointer is an absent operand
         if not lasting:
             memory = cupy.cuda.alloc(nbytes)
-            return Buffer(memory.ptr, memory)
+            return SharedBuffer(memory.ptr, memory, self, pool_stream=self.current_stream())
         try:
             memory = cupy.cuda.Memory(nbytes)
         except runtime.CUDARuntimeError:
@@ -77,6 +77,14 @@ class Device:
         except MemoryError:
             cupy.get_default_memory_pool().free_all_blocks()
             reserved.commit(nbytes)
+
+    def release(self, reserved: Any) -> None:
+        """Wait for the device, and take all memory from a range."""
+        reserved.release()
+
+    def total_bytes(self) -> int:
+        """All of the card's memory."""
+        return int(runtime.memGetInfo()[1])
 
     def free_bytes(self) -> int:
         """What the driver has left, and what the pool would give back to it."""
@@ -142,25 +150,16 @@ class Device:
         """The memory, shape, strides in elements and dtype of a DLPack array; the current stream waits for it."""
         array = source if isinstance(source, cupy.ndarray) else cupy.from_dlpack(source)
         strides = tuple(stride // array.dtype.itemsize for stride in array.strides)
-        return _Loan(array, self), array.shape, strides, array.dtype
+        return SharedBuffer(array.data.ptr, array, self), array.shape, strides, array.dtype
 
-    def _return_loans(self) -> None:
+    def hold(self, owner: object, stream: Any) -> None:
+        """Keep `owner` alive until the work that is now queued on `stream` has ended."""
+        self._held.append((stream.record(), owner))
+        self._drop_finished()
+
+    def _drop_finished(self) -> None:
         with suppress(IndexError):
             while True:
-                loan = self._on_loan.popleft()
-                if not loan[0].done:
-                    return self._on_loan.appendleft(loan)
-
-
-class _Loan(Buffer):
-    """Another library's memory. It may reuse it at once on another stream, so hold it until our kernels are done."""
-
-    def __init__(self, array: Any, device: Device) -> None:
-        super().__init__(array.data.ptr, array)
-        self.device = device
-
-    def __del__(self) -> None:
-        if self.last_stream is not None:
-            with suppress(Exception), self.device.active():  # CUDA may be gone, at exit or after a fork
-                self.device._on_loan.append((self.last_stream.record(), self.owner))
-                self.device._return_loans()
+                held = self._held.popleft()
+                if not held[0].done:
+                    return self._held.appendleft(held)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from warpnet.backends.cuda.compiler import compile_program
-from warpnet.backends.cuda.launch import address
+from warpnet.backends.cuda.launch import address, is_constant
 from warpnet.backends.cuda.runtime.buffer import Buffer
 from warpnet.backends.cuda.target import Target
 from warpnet.core.program import Program
@@ -19,6 +19,7 @@ class _Instance(NamedTuple):
     arena: Buffer
     placed: dict[Symbol, int]
     launch: Callable[[int], None]
+    constants: set[Buffer]
 
 
 class Replayer:
@@ -35,10 +36,11 @@ class Replayer:
         with device.active(), self._lock:
             if target not in self._instances:
                 self._instances[target] = self._instantiate(target)
-            arena, placed, launch = self._instances[target]
+            arena, placed, launch, constants = self._instances[target]
             outputs = [self._backend.empty(output.shape, output.dtype) for output in program.outputs]
             stream = device.current_stream()
-            arena.use_on(stream)
+            for memory in (arena, *constants):
+                memory.use_on(stream)
             for stand_in, tensor in zip(program.inputs, inputs, strict=True):
                 tensor._memory.use_on(stream)
                 device.copy(address(stand_in, placed), address(tensor), tensor.nbytes, stream)
@@ -54,4 +56,5 @@ class Replayer:
         arena = device.allocate(plan.nbytes, lasting=True)  # freeing that waits for the device
         placed = plan.at(arena.address)
         graph = device.graph([launch.bind(placed) for launch in launches], target.dependent_launch)
-        return _Instance(arena, placed, graph)
+        tensors = [*self._program.outputs, *(tensor for launch in launches for tensor in launch.tensors())]
+        return _Instance(arena, placed, graph, {tensor._memory for tensor in tensors if is_constant(tensor)})

@@ -3,8 +3,6 @@
 There are two lanes, each a stream with its own arena, pinned memory and graphs. One lane's upload and download thus
 run under the other's kernels, and no event is needed between them. The second lane is set up only once submissions
 overlap.
-
-The lanes of an ordered runner share one stream and arena instead, and each has an event that marks its graph's end.
 """
 
 import threading
@@ -58,9 +56,9 @@ class _Graph(NamedTuple):
 class _Pending:
     """An output that lies in a lane's pinned memory until its owner, or the lane's next submission, moves it out."""
 
-    def __init__(self, device: "Device", end: Any, output: Array) -> None:
+    def __init__(self, device: "Device", stream: Any, output: Array) -> None:
         self._device = device
-        self._end = end  # a stream or an event
+        self._stream = stream
         self._output = output
         self._lock = threading.Lock()
         self.collected = False
@@ -68,7 +66,7 @@ class _Pending:
     def result(self) -> Array:
         with self._lock:
             if not self.collected:
-                self._device.wait(self._end)
+                self._device.wait(self._stream)
                 self._output = self._output.copy()
                 self.collected = True
         return self._output
@@ -84,51 +82,39 @@ def _may_store_to_host(launch: Launch, output: Tensor) -> bool:
     return not launch.stores_by_tma and any(tensor._memory is output._memory for tensor in launch.outputs())
 
 
-class _Workspace:
-    """A stream and its arena.
+class _Lane:
+    """A stream with its arena, pinned memory for one submission, and the graphs that use them.
 
     A graph keeps the memory that it was built on. That grows by doubling, so the old blocks are under half of all.
     """
 
     def __init__(self, device: "Device") -> None:
-        self.stream = device.new_stream()
-        self.arena, self._nbytes = Buffer(0, None), 0
-        self.users: list[OrderedDict[Hashable, _Graph]] = []
-        self._device = device
-
-    def make_room(self, nbytes: int) -> None:
-        if nbytes <= self._nbytes:
-            return
-        try:
-            self._replace(max(nbytes, 2 * self._nbytes))
-        except OutOfMemoryError:  # it may still fit without room to spare, and without the older graphs
-            for graphs in self.users:
-                graphs.clear()
-            self.arena, self._nbytes = Buffer(0, None), 0
-            self._replace(nbytes)
-
-    def _replace(self, nbytes: int) -> None:
-        with self._device.active():
-            self.arena, self._nbytes = self._device.allocate(nbytes, lasting=True), nbytes
-
-
-class _Lane:
-    """Pinned memory for one submission, and the graphs that use it."""
-
-    def __init__(self, device: "Device", workspace: _Workspace, *, shared: bool) -> None:
         self.graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
         self.pending: _Pending | None = None
-        self.workspace, self.stream = workspace, workspace.stream
-        self.event = device.new_event() if shared else None
+        self.stream = device.new_stream()
         self._device = device
+        self._arena, self._arena_bytes = Buffer(0, None), 0
         self._pinned = device.allocate_pinned(_DIRECT_BYTES)
-        workspace.users.append(self.graphs)
+
+    def _make_room(self, nbytes: int) -> None:
+        if nbytes <= self._arena_bytes:
+            return
+        try:
+            self._replace_arena(max(nbytes, 2 * self._arena_bytes))
+        except OutOfMemoryError:  # it may still fit without room to spare, and without the older graphs
+            self.graphs.clear()
+            self._arena, self._arena_bytes = Buffer(0, None), 0
+            self._replace_arena(nbytes)
+
+    def _replace_arena(self, nbytes: int) -> None:
+        with self._device.active():
+            self._arena, self._arena_bytes = self._device.allocate(nbytes, lasting=True), nbytes
 
     def build(self, plan: _Plan) -> _Graph:
         device, (launches, arena), output = self._device, plan.compiled, plan.output
         in_bytes = sum(aligned(tensor.nbytes) for tensor in plan.inputs)
-        self.workspace.make_room(arena.nbytes)
-        memory = self.workspace.arena
+        self._make_room(arena.nbytes)
+        memory = self._arena
         direct_in = 0 < in_bytes <= _DIRECT_BYTES and bool(launches)
         if (needed := in_bytes + output._memory.nbytes) > self._pinned.nbytes:
             self._pinned = device.allocate_pinned(max(needed, 2 * self._pinned.nbytes))
@@ -157,10 +143,9 @@ class _Lane:
 class CudaRunner:
     """The `Runner` of a GPU."""
 
-    def __init__(self, backend: "CudaBackend", function: Callable[..., Tensor], *, ordered: bool = False) -> None:
+    def __init__(self, backend: "CudaBackend", function: Callable[..., Tensor]) -> None:
         self._backend = backend
         self._function = function
-        self._ordered = ordered
         self._folder = NormFolder()
         self._plans: OrderedDict[Hashable, _Plan] = OrderedDict()
         self._lanes: list[_Lane] = []
@@ -182,12 +167,12 @@ class CudaRunner:
             output = graph.output[:rows]
             # Noted before the launch, so that after an interrupt the lane still waits before reusing its memory.
             direct = not graph.uploads and graph.download is None
-            pending = lane.pending = _Pending(device, lane.event if direct and lane.event else lane.stream, output)
+            pending = lane.pending = _Pending(device, lane.stream, output)
             if direct:
                 for staged, array in zip(graph.inputs, arrays, strict=True):
                     staged[...] = array
                 try:
-                    graph.launch(lane.stream.ptr, lane.event.ptr if lane.event else 0)
+                    graph.launch(lane.stream.ptr)
                 except (RuntimeError, MemoryError) as error:
                     raise device.explain(error) from error
             else:
@@ -214,8 +199,7 @@ class CudaRunner:
             if len(self._lanes) < 2:
                 device = self._backend.gpu
                 with device.active():
-                    workspace = self._lanes[0].workspace if self._ordered and self._lanes else _Workspace(device)
-                    self._lanes.append(lane := _Lane(device, workspace, shared=self._ordered))
+                    self._lanes.append(lane := _Lane(device))
             else:
                 lane = self._lanes[self._lanes[0] is self._latest]
                 if lane.pending:

@@ -4,7 +4,7 @@ Frequencies and angles are rounded to float32 at each step, as they were when th
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,9 @@ MAX_POSITIONS = 1 << 20  # no stored tensor bounds the context, and the table gr
 
 _ORIGINAL = "original_max_position_embeddings"
 _BLOCK_ROWS = 4096
+# Each `rope_type` that is allowed, and the one that it means.
+_TYPES = {kind: kind for kind in ("default", "linear", "llama3", "longrope", "yarn")}
+_PHI_TYPES = {"default": "default", **dict.fromkeys(("longrope", "su", "yarn"), "longrope")}
 
 
 class Rope(NamedTuple):
@@ -44,8 +47,8 @@ def table(parts: Sequence[tuple[int, Array]], gain: float = 1.0) -> Array:
     return out
 
 
-def read(config: Config, head_size: int, max_tokens: int, kinds: Mapping[str, str], *, phi: bool) -> Rope:
-    """The table for either layout of the settings. `kinds` maps each `rope_type` allowed to the one it means.
+def read(config: Config, head_size: int, max_tokens: int, *, phi: bool) -> Rope:
+    """The table for either layout of the settings.
 
     Only `phi` may rotate part of a head: transformers ignores that setting in the other families.
     """
@@ -53,6 +56,7 @@ def read(config: Config, head_size: int, max_tokens: int, kinds: Mapping[str, st
     for key, value in scaling.values.items():
         if isinstance(value, dict) or key in ("mrope_section", "long_mscale", "short_mscale"):
             raise scaling.unsupported(key, "it needs one plain set of rotary settings for all layers")
+    kinds = _PHI_TYPES if phi else _TYPES
     kind = kinds[scaling.choice("rope_type" if "rope_type" in scaling else "type", kinds, "default")]
     holder = scaling if "rope_theta" in scaling else config
     if (theta := holder.positive("rope_theta", 10_000.0)) <= 1:

@@ -1,0 +1,150 @@
+"""A decoder's cache: addresses for all that it could need, and memory for what it has needed so far.
+
+Layers with the same window form a *group*, which has its own pager and block table, so that a sliding window can free
+the pages behind it. Group 0 keeps whole sequences, even if no layer does, since its pages also hold the token ids.
+Within a group, layers whose keys have the same width and dtype share a *pool*.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from warpnet.core import dtypes
+from warpnet.core.backend import Backend
+from warpnet.core.paging import PAGE_TOKENS, BlockTable, KVState, PagedKV, pages_for
+from warpnet.core.tensor import Shape, Tensor
+from warpnet.engine.pager import Pager
+from warpnet.errors import OutOfMemoryError
+
+_MOST_PAGES = 1 << 16
+_KEPT_BYTES, _KEPT_TOKENS = 1 << 30, 32768  # the cache does not grow while it keeps more than this only for reuse
+
+
+class Pool(NamedTuple):
+    """The layers of a group that are stored together."""
+
+    group: int
+    page_shape: Shape
+    dtype: str
+
+    @property
+    def page_bytes(self) -> int:
+        """For all its layers."""
+        return dtypes.nbytes(self.page_shape, self.dtype)
+
+
+class CacheTensors(NamedTuple):
+    """All the state that a step's ops change."""
+
+    tokens: Tensor
+    """As `TokenHistory`'s."""
+    rejected: Tensor
+    """As `ops.Accept`'s."""
+    pools: Sequence[Tensor]
+
+
+class CacheLayout:
+    """Sorts the layers' states into groups and pools."""
+
+    def __init__(self, states: Sequence[KVState]) -> None:
+        self.windows = list(dict.fromkeys([None, *(state.window for state in states)]))
+        layers: Counter[tuple[int, int, str]] = Counter()
+        self._places: dict[KVState, tuple[int, int]] = {}
+        for state in states:
+            kind = self.windows.index(state.window), state.heads.widths[1], state.dtype
+            layers[kind] += 1
+            self._places[state] = list(layers).index(kind), layers[kind] - 1
+        self.pools = [
+            Pool(group, (count, 2, PAGE_TOKENS, width), dtype) for (group, width, dtype), count in layers.items()
+        ]
+
+    def page_bytes(self, group: int) -> int:
+        """The keys and values in one page of a group."""
+        return sum(pool.page_bytes for pool in self.pools if pool.group == group)
+
+    def caches(self, tensors: CacheTensors, tables: Sequence[BlockTable]) -> dict[KVState, PagedKV]:
+        """Each layer's view of the cache, for a step with these block tables."""
+        return {
+            state: PagedKV(tensors.pools[pool], layer, tables[self.pools[pool].group])
+            for state, (pool, layer) in self._places.items()
+        }
+
+
+class Cache:
+    """The memory and the pagers for up to `sequences` sequences. `room(nbytes)` is how many more it may take."""
+
+    def __init__(
+        self, layout: CacheLayout, backend: Backend, max_tokens: int, sequences: int, room: Callable[[int], int]
+    ) -> None:
+        self.layout, self._backend, self._room = layout, backend, room
+        groups = range(len(layout.windows))
+        self._page_bytes = [layout.page_bytes(group) for group in groups]
+        most_kept = min(_KEPT_BYTES // sum(self._page_bytes), _KEPT_TOKENS // PAGE_TOKENS)
+        wanted = min(sequences * (pages_for(max_tokens) + 1) + most_kept, _MOST_PAGES)
+        addresses = backend.reservable_bytes() // sum(map(bool, self._page_bytes))
+        self._capacities = [max(min(wanted, addresses // max(nbytes, 1)), 1) for nbytes in self._page_bytes]
+        self._reservations = [
+            backend.reserve((self._capacities[pool.group], *pool.page_shape), pool.dtype) for pool in layout.pools
+        ]
+        shapes = (self._capacities[0], PAGE_TOKENS), (sequences,)
+        tokens, rejected = (backend.upload(np.zeros(shape, np.int32), lasting=True) for shape in shapes)
+        self.tensors = CacheTensors(tokens, rejected, [reservation.tensor for reservation in self._reservations])
+        self.pagers = [Pager(partial(self._grow, group), most_kept) for group in groups]
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that keys and values have been given."""
+        return sum(pager.total * nbytes for pager, nbytes in zip(self.pagers, self._page_bytes, strict=True))
+
+    @property
+    def held_pages(self) -> int:
+        """The pages of keys and values that sequences hold."""
+        return sum(pager.held for pager, nbytes in zip(self.pagers, self._page_bytes, strict=True) if nbytes)
+
+    def most_tokens(self) -> int:
+        """No longer sequence could fit, even alone."""
+        pages = (
+            (self.nbytes + max(self._room(self.nbytes), 0)) // self._page_bytes[0]
+            if self._page_bytes[0]
+            else _MOST_PAGES
+        )
+        return min(pages, self._capacities[0]) * PAGE_TOKENS
+
+    def no_room(self, tokens: int) -> OutOfMemoryError:
+        """The error for a sequence that needs more pages than can be had."""
+        kept = [min(tokens, window or tokens) for window in self.layout.windows]
+        needed = sum(pages_for(count + 1) * nbytes for count, nbytes in zip(kept, self._page_bytes, strict=True))
+        room = min(
+            self.nbytes + max(self._room(self.nbytes), 0), sum(map(int.__mul__, self._capacities, self._page_bytes))
+        )
+        return OutOfMemoryError(
+            f"a sequence of {tokens:,} tokens needs {needed:,} bytes of cache, and {self._backend.name} has room for "
+            f"{room // sum(self._page_bytes) * PAGE_TOKENS:,} tokens ({room:,} bytes); shorten the prompt or the "
+            "reply, free some memory, or raise max_memory if it is set"
+        )
+
+    def clear(self) -> None:
+        """Give all memory back, and forget what it held. No sequence may hold a page."""
+        for pager in self.pagers:
+            pager.clear()
+        for reservation in self._reservations:
+            reservation.release()
+
+    def _grow(self, group: int, least: int, wanted: int) -> int:
+        """A `Pager`'s `grow`."""
+        pages, page_bytes, most = self.pagers[group].total, self._page_bytes[group], self._capacities[group]
+        if page_bytes and pages < most:
+            most = min(most, pages + self._room(self.nbytes) // page_bytes)
+        spare = max(pages // 8, self._backend.traits.cache_growth_bytes // max(page_bytes, 1))
+        for count in (min(max(wanted, pages + spare), most), least):
+            if max(least, pages + 1) <= count <= most:
+                with suppress(OutOfMemoryError):  # another process may have been quicker
+                    for pool, reservation in zip(self.layout.pools, self._reservations, strict=True):
+                        if pool.group == group:
+                            reservation.commit(count * pool.page_bytes)
+                    return count
+        return pages

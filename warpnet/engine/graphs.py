@@ -1,0 +1,103 @@
+"""The compiled programs of an engine's steps, by shape.
+
+On a GPU a new shape takes 10 to 30 ms to compile, which is many steps. So a few large shapes are compiled at the start.
+When a step needs a new one, the smallest of those that holds it serves, while a thread compiles the one that fits.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable
+from contextlib import suppress
+from contextvars import Context
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from warpnet.core.backend import CompiledStep, StepRunner
+from warpnet.core.background import enter_background
+from warpnet.core.kernels import KERNEL_CHOICE, KernelChoice
+from warpnet.engine.program import StepProgram
+from warpnet.engine.step import StepShape
+
+_MOST_BUCKETS, _MOST_EXACT_SHAPES = 512, 16
+
+_Key = tuple[StepShape, KernelChoice]
+
+
+class StepGraph(NamedTuple):
+    """A compiled step, with the field of `StepResults` that each of its outputs is."""
+
+    shape: StepShape
+    compiled: CompiledStep
+    fields: list[str]
+
+
+class StepGraphs:
+    """With `pads`, shapes are rounded up to buckets. Without, each is recorded as it comes, which takes little."""
+
+    def __init__(self, program: StepProgram, runner: StepRunner, *, pads: bool) -> None:
+        self._program, self._runner, self._pads = program, runner, pads
+        self._ready: OrderedDict[_Key, StepGraph] = OrderedDict()
+        self._lock = threading.Lock()
+        self._ordered: set[_Key] = set()
+        self._orders: SimpleQueue[_Key | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._closed = False
+
+    def get(self, shape: StepShape, kernels: KernelChoice, *, exact: bool = True) -> StepGraph:
+        """A graph that holds `shape`. Only an `exact` one is the same each time, and so gives the same bits."""
+        key = self._key(shape, kernels)
+        with self._lock:
+            if graph := self._ready.get(key):
+                self._ready.move_to_end(key)
+                return graph
+            others = (
+                [] if exact or not self._pads else [each for (_, own), each in self._ready.items() if own == kernels]
+            )
+        larger = [graph for graph in others if graph.shape.holds(shape)]
+        if not larger:
+            return Context().run(self._compile, key)
+        self.order([shape], kernels)
+        return min(larger, key=lambda graph: (graph.shape.rows, graph.shape))
+
+    def order(self, shapes: Iterable[StepShape], kernels: KernelChoice) -> None:
+        """Have these compiled in the background."""
+        for key in (self._key(shape, kernels) for shape in shapes):
+            if key not in self._ordered and key not in self._ready:
+                self._ordered.add(key)
+                self._orders.put(key)
+        if self._thread is None and self._ordered:
+            self._thread = threading.Thread(target=self._work, name="warpnet-compiler", daemon=True)
+            self._thread.start()
+
+    def close(self) -> None:
+        """Wait for the shape that is being compiled, and drop the other orders."""
+        self._closed = True
+        self._orders.put(None)
+        if self._thread not in (None, threading.current_thread()):
+            assert self._thread
+            self._thread.join()
+
+    def _key(self, shape: StepShape, kernels: KernelChoice) -> _Key:
+        if self._program.draft:  # whose context may be the shorter, so that its positions need a bound
+            shape = shape._replace(rewinds=True)
+        return shape.bucket() if self._pads else shape, kernels
+
+    def _work(self) -> None:
+        enter_background()
+        while (key := self._orders.get()) is not None and not self._closed:
+            # After a failure the key stays ordered, so a larger graph goes on serving it.
+            with suppress(Exception):
+                if key not in self._ready:
+                    self._compile(key)
+                self._ordered.discard(key)
+
+    def _compile(self, key: _Key) -> StepGraph:
+        shape, kernels = key
+        KERNEL_CHOICE.set(kernels)
+        program, fields = self._program.record(shape)
+        graph = StepGraph(shape, self._runner.compile(program), fields)
+        with self._lock:
+            self._ready[key] = graph
+            if len(self._ready) > (_MOST_BUCKETS if self._pads else _MOST_EXACT_SHAPES):
+                self._ready.popitem(last=False)
+        return graph

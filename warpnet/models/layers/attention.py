@@ -1,0 +1,42 @@
+"""Self-attention, with or without a cache."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from warpnet.core import ops
+from warpnet.core.operands import Heads, Norm, Rotation, Scores
+from warpnet.core.paging import KVState
+from warpnet.core.tensor import Tensor
+from warpnet.models.layers.dense import Projection
+from warpnet.models.layers.stack import Forward
+
+
+@dataclass(frozen=True)
+class SelfAttention:
+    """One projection to queries, keys and values, attention, and one projection back."""
+
+    heads: Heads
+    qkv: Projection
+    out: Projection
+    scores: Scores = Scores()  # noqa: RUF009
+    rope: Tensor | None = None
+    """The table of a `Rotation`, whose norms are the next two."""
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+    @cached_property
+    def state(self) -> KVState:
+        """What the layer keeps between the steps of a decoder."""
+        return KVState(self.heads, self.qkv.weight.dtype, self.scores.window)
+
+    def __call__(self, x: Tensor, forward: Forward, *, residual: Tensor, pre_norm: Norm | None = None) -> Tensor:
+        qkv, rotation = self.qkv(x, pre_norm=pre_norm), None
+        if self.rope is not None and forward.positions is not None:
+            rotation = Rotation(forward.positions, self.rope, self.query_norm, self.key_norm)
+        cache = forward.caches[self.state] if forward.caches else None
+        if rotation and not cache:  # with a cache, the kernel that writes to it rotates as well
+            qkv, rotation = ops.Rotary(qkv, self.heads, rotation).run(), None
+        mixed = ops.Attention((qkv,), self.heads, forward.sequences, self.scores, rotation, cache).run()
+        if forward.keep:
+            mixed, residual = forward.keep(mixed), forward.keep(residual)
+        return self.out(mixed, residual=residual)

@@ -1,0 +1,62 @@
+"""Reads the parts that Llama and the families after it store under the same names."""
+
+from collections.abc import Mapping, Sequence
+
+from warpnet.core.operands import Norm
+from warpnet.models.builder import Builder
+from warpnet.models.decoder import DecoderNetwork, assemble, read_vocabulary
+from warpnet.models.layers import Block, Mlp, SelfAttention, rope
+from warpnet.models.settings import DecoderSettings
+
+
+class LlamaParts:
+    """RMS norms, grouped heads with rotary positions, and gated MLPs. `phi` is as in `rope.read`."""
+
+    def __init__(self, build: Builder, settings: DecoderSettings, *, phi: bool = False) -> None:
+        self._build, self._settings = build, settings
+        self._rope = rope.read(build.config, settings.heads.size, settings.context, phi=phi)
+        self._vocabulary = read_vocabulary(
+            build, "embed_tokens.weight", settings.vocab_size, settings.width, tied=False
+        )
+        self._table = build.float32.upload("the rotary table", self._rope.table)
+
+    def norm(self, index: int, name: str, width: int | None = None) -> Norm:
+        """One of block `index`, by default as wide as the residual stream."""
+        return self._build.rms_norm(f"layers.{index}.{name}", width or self._settings.width, self._settings.eps)
+
+    def attention(
+        self,
+        index: int,
+        window: int | None = None,
+        *,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        joined: bool = False,
+    ) -> SelfAttention:
+        """`window` is the `sliding_window` setting. `joined` projections are stored as one."""
+        heads, width = self._settings.heads, self._settings.width
+        rows = {"qkv": sum(heads.widths)} if joined else dict(zip("qkv", heads.widths, strict=True))
+        return SelfAttention(
+            heads,
+            self._build.linear(_names(index, "self_attn", rows), width, bias=qkv_bias),
+            self._build.linear(_names(index, "self_attn", {"o": width}), heads.widths[0], bias=out_bias),
+            self._settings.scores(window, self._rope.max_tokens),
+            self._table,
+        )
+
+    def mlp(self, index: int, *, bias: bool = False, joined: bool = False) -> Mlp:
+        """A gated MLP."""
+        width, inner, activation = self._settings.width, self._settings.intermediate_size, self._settings.activation
+        rows = {"gate_up": 2 * inner} if joined else {"gate": inner, "up": inner}
+        up = self._build.linear(_names(index, "mlp", rows), width, bias=bias, activation=activation, gated=True)
+        return Mlp(up, self._build.linear(_names(index, "mlp", {"down": width}), inner, bias=bias))
+
+    def network(self, blocks: Sequence[Block]) -> DecoderNetwork:
+        """The blocks, between the token embedding and the final norm."""
+        norm = self._build.float32.rms_norm("norm", self._settings.width, self._settings.eps)
+        _, max_tokens, short_tokens = self._rope
+        return assemble(self._build, self._vocabulary, blocks, norm, max_tokens, short_tokens=short_tokens)
+
+
+def _names(index: int, module: str, rows: Mapping[str, int]) -> dict[str, int]:
+    return {f"layers.{index}.{module}.{part}_proj": count for part, count in rows.items()}

@@ -1,0 +1,74 @@
+"""Chooses a family by `model_type`, since a checkpoint's `architectures` may name a head that it lacks."""
+
+from importlib import import_module
+from typing import NamedTuple
+
+from warpnet.checkpoint import Checkpoint, Config, Weights
+from warpnet.checkpoint.saved import is_saved
+from warpnet.errors import UnsupportedError
+from warpnet.models.builder import Builder
+from warpnet.models.networks import Network
+
+
+class _Family(NamedTuple):
+    build: str
+    """A function from a `Builder` to a network, after its module in `families`, which is imported on first use."""
+    prefix: str
+    """What a checkpoint with a head puts before the body's names."""
+    other_heads: tuple[str, ...] = ()
+    """The tensors of this family's heads for other tasks, beside `_COMMON_HEADS`."""
+    decoder: bool = False
+
+
+_ROBERTA = _Family("bert.roberta", "roberta.", ("lm_head.",))
+_FAMILIES = {
+    "bert": _Family("bert.bert", "bert.", ("cls.",)),
+    "camembert": _ROBERTA,
+    "distilbert": _Family("bert.distilbert", "distilbert.", ("vocab_", "pre_classifier.")),
+    "gpt2": _Family("gpt2.gpt2", "transformer.", ("multiple_choice_head.",), decoder=True),
+    "llama": _Family("llama.llama", "model.", decoder=True),
+    "mistral": _Family("llama.mistral", "model.", decoder=True),
+    "modernbert": _Family("modernbert.modernbert", "model.", ("head.", "decoder.")),
+    "mpnet": _Family("bert.mpnet", "mpnet.", ("lm_head.",)),
+    "phi3": _Family("phi3.phi3", "model.", decoder=True),
+    "qwen2": _Family("qwen.qwen2", "model.", decoder=True),
+    "qwen3": _Family("qwen.qwen3", "model.", decoder=True),
+    "roberta": _ROBERTA,
+    "vit": _Family("vit.vit", "vit.", ("decoder.",)),
+    "xlm-roberta": _ROBERTA,
+}
+_COMMON_HEADS = ("pooler.", "qa_outputs.")
+
+
+def open_weights(checkpoint: Checkpoint) -> Weights:
+    """The checkpoint's tensors, under the names that its family asks for."""
+    return checkpoint.weights((_FAMILIES[checkpoint.config.text("model_type")].prefix, "model."))
+
+
+def build_network(build: Builder) -> Network:
+    """The network of the config's family. The heads for other tasks are excused from being read."""
+    family = _FAMILIES[build.config.text("model_type")]
+    module, function = family.build.split(".")
+    network: Network = getattr(import_module(f"warpnet.models.families.{module}"), function)(build)
+    build.weights.ignore(*_COMMON_HEADS, *family.other_heads)
+    if network.head is None:
+        build.weights.ignore("classifier.", *(["score."] if family.decoder else []))
+    return network
+
+
+def check_supported(config: Config, quantize: str | None = None) -> None:
+    """Refuse other families, and settings that change what a network computes, some without changing its tensors."""
+    model_type = config.choice("model_type", sorted(_FAMILIES))
+    if (is_saved(config) or quantize) and not _FAMILIES[model_type].decoder:
+        raise UnsupportedError(f"{config.source}: only decoders can be quantised, and {model_type} is an encoder")
+    if config.values.get("pruned_heads"):
+        raise config.unsupported("pruned_heads", "use the unpruned checkpoint")
+    if _FAMILIES[model_type].decoder:
+        if config.flag("add_cross_attention", False):
+            raise config.unsupported("add_cross_attention", "this family attends only to its own tokens")
+        return
+    for key in ("is_decoder", "is_causal", "add_cross_attention"):
+        if config.flag(key, False):
+            raise config.unsupported(key, "this family runs only as a bidirectional encoder")
+    if model_type != "modernbert":  # which ignores the key, though its checkpoints carry one
+        config.choice("position_embedding_type", ("absolute",), "absolute")

@@ -1,0 +1,82 @@
+"""Where a network's weights come from. Sources wrap one another; `warpnet.quantize.sources` has more."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from warpnet.checkpoint import Weights
+from warpnet.checkpoint.mapped import release
+from warpnet.core.backend import Backend
+from warpnet.core.dtypes import NUMPY, Array
+from warpnet.core.operands import Matrix, WeightFormat
+from warpnet.core.tensor import Shape, Tensor
+
+
+class Wanted(NamedTuple):
+    """A weight that a family asks for: the rows of the stored `parts` one after another, in `dtype`."""
+
+    parts: Mapping[str, Shape]
+    dtype: str
+    transposed: bool = False
+    """The parts are stored as (in, out)."""
+    table: bool = False
+    """It has a row for each token."""
+
+    @property
+    def shape(self) -> Shape:
+        """Of the whole."""
+        shapes = list(self.parts.values())
+        shape = sum(part[0] for part in shapes), *shapes[0][1:]
+        return shape[::-1] if self.transposed else shape
+
+    @property
+    def name(self) -> str:
+        """Such as `layers.0.mlp.gate_proj+up_proj.weight`."""
+        words = zip(*(name.split(".") for name in self.parts), strict=True)
+        return ".".join("+".join(dict.fromkeys(choices)) for choices in words)
+
+
+class WeightSource:
+    """Gives a checkpoint's tensors as they are stored, but for their dtype."""
+
+    format: WeightFormat | None = None
+    """That of the matrices, if they are quantised."""
+
+    def __init__(self, weights: Weights, backend: Backend, most_bytes: int | None = None) -> None:
+        self.weights, self.backend = weights, backend
+        self.most_bytes = most_bytes
+        """What the user's `max_memory` leaves for these weights."""
+
+    def tensor(self, wanted: Wanted) -> Tensor:
+        """A weight that is never quantised."""
+        return self.upload(self.weights.join(wanted.parts, wanted.dtype, transposed=wanted.transposed))
+
+    def matrix(self, wanted: Wanted) -> Matrix:
+        """A weight that may be."""
+        return self.tensor(wanted)
+
+    def needed_bytes(self, dtype: str) -> int:
+        """The memory that loading the unread tensors will take."""
+        return sum(array.size for array in self.weights.unread()) * NUMPY[dtype].itemsize
+
+    def upload(self, array: Array) -> Tensor:
+        """`array` on the device. If it lay in a file, the pages that were read are let go."""
+        tensor = self.backend.upload(array, lasting=True)
+        release(array)
+        return tensor
+
+
+class WrappingSource(WeightSource):
+    """Passes on to `inner` whatever a subclass does not override."""
+
+    def __init__(self, inner: WeightSource) -> None:
+        super().__init__(inner.weights, inner.backend, inner.most_bytes)
+        self.inner, self.format = inner, inner.format
+
+    def tensor(self, wanted: Wanted) -> Tensor:
+        return self.inner.tensor(wanted)
+
+    def matrix(self, wanted: Wanted) -> Matrix:
+        return self.inner.matrix(wanted)
+
+    def needed_bytes(self, dtype: str) -> int:
+        return self.inner.needed_bytes(dtype)

@@ -1,0 +1,95 @@
+"""The weight sources of quantised decoders: one reads what `Model.save` wrote, and one quantises a checkpoint."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from warpnet.core.dtypes import NUMPY, Array
+from warpnet.core.operands import Matrix, Quantized, WeightFormat
+from warpnet.core.ops import Quantize
+from warpnet.core.tensor import Tensor
+from warpnet.formats import INT8
+from warpnet.models.sources import Wanted, WeightSource, WrappingSource
+
+_TABLE_FORMAT = INT8  # an error in a token's row is averaged with no other
+
+
+class SavedSource(WrappingSource):
+    """Reads matrices that are stored in `format` already."""
+
+    format: WeightFormat
+
+    def __init__(self, inner: WeightSource, format: WeightFormat) -> None:
+        super().__init__(inner)
+        self.format = format
+
+    def matrix(self, wanted: Wanted) -> Matrix:
+        format = _TABLE_FORMAT if wanted.table else self.format
+        data = self.upload(self.weights.packed(wanted.name, format.data_shape(wanted.shape)))
+        return Quantized(data, wanted.shape, format, wanted.dtype)
+
+    def needed_bytes(self, dtype: str) -> int:
+        return sum(x.size * (1 if x.dtype == np.uint8 else NUMPY[dtype].itemsize) for x in self.weights.unread())
+
+
+class Original(NamedTuple):
+    """Where a quantised matrix comes from. `read` puts it on the device unquantised."""
+
+    name: str
+    read: Callable[[], Tensor]
+
+
+class QuantizingSource(WrappingSource):
+    """Quantises tables at once. Any other matrix has no memory, and suits no op, until `fit` has been called for it."""
+
+    format: WeightFormat
+
+    def __init__(self, inner: WeightSource, format: WeightFormat) -> None:
+        super().__init__(inner)
+        self.format = format
+        self.originals: dict[Quantized, Original] = {}
+        self.deferred: list[Quantized] = []
+
+    def matrix(self, wanted: Wanted) -> Matrix:
+        for name, shape in wanted.parts.items():
+            self.weights.claim(name, shape)
+        format = _TABLE_FORMAT if wanted.table else self.format
+        data = Tensor(format.data_shape(wanted.shape), "uint8", self.backend, None)
+        matrix = Quantized(data, wanted.shape, format, wanted.dtype)
+        original = self.originals[matrix] = Original(wanted.name, lambda: self.inner.tensor(wanted))
+        if wanted.table:
+            self.fit(matrix, original.read())
+        else:
+            self.deferred.append(matrix)
+        return matrix
+
+    def fit(self, matrix: Quantized, values: Tensor, importance: Array | None = None) -> None:
+        """Give `matrix` the data that is closest to `values`. Without an `importance`, all columns count alike."""
+        costs = None
+        if matrix.format.calibrated:
+            costs = self.backend.upload(np.ones(matrix.shape[1], np.float32) if importance is None else importance)
+        matrix.data._memory = Quantize(values, matrix.format, costs).run()._memory
+
+    def needed_bytes(self, dtype: str) -> int:
+        """The result, and the largest tensor before it is quantised."""
+        sizes, bits = [array.size for array in self.weights.unread()], self.format.bits_per_weight
+        largest = max(sizes, default=0)
+        return int(sum(size * (8 if size == largest else bits) for size in sizes) / 8) + largest * NUMPY[dtype].itemsize
+
+
+class KeepingSource(WrappingSource):
+    """Collects in `stored` all that a save must write: each quantised matrix's data, and other tensors as they came."""
+
+    def __init__(self, inner: WeightSource) -> None:
+        super().__init__(inner)
+        self.stored: dict[str, Tensor | Array] = {}
+
+    def tensor(self, wanted: Wanted) -> Tensor:
+        self.stored.update({name: self.weights.copy(name, shape) for name, shape in wanted.parts.items()})
+        return self.inner.tensor(wanted)
+
+    def matrix(self, wanted: Wanted) -> Matrix:
+        matrix = self.inner.matrix(wanted)
+        self.stored[wanted.name] = matrix.data if isinstance(matrix, Quantized) else matrix
+        return matrix

@@ -1,0 +1,67 @@
+"""From a checkpoint to a network on a device."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from warpnet.checkpoint import Checkpoint
+from warpnet.checkpoint.saved import saved_format
+from warpnet.core import dtypes
+from warpnet.core.backend import Backend
+from warpnet.core.dtypes import Array
+from warpnet.core.tensor import Tensor
+from warpnet.errors import OutOfMemoryError, UnsupportedError
+from warpnet.formats import FORMATS
+from warpnet.models import Network
+from warpnet.models.builder import Builder
+from warpnet.models.registry import build_network, check_supported, open_weights
+from warpnet.models.sources import WeightSource
+
+
+class Loaded(NamedTuple):
+    """A network and, if it is quantised, its format's name and what a save of it writes."""
+
+    network: Network
+    quantize: str | None = None
+    stored: Mapping[str, Tensor | Array] = {}
+
+
+def load_network(
+    checkpoint: Checkpoint,
+    backend: Backend,
+    dtype: str,
+    quantize: str | None = None,
+    passages: Callable[[], Sequence[Sequence[int]]] = tuple,
+    most_bytes: int | None = None,
+) -> Loaded:
+    """The checkpoint's network, with its weights on `backend` in `dtype`. Quantising calibrates on `passages`."""
+    check_supported(checkpoint.config, quantize)
+    saved = saved_format(checkpoint)
+    if saved and quantize not in (None, saved):
+        raise UnsupportedError(
+            f"{checkpoint.folder} was saved in {saved}; leave quantize out, or load the original for {quantize}"
+        )
+    source = WeightSource(open_weights(checkpoint), backend, most_bytes)
+    build = Builder(checkpoint.config, source, dtypes.resolve(dtype, dtypes.FLOATS))
+    if name := saved or quantize:
+        from warpnet.quantize.loading import build_quantized
+
+        network, stored = build_quantized(build, FORMATS[name], passages, saved=bool(saved))
+        loaded = Loaded(network, name, stored)
+    else:
+        loaded = Loaded(build_network(build))
+    source.weights.finish()
+    if most_bytes is not None and (nbytes := loaded.network.weight_bytes) >= most_bytes:
+        raise OutOfMemoryError(
+            f"{checkpoint.folder}: the weights take {nbytes:,} bytes, but max_memory leaves {most_bytes:,}; raise it"
+        )
+    return loaded
+
+
+def default_dtype(checkpoint: Checkpoint, backend: Backend) -> str:
+    """Float32 on the CPU. On a GPU, bfloat16 if the config or the files show that the model may need its range."""
+    if not backend.traits.prefers_16_bits:
+        return "float32"
+    config = checkpoint.config
+    check_supported(config)  # a refusal by name says more than one about the files
+    stated = config.text("dtype", config.text("torch_dtype", ""))
+    return "bfloat16" if stated == "bfloat16" or checkpoint.weights().mostly("bfloat16") else "float16"
