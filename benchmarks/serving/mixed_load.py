@@ -69,7 +69,7 @@ def _same_text(expected: str, stream: bool, body: bytes) -> bool:
 def _good(encoder: Any, decoder: Any, vocabulary: int, random: np.random.Generator) -> Iterator[Request]:
     for turn in range(_DISTINCT_INPUTS):
         texts = [random_text(random, random.integers(1, 40), vocabulary) for _ in range(random.integers(1, 5))]
-        ids = random.integers(vocabulary, size=(2, 9)).tolist()
+        ids = [[2, *row, 3] for row in random.integers(vocabulary, size=(2, 7)).tolist()]  # within [CLS] and [SEP]
         for given, form in ((texts, "base64"), (texts[:1], "float"), (ids, "base64")):
             body = {"model": "encoder", "input": given, "encoding_format": form}
             yield Request(request("/v1/embeddings", body), 200, partial(_same_vectors, encoder.embed(given)))
@@ -91,7 +91,7 @@ def _bad(vocabulary: int) -> list[Request]:
         Request(request("/v1/embeddings", b'{"input": '), 400),
         Request(request("/v1/embeddings", embed | {"input": ["w7", ""]}), 400),
         Request(request("/v1/embeddings", embed | {"input": "\ud800"}), 400),
-        Request(request("/v1/embeddings", embed | {"input": [[7], [vocabulary]]}), 400),  # found inside a shared batch
+        Request(request("/v1/embeddings", embed | {"input": [[2, 3], [2, vocabulary, 3]]}), 400),  # fails in a batch
         Request(request("/v1/embeddings", embed | {"input": ["w7 " * 600], "truncate": False}), 400),
         Request(request("/v1/embeddings", {"model": "other", "input": "w7"}), 404),
         Request(request("/classify", {"input": ["w7"] * 3000}), 400),

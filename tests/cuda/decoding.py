@@ -1,22 +1,14 @@
-"""For each kernel of a decoder, the shapes and schedules that reach its edges; and a small decoder to run whole.
+"""For each kernel of a decoder, the shapes and schedules that reach its edges.
 
 Each check takes a kernel and a dtype. With `small` it keeps to what a sanitizer gets through quickly.
 """
-
-import numpy as np
 
 import warpnet as wn
 from tests.cuda import forcing
 from tests.cuda.forcing import forced
 from tests.ops import decoder_cases as cases
-from tests.ops.inputs import Inputs
-from warpnet.backends import get_backend
+from tests.ops import token_cases
 from warpnet.core.dtypes import FLOATS
-from warpnet.core.operands import Heads, Norm
-from warpnet.core.paging import PAGE_TOKENS, Cache
-from warpnet.core.step import Entry, Sampling, pack_step, unpack_step
-from warpnet.models.decoder import DecoderBlock, DecoderNetwork
-from warpnet.models.layers import Projection
 
 # Rows and widths that lead to each kernel.
 _PROJECTIONS = {
@@ -63,8 +55,8 @@ def check_fp32_gemm(kernel, dtype, small=False):
 
 def check_decode(kernel, dtype, small=False):
     """Histories that end on either side of a slice and a page, with every count of warps and of splits."""
-    size = int(kernel.rpartition("_")[2])
-    spans = [(cached, 1) for cached in ((0, 16, 300) if small else (0, 1, 15, 16, 63, 64, 200, 1111))]
+    size, _, most_rows = kernel.rpartition("_")[2].partition("x")
+    size, histories = int(size), (0, 16, 300) if small else (0, 1, 15, 16, 61, 63, 64, 200, 1111)
     shapes = [
         {"heads": (4, 2), "size": size, "fraction": 1.0, "norms": True, "spare": 2},
         {"heads": (20, 2), "size": size - 24, "window": 150},
@@ -73,6 +65,9 @@ def check_decode(kernel, dtype, small=False):
         {"heads": (2, 1), "size": size, "window": 1},
     ]
     for index, variant in enumerate((2, 0, -1) if small else (2, 0, -1, 9, 1, 5, 7, -6, 14, 3)):
+        spans = [(cached, (5, 8, 2)[index % 3] if most_rows else 1) for cached in histories]
+        if index % 2 and not most_rows:  # beside chunks, whose rows it must leave alone
+            spans += [(3, 20), (70, 1)]
         with forced(kernel, variant) as used:
             cases.check_cached_attention("cuda", dtype, spans, **shapes[index % 5], seed=index)
         assert used
@@ -81,7 +76,7 @@ def check_decode(kernel, dtype, small=False):
 def check_paged(kernel, dtype, small=False):
     tile = forcing.tile_of(kernel)
     size = tile.size - (6 if tile.family == "unaligned" else 8)
-    steps = [([(0, 5), (130, 70), (64, 1)], size, None, 2), ([(190, 3), (0, 140)], size, 70, None)]
+    steps = [([(9, 1), (0, 5), (130, 70), (64, 1)], size, None, 2), ([(190, 3), (0, 140)], size, 70, None)]
     if not small:
         steps += [([(0, 700), (63, 1), (128, 1), (1000, 129)], tile.size, window, 3) for window in (None, 200)]
     for spans, head_size, window, blocks in steps:
@@ -97,10 +92,20 @@ def check_ends(_, dtype, small=False):
     cases.check_float32_embed("cuda", dtype, 3, 33, (5, 3))
     cases.check_rotation("cuda", dtype, 5, (3, 1), 26, 0.5, True)
     cases.check_rotation("cuda", dtype, 5, (3, 1), 96, 1.0, True)
-    cases.check_recall("cuda", dtype, [(0, 3), (63, 2), (5, 1)], spare=1, padding=2)
-    filters = {"temperature": 0.8, "top_p": 0.5, "penalty": 1.5}
-    rows = [(70, {}), (3, None), (200, filters), (0, filters | {"top_k": 20}), (0, filters | {"top_k": 1500})]
-    cases.check_sample("cuda", dtype, 4201 if small else 140_001, rows, spare=1)
+    cases.check_gather("cuda", dtype, 9, 33, 4)
+
+
+def check_tokens(_, dtype, small=False):
+    """The kernels of csrc/tokens."""
+    vocab, filters = 4201 if small else 140_001, {"temperature": 0.8, "top_p": 0.5, "penalty": 1.5}
+    adjusted = filters | {"biases": 300, "presence_penalty": 0.5, "frequency_penalty": 0.25, "masked": True}
+    rows = [(70, {}), (200, filters), (0, filters | {"top_k": 20}), (0, filters | {"top_k": 1500}), (63, adjusted)]
+    token_cases.check_feed("cuda", dtype, [(0, 3), (63, 2), (5, 1)], spare=1, padding=2)
+    token_cases.check_sample("cuda", dtype, vocab, [*rows, (3, None), (4, None)], spare=1)
+    token_cases.check_sample("cuda", dtype, vocab, rows[-2:], queries=3, spare=1)
+    token_cases.check_log_probs("cuda", dtype, vocab, [20, 0, None, 3], spare=1)
+    token_cases.check_ngram_draft("cuda", dtype, [1, 60, 1500], 7, 3, spare=1)
+    token_cases.check_accept_and_rewind("cuda", dtype, 3, 4, True, 2)
 
 
 CHECKS = (
@@ -110,60 +115,5 @@ CHECKS = (
     (check_decode, forcing.DECODE_KERNELS),
     (check_paged, forcing.PAGED_KERNELS),
     (check_ends, [("decoder_ends", dtype) for dtype in FLOATS]),
+    (check_tokens, [("tokens", "float32")]),
 )
-
-
-class Decoder:
-    """Two Llama-style blocks with random weights, and a cache of `pages` pages."""
-
-    VOCAB = 1000
-
-    def __init__(self, device, dtype, width=192, heads=Heads(6, 2, 32), pages=32):  # noqa: B008
-        make, self.backend = Inputs(device, dtype), get_backend(device)
-
-        def weight(n, k):
-            return make.tensor(make.normal(n, k, deviation=k**-0.5))
-
-        def norm(size=width):
-            return Norm("rms", 1e-5, make.tensor(make.normal(size, mean=1, deviation=0.1)))
-
-        def block():
-            qkv, out = (
-                Projection(weight(sum(heads.widths), width), None),
-                Projection(weight(width, heads.widths[0]), None),
-            )
-            up = Projection(weight(4 * width, width), None, activation="silu", gated=True)
-            down = Projection(weight(width, 2 * width), None)
-            return DecoderBlock(norm(), qkv, out, norm(), up, down, None, None, norm(heads.size), norm(heads.size))
-
-        angles = np.outer(np.arange(pages * PAGE_TOKENS), 1e4 ** -(np.arange(0, heads.size, 2) / heads.size))
-        table = make.tensor(np.concatenate([np.cos(angles), np.sin(angles)], 1), "float32")
-        parts = weight(self.VOCAB, width), weight(self.VOCAB, width), heads, (block(), block()), norm(), Norm("rms", 1)
-        self.network = DecoderNetwork(*parts, None, len(angles), rotary_table=table)
-        self.stored = self.backend.reserve((pages, 2, 2, PAGE_TOKENS, heads.widths[1]), dtype)
-        self.stored.commit(self.stored.tensor.nbytes)
-        tokens, latest = (make.tensor(np.zeros(shape), "int32") for shape in ((pages, PAGE_TOKENS), 64))
-        self.cache = Cache(self.stored.tensor, tokens, latest)
-        self.runner = self.backend.runner(self._step, ordered=True)
-
-    def _step(self, settings, packed):
-        capacity, logits = settings
-        ids, positions, histories = unpack_step(capacity, packed)
-        return (self.network.step_logits if logits else self.network.step)(ids, positions, self.cache, histories)
-
-    def submit(self, entries, logits=False):
-        capacity, packed = pack_step(entries, padded=self.backend.replays_graphs)
-        return self.runner.submit((capacity, logits), packed, rows=len(entries))
-
-    def generate(self, lengths, steps, sampling=Sampling()):  # noqa: B008
-        """The tokens after random prompts of these lengths, with two steps always in flight; and the next logits."""
-        random, free = np.random.default_rng(1), iter(range(self.cache.tokens.shape[0]))
-        pages = [[next(free) for _ in range(-(-(length + steps) // PAGE_TOKENS))] for length in lengths]
-
-        def entries(step):
-            for slot, length in enumerate(lengths):
-                ids = [-1] if step else random.integers(self.VOCAB, size=length).tolist()
-                yield Entry(ids, length + step, pages[slot][: -(-(length + step) // PAGE_TOKENS)], slot, sampling)
-
-        pendings = [self.submit(list(entries(step)), logits=step == steps) for step in range(steps + 1)]
-        return np.array([pending.result() for pending in pendings[:-1]]), pendings[-1].result()

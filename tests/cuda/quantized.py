@@ -1,20 +1,19 @@
 """For each kernel of csrc/quantized, the shapes and schedules that reach its edges. Checks are as `decoding`'s."""
 
 from contextlib import contextmanager
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 
 import warpnet as wn
-from tests.cuda.decoding import ENDINGS, Decoder
+from tests.cuda.decoding import ENDINGS
+from tests.cuda.random_decoder import Decoder
 from tests.ops import quantized_cases
 from tests.ops.decoder_cases import check_project
-from tests.ops.inputs import Inputs
 from warpnet.backends.cuda.ops.linear import quantized
 from warpnet.backends.cuda.ops.linear.quantized import quantized_plans
 from warpnet.core.dtypes import FLOATS
-from warpnet.core.step import Sampling
+from warpnet.core.sampling import Sampling
 
 # Rows and widths that lead to each kernel. Some leave warps without a tile, and some go round the slots of x.
 _PROJECTIONS = {
@@ -80,26 +79,12 @@ CHECKS = (
 )
 
 
-def decoder(device, dtype, bits, *sizes):
-    """A `Decoder` whose matrices are the same random codes on any device."""
-    model, make = Decoder(device, dtype, *sizes), Inputs(device, dtype, seed=1)
-
-    def packed(weight, bits=bits):
-        return quantized_cases.random_matrix(make, *weight.shape, bits)[1]
-
-    def block(plain):
-        layers = {key: getattr(plain, key) for key in ("qkv", "out", "up", "down")}
-        return replace(plain, **{key: replace(layer, weight=packed(layer.weight)) for key, layer in layers.items()})
-
-    table, blocks = packed(model.network.word_table, 8), tuple(map(block, model.network.blocks))
-    model.network = replace(model.network, word_table=table, vocabulary_head=table, blocks=blocks)
-    return model
-
-
 def check_steps(bits, lengths):
     """At this temperature the noise picks the tokens, so both devices follow the same ones."""
     sampling = Sampling(1e4, seed=3)
-    expected, found = (decoder(device, "float16", bits).generate(lengths, 3, sampling) for device in ("cpu", "cuda"))
+    expected, found = (
+        Decoder(device, "float16", bits=bits).generate(lengths, 3, sampling) for device in ("cpu", "cuda")
+    )
     np.testing.assert_array_equal(found[0], expected[0])
     # Logits have about unit deviation, and about twenty roundings of 2^-11 lie before them.
     assert np.abs(found[1] - expected[1]).max() < 20 * 2.0**-11

@@ -7,11 +7,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import warpnet as wn
-from tests.cuda.decoding import CHECKS, Decoder
+from tests.cuda.decoding import CHECKS
+from tests.cuda.random_decoder import Decoder
 from warpnet.backends import get_backend
 from warpnet.backends.cuda.launch import address
 from warpnet.core.operands import Heads
-from warpnet.core.step import Sampling
+from warpnet.core.sampling import Sampling
 
 pytestmark = pytest.mark.gpu
 
@@ -69,6 +70,9 @@ def test_a_reservation_takes_memory_only_as_it_is_committed():
         backend.gpu.copy(address(last), address(source), values.nbytes, backend.gpu.current_stream())
     assert_array_equal((last + 1).numpy(), values + 1)
     assert reserved.tensor.rows(0, 1).numpy() == 0
+    reserved.release()
+    assert before - backend.free_bytes() < piece / 2
+    reserved.commit(piece)
     del reserved, last
     gc.collect()
     assert before - backend.free_bytes() < piece / 2

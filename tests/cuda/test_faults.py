@@ -11,6 +11,7 @@ import tracemalloc
 import weakref
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,6 @@ from warpnet.backends import get_backend
 from warpnet.backends.cuda import probe
 from warpnet.backends.cuda.backend import CudaBackend
 from warpnet.backends.cuda.runtime import runner
-from warpnet.tasks.encode import pipeline
 
 IMPOSSIBLE_BYTES = 1 << 42  # fails at once, so other processes on the card lose nothing
 
@@ -39,7 +39,7 @@ def real(request, monkeypatch):
         device.graphs = deque(maxlen=0)  # a record of every graph would count as a leak
         monkeypatch.setitem(probe._opened, 0, CudaBackend(device, 132, hopper=True))
         monkeypatch.setattr(probe, "_cuda_process", os.getpid())
-        monkeypatch.setattr(pipeline, "_GPU_TOKENS", 128)
+        monkeypatch.setattr(CudaBackend, "traits", replace(CudaBackend.traits, batch_tokens=128))
     return request.param == "real"
 
 

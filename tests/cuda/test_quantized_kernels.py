@@ -6,8 +6,9 @@ from numpy.testing import assert_array_equal
 
 import warpnet as wn
 from tests.cuda import quantized
+from tests.cuda.random_decoder import Decoder
 from warpnet.core.operands import Heads
-from warpnet.core.step import Sampling
+from warpnet.core.sampling import Sampling
 
 pytestmark = pytest.mark.gpu
 
@@ -29,7 +30,7 @@ def test_steps_match_the_cpu(bits, lengths, kernels):
 
 @pytest.fixture(scope="module", params=[4, 8])
 def decoder(request):
-    return quantized.decoder("cuda", "bfloat16", request.param, 1024, Heads(8, 2, 128))
+    return Decoder("cuda", "bfloat16", 1024, Heads(8, 2, 128), bits=request.param)
 
 
 @pytest.mark.parametrize("lengths", [[70], [3] * 13, [9] * 20], ids=len)

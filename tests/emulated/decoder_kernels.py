@@ -4,8 +4,6 @@ import numpy as np
 
 from tests.ops import formulas
 from warpnet.backends.cuda.interface.common import HOPPER_SHARED_BYTES, NormKind
-from warpnet.backends.numpy.sampling import choose, penalise
-from warpnet.core import paging
 from warpnet.core.dtypes import NUMPY
 from warpnet.core.paging import PAGE_TOKENS
 
@@ -50,18 +48,8 @@ def pre(p):
     p.write(p.out, normalised(p, int(p.name.rpartition("_")[2]), 1))
 
 
-def _places(p, log):
-    """For each live row of the step: the row, its sequence's history, and its page and row there."""
-    spans = [(row, 1) for row in range(p.count)] if p.decoding else p.spans(log)[0]
-    for index, (start, count) in enumerate(spans):
-        history, pages = p.history(index, log)
-        for row, place in enumerate(range(history[paging.LENGTH] - count, history[paging.LENGTH]), start):
-            if place >= 0:
-                yield row, history, pages[place // PAGE_TOKENS], place % PAGE_TOKENS
-
-
-def _rotated(p, log):
-    """Every head of every row, rotated. With a cache, this also writes the keys and values there."""
+def _rotated(p, places, log):
+    """Every head of every row, rotated. This also writes the keys and values of the rows in `places` to the cache."""
     x = p.read(p.qkv, p.rows, p.heads + 2 * p.kv_heads, p.head_size)
     if p.rotated:
         p.view(p.positions, (p.rows,), "int32", log=log)
@@ -69,77 +57,43 @@ def _rotated(p, log):
         for part, gain, eps in zip(np.split(x, [p.heads, p.heads + p.kv_heads], 1), p.gains, p.eps, strict=False):
             part[:] = formulas.rotation(part, angles, p.read(gain, p.head_size, log=log), eps).values
     row_bytes = p.kv_heads * p.head_size * NUMPY[p.dtype].itemsize
-    for row, _, page, within in _places(p, p.early_reads if log is None else log) if p.cache else ():
+    for row, sequence, place in places:
+        stored = p.page(sequence, place, p.early_reads if log is None else log) * p.page_rows + place % PAGE_TOKENS
         for index, heads in enumerate(np.split(x[row, p.heads :], 2)):
-            p.write(p.cache + (page * p.page_rows + index * PAGE_TOKENS + within) * row_bytes, heads)
+            p.write(p.cache + (stored + index * PAGE_TOKENS) * row_bytes, heads)
     return x.astype(NUMPY[p.dtype]).astype(np.float64)
 
 
 def rotary(p):
-    x = _rotated(p, None)
+    decodes = p.decode_count(p.early_reads)
+    x = _rotated(p, [place for place in p.places(p.early_reads) if place[0] >= decodes] if p.cache else [], None)
     p.write(p.out, x[:, : p.heads] if p.cache else x)
 
 
 def decode(p):
-    size, group = int(p.name.rpartition("_")[2]), p.heads // p.kv_heads
-    assert p.decoding and p.rows == p.count and p.head_size <= size and p.head_size % 8 == p.rotated % 16 == 0
+    size, _, most_rows = p.name.rpartition("_")[2].partition("x")
+    size, group, each, log = int(size), p.heads // p.kv_heads, 1 if p.table else p.length, p.constant_reads
+    assert each <= int(most_rows or 1) and p.head_size <= size and p.head_size % 8 == p.rotated % 16 == 0
     assert not any(address % 16 for address in (p.qkv, p.cache, p.angles, p.out, *p.gains))
-    assert (2 + min(group, 8)) * size <= 8 * 32 * p.warps and p.warps <= (12 if size == 64 else 8)
+    assert (2 + min(each * group, 8)) * size <= 8 * 32 * p.warps and p.warps <= (12 if size == 64 else 8)
     assert min(p.splits, p.least_slices) > 0
     if p.splits > 1:
-        blocks = p.rows * p.kv_heads * -(-group // 8)
+        blocks = p.count * p.kv_heads * -(-each * group // 8)
         assert not p.view(p.counters, (blocks,), "int32", log=p.writes).any()
         p.write(p.partials, np.full((blocks, p.splits, 8, size + 4), np.nan), "float32")
-    x, out = _rotated(p, p.constant_reads), np.zeros((p.rows, p.heads, p.head_size))
-    width = p.kv_heads * p.head_size
-    for row in range(p.rows):
-        history, pages = p.history(row, p.constant_reads)
-        if length := history[paging.LENGTH]:
-            begin, starts = max(length - (p.window or length), 0), (0, PAGE_TOKENS * width * 2)
-            old = (p.paged(p.cache + start, pages, begin, length - 1, width, p.constant_reads) for start in starts)
-            k, v = (
-                np.concatenate([rows.reshape(-1, *new.shape), [new]]).repeat(group, 1)
-                for rows, new in zip(old, np.split(x[row, p.heads :], 2), strict=True)
-            )
-            scores = np.einsum("hd,khd->hk", x[row, : p.heads], k) * p.scale
-            weights = np.exp(scores - scores.max(1, keepdims=True))
-            out[row] = np.einsum("hk,khd->hd", weights / weights.sum(1, keepdims=True), v)
-    p.write(p.out, out)
+    places = [place for place in p.places(log) if not p.table or place[1] < p.decode_count(log)]
+    x, width = _rotated(p, places, log), p.kv_heads * p.head_size
+    for row, sequence, place in places:
+        begin, first_new = max(place + 1 - (p.window or place + 1), 0), place - row % each
+        old = (p.paged(p.cache + at, sequence, begin, first_new, width, log) for at in (0, PAGE_TOKENS * width * 2))
+        new = np.split(x[row - place + max(begin, first_new) : row + 1, p.heads :], 2, axis=1)
+        k, v = (
+            np.concatenate([a.reshape(-1, *b.shape[1:]), b]).repeat(group, 1) for a, b in zip(old, new, strict=True)
+        )
+        scores = np.einsum("hd,khd->hk", x[row, : p.heads], k) * p.scale
+        weights = np.exp(scores - scores.max(1, keepdims=True))
+        out = np.einsum("hk,khd->hd", weights / weights.sum(1, keepdims=True), v)
+        p.write(p.out + 2 * row * out.size, out)
 
 
-def recall(p):
-    ids, out = p.view(p.ids, (p.rows,), "int32"), np.zeros(p.rows, np.int32)
-    for row, history, page, within in _places(p, p.reads):
-        out[row] = ids[row] if ids[row] >= 0 else p.view(p.latest + 4 * history[paging.SLOT], (1,), "int32")[0]
-        p.write(p.tokens + 4 * (page * PAGE_TOKENS + within), out[row : row + 1], "int32")
-    p.write(p.out, out, "int32")
-
-
-def sample(p):
-    """The scan leaves whole rows for the pick, in place of their peaks."""
-    out, scans = np.zeros(p.rows, np.int32), p.name == "sample_scan"
-    p.view(p.peaks, (p.rows, -(-p.vocab // 128), 2), "int32", log=p.writes if scans else None)
-    for row in range(p.rows):
-        history, pages = p.history(row, p.constant_reads)
-        length, slot, penalised = history[paging.LENGTH], history[paging.SLOT], p.penalised + 4 * row * p.vocab
-        if not length or slot < 0:
-            continue
-        *filters, penalty = np.array(history[paging.TEMPERATURE : paging.PENALTY + 1], np.int32).view(np.float32)
-        logits = p.view(p.logits + 4 * row * p.vocab if scans else penalised, (p.vocab,), "float32")
-        if scans:
-            if penalty != 1 and np.isfinite(logits).all():
-                seen = np.concatenate(
-                    [p.view(p.tokens + 4 * PAGE_TOKENS * page, (PAGE_TOKENS,), "int32") for page in pages]
-                )
-                logits = penalise(logits, seen[:length], penalty)
-            p.write(penalised, logits, "float32")
-        else:
-            seed = (history[paging.SEED_HIGH] % 2**32) << 32 | history[paging.SEED_LOW] % 2**32
-            settings = filters[0], history[paging.TOP_K], *filters[1:], seed, length
-            out[row] = choose(logits, *settings) if np.isfinite(logits).all() else -1
-            p.write(p.latest + 4 * slot, out[row : row + 1].clip(0), "int32")
-    if not scans:
-        p.write(p.out, out, "int32")
-
-
-KERNELS = {function.__name__: function for function in (project, embed, pre, rotary, decode, recall, sample)}
+KERNELS = {function.__name__: function for function in (project, embed, pre, rotary, decode)}

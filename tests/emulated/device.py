@@ -158,6 +158,15 @@ class EmulatedDevice:
         reserved.room[before:nbytes] = FRESH_BYTE
         self._blocks[reserved.address], self._sizes[reserved.address] = reserved.room[:nbytes], nbytes
 
+    def release(self, reserved):
+        self._require_active()
+        for stream in list(self.streams.values()):
+            stream.synchronize()
+        self._blocks[reserved.address], self._sizes[reserved.address] = reserved.room[:0], 0
+
+    def total_bytes(self):
+        return max(self.capacity, 1 << 30)
+
     def free_bytes(self):
         self._require_active()
         return self.capacity - self.used

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from tests.emulated import decoder_kernels, quantized_kernels
+from tests.emulated import decoder_kernels, quantized_kernels, token_kernels
 from tests.ops import formulas
 from warpnet.backends.cuda.interface.common import HOPPER_SHARED_BYTES, Activation, Dtype, NormKind
 from warpnet.backends.cuda.interface.elementwise import Combine
@@ -13,7 +13,7 @@ from warpnet.backends.cuda.interface.rows import Pooling
 from warpnet.backends.numpy.activations import activate
 from warpnet.core.dtypes import NUMPY
 from warpnet.core.operands import STARTS
-from warpnet.core.paging import COLUMNS, FIRST_PAGE, LENGTH, PAGE_TOKENS
+from warpnet.core.paging import PAGE_TOKENS
 
 
 class Call:
@@ -72,20 +72,31 @@ class Call:
         assert spans and all(0 <= length <= longest for _, length in spans)
         return spans, skip
 
-    def history(self, index, log):
-        """One sequence's row of the histories, and its pages."""
-        row = self.view(self.histories + 4 * COLUMNS * index, (COLUMNS,), "int32", log=log).tolist()
-        pages = self.view(self.pages + 4 * row[FIRST_PAGE], (-(-row[LENGTH] // PAGE_TOKENS),), "int32", log=log)
-        return row, pages.tolist()
+    def decode_count(self, log):
+        return int(self.view(self.decodes, (1,), "int32", log=log)[0]) if self.decodes else 0
 
-    def paged(self, address, pages, begin, end, width, log=None):
-        """The rows of the places from `begin` to `end`."""
+    def length_of(self, sequence, log):
+        return int(self.view(self.lengths + 4 * sequence, (1,), "int32", log=log)[0])
+
+    def places(self, log):
+        """For each live row of a decoder's step: the row, its sequence, and its place there."""
+        for sequence, (start, count) in enumerate(self.spans(log)[0]):
+            if length := self.length_of(sequence, log):
+                yield from ((start + row, sequence, length - count + row) for row in range(count))
+
+    def page(self, sequence, place, log=None):
+        first = int(self.view(self.first_pages + 4 * sequence, (1,), "int32", log=log)[0])
+        page = int(self.view(self.pages + 4 * (first + place // PAGE_TOKENS), (1,), "int32", log=log)[0])
+        assert page >= 0, "the page has been freed"
+        return page
+
+    def paged(self, address, sequence, begin, end, width, log=None):
+        """The rows of a sequence's places from `begin` to `end`."""
         parts = [np.empty((0, width))]
-        for index, page in enumerate(pages):
-            first, past = max(begin - index * PAGE_TOKENS, 0), min(end - index * PAGE_TOKENS, PAGE_TOKENS)
-            if first < past:
-                start = address + (page * self.page_rows + first) * width * NUMPY[self.dtype].itemsize
-                parts.append(self.read(start, past - first, width, log=log))
+        for first in range(begin - begin % PAGE_TOKENS, end, PAGE_TOKENS):
+            rows = range(max(begin - first, 0), min(end - first, PAGE_TOKENS))
+            row = self.page(sequence, first, self.early_reads if log is None else log) * self.page_rows + rows.start
+            parts.append(self.read(address + row * width * NUMPY[self.dtype].itemsize, len(rows), width, log=log))
         return np.concatenate(parts)
 
     def activated(self, x):
@@ -154,9 +165,11 @@ def _attention(p):
     for index, (start, length) in enumerate(p.spans()[0]):
         first, keys = (start, length) if p.table else (index * p.key_length, p.key_length)
         if p.pages:
-            history, pages = p.history(index, p.early_reads)
-            keys = history[LENGTH]
-            stored = (p.paged(address, pages, 0, keys, p.kv_pitch) for address in (p.k, p.v))
+            if index < p.decode_count(p.early_reads) or not (end := p.length_of(index, p.early_reads)):
+                continue
+            begin = max(end - length + 1 - (p.window or end), 0)
+            begin -= begin % PAGE_TOKENS
+            keys, stored = end - begin, (p.paged(address, index, begin, end, p.kv_pitch) for address in (p.k, p.v))
             k, v = (x.reshape(keys, p.kv_heads, -1).swapaxes(0, 1).repeat(p.heads // p.kv_heads, 0) for x in stored)
         else:
             k, v = (heads(address, first, keys, p.kv_pitch, p.kv_heads) for address in (p.k, p.v))
@@ -226,7 +239,7 @@ def _patches(p):
 _KERNELS = {"gemv": _gemm, "norm": _rows, "sumnorm": _rows, "softmax": _rows} | {
     function.__name__[1:]: function for function in (_gemm, _attention, _pool, _map, _copy, _repack, _clear, _patches)
 }
-_KERNELS |= decoder_kernels.KERNELS | quantized_kernels.KERNELS
+_KERNELS |= decoder_kernels.KERNELS | quantized_kernels.KERNELS | token_kernels.KERNELS
 
 
 def _overlap(some, others):

@@ -1,6 +1,7 @@
 """A decoder's plans fit the card, and its steps run in order with two in flight."""
 
 import gc
+from array import array
 
 import numpy as np
 import pytest
@@ -10,20 +11,21 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import warpnet as wn
 from tests.cuda import forcing
-from tests.cuda.decoding import Decoder
+from tests.cuda.random_decoder import Decoder
 from warpnet.backends.cuda.interface.common import HALF_SHARED_BYTES
 from warpnet.backends.cuda.ops.decode_attention import Decode, choose_decode
 from warpnet.backends.cuda.ops.linear.project import Projection, choose_project, layout
 from warpnet.backends.cuda.runtime import staging
 from warpnet.core.operands import Heads
 from warpnet.core.ops import Linear
-from warpnet.core.step import Entry, Sampling
+from warpnet.core.sampling import Sampling
+from warpnet.engine.step import Entry
 
 
 @settings(max_examples=300)
 @given(
-    problem=st.builds(
-        Projection, st.integers(1, 16), st.integers(1, 200_000), st.integers(1, 900).map(lambda steps: 32 * steps)
+    problem=st.tuples(st.integers(1, 16), st.integers(1, 200_000), st.integers(1, 900).map(lambda n: 32 * n)).map(
+        lambda sizes: Projection(*sizes)
     ),
     gated=st.booleans(),
     hopper=st.booleans(),
@@ -60,22 +62,22 @@ def test_a_decoding_step_is_five_launches_a_layer_and_no_copy(backend, length, e
     decoder, sampling = Decoder("cuda", "float16"), Sampling(1e4)
     tokens, _ = decoder.generate([length], 3, sampling)
     assert_array_equal(tokens, Decoder("cpu", "float16").generate([length], 3, sampling)[0])
-    launches = backend.gpu.graphs[1]
+    launches = backend.gpu.graphs[2]
     rest = ["decode", "project", "project", "project"]
-    expected = ["copy", "recall", "embed", "project", *extra, *rest, "project", *rest, "project", "sample", "sample"]
+    expected = ["copy", "feed", "embed", "project", *extra, *rest, "project", *rest, "project", "sample", "sample"]
     assert [kernel.split("_")[0] for kernel, _ in launches] == expected
-    assert all(params["early"] and params.get("constants", True) for _, params in launches if "early" in params)
+    assert all(params["early"] and params.get("constants", True) for _, params in launches[2:] if "early" in params)
     assert launches[-1][1]["out"] < 1 << 48  # pinned memory
 
 
 def test_taking_a_result_does_not_wait_for_the_next_step(backend):
     decoder = Decoder("cuda", "float16")
-    first, second = (decoder.submit([Entry([token], length, [0], 0)]) for token, length in ((7, 1), (-1, 2)))
+    first, second = (decoder.start([Entry(length, [array("i", [0])], ids=ids)]) for ids, length in (([7], 1), ((), 2)))
     (stream,) = (stream for stream in backend.gpu.streams.values() if stream is not backend.gpu.current)
-    token = first.result()[0]
+    token = first.results()[0][0]
     assert stream.work
-    second.result()
-    assert decoder.cache.tokens.numpy()[0, :2].tolist() == [7, token]
+    second.results()
+    assert decoder.program.cache.tokens.numpy()[0, :2].tolist() == [7, token]
 
 
 def test_a_weight_that_the_graph_computes_is_not_fetched_early(backend):

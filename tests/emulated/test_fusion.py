@@ -39,7 +39,7 @@ def test_models_match_transformers(either_backend, name, dtype):
 def test_a_layer_has_no_norm_kernel_on_hopper(backend, name, start, layer, dtype):
     network = tiny.load(name, "cuda", dtype)
     tiny.run(network, tiny.expected(name), "cuda", replayed=True)
-    assert kinds(backend.gpu.graphs[0]) == [*start.split(), *layer.split() * len(network.encoder.blocks), "norm"]
+    assert kinds(backend.gpu.graphs[0]) == [*start.split(), *layer.split() * len(network.blocks), "norm"]
 
 
 def test_portable_kernels_keep_their_norms(backend):

@@ -18,9 +18,9 @@ def rows(count, seed=0):
     return np.random.default_rng(seed).integers(-99, 99, (count, 4)).astype(np.float32)
 
 
-@pytest.fixture(params=[False, True], ids=["side-by-side", "ordered"])
-def runner(request, backend):
-    return backend.runner(lambda factor, x: (x + 1) * factor, ordered=request.param)
+@pytest.fixture
+def runner(backend):
+    return backend.runner(lambda factor, x: (x + 1) * factor)
 
 
 def check(runner, count, seed=0, factor=2):

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from warpnet.backends import get_backend
 from warpnet.checkpoint import Checkpoint
 from warpnet.core.batch import pack, unpack
-from warpnet.models import load_network
+from warpnet.tasks.loading import load_network
 
 FOLDER = Path(__file__).parents[1] / "data" / "tiny"
 NAMES = sorted(path.parent.name for path in FOLDER.glob("*/config.json"))
@@ -20,7 +20,7 @@ DECODERS = sorted(f"decoders/{path.parent.name}" for path in FOLDER.glob("decode
 
 
 def load(name_or_folder, device="cpu", dtype="float32"):
-    return load_network(Checkpoint.open(FOLDER / name_or_folder), get_backend(device), dtype)
+    return load_network(Checkpoint.open(FOLDER / name_or_folder), get_backend(device), dtype).network
 
 
 def expected(name):

@@ -2,7 +2,6 @@
 
 import numpy as np
 from hypothesis import strategies as st
-from numpy.testing import assert_array_equal
 
 from tests.ops import formulas
 from tests.ops.formulas import Expected, assert_matches
@@ -12,7 +11,7 @@ from tests.ops.steps import Step
 from warpnet.core import ops
 from warpnet.core.dtypes import NUMPY
 from warpnet.core.operands import ACTIVATIONS, Heads, Norm, Rotation, Scores
-from warpnet.core.ops import Attention, Linear, Recall, Sample
+from warpnet.core.ops import Attention, Linear
 from warpnet.core.paging import PAGE_TOKENS, PagedKV
 
 _LAYERS = 2
@@ -83,6 +82,14 @@ def check_float32_embed(device, dtype, tokens, width, tables=(50,), seed=0):
     assert_matches(ops.Embed(tensors, dtype="float32").run(), expected, "float32", label)
 
 
+def check_gather(device, dtype, tokens, width, count, seed=0):
+    label = f"gather {locals()}"
+    make = Inputs(device, dtype, seed)
+    x, rows = make.normal(tokens, width), make.random.integers(tokens, size=count)
+    result = ops.Gather(make.tensor(with_nan_rows(x, 2)), make.tensor(rows, "int32")).run()
+    assert_matches(result, Expected(x[rows], 0), dtype, label)
+
+
 def _rotated(make, q, k, fraction, norms, padding=0):
     """A `Rotation` of about this fraction of each head, if any, and the `Expected` queries and keys."""
     if fraction is None:
@@ -114,25 +121,6 @@ def check_rotation(device, dtype, tokens, heads, size, fraction=1.0, norms=False
     assert_matches(result, Expected(*map(_side_by_side, *turned, (v, 0 * v))), dtype, label)
 
 
-def check_recall(device, dtype, spans, seed=0, **packing):
-    """A third of the sequences start with -1, and a third have no slot."""
-    label = f"recall {locals()}"
-    make = Inputs(device, dtype, seed)
-    step = Step(make, spans, **packing)
-    ids, wanted, tokens = np.zeros(step.live + step.padding), np.zeros(step.live + step.padding), step.tokens.copy()
-    for index, (rows, (cached, new)) in enumerate(zip(step.rows_of, spans, strict=True)):
-        ids[rows] = wanted[rows] = make.random.integers(50_257, size=new)
-        if (index + seed) % 3 == 0:
-            ids[rows.start], wanted[rows.start] = -1, step.latest[step.slots[index]]
-        elif (index + seed) % 3 == 1:
-            step.slots[index] = -1
-        tokens[step.places(index, cached)] = wanted[rows]
-    cache, histories = step.operands()
-    assert_matches(Recall(make.tensor(ids, "int32"), cache, histories).run(), Expected(wanted), "int32", label)
-    assert_array_equal(cache.tokens.numpy(), tokens, label)
-    assert_array_equal(cache.latest.numpy(), step.latest, label)
-
-
 def check_cached_attention(
     device, dtype, spans, heads, size, fraction=None, norms=False, scale=None, window=None, seed=0, **packing
 ):
@@ -147,18 +135,12 @@ def check_cached_attention(
         page, row = step.places(index, 0, cached)
         history = _history(make, cached, new, queries.values[rows.stop - 1, :: heads[0] // heads[1]], scale, window)
         before[page, layer, :, row] = history.astype(NUMPY[dtype])
-    cache, histories = step.operands(before.reshape(*before.shape[:4], -1))
+    pool, table = make.tensor(before.reshape(*before.shape[:4], -1)), step.table(window)
     qkv = make.tensor(with_nan_rows(_side_by_side(q, k, v), step.padding))
-    result = Attention(
-        (qkv,),
-        Heads(*heads, size),
-        histories.sequences,
-        Scores(scale, True, window),
-        rotation,
-        PagedKV(cache.keys_values, layer, histories),
-    ).run()
+    scores, cache = Scores(scale, True, window), PagedKV(pool, layer, table)
+    result = Attention((qkv,), Heads(*heads, size), table.sequences, scores, rotation, cache).run()
 
-    after = cache.keys_values.numpy().astype(np.float32).reshape(before.shape)
+    after = pool.numpy().astype(np.float32).reshape(before.shape)
     page, row = np.concatenate([step.places(index, cached) for index, (cached, _) in enumerate(spans)], 1)
     written = before[page, layer, :, row] = after[page, layer, :, row]
     expected = Expected(*map(_side_by_side, keys, (v, 0 * v)))
@@ -188,60 +170,11 @@ def _history(make, cached, new, query, scale, window):
     return history
 
 
-def run_sample(device, logits, settings, cached=None, seed=0, unsampled=(), **packing):
-    """Each row's token, and the ids that its sequence had seen. `settings` are those of `Step.set_sampling`."""
-    make, (count, vocab) = Inputs(device, "float32", seed), logits.shape
-    step = Step(make, [(length, 1) for length in cached or [0] * count], **packing)
-    for index, (row, setting) in enumerate(zip(logits, settings, strict=True)):
-        step.set_sampling(index, **setting)
-        pool = [vocab - 1, *np.argsort(-row)[:6:2], *make.random.integers(vocab, size=30)]
-        step.tokens[step.places(index)] = make.random.choice(pool, sum(step.spans[index]))
-    step.slots[list(unsampled)] = -1
-    cache, histories = step.operands()
-    padded = with_nan_rows(logits, step.count - count)
-    tensor = make.tensor(padded)
-    result = Sample(tensor, cache, histories).run()
-    assert (result.shape, result.dtype) == ((step.count,), "int32")
-    tokens, noted = result.numpy(), step.slots >= 0
-    assert not tokens[[*unsampled, *range(count, step.count)]].any()
-    step.latest[step.slots[noted]] = tokens[:count][noted].clip(0)
-    assert_array_equal(cache.latest.numpy(), step.latest)
-    assert_array_equal(cache.tokens.numpy(), step.tokens)
-    assert_array_equal(tensor.numpy(), padded.astype(np.float32))
-    return tokens[:count], [step.tokens[step.places(index)].tolist() for index in range(count)]
-
-
-def check_sample(device, dtype, vocab, rows, deviation=3.0, mean=0.0, tied=False, seed=0, **packing):
-    """`rows` holds each sequence's cached length and settings, or None for one that samples nothing.
-
-    Logits are multiples of 2^-10, or of 1/2 if `tied`, so that float32 keeps their order and their ties.
-    """
-    label = f"sample {locals()}"
-    random, grid = np.random.default_rng(seed), 2 if tied else 1024
-    logits = (random.normal(mean, deviation, (len(rows), vocab)) * grid).round() / grid
-    cached, settings = [length for length, _ in rows], [setting or {} for _, setting in rows]
-    unsampled = [index for index, (_, setting) in enumerate(rows) if setting is None]
-    tokens, seen = run_sample(device, logits, settings, cached, seed, unsampled, **packing)
-    for index in set(range(len(rows))) - set(unsampled):
-        filters, token = {"temperature": 0.0, **settings[index]}, tokens[index]
-        draw = filters.pop("seed", 0), cached[index] + 1
-        # A sum of float32 probabilities may put a token that is on a threshold on either side of it.
-        surely, possibly = (formulas.sampling_scores(logits[index], seen[index], **filters, leeway=x) for x in _LEEWAY)
-        assert 0 <= token < vocab and possibly[token] > -np.inf, f"{label}: row {index} gave the excluded {token}"
-        rivals = np.flatnonzero(surely > -20)  # the noise spans less than this
-        scores = surely[rivals] + formulas.gumbel_noise(*draw, rivals)
-        found = possibly[token] + formulas.gumbel_noise(*draw, [token])[0]
-        assert found > scores.max() - 1e-3, f"{label}: row {index} gave {token}, not {rivals[scores.argmax()]}"
-
-
-_LEEWAY = -2e-5, 2e-5
-
-
-def _of(*values):
+def one_of(*values):
     return st.sampled_from(values)
 
 
-def _cases(**arguments):
+def cases_of(**arguments):
     return st.fixed_dictionaries({**arguments, "seed": st.integers(0, 2**16)})
 
 
@@ -249,63 +182,51 @@ def _merged(*strategies):
     return st.tuples(*strategies).map(lambda parts: {key: part[key] for part in parts for key in part})
 
 
-_FLAG = st.booleans()
-_ROWS = _of(1, 1, 2, 4, 8, 16, 64, 129) | st.integers(1, 70)
-_WIDTHS = _of(64, 33, 312, 576, 1, 8, 128, 768, 1024)
-_SHAPES = st.fixed_dictionaries({"n": _WIDTHS, "k": _WIDTHS}) | _of(
+FLAG = st.booleans()
+_ROWS = one_of(1, 1, 2, 4, 8, 16, 64, 129) | st.integers(1, 70)
+_WIDTHS = one_of(64, 33, 312, 576, 1, 8, 128, 768, 1024)
+_SHAPES = st.fixed_dictionaries({"n": _WIDTHS, "k": _WIDTHS}) | one_of(
     {"n": 312, "k": 3584}, {"n": 3584, "k": 128}, {"n": 50_257, "k": 33}, {"n": 50_257, "k": 64}, {"n": 72, "k": 14_336}
 )
-_HEADS = _of((4, 2), (2, 2), (1, 1), (3, 1), (14, 2), (9, 3), (8, 1), (20, 1))
-_SIZES = _of(64, 128, 26, 80, 96, 32, 2)
-_CACHED = _of(0, 1, 62, 63, 64, 65, 127, 128, 200, 700)
-_NEW = _of(1, 1, 2, 15, 63, 64, 65, 130)
-_SPANS = st.one_of(
-    st.lists(st.tuples(_CACHED, st.just(1)), min_size=1, max_size=5),
-    st.lists(st.tuples(_CACHED, _NEW), min_size=1, max_size=4),
-    _of([(4500, 1)], [(3, 1), (2047, 1), (2048, 1)], [(3000, 17), (0, 5)], [(2 * index, 1) for index in range(70)]),
+_HEADS = one_of((4, 2), (2, 2), (1, 1), (3, 1), (14, 2), (9, 3), (8, 1), (20, 1))
+_SIZES = one_of(64, 128, 26, 80, 96, 32, 2)
+CACHED = one_of(0, 1, 62, 63, 64, 65, 127, 128, 200, 700)
+_DRAFTED = st.integers(2, 8)
+_NEW = one_of(1, 1, 2, 15, 63, 64, 65, 130)
+SPANS = st.one_of(
+    st.lists(st.tuples(CACHED, st.just(1)), min_size=1, max_size=5),
+    st.builds(lambda cached, new: [(each, new) for each in cached], st.lists(CACHED, min_size=1, max_size=3), _DRAFTED),
+    st.lists(st.tuples(CACHED, _NEW), min_size=1, max_size=4),
+    one_of([(4500, 1)], [(3, 1), (2047, 1), (2048, 1)], [(3000, 17), (0, 5)], [(2 * index, 1) for index in range(70)]),
 )
-_PACKING = {"spare": _of(0, 3), "padding": _of(0, 0, 0, 1, 70), "order": _of("shuffled", "consecutive", "shared")}
-_SETTINGS = st.fixed_dictionaries(
-    {
-        "temperature": _of(1.0, 0.0, 0.7, 0.01, 5.0),
-        "top_k": _of(0, 0, 1, 2, 50, 1500, 2**31 - 1),
-        "top_p": _of(1.0, 1.0, 0.9, 0.5, 0.999, 1e-6),
-        "min_p": _of(0.0, 0.0, 0.05, 0.5, 1.0),
-        "penalty": _of(1.0, 1.0, 1.25, 4.0, 0.5),
-        "seed": st.integers(0, 2**64 - 1),
-    }
-)
+PACKING = {
+    "spare": one_of(0, 3),
+    "padding": one_of(0, 0, 0, 1, 70),
+    "order": one_of("shuffled", "consecutive", "shared"),
+}
 
 PROJECT = _merged(
     _SHAPES,
-    _cases(
+    cases_of(
         m=_ROWS,
-        kind=_of("rms", None, "layer"),
-        ending=_of("plain", "gated", "residual", "float32"),
-        activation=_of(None, *ACTIVATIONS),
-        bias=_FLAG,
-        stream=_of("unit", "spiked", "offset", "faint"),
-        padding=_of(0, 0, 3),
+        kind=one_of("rms", None, "layer"),
+        ending=one_of("plain", "gated", "residual", "float32"),
+        activation=one_of(None, *ACTIVATIONS),
+        bias=FLAG,
+        stream=one_of("unit", "spiked", "offset", "faint"),
+        padding=one_of(0, 0, 3),
     ),
 ).map(lambda case: case | {"m": case["m"] % 9 + 1} if case["n"] > 10_000 and case["ending"] != "float32" else case)
-FLOAT32_EMBED = _cases(tokens=_ROWS, width=_WIDTHS | _of(3584), tables=_of((50,), (50, 9)))
-ROTATION = _cases(tokens=_ROWS, heads=_HEADS, size=_SIZES, fraction=_of(1.0, 0.75, 0.5, 0.25), norms=_FLAG)
-RECALL = _cases(spans=_SPANS, **_PACKING)
-CACHED_ATTENTION = _cases(
-    spans=_SPANS,
+FLOAT32_EMBED = cases_of(tokens=_ROWS, width=_WIDTHS | one_of(3584), tables=one_of((50,), (50, 9)))
+GATHER = cases_of(tokens=_ROWS, width=_WIDTHS | one_of(3584), count=_ROWS)
+ROTATION = cases_of(tokens=_ROWS, heads=_HEADS, size=_SIZES, fraction=one_of(1.0, 0.75, 0.5, 0.25), norms=FLAG)
+CACHED_ATTENTION = cases_of(
+    spans=SPANS,
     heads=_HEADS,
     size=_SIZES,
-    fraction=_of(1.0, None, None, 0.75, 0.25),
-    norms=_FLAG,
-    scale=_of(None, None, 0.02, 0.5),
-    window=_of(None, None, None, 1, 4, 64, 65, 1000, 2**40),
-    **_PACKING,
-)
-SAMPLE = _cases(
-    vocab=_of(1000, 50_257, 1, 2, 33, 4096, 151_936),
-    rows=st.lists(st.tuples(_CACHED | _of(3000), _SETTINGS | _SETTINGS | st.none()), min_size=1, max_size=4),
-    deviation=_of(3.0, 0.1, 20.0),
-    mean=_of(0.0, -100.0, 20.0),
-    tied=_FLAG,
-    **_PACKING,
+    fraction=one_of(1.0, None, None, 0.75, 0.25),
+    norms=FLAG,
+    scale=one_of(None, None, 0.02, 0.5),
+    window=one_of(None, None, None, 1, 4, 64, 65, 1000, 2**40),
+    **PACKING,
 )

@@ -10,7 +10,7 @@ from tests.ops.inputs import Inputs
 from tests.ops.steps import Step
 from warpnet.backends.numpy import CpuBackend, memory
 from warpnet.core.operands import Heads, Norm, Rotation, Scores, Sequences
-from warpnet.core.ops import Attention, Embed, Linear, Recall, Sample
+from warpnet.core.ops import Attention, Embed, Feed, Linear, Sample
 from warpnet.core.paging import PagedKV
 
 
@@ -18,12 +18,14 @@ def z(*shape, dtype="float16"):
     return wn.tensor(np.zeros(shape), dtype, "cpu")
 
 
-CACHE, HISTORIES = Step(Inputs("cpu", "float16"), [(0, 1), (3, 1)]).operands(np.zeros((4, 3, 2, 64, 8)))
+STEP = Step(Inputs("cpu", "float16"), [(0, 1), (3, 1)])
+HISTORY, PARAMETERS = STEP.history(), STEP.parameters()
+TABLE = HISTORY.table
 IDS, STREAM = z(2, dtype="int32"), z(2, 8, dtype="float32")
 ROTATION = Rotation(IDS, z(9, 8, dtype="float32"))
 PROJECT = Linear(z(2, 8), z(8, 8))
-LAYER = PagedKV(CACHE.keys_values, 2, HISTORIES)
-ATTEND = Attention((z(2, 32),), Heads(2, 1, 8), HISTORIES.sequences, Scores(causal=True), ROTATION, LAYER)
+LAYER = PagedKV(z(4, 3, 2, 64, 8), 2, TABLE)
+ATTEND = Attention((z(2, 32),), Heads(2, 1, 8), TABLE.sequences, Scores(causal=True), ROTATION, LAYER)
 
 REFUSALS = {
     "weight has dtype float16": replace(PROJECT, x=STREAM),
@@ -41,10 +43,11 @@ REFUSALS = {
     "norm of a head must be rms": replace(ATTEND, rotation=replace(ROTATION, key_norm=Norm("layer", 0.1, z(8)))),
     "window must be a positive": replace(ATTEND, scores=Scores(causal=True, window=0)),
     "a cache needs a causal mask": replace(ATTEND, scores=Scores()),
-    "2 sequences needs as many rows": Recall(z(3, dtype="int32"), CACHE, HISTORIES),
-    "table of sequences": Recall(IDS, CACHE, replace(HISTORIES, sequences=Sequences(2))),
-    "logits must have shape": Sample(z(3, 8, dtype="float32"), CACHE, HISTORIES),
-    "logits has dtype float16": Sample(z(2, 8), CACHE, HISTORIES),
+    "2 decodes needs equally many rows": Feed(HISTORY, 3),
+    "lengths must have shape": Feed(replace(HISTORY, table=replace(TABLE, sequences=Sequences(1))), 2),
+    "parameters must have shape": Sample(STREAM, HISTORY, IDS),
+    r"masks must have shape \(2, 1\)": Sample(STREAM, HISTORY, PARAMETERS, masks=IDS),
+    "logits has dtype float16": Sample(z(2, 8), HISTORY, PARAMETERS),
 }
 
 
@@ -55,7 +58,7 @@ def test_refusal_names_the_fault(message, op):
 
 
 def test_attention_reads_every_record_and_writes_its_layer_of_the_cache():
-    tables = HISTORIES.sequences.table, HISTORIES.rows, HISTORIES.pages
+    tables = TABLE.lengths, TABLE.first_pages, TABLE.pages
     assert set(ATTEND.reads()) >= {*ATTEND.qkv, LAYER.pool, *tables, IDS, ROTATION.table}
     (written,) = ATTEND.writes()
     assert (written._memory, written._offset) == (LAYER.pool._memory, 2 * 2 * 64 * 8)

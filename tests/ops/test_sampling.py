@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from tests.ops import formulas
-from tests.ops.decoder_cases import run_sample
 from tests.ops.inputs import Inputs
 from tests.ops.steps import Step
+from tests.ops.token_cases import run_sample
 from warpnet.core.ops import Sample
+from warpnet.core.sampling import DRAW, SKIP, Sampling
 
 FILTERS = [
     {"temperature": 1.0},
@@ -81,7 +82,7 @@ def test_a_logit_that_is_not_finite_fails_its_row_alone(device, value, temperatu
     logits = np.zeros((4, 50_257))
     logits[:, 9] = 100
     logits[0, 0] = logits[2, -1] = logits[3, 5] = value
-    tokens, _ = run_sample(device, logits, [{"temperature": temperature, "top_k": 5}] * 4, unsampled=[3])
+    tokens, _ = run_sample(device, logits, [{"temperature": temperature, "top_k": 5}] * 4, targets=[DRAW] * 3 + [SKIP])
     assert tokens.tolist() == [-1, 9, -1, 0]
 
 
@@ -94,12 +95,13 @@ def test_the_penalty_reaches_each_place_of_the_history_once_and_no_other(device,
     step, logits = Step(make, [(length - 1, 1) for length, _ in marks] + [(199, 1)]), np.full((10, 50_257), mean - 5)
     logits[:, [7, 8]] = mean, mean - 0.5
     for index, (length, place) in enumerate(marks):
-        step.set_sampling(index, temperature, top_k=1, penalty=1.1)
+        step.samplings[index] = Sampling(temperature, top_k=1, penalty=1.1)
         step.tokens[step.places(index)] = 50_256 if length > 1 else 0
         step.tokens[step.pages[index][place // 64], place % 64] = 7
-    step.set_sampling(9, temperature, top_k=1, penalty=1.04)  # too weak to matter, unless it were applied twice
+    step.samplings[9] = Sampling(temperature, top_k=1, penalty=1.04)  # too weak to matter, unless applied twice
     step.tokens[step.places(9)] = 7
-    assert Sample(make.tensor(logits), *step.operands()).run().numpy().tolist() == [8] * 6 + [7] * 4
+    tokens = Sample(make.tensor(logits), step.history(), step.parameters()).run()
+    assert tokens.numpy().tolist() == [8] * 6 + [7] * 4
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from warpnet.core.operands import Heads, Operand, Sequences
 from warpnet.core.tensor import Tensor
 
 PAGE_TOKENS = 64
+SHORT_PAGES = 8
+"""A block table with room for only this many pages for each sequence is a hint that none has more."""
 
 
 def pages_for(tokens: int) -> int:

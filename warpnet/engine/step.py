@@ -15,7 +15,7 @@ from warpnet.core.batch import round_up
 from warpnet.core.dtypes import Array
 from warpnet.core.operands import STARTS, Sequences
 from warpnet.core.ops.sample import Biases, Outputs
-from warpnet.core.paging import BlockTable
+from warpnet.core.paging import SHORT_PAGES, BlockTable
 from warpnet.core.sampling import BIAS_COLUMNS, DRAW, PARAMETER_COLUMNS, SKIP, Sampling
 from warpnet.core.tensor import Tensor
 
@@ -53,6 +53,8 @@ class StepShape(NamedTuple):
     """Not 0 if any sequence has biases or a presence or frequency penalty."""
     logprobs: bool = False
     masked: bool = False
+    long: bool = False
+    """Whether any sequence has over `SHORT_PAGES` pages. The bucket then has room for more than that many for each."""
 
     @property
     def rows(self) -> int:
@@ -74,9 +76,11 @@ class StepShape(NamedTuple):
             count = _power_of_two(count)
         else:
             count += -count % (8 if count <= 64 else 16 if count <= 256 else 32)
-        pages = _power_of_eight(self.pages, count * (64 if tokens else 8))
+        pages = _power_of_eight(self.pages, count * SHORT_PAGES * (8 if tokens or self.long else 1))
         biases = self.biases and _power_of_eight(self.biases, 512)
-        return self._replace(sequences=count, pages=pages, tokens=tokens, biases=biases)
+        return self._replace(
+            sequences=count, pages=pages, tokens=tokens, biases=biases, long=pages > count * SHORT_PAGES
+        )
 
 
 def _power_of_two(count: int) -> int:
@@ -96,7 +100,8 @@ def shape_of(entries: Sequence[Entry], drafts: int = 0) -> StepShape:
     if ids[-1]:
         count, tokens = max(count, sum(map(len, targets))), sum(len(own) or 1 for own in ids)
     rewinds = drafts > 0 or max(previous) >= 0
-    shape = StepShape(count, sum([len(own[0]) for own in pages]), tokens, drafts, rewinds)
+    sizes = [len(own[0]) for own in pages]
+    shape = StepShape(count, sum(sizes), tokens, drafts, rewinds, long=max(sizes) > SHORT_PAGES)
     if special := [sampling for sampling in samplings if not sampling.is_plain]:
         return shape._replace(
             biases=sum(len(sampling.biases) or sampling.adjusts for sampling in special),

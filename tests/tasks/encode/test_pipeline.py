@@ -3,6 +3,7 @@
 import io
 import sys
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from threadpoolctl import threadpool_info
 
 import warpnet as wn
 from tests.tasks.folders import LONG, pixels
+from warpnet.backends.cuda.backend import CudaBackend
 from warpnet.backends.numpy.backend import CpuBackend
 from warpnet.tasks.encode import batching, pipeline, texts, threads
 from warpnet.tasks.faults import require_finite
@@ -21,7 +23,7 @@ from warpnet.tasks.faults import require_finite
 class PaddingBackend(CpuBackend):
     """Computes on the CPU, asks for batches as a GPU does, and notes what it is given."""
 
-    replays_graphs = True
+    traits = CudaBackend.traits
 
     def __init__(self):
         self.batches, self.events = [], []
@@ -122,8 +124,8 @@ def test_a_bad_result_is_blamed_on_its_own_input():
     require_finite(rows[[0, 2]], "float32", range(2))
 
 
-def test_a_gpu_gets_full_overlapping_batches(bert_folder, padding, small_chunks, monkeypatch):
-    monkeypatch.setattr(pipeline, "_GPU_TOKENS", 1024)
+def test_a_gpu_gets_full_overlapping_batches(bert_folder, padding, small_chunks):
+    padding.traits = replace(padding.traits, batch_tokens=1024)
     model, texts = wn.load(bert_folder), sentences(400)
     vectors = model.embed(texts)
     count = len(padding.batches)

@@ -151,6 +151,6 @@ model.generate("g")"""
 
 
 def test_an_encoder_imports_no_engine_jinja_or_other_family(bert_folder):
-    unwanted = {"jinja2", "warpnet.engine", *(f"warpnet.models.{name}" for name in ("llama", "gpt2", "quantizing"))}
+    unwanted = {"jinja2", "warpnet.engine", "warpnet.quantize", "warpnet.models.families.llama"}
     code = f"wn.load(sys.argv[1], 'cpu').embed('a'); print({unwanted} & set(sys.modules))"
     assert python(code, bert_folder) == "set()\n"

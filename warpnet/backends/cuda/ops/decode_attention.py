@@ -19,7 +19,7 @@ from warpnet.backends.cuda.lowering import Lowering
 from warpnet.backends.cuda.target import Target, ceil_div
 from warpnet.core.operands import Heads
 from warpnet.core.ops import Attention
-from warpnet.core.paging import PAGE_TOKENS
+from warpnet.core.paging import PAGE_TOKENS, SHORT_PAGES
 from warpnet.core.tensor import Tensor
 
 _UNSPLIT_KEYS = 512  # up to here one block is quicker than several and their merger
@@ -81,7 +81,8 @@ def choose_decode(problem: Decode, target: Target) -> DecodePlan:
     # Small blocks share an SM when there are many; otherwise one block must keep its SM's loads in flight.
     wanted = 4 if problem.blocks > sms else 8
     plan = min(shapes, key=lambda plan: abs(plan.warps - wanted))
-    keys = min(problem.pages * PAGE_TOKENS, problem.window or 1 << 31)
+    longest = SHORT_PAGES if problem.pages <= problem.sequences * SHORT_PAGES else problem.pages
+    keys = min(longest * PAGE_TOKENS, problem.window or 1 << 31)
     if keys <= _UNSPLIT_KEYS:
         return plan
     if problem.blocks <= sms // 2:

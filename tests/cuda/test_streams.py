@@ -1,0 +1,32 @@
+"""Memory that goes back to CuPy's pool is not handed out while another stream still has to read it."""
+
+import numpy as np
+import pytest
+
+import warpnet as wn
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("use", ["op", "graph input", "graph constant"])
+def test_a_dropped_tensor_outlives_the_work_queued_on_another_stream(use):
+    cupy = pytest.importorskip("cupy")
+    first, second = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
+    busy, ones = wn.tensor(np.eye(4096), "float32", "cuda"), np.ones(1 << 20, np.float32)
+    zeros, doubled = wn.tensor(0 * ones, device="cuda"), wn.graph(lambda x: x + x)
+    for _ in range(10):
+        with first:
+            held = [wn.tensor(ones, device="cuda") * 1]
+        with second:
+            adding = wn.graph(lambda x: x + held[0] + held[0])  # noqa: B023
+            adding(zeros)
+            for _ in range(4):
+                busy @ busy
+            y = {"op": lambda x: x + x, "graph input": doubled, "graph constant": lambda _: adding(zeros)}[use](held[0])  # noqa: B023
+        held.clear()
+        adding = None
+        with first:
+            others = [zeros + 7 for _ in range(4)]
+        with second:
+            assert (y.numpy() == 2).all()
+        del others
