@@ -40,7 +40,7 @@ def test_feature_extraction(server, library, name, options):
 
 
 def test_a_client_that_names_no_model_gets_the_one_made_for_the_task(tmp_path, paths, library):
-    models = {name: paths[name] for name in ("prompted", "parrot", "org/ranker", "bert")}
+    models = {name: paths[name] for name in ("parrot", "prompted", "org/ranker", "bert")}
     expected = library["prompted"].embed(["a"], normalize=True)
     with Server(tmp_path, models, key="secret") as server:
         for path in ("", "/embed", "/models/prompted/", "/models/prompted/embed"):
@@ -51,8 +51,16 @@ def test_a_client_that_names_no_model_gets_the_one_made_for_the_task(tmp_path, p
         assert server.ask("/", {"query": "a", "texts": ["b"]}).body[0]["index"] == 0
         assert client(server).get_endpoint_info()["model_id"] == "prompted"
         assert client(server).health_check()
-        assert client(server).chat_completion(HELLO, model="parrot").choices[0].message.content == "a b"
         assert server.metric("requests_total", route="/predict", model="bert") == 2
+
+
+@pytest.mark.parametrize("path", ["", "/v1"])
+def test_chat_completion(server, path):
+    chat = client(server, path).chat_completion
+    assert chat(HELLO, model="parrot").choices[0].message.content == "a b"
+    *chunks, totals = chat(HELLO, model="parrot", stream=True, stream_options={"include_usage": True})
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "a b"
+    assert totals.usage.completion_tokens == 3
 
 
 def test_a_long_text_is_refused_unless_truncate_is_given(server, library):

@@ -71,7 +71,8 @@ def _add_status_routes(app: FastAPI, state: AppState) -> None:
 
     @app.get("/info")
     async def first_info() -> Response:
-        return await info(next(iter(state.models)))
+        encoders = [name for name, served in state.models.items() if not served.instance.model.can_generate]
+        return await info(next(iter(encoders or state.models)))
 
     @app.get(f"{_MODEL_URL}/info")
     async def info(name: str) -> Response:

@@ -48,7 +48,7 @@ def document(needs_key: bool) -> dict[str, Any]:
     for path, summary, response, stand_in in (
         ("/v1/models", "The served models.", response_types.ModelList, _stand_in()),
         ("/v1/models/{name}", "One served model.", response_types.ModelCard, _stand_in(name=str)),
-        ("/info", "The first model and the server's limits.", response_types.TeiInfo, _stand_in()),
+        ("/info", "The first encoder and the server's limits.", response_types.TeiInfo, _stand_in()),
     ):
         app.get(path, summary=summary, response_model=response, dependencies=key)(stand_in)
     app.get("/metrics", summary="Prometheus's text.", response_class=PlainTextResponse, dependencies=key)(_stand_in())
