@@ -28,13 +28,14 @@ if TYPE_CHECKING:
     from warpnet.graph import graph
     from warpnet.profiler import profile
     from warpnet.tasks import Model, TruncationWarning, load
-    from warpnet.tasks.generation import Generation
+    from warpnet.tasks.generation import Generation, ToolCall
 else:
     _SUBMODULES = ("nn", "ops")
     _DEFINED_IN = {
         "Generation": "warpnet.tasks.generation",
         "Model": "warpnet.tasks",
         "Tensor": "warpnet.core.tensor",
+        "ToolCall": "warpnet.tasks.generation",
         "TruncationWarning": "warpnet.tasks",
         "from_dlpack": "warpnet.convert",
         "graph": "warpnet.graph",
@@ -79,6 +80,7 @@ __all__ = [
     "NumericError",
     "OutOfMemoryError",
     "Tensor",
+    "ToolCall",
     "TruncationWarning",
     "UnsupportedError",
     "WarpNetError",

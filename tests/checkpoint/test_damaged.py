@@ -152,10 +152,10 @@ def test_a_whole_vocabulary_may_have_fewer_tokens_than_the_embedding_has_rows(tm
 
     expected = embed(400, lines(400)[:-1])
     assert_array_equal(embed(512, lines(400)), expected)
-    assert_array_equal(embed(401, lines(400)[:-1], {"added_tokens.json": {"new": 400}}), expected)
     for rows, text in ((1000, lines(400)), (512, lines(400)[:-1]), (403, lines(400)), (1203, lines(1000))):
         with pytest.warns(wn.WarpNetWarning, match=f"vocab.txt may be cut short: .* the model has {rows:,}"):
             assert_array_equal(embed(rows, text), expected)
+    assert_array_equal(embed(401, lines(400)[:-1], {"added_tokens.json": {"new": 400}}), expected)
 
 
 @pytest.mark.hub

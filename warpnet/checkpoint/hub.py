@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from warpnet.checkpoint.config import Config
-from warpnet.checkpoint.manifest import ADAPTER_FILE, RESULT_CHANGING_FILES, Manifest
+from warpnet.checkpoint.manifest import ADAPTER_FILE, GENERATION_FILES, RESULT_CHANGING_FILES, Manifest
 from warpnet.checkpoint.weights import SINGLE_FILE, no_weights
 from warpnet.errors import InputError, MissingFileError, WarpNetError, WarpNetWarning
 
@@ -64,7 +64,8 @@ def snapshot(name: str, revision: str | None, vet: Check) -> Path:
     if missing := missing or next(iter(cached.listing.intersection(cached.uncached)), None):
         state = f"its cached copy lacks {missing}" if os.path.isdir(cached.folder) else "it is not in the cache"
         raise MissingFileError(f"{name} is not a local folder, {state}, and {problem}")
-    if doubtful := [file for file in cached.uncached if file.rpartition("/")[2] in RESULT_CHANGING_FILES]:
+    changes_results = (*RESULT_CHANGING_FILES, *(["chat_template.jinja"] if cached.is_generative else []))
+    if doubtful := [file for file in cached.uncached if file.rpartition("/")[2] in changes_results]:
         warnings.warn(
             f"the cached copy of {name} has no {' or '.join(doubtful)}. If the repository has, results may differ from "
             f"the whole model's; WarpNet cannot check, because {problem}",
@@ -89,6 +90,7 @@ class _Snapshot:
         self.cache = cache
         self.folder = repository / "snapshots" / commit
         self.uncached: list[str] = []
+        self.is_generative = False
         self._absent = repository / ".no_exist" / commit
         self._tree = repository / "trees" / f"{commit}.json"
 
@@ -102,6 +104,7 @@ class _Snapshot:
         return set()
 
     def has(self, file: str) -> bool:
+        self.is_generative |= file.endswith(GENERATION_FILES)  # only such a model asks for them
         if os.path.exists(self.folder / file):
             return True
         if not os.path.exists(self._absent / file) and (file in self.listing or not self.listing):

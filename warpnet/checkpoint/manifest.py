@@ -18,7 +18,6 @@ RESULT_CHANGING_FILES = (
     "tokenizer_config.json",
     "preprocessor_config.json",
     "generation_config.json",
-    "chat_template.jinja",
 )
 SETTINGS_FILES = [
     f"sentence_{family}_config.json"

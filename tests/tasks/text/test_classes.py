@@ -1,6 +1,7 @@
 """Each of transformers' tokenizer classes gives AutoTokenizer's ids, token types, text and special tokens."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 
@@ -24,7 +25,9 @@ def build(folder, files):
 @pytest.mark.parametrize("sorted_keys", [False, True])
 @pytest.mark.parametrize("name", FOLDERS)
 def test_matches_autotokenizer(tmp_path, answers, name, sorted_keys):
-    tokenizer = build(tmp_path, json.loads(json.dumps(FOLDERS[name], sort_keys=sorted_keys)))
+    dropped = pytest.warns(wn.WarpNetWarning, match=r"'added_tokens_decoder' in .* lacks \['<s>'")
+    with dropped if name == "qwen3" else nullcontext():
+        tokenizer = build(tmp_path, json.loads(json.dumps(FOLDERS[name], sort_keys=sorted_keys)))
     ids, (pair,) = tokenizer.many_ids(TEXTS, special_tokens=True), tokenizer.encode([PAIR], 100).rows
     assert json.loads(answers[f"classes/{name}"].tobytes()) == {
         "ids": ids,

@@ -84,10 +84,10 @@ def test_chat_prompt_is_what_generate_sends(parrot):
 
 
 def test_chat_prompt_takes_tools_and_variables(load_scripted):
-    model = load_scripted({TOKENIZER: {"chat_template": "{{ tools[0].name }}{{ end }}"}})
+    model = load_scripted({TOKENIZER: {"chat_template": "{{ tools[0].function.name }}{{ end }}"}})
     assert model.chat_prompt(QUESTION, tools=[{"name": "tide"}], template_variables={"end": "!"}) == "tide!"
     with pytest.raises(wn.InputError, match="give them once"):
-        model.chat_prompt(QUESTION, tools=[{}], template_variables={"tools": [{}]})
+        model.chat_prompt(QUESTION, tools=[{"name": "tide"}], template_variables={"tools": [{}]})
     with pytest.raises(wn.InputTypeError, match="list of dicts"):
         model.chat_prompt(QUESTION, tools=[print])
 

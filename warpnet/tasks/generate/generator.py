@@ -19,7 +19,8 @@ from warpnet.tasks.encode.request import collection
 from warpnet.tasks.faults import blame, context_length_error
 from warpnet.tasks.generate.options import Choices, Defaults
 from warpnet.tasks.generate.replies import Reply, Stream
-from warpnet.tasks.generation import Generation
+from warpnet.tasks.generation import Delta, Generation
+from warpnet.tasks.structured.planner import Planner
 from warpnet.tasks.text.chat import ChatTemplate
 from warpnet.tasks.text.detokenizer import Detokenizer
 from warpnet.tasks.text.token_ids import read_ids
@@ -62,12 +63,16 @@ class Generator:
         on_done: Callable[[Reply], object],
         on_text: Callable[[str], object] | None = None,
         index: int = 0,
+        on_delta: Callable[[Delta], object] | None = None,
     ) -> Reply:
         """Check and tokenise input `index`. `choices` come from `defaults.choose`; `Reply` describes the callbacks."""
         started, context = time.perf_counter(), self._network.max_tokens
-        if on_text or choices.stop:
+        if on_text or on_delta or choices.stop:
             self.require_tokenizer()
-        ids, is_chat = self._read(prompt, choices, index)
+        ids, chat = self._read(prompt, choices, index)
+        is_chat, structure = chat is not None, choices.structure
+        if structure.tools and not is_chat:
+            raise blame(InputError, index, "is not a list of chat messages, which tools need")
         if not is_chat and any(choices.template_variables.get(key) for key in ("tools", "documents")):
             warn("tools and documents go through the chat template, so only a list of messages shows them to the model")
         if not ids:
@@ -76,15 +81,19 @@ class Generator:
             raise self._too_long(index, f"{len(ids):,}")
         end_ids = self._chat_end_ids if is_chat else self.defaults.end_ids
         detokenizer, starts_message = self._detokenizer, is_chat and not choices.continue_final_message
+        within = not starts_message and detokenizer is not None and bool(detokenizer.decode(ids[-8:], True))
+        reader = None if chat is None else self._planner.plan_chat(chat, structure, within=within)[0]
         return Reply(
             ids,
             min(self.defaults.most_tokens(choices, len(ids)), context),
             choices.fresh_sampling(),
             self._stop_ids(choices.stop) | (frozenset() if choices.ignore_eos else end_ids),
             detokenizer=detokenizer,
-            continues_text=not starts_message and detokenizer is not None and bool(detokenizer.decode(ids[-8:], True)),
+            continues_text=within,
             stop=choices.stop,
+            reader=reader,
             on_text=on_text,
+            on_delta=on_delta,
             on_done=on_done,
             started=started,
         )
@@ -135,15 +144,9 @@ class Generator:
         self.submit([reply])
         return stream
 
-    def chat_prompt(self, messages: Any, tools: Any, options: Mapping[str, Any]) -> str:
+    def chat_prompt(self, messages: Any, options: Mapping[str, Any]) -> str:
         """The template's text for a conversation."""
-        self.require_tokenizer()  # which has the special tokens
         choices = self.defaults.choose(options)
-        if tools is not None:
-            if choices.template_variables.get("tools") is not None:
-                raise InputError("tools are given both as an option and in template_variables; give them once")
-            variables = {**choices.template_variables, "tools": tools}
-            choices = self.defaults.choose({**options, "template_variables": variables})
         items = list(collection(messages, "a list of chat messages"))
         if not items:
             raise InputError("messages is empty; give at least one")
@@ -152,6 +155,12 @@ class Generator:
     @cached_property
     def _detokenizer(self) -> Detokenizer | None:
         return Detokenizer(self._tokenizer, self._network.vocab_size) if self._tokenizer else None
+
+    @cached_property
+    def _planner(self) -> Planner:
+        tokenizer, detokenizer = self.require_tokenizer(), self._detokenizer
+        assert detokenizer
+        return Planner(self.template, tokenizer, detokenizer, self._network.vocab_size, self._chat_end_ids)
 
     def _stop_ids(self, stops: Sequence[str]) -> frozenset[int]:
         """The stop strings that are special tokens, which a reply's text never shows."""
@@ -169,29 +178,30 @@ class Generator:
                 self._engine = engine
             return self._engine
 
-    def _read(self, prompt: Any, choices: Choices, index: int) -> tuple[list[int], bool]:
-        """A prompt's token ids, and whether it is a chat. A template writes its own special tokens."""
+    def _read(self, prompt: Any, choices: Choices, index: int) -> tuple[list[int], str | None]:
+        """A prompt's token ids, and its text if it is a chat. A template writes its own special tokens."""
         if isinstance(prompt, str):
-            return self._encode(prompt, index, special_tokens=True), False
+            return self._encode(prompt, index, special_tokens=True), None
         try:
             items = collection(prompt, _PROMPT)
         except InputTypeError:
             raise blame(InputTypeError, index, f"is {prompt!r:.60}, not {_PROMPT}") from None
         if not len(items):
-            return [], False
+            return [], None
         if isinstance(items, list) and isinstance(items[0], Mapping):
-            return self._encode(self._render(items, choices, index), index, special_tokens=False), True
+            chat = self._render(items, choices, index)
+            return self._encode(chat, index, special_tokens=False), chat
         if not isinstance(items[0], numbers.Number):
             raise blame(InputTypeError, index, f"is {prompt!r:.60}, not {_PROMPT}; generate_batch takes several")
         try:
             ids: list[int] = read_ids([items], self._network.vocab_size, len(items))[0].tolist()
         except InputError as error:
             raise blame(type(error), index, vars(error)["reason"]) from None
-        return ids, False
+        return ids, None
 
     def _render(self, messages: list[Any], choices: Choices, index: int) -> str:
-        continues = choices.continue_final_message
-        return self.template.render(messages, choices.template_variables, index, continue_final_message=continues)
+        variables, continues = choices.template_variables, choices.continue_final_message
+        return self._planner.render(messages, variables, choices.structure, index, continues=continues)
 
     def _too_long(self, index: int, tokens: str) -> InputError:
         context = self._network.max_tokens

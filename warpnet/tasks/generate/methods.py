@@ -33,8 +33,8 @@ class Generating:
         """Continue a text or a sequence of token ids, or answer chat messages.
 
         The options are `max_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`, `repetition_penalty`,
-        `stop`, `seed`, `ignore_eos`, `continue_final_message` and `template_variables`. `None` means what
-        generation_config.json says.
+        `stop`, `seed`, `ignore_eos`, `continue_final_message`, `template_variables`, `tools`, `tool_choice` and
+        `parallel_tool_calls`. `None` means what generation_config.json says.
         """
         return self._require_generator().generate([prompt], options)[0]
 
@@ -46,12 +46,9 @@ class Generating:
         """An iterator over the pieces of `generate`'s text as they come. Closing or dropping it ends the work."""
         return self._require_generator().stream(prompt, options)
 
-    def chat_prompt(self, messages: Any, *, tools: Any = None, **options: Unpack[Options]) -> str:
-        """The text that `generate` makes of chat messages with these options, special tokens included.
-
-        `tools` is a list of JSON schemas in OpenAI's form, for the chat template to show.
-        """
-        return self._require_generator().chat_prompt(messages, tools, options)
+    def chat_prompt(self, messages: Any, **options: Unpack[Options]) -> str:
+        """The text that `generate` makes of chat messages with these options, special tokens included."""
+        return self._require_generator().chat_prompt(messages, options)
 
     def _require_generator(self) -> Generator:
         if self._generator is None:

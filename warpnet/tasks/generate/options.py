@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from warpnet.checkpoint import Checkpoint, Config
 from warpnet.checkpoint.keys import KeyTable, warn
 from warpnet.core.step import Sampling
-from warpnet.errors import CheckpointError, InputError, InputTypeError
+from warpnet.errors import CheckpointError, InputError, InputTypeError, UnsupportedError
 from warpnet.tasks.arguments import flag
+from warpnet.tasks.structured.options import STRUCTURE_NAMES, Structure, read_structure
 
 DEFAULT_NEW_TOKENS = 512
 _SMALL, _LARGE = 1e-6, 1e6  # dividing logits by either stays within float32
@@ -24,7 +25,7 @@ _NUMBERS: dict[str, tuple[type, float, float, str]] = {
     "repetition_penalty": (float, _SMALL, _LARGE, "a number from 1e-6 to 1e6, where 1 is off"),
     "seed": (int, 0, 2**64 - 1, "an integer from 0 to 2**64 - 1"),
 }
-_NAMES = (*_NUMBERS, "stop", "ignore_eos", "continue_final_message", "template_variables")
+_NAMES = (*_NUMBERS, "stop", "ignore_eos", "continue_final_message", "template_variables", *STRUCTURE_NAMES)
 # Arguments of transformers' `apply_chat_template` that would change a prompt, and that no template reads.
 _NOT_VARIABLES = ("chat_template", "sanitize_control_tokens", "truncation", "max_length", "padding", "tokenizer_kwargs")
 
@@ -72,6 +73,7 @@ class Choices(NamedTuple):
     ignore_eos: bool
     continue_final_message: bool
     template_variables: Mapping[str, Any]
+    structure: Structure
 
     def fresh_sampling(self) -> Sampling:
         """For one reply, which has a seed of its own unless the caller gave one."""
@@ -123,9 +125,15 @@ class Defaults:
             raise InputError(
                 "continue_final_message leaves the last message open, so add_generation_prompt must be off"
             )
-        stop = _stops("stop", given["stop"]) if "stop" in given else self._stop
+        structure = read_structure(given | {"continue_final_message": continues})
+        if structure.required:
+            raise UnsupportedError("tool_choice must be 'auto' or 'none', since the sampler takes no constraint")
+        if "tools" in given and variables.get("tools") is not None:
+            raise InputError("tools are given both as an option and in template_variables; give them once")
+        stop = _stops("stop", given["stop"]) if "stop" in given else () if structure.is_constrained else self._stop
         ignore_eos = flag("ignore_eos", given.get("ignore_eos", False))
-        return Choices(sampling, "seed" in given, values.get("max_new_tokens"), stop, ignore_eos, continues, variables)
+        most = values.get("max_new_tokens")
+        return Choices(sampling, "seed" in given, most, stop, ignore_eos, continues, variables, structure)
 
     def most_tokens(self, choices: Choices, prompt_length: int) -> int:
         """The length, with its prompt, at which a reply ends if the context allows."""

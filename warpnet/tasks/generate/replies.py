@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from warpnet.engine import Engine, Request
 from warpnet.errors import WarpNetError
-from warpnet.tasks.generation import Generation
+from warpnet.tasks.generation import Delta, Generation
 from warpnet.tasks.text.detokenizer import Detokenizer, IncrementalDetokenizer, StopFilter
 
 if TYPE_CHECKING:
@@ -17,13 +17,15 @@ if TYPE_CHECKING:
 
     from warpnet.core.step import Sampling
     from warpnet.tasks.generate.generator import Generator
+    from warpnet.tasks.structured.reader import Reader
 
 
 class Reply:
     """A checked prompt on its way through the engine.
 
     The callbacks run in the engine's thread, between steps, so they must only hand things over. `on_text` gets each
-    piece of the text. `on_done` then gets the reply, once, however it ended.
+    piece of the text, and `on_delta` the same divided into content, reasoning and tool calls. `on_done` then gets the
+    reply, once, however it ended.
     """
 
     def __init__(
@@ -36,16 +38,18 @@ class Reply:
         detokenizer: Detokenizer | None,
         continues_text: bool,
         stop: tuple[str, ...],
+        reader: Reader | None,
         on_text: Callable[[str], object] | None,
+        on_delta: Callable[[Delta], object] | None,
         on_done: Callable[[Reply], object],
         started: float,
     ) -> None:
         self.prompt_ids = prompt_ids
         self._detokenizer, self._within, self._started, self._ended = detokenizer, continues_text, started, started
         self._on_text, self._on_done = on_text, on_done
-        self._writer = (
-            IncrementalDetokenizer(detokenizer, continues_text) if detokenizer and (on_text or stop) else None
-        )
+        self._reader, self._on_delta = reader, on_delta
+        streams = on_text or on_delta or stop
+        self._writer = IncrementalDetokenizer(detokenizer, continues_text) if detokenizer and streams else None
         self._filter = StopFilter(stop) if stop else None
         self._pieces: list[str] = []
         self.request = Request(
@@ -64,7 +68,17 @@ class Reply:
         if self._detokenizer and not self._writer:
             text = self._detokenizer.text(new[:-1] if new[-1] in request.end_ids else new, self._within)
         times = request.first_token_at - self._started, self._ended - self._started
-        return Generation(text, new, self.prompt_ids, request.reason, request.reused or 0, *times)
+        reply = Generation(text, new, self.prompt_ids, request.reason, request.reused or 0, *times, content=text)
+        if self._reader is None:
+            return reply
+        self._read_rest(text)
+        return self._reader.with_parts(reply)
+
+    def _read_rest(self, text: str) -> list[Delta]:
+        assert self._reader
+        new = self.request.tokens[len(self.prompt_ids) :]
+        end = new.pop() if new[-1] in self.request.end_ids else None
+        return self._reader.finish(new, end, text)
 
     def _add(self, token: int) -> bool:
         assert self._writer
@@ -72,6 +86,9 @@ class Reply:
         if stops:
             piece = stops.add(piece)
         self._emit(piece)
+        if self._on_delta and self._reader:
+            for delta in self._reader.add(token, len(piece)):
+                self._on_delta(delta)
         return stops is not None and stops.stopped
 
     def _emit(self, piece: str) -> None:
@@ -79,6 +96,8 @@ class Reply:
             self._pieces.append(piece)
             if self._on_text:
                 self._on_text(piece)
+            if self._on_delta and not self._reader:
+                self._on_delta(Delta(content=piece))
 
     def _end(self, request: Request) -> None:
         self._ended, stops = time.perf_counter(), self._filter
@@ -89,6 +108,9 @@ class Reply:
                     piece = stops.add(piece) + stops.held
                     request.reason = "stop" if stops.stopped else request.reason
                 self._emit(piece)
+            if self._on_delta and self._reader and request.reason in ("stop", "length"):
+                for delta in self._read_rest("".join(self._pieces)):
+                    self._on_delta(delta)
         except Exception as error:
             request.reason, request.error = "error", error
         request.on_token, request.on_end = None, id  # else the two would hold each other until a collection

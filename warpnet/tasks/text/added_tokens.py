@@ -6,6 +6,7 @@ tokenizer_config.json's `added_tokens_decoder` replaces two older files, special
 from typing import Any
 
 from warpnet.checkpoint import Checkpoint, Config
+from warpnet.checkpoint.keys import warn
 from warpnet.tasks.layout import optional_config
 from warpnet.tasks.text.tokenizer_classes import Json, TokenizerClass
 
@@ -22,6 +23,7 @@ class AddedTokens:
         self.listed: dict[int, Json] = {}
         """The tokens to which a file other than tokenizer.json gives an id."""
         self._unnamed: list[Json] = []
+        self._source = settings.source
         self._has_decoder = "added_tokens_decoder" in settings
         self._read_special(Config(defaults, settings.source))
         self._read_special(settings)
@@ -42,7 +44,9 @@ class AddedTokens:
         """tokenizer.json's `stored` entries with all the others. The library gives new ones their ids in this order."""
         rebuilt = kind.components is not None
         stored_by_id = {entry["id"]: {key: value for key, value in entry.items() if key != "id"} for entry in stored}
-        by_id = stored_by_id | self.listed if self._has_decoder else self.listed | stored_by_id
+        by_id = self.listed | stored_by_id
+        if self._has_decoder:
+            by_id = self.listed if rebuilt else stored_by_id | self.listed
         entries = {} if rebuilt else {entry["content"]: entry for entry in stored_by_id.values()}
         special = {entry["content"] for entry in self.named.values()}
         special |= {text for text, entry in entries.items() if entry.get("special")}
@@ -54,12 +58,17 @@ class AddedTokens:
             if kind.resets_special_tokens:
                 entries[text] = _plain_entry(text, special=True)
             entries.setdefault(text, entry)
+        if lost := [entry["content"] for entry in stored if entry["content"] not in entries]:
+            warn(
+                f"'added_tokens_decoder' in {self._source} lacks {lost!r:.200}, which tokenizer.json has, so as in "
+                "transformers they are read as ordinary text; remove that key if they should be kept whole"
+            )
         return [{"id": place, **entry} for place, entry in enumerate(entries.values())]
 
     def _read_special(self, source: Config) -> None:
         """Take a file's special tokens, over those of the files before it. A null removes one."""
         has_list = bool(self._unnamed)
-        for key, value in source.values.items():
+        for key, value in sorted(source.values.items(), key=lambda item: item[0] in LIST_KEYS):
             if key == "additional_special_tokens" and has_list:
                 continue
             if key in LIST_KEYS and isinstance(value, list):

@@ -1,6 +1,7 @@
 """Chat messages to a prompt, by the checkpoint's Jinja template, as transformers' `apply_chat_template` does it."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from warpnet.checkpoint import Checkpoint, Config
@@ -26,6 +27,20 @@ class ChatTemplate:
         """Each one's text and file, by name."""
         self.exists = bool(self._templates.keys() & TEMPLATE_FILES.values())
 
+    @cached_property
+    def all_text(self) -> str:
+        """The sources of all the templates."""
+        return "\n".join(text for text, _ in self._templates.values())
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        """Whether the template has a place for the variable `tools`."""
+        return _uses("tools", self.text(self.name_for({"tools": []})))
+
+    def name_for(self, variables: Mapping[str, Any]) -> str:
+        """Which template these variables call for."""
+        return "tool_use" if variables.get("tools") is not None and "tool_use" in self._templates else "default"
+
     def text(self, name: str = "default") -> str:
         """The source of a template."""
         if name not in self._templates:
@@ -43,13 +58,13 @@ class ChatTemplate:
 
         Errors are about input `index`.
         """
-        name = "tool_use" if variables.get("tools") is not None and "tool_use" in self._templates else "default"
+        name = self.name_for(variables)
         source = self.text(name)
-        chat = [_normalized(message, place, index) for place, message in enumerate(messages)]
+        chat = [normalized(message, place, index) for place, message in enumerate(messages)]
         given = {key for key in ("tools", "documents") if variables.get(key)}
         given |= {"tool_calls" for message in chat if message.get("tool_calls")}
         for key in sorted(given):
-            if key not in source:
+            if not (key in source if key == "tool_calls" else _uses(key, source)):
                 warn(
                     f"the chat template in {self._templates[name][1]} never uses {key}, so the model does not see them"
                 )
@@ -104,6 +119,12 @@ class ChatTemplate:
         return max(prompts, key=lambda prompt: sum(map(prompt.count, called)))
 
 
+def _uses(variable: str, source: str) -> bool:
+    from warpnet.tasks.text import sandbox
+
+    return variable in sandbox.variable_names(source)
+
+
 def _template_files(checkpoint: Checkpoint) -> dict[str, tuple[str, str]]:
     templates = {}
     for file, name in TEMPLATE_FILES.items():
@@ -127,7 +148,7 @@ def _inline_templates(checkpoint: Checkpoint) -> dict[str, tuple[str, str]]:
     return {name: (text, settings.source) for name, text in texts.items()}
 
 
-def _normalized(message: Any, place: int, index: int) -> Message:
+def normalized(message: Any, place: int, index: int) -> Message:
     """A copy without null fields. Its content is one text, since a template would print a list as Python does."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         reason = f"has {message!r:.60} as message {place}, which must be a dict with a 'role' and a 'content'"

@@ -8,12 +8,13 @@ import json
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache, wraps
 from typing import Any, NoReturn
 
 from jinja2 import Template, ext, nodes, parser, sandbox, visitor
-from jinja2.exceptions import SecurityError
+from jinja2.exceptions import SecurityError, TemplateSyntaxError
 
 MAX_TEMPLATE_CHARACTERS = 200_000
 MAX_SECONDS = 2.0  # of the thread's own CPU time, so that a busy machine fails no template
@@ -222,6 +223,15 @@ def _compile(source: str) -> Template:
     assert isinstance(tree, nodes.Template)
     tree.set_environment(_ENVIRONMENT)
     return _ENVIRONMENT.from_string(tree)
+
+
+@lru_cache(maxsize=16)
+def variable_names(source: str) -> frozenset[str]:
+    """The variables that a template names. One that cannot be parsed has none, and `render` says why."""
+    with suppress(TemplateSyntaxError, RecursionError):
+        if len(source) <= MAX_TEMPLATE_CHARACTERS:
+            return frozenset(node.name for node in _ENVIRONMENT.parse(source).find_all(nodes.Name))
+    return frozenset()
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:

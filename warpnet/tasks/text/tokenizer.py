@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
+from warpnet.checkpoint import Config
 from warpnet.core.dtypes import Array
 from warpnet.errors import CheckpointError, InputError, UnsupportedError
 from warpnet.tasks.faults import blame
@@ -31,6 +32,9 @@ class TokenizerOptions(NamedTuple):
     cut_left: bool = False
     gives_token_types: bool = False
     cleans_up_spaces: bool = False
+    added_tokens: tuple[str, ...] = ()
+    settings: Config = Config({}, "tokenizer_config.json")
+    """That file, which may also say how replies are parsed."""
 
 
 class Tokens(Protocol):

@@ -25,7 +25,7 @@ TOKENIZER_KEYS = KeyTable(
         *("tokenizer_class", "auto_map", "added_tokens_decoder", *LIST_KEYS, "chat_template", "model_input_names"),
         *("model_max_length", "max_len", "truncation_side", "do_lower_case", "strip_accents", "tokenize_chinese_chars"),
         *("add_prefix_space", "legacy", "fix_mistral_regex", "clean_up_tokenization_spaces"),
-        "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
+        *("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", "response_template"),
     ),
     harmless=(
         # Padding, which WarpNet does not do, and what a training run's last call left behind.
@@ -39,8 +39,8 @@ TOKENIZER_KEYS = KeyTable(
         # Options of the Python tokenizers, which transformers no longer runs for these classes.
         *("do_basic_tokenize", "never_split", "sp_model_kwargs", "spaces_between_special_tokens", "keep_accents"),
         *("use_default_system_prompt", "suffix_first"),
-        # For parsing replies, and for `sanitize_control_tokens`.
-        *("response_template", "response_schema", "chat_control_tokens"),
+        # An older form of `response_template` that transformers drops, and a list for `sanitize_control_tokens`.
+        *("response_schema", "chat_control_tokens"),
     ),
     refused={
         "split_special_tokens": "special tokens in a text are always kept whole",
@@ -138,7 +138,8 @@ def _build(
     description = _with_components(description, kind, checkpoint.config, settings, lowercase)
     if kind.vocabulary == "WordPiece":
         description = description.updated({"model": {"unk_token": special_tokens.get("unk_token", "[UNK]")}})
-    options = _options(settings, kind, stored, special_tokens)
+    added_tokens = tuple(entry["content"] for entry in description.fields["added_tokens"])
+    options = _options(settings, kind, stored, special_tokens)._replace(added_tokens=added_tokens, settings=settings)
     roles = sorted(tokenizer_json.template_roles(template)) if template else []
     for role in roles:
         if role not in special_tokens:
