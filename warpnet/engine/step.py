@@ -54,7 +54,7 @@ class StepShape(NamedTuple):
     logprobs: bool = False
     masked: bool = False
     long: bool = False
-    """Whether any sequence has over `SHORT_PAGES` pages. The bucket then has room for more than that many for each."""
+    """Whether any sequence has over `SHORT_PAGES` pages. The bucket then has room for more than that for each."""
 
     @property
     def rows(self) -> int:

@@ -23,7 +23,7 @@ from warpnet.tasks.faults import require_finite
 class PaddingBackend(CpuBackend):
     """Computes on the CPU, asks for batches as a GPU does, and notes what it is given."""
 
-    traits = CudaBackend.traits
+    traits = replace(CudaBackend.traits, prefers_16_bits=False)
 
     def __init__(self):
         self.batches, self.events = [], []
