@@ -5,10 +5,11 @@ the pages behind it. Group 0 keeps whole sequences, even if no layer does, since
 Within a group, layers whose keys have the same width and dtype share a *pool*.
 """
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
+from operator import le, mul
 from typing import NamedTuple
 
 import numpy as np
@@ -105,26 +106,33 @@ class Cache:
         """The pages of keys and values that sequences hold."""
         return sum(pager.held for pager, nbytes in zip(self.pagers, self._page_bytes, strict=True) if nbytes)
 
-    def most_tokens(self) -> int:
-        """No longer sequence could fit, even alone."""
-        pages = (
-            (self.nbytes + max(self._room(self.nbytes), 0)) // self._page_bytes[0]
-            if self._page_bytes[0]
-            else _MOST_PAGES
-        )
-        return min(pages, self._capacities[0]) * PAGE_TOKENS
+    def could_hold(self, tokens: int) -> bool:
+        """Whether a sequence of this length would fit if it were alone."""
+        totals = (pager.total for pager in self.pagers)
+        return all(map(le, self._least_pages(tokens), totals)) or tokens <= self._most_tokens()
+
+    def rearrange(self, least: int, wanted: int) -> bool:
+        """Clear the cache, and share its memory among the groups as one sequence of `least` to `wanted` tokens needs.
+
+        If that cannot be done, it stays clear.
+        """
+        self.clear()
+        if (tokens := min(wanted, self._most_tokens())) < least:
+            return False
+        for group, count in enumerate(self._least_pages(tokens)):
+            if not self._commit(group, count):
+                self.clear()
+                return False
+            self.pagers[group].extend(count)
+        return True
 
     def no_room(self, tokens: int) -> OutOfMemoryError:
         """The error for a sequence that needs more pages than can be had."""
-        kept = [min(tokens, window or tokens) for window in self.layout.windows]
-        needed = sum(pages_for(count + 1) * nbytes for count, nbytes in zip(kept, self._page_bytes, strict=True))
-        room = min(
-            self.nbytes + max(self._room(self.nbytes), 0), sum(map(int.__mul__, self._capacities, self._page_bytes))
-        )
+        most = self._most_tokens()
         return OutOfMemoryError(
-            f"a sequence of {tokens:,} tokens needs {needed:,} bytes of cache, and {self._backend.name} has room for "
-            f"{room // sum(self._page_bytes) * PAGE_TOKENS:,} tokens ({room:,} bytes); shorten the prompt or the "
-            "reply, free some memory, or raise max_memory if it is set"
+            f"a sequence of {tokens:,} tokens needs {self._least_bytes(tokens + 1):,} bytes of cache, and "
+            f"{self._backend.name} has room for {most:,} tokens ({self._least_bytes(most):,} bytes); shorten the "
+            "prompt or the reply, free some memory, or raise max_memory if it is set"
         )
 
     def clear(self) -> None:
@@ -134,6 +142,33 @@ class Cache:
         for reservation in self._reservations:
             reservation.release()
 
+    def _least_pages(self, tokens: int) -> list[int]:
+        """What a sequence needs in each group. A window may begin in the middle of a page."""
+        whole = pages_for(tokens)
+        return [whole if window is None else min(whole, pages_for(window - 1) + 1) for window in self.layout.windows]
+
+    def _least_bytes(self, tokens: int) -> int:
+        return sum(map(mul, self._least_pages(tokens), self._page_bytes))
+
+    def _most_tokens(self) -> int:
+        """No longer sequence could fit, even alone."""
+        room = self.nbytes + max(self._room(self.nbytes), 0)
+
+        def too_long(tokens: int) -> bool:
+            return self._least_bytes(tokens) > room or not all(map(le, self._least_pages(tokens), self._capacities))
+
+        lengths = range(PAGE_TOKENS, (self._capacities[0] + 1) * PAGE_TOKENS, PAGE_TOKENS)
+        return bisect_left(lengths, True, key=too_long) * PAGE_TOKENS
+
+    def _commit(self, group: int, pages: int) -> bool:
+        try:
+            for pool, reservation in zip(self.layout.pools, self._reservations, strict=True):
+                if pool.group == group:
+                    reservation.commit(pages * pool.page_bytes)
+        except OutOfMemoryError:  # another process has been quicker
+            return False
+        return True
+
     def _grow(self, group: int, least: int, wanted: int) -> int:
         """A `Pager`'s `grow`."""
         pages, page_bytes, most = self.pagers[group].total, self._page_bytes[group], self._capacities[group]
@@ -141,10 +176,6 @@ class Cache:
             most = min(most, pages + self._room(self.nbytes) // page_bytes)
         spare = max(pages // 8, self._backend.traits.cache_growth_bytes // max(page_bytes, 1))
         for count in (min(max(wanted, pages + spare), most), least):
-            if max(least, pages + 1) <= count <= most:
-                with suppress(OutOfMemoryError):  # another process may have been quicker
-                    for pool, reservation in zip(self.layout.pools, self._reservations, strict=True):
-                        if pool.group == group:
-                            reservation.commit(count * pool.page_bytes)
-                    return count
+            if max(least, pages + 1) <= count <= most and self._commit(group, count):
+                return count
         return pages

@@ -50,14 +50,16 @@ class StepGraphs:
             if graph := self._ready.get(key):
                 self._ready.move_to_end(key)
                 return graph
-            others = (
-                [] if exact or not self._pads else [each for (_, own), each in self._ready.items() if own == kernels]
-            )
-        larger = [graph for graph in others if graph.shape.holds(shape)]
-        if not larger:
+            others = () if exact or not self._pads else self._ready
+            larger = [other for other in others if other[1] == kernels and other[0].holds(shape)]
+            if larger:
+                least = min(larger, key=lambda other: (other[0].rows, other[0]))
+                self._ready.move_to_end(least)
+                graph = self._ready[least]
+        if not graph:
             return Context().run(self._compile, key)
         self.order([shape], kernels)
-        return min(larger, key=lambda graph: (graph.shape.rows, graph.shape))
+        return graph
 
     def order(self, shapes: Iterable[StepShape], kernels: KernelChoice) -> None:
         """Have these compiled in the background."""

@@ -7,6 +7,7 @@ import os
 import threading
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
@@ -166,6 +167,8 @@ class Engine:
                     break
             except Exception as error:  # of no one step, as when the driver fails to say how much memory is free
                 self._end([*scheduler.running, *scheduler.waiting], "error", error)
+                with suppress(Exception):  # pages are forgotten before the device is asked for anything
+                    self._cache.clear()  # a step that was half planned has published pages that it will never fill
             if scheduler.ended:
                 self._announce()
         self._end([*scheduler.running, *scheduler.waiting], "cancelled")
@@ -195,8 +198,8 @@ class Engine:
             self._collect(due)
         if started and started.pending.late_input is not None:
             self._fill_masks(started.step, started.pending.late_input)
-            started.pending.resume()
-        if started and not self._traits.runs_ahead:
+            self._resume(started)
+        if started and self._in_flight and not self._traits.runs_ahead:
             self._in_flight = None
             self._collect(started)
 
@@ -213,6 +216,13 @@ class Engine:
             return None
         self._steps += 1
         return _Started(step, pending, graph.fields)
+
+    def _resume(self, started: _Started) -> None:
+        try:
+            started.pending.resume()
+        except Exception as error:
+            self._in_flight = None
+            self._collector.fail(started.step, error)
 
     def _collect(self, started: _Started) -> None:
         try:

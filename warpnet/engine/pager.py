@@ -38,6 +38,11 @@ class Pager:
         """The number of pages that sequences hold."""
         return len(self._holders) - len(self._free) - len(self._kept)
 
+    def extend(self, total: int) -> None:
+        """Hear that the first `total` pages have memory."""
+        self._free[:0] = reversed(range(self.total, total))
+        self._holders += [0] * (total - self.total)
+
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the leading keys that are known."""
         found = []
@@ -56,9 +61,7 @@ class Pager:
         spare = len(self._kept) - sum(page in self._kept for page in shared)
         if (lacking := count - len(self._free) - max(spare - self._most_kept, 0)) > 0:
             before = len(self._holders)
-            after = self._grow(before + count - len(self._free) - spare, before + lacking)
-            self._holders += [0] * (after - before)
-            self._free[:0] = range(after - 1, before - 1, -1)
+            self.extend(self._grow(before + count - len(self._free) - spare, before + lacking))
         if count > len(self._free) + spare:
             return None
         for page in shared:

@@ -27,7 +27,7 @@ class SequencePages:
         """The places up to here have pages in every group."""
 
     def open(self, tokens: Sequence[int], most_reused: int, length: int) -> int | None:
-        """Take the pages of group 0 for `length` places, and share all that hold a prefix of `tokens`.
+        """Share the pages that hold a prefix of `tokens`, and take more for `length` places or for one window.
 
         Returns the tokens in that prefix, at most `most_reused`; or None, holding nothing, if there are too few pages.
         """
@@ -39,15 +39,18 @@ class SequencePages:
         shared = [pager.find(keys[span.start : count]) for pager, span in zip(self._pagers, spans, strict=True)]
         if any(len(pages) < len(span) for pages, span in zip(shared, spans, strict=True)):
             return self.open(tokens, 0, length)  # a later group shortened the prefix to one that an earlier lacks
-        if (pages := self._pagers[0].take(pages_for(length) - count, shared[0])) is None:
-            return None
-        self.tables[0].extend(pages)
-        self._spans = [range(len(pages)), *spans[1:]]
-        for group in range(1, len(self._pagers)):
-            self.tables[group].extend(_NO_PAGE * len(pages))
-            self.tables[group][spans[group].start : count] = array(
-                "i", self._pagers[group].take(0, shared[group]) or ()
-            )
+        taken: list[list[int]] = []
+        for pager, window, found in zip(self._pagers, self._windows, shared, strict=True):
+            stop = pages_for(min(length, max(count * PAGE_TOKENS + 1, window or length)))
+            if (pages := pager.take(stop - count, found)) is None:
+                for earlier, held in zip(self._pagers, taken, strict=False):
+                    earlier.release(held)
+                return None
+            taken.append(pages)
+        self._spans = [range(span.start, span.start + len(pages)) for span, pages in zip(spans, taken, strict=True)]
+        for table, span, pages in zip(self.tables, self._spans, taken, strict=True):
+            table.extend(_NO_PAGE * len(taken[0]))
+            table[span.start : span.stop] = array("i", pages)
         self.published = count
         self.room = min(span.stop for span in self._spans) * PAGE_TOKENS
         return count * PAGE_TOKENS

@@ -55,13 +55,16 @@ class Scheduler:
 
     def add(self, requests: Sequence[Request]) -> None:
         """Queue the requests of one caller."""
-        if requests:
-            caller = Caller(requests[0].kernels)
-            caller.waiting.update(dict.fromkeys(requests))
-            self.waiting.update(dict.fromkeys(requests, caller))
-            self.callers[caller] = self._queued[caller] = None
-            if caller.kernels not in self._kernels:
-                self._kernels.append(caller.kernels)
+        callers: dict[KernelChoice, Caller] = {}
+        for request in requests:
+            if request.kernels not in callers:
+                callers[request.kernels] = Caller(request.kernels)
+            caller = self.waiting[request] = callers[request.kernels]
+            caller.waiting[request] = self.callers[caller] = self._queued[caller] = None
+        self._kernels += [kernels for kernels in callers if kernels not in self._kernels]
+        for request in requests:
+            if request.limit <= min(len(request.tokens), request.score_from or request.limit):  # it wants nothing
+                self.end(request, "length")
 
     def end(self, request: Request, reason: str, error: BaseException | None = None) -> None:
         """End a request and free its pages, unless it has ended already."""
@@ -74,7 +77,6 @@ class Scheduler:
         if not (caller.running or caller.waiting):
             del self.callers[caller]
         request.reason, request.error = reason, error
-        self._blocked.clear()
         self.ended.append(request)
 
     def requeue(self, sequence: Running) -> None:
@@ -94,6 +96,9 @@ class Scheduler:
             sequences = [sequence for sequence in sequences if sequence.caller.kernels == step.kernels]
         step.drafts = self._depth(sequences)
         reading = self._plan_decodes(step, sequences)
+        if step.drafts and not step.entries:  # perhaps only the drafts lack pages
+            step.drafts = 0
+            self._plan_decodes(step, sequences)
         if (reading or self._queued) and not step.drafts:
             self._plan_chunks(step, [sequence for sequence in reading if sequence.live])
         return step if step.entries else None
@@ -101,7 +106,7 @@ class Scheduler:
     def withdraw(self, step: Step, error: BaseException) -> None:
         """Undo a step that could not be started, and end the request that is likeliest to blame.
 
-        That is the one with the longest chunk, or else the newest. The others will be planned again.
+        The others will be planned again.
         """
         pairs = list(zip(step.sequences, step.entries, strict=True))
         for sequence, entry in pairs:
@@ -109,10 +114,12 @@ class Scheduler:
                 sequence.pages.forget(entry.length - len(entry.ids))
             else:
                 sequence.length, sequence.drafts = entry.length, sequence.drafts - step.drafts
-        culprit, _ = max(reversed(pairs), key=lambda pair: len(pair[1].ids))
+        culprit, _ = max(reversed(pairs), key=_suspicion)
         self.end(culprit.request, "error", error)
-        for sequence, entry in reversed(pairs):
-            if entry.ids and sequence.live:
+        # Even a prompt that has no chunk in the step may share pages that the step was to fill.
+        chunked = {sequence for sequence, entry in pairs if entry.ids}
+        for sequence in reversed(list(self.running.values())):
+            if sequence in chunked or (chunked and sequence.unread):
                 self.requeue(sequence)
 
     def _next_kernels(self) -> KernelChoice:
@@ -134,7 +141,7 @@ class Scheduler:
     def _make_way(self) -> None:
         """If a small caller waits for a place or for pages, take one sequence from the largest."""
         smallest, largest = min(self._queued, key=_load), max(self.callers, key=_load)
-        stuck = len(self.running) == self.rules.sequences or next(iter(smallest.waiting)) in self._blocked
+        stuck = len(self.running) == self.rules.sequences or self._is_blocked(_head(smallest))
         if stuck and smallest.running < _FEW and largest.running > 2 * smallest.running + 1:
             self._preempt(next(each for each in reversed(self.running.values()) if each.caller is largest))
 
@@ -166,7 +173,7 @@ class Scheduler:
             room = min(room, self.rules.shared_step_tokens)
             share = (room + 1) // 2
             room -= share
-            heads = [next(iter(caller.waiting)) for caller in self._next_callers(step)]
+            heads = [_head(caller) for caller in self._next_callers(step, self.rules.sequences)]
             for candidate in sorted(chain[Running | Request](reading, heads), key=_tokens_to_read):
                 if share and (sequence := candidate if isinstance(candidate, Running) else self._admit(candidate)):
                     share -= chunks.add(sequence, share)
@@ -176,15 +183,19 @@ class Scheduler:
             if not (room and chunks.outputs):
                 break
 
-    def _next_callers(self, step: Step) -> list[Caller]:
-        """As many as could each start a sequence: those with the fewest running, and then the oldest."""
-        queued = (caller for caller in self._queued if caller.kernels == step.kernels)
-        callers = nsmallest(self.rules.sequences - len(self.running), queued, key=_load)
-        # A caller that has nothing running must not be overtaken for ever while it waits for pages.
-        return callers[:1] if callers and not callers[0].running and _head(callers[0]) in self._blocked else callers
+    def _next_callers(self, step: Step, most: int) -> list[Caller]:
+        """Up to `most` that could each start a sequence: those with the fewest running, and then the oldest."""
+        callers = list(self._queued)
+        if callers and self._blocked:
+            first = min(callers, key=_load)
+            if first.running < _FEW and _head(first) in self._blocked:  # or others would take its pages for ever
+                callers = [first]
+        if len(self._kernels) > 1:
+            callers = [caller for caller in callers if caller.kernels == step.kernels]
+        return nsmallest(min(most, self.rules.sequences - len(self.running)), callers, key=_load)
 
     def _admissions(self, step: Step) -> Iterator[Running]:
-        while callers := self._next_callers(step):
+        while callers := self._next_callers(step, 1):
             request = _head(callers[0])
             if sequence := self._admit(request):
                 yield sequence
@@ -192,20 +203,20 @@ class Scheduler:
                 return
 
     def _admit(self, request: Request) -> Running | None:
-        """Start a waiting request, with the pages of group 0 for all of its tokens so far."""
-        cache, length = self.cache, len(request.tokens)
-        if self._blocked.get(request, -1) >= 0 and self._held() >= self._blocked[request]:
-            return None  # looking its prompt up again at every step would slow the others
+        """Start a waiting request, with pages for all of its tokens so far."""
+        if self._is_blocked(request):  # looking its prompt up again at every step would slow the others
+            return None
+        cache, length, reused = self.cache, len(request.tokens), None
         offset = self.rules.position_offset(length)
         first_output = length - 1 if request.score_from is None else request.score_from + len(request.logprobs) - 1
         pages = SequencePages(cache.pagers, cache.layout.windows, offset)
-        reused = pages.open(request.tokens, first_output, length + 1)
-        if reused is None and length < cache.most_tokens():
-            if self.running:
+        if cache.could_hold(length + 1):
+            reused = pages.open(request.tokens, first_output, length + 1)
+            if reused is None and self.running:
                 self._blocked[request] = self._held()
                 return None
-            cache.clear()  # other groups may have the memory
-            reused = pages.open(request.tokens, first_output, length + 1)
+            if reused is None and cache.rearrange(length + 1, request.limit + 1):
+                reused = pages.open(request.tokens, first_output, length + 1)
         if reused is None:
             self.end(request, "error", cache.no_room(length))
             return None
@@ -224,16 +235,31 @@ class Scheduler:
     def _cover(self, step: Step, sequence: Running, first_query: int, length: int) -> bool:
         """Get `sequence` its pages, at the cost of newer sequences. Without any to take from, it sits this step out."""
         while not sequence.pages.cover(first_query, length):
+            if step.drafts:  # which are not worth another sequence's work
+                return False
             newest = next(reversed(self.running.values()))
             if newest is not sequence and newest not in step.sequences:
                 self._preempt(newest)
                 continue
             in_flight = sequence.length > len(sequence.request.tokens)  # whose token may yet end it
             if len(self.running) == 1 and not (in_flight or step.sequences):
-                self.end(sequence.request, "error", self.cache.no_room(len(sequence.request.tokens)))
-                self.cache.clear()
+                self._start_again(sequence)
             return False
         return True
+
+    def _start_again(self, sequence: Running) -> None:
+        """The only sequence lacks pages in one group. Its last hope is the memory that the other groups have taken."""
+        request = sequence.request
+        self.requeue(sequence)
+        if self.cache.rearrange(len(request.tokens) + 1, request.limit + 1):
+            self.preemptions += 1
+            self._admit(request)
+        else:
+            self.end(request, "error", self.cache.no_room(len(request.tokens)))
+
+    def _is_blocked(self, request: Request) -> bool:
+        """Whether it did not fit, and no pages have come free since."""
+        return request in self._blocked and self._held() >= self._blocked[request]
 
     def _held(self) -> int:
         return sum(pager.held for pager in self.cache.pagers)
@@ -303,6 +329,12 @@ _load = attrgetter("running")
 
 def _head(caller: Caller) -> Request:
     return next(iter(caller.waiting))
+
+
+def _suspicion(pair: tuple[Running, Entry]) -> tuple[bool, int]:
+    """A request that no step has run for yet comes first, and then the longest chunk."""
+    request, entry = pair[0].request, pair[1]
+    return not request.first_token_at and entry.length - len(entry.ids) <= (request.reused or 0), len(entry.ids)
 
 
 def _tokens_to_read(candidate: Running | Request) -> int:
