@@ -18,7 +18,8 @@ __global__ void __launch_bounds__(1) stamp(const CopyParams p) {
   *static_cast<uint64_t*>(p.out) = nanoseconds();
 }
 
-// Any shared memory at all brings the carve-out that the GEMMs use, so that no SM is reconfigured for a stamp.
+// Asking for any dynamic shared memory selects the carve-out that the GEMMs use (see queue.cu), so that no SM is
+// reconfigured for a stamp.
 void launch(const CopyParams& p, Queue& queue) { queue.launch(stamp, {1, 1, 16}, p); }
 
 const bool registered = [] {

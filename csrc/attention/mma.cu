@@ -108,7 +108,7 @@ DEVICE void attend(const AttentionParams& p, const QueryTile& tile, char* shared
       mask_scores(scores[s], p, tile, row + 16 * s, key);
       softmax[s].weigh(scores[s], kBiased ? kLog2E : p.scores.scale * kLog2E);
       softmax[s].correct(out[s]);
-      pack_all<T>(weights[s], scores[s]);  // as they lie, they are the left operand of P V
+      pack_all<T>(weights[s], scores[s]);  // already in the layout of P V's left operand
     }
 #pragma unroll
     for (int n = 0; n < C::kKeys; n += 16) {

@@ -24,8 +24,8 @@ DEVICE void mask_scores(float (&scores)[kCount], const AttentionParams& p, const
 }
 
 struct OnlineSoftmax {
-  // The offset follows the row's maximum only once that is this far ahead, in powers of two. Weights stay far below
-  // float16's limit, and after the first block the output seldom needs rescaling.
+  // The offset that is subtracted from scores moves up to the row's maximum only when that exceeds it by this many
+  // powers of two. Weights stay far below float16's limit, and after the first block the output seldom needs rescaling.
   static constexpr float kSlack = 6;
 
   float offset[2] = {-INFINITY, -INFINITY};

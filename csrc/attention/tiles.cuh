@@ -1,7 +1,7 @@
 // How attention divides into tiles of queries, and which keys each tile sees.
 //
-// Lengths are read from device memory, so one launch serves any packed batch. Every sequence is given as many tiles as
-// the longest needs, and those past its end are skipped.
+// Lengths are read from device memory, so one launch serves any batch of variable-length sequences. Every sequence is
+// given as many tiles as the longest needs, and those past its end are skipped.
 #pragma once
 
 #include "attention/scores.cuh"
@@ -11,7 +11,7 @@ namespace warpnet {
 
 // Positions count keys from the start of the sequence. The last query has the last key's position.
 struct QueryTile {
-  Span queries, keys;  // rows of the whole sequence; paged keys start at an index of the table of pages
+  Span queries, keys;  // rows of the whole sequence; paged keys start at an index into the block table
   int head;
   int first;  // the tile's first query, within the sequence
 
@@ -42,7 +42,7 @@ template <int kQueries, bool kPaged>
 struct QueryTiles {
   const AttentionParams& p;
   int first_sequence;        // those before it are the decode kernel's
-  int per_head, head_count;  // the second counts the heads of all the sequences from there
+  int per_head, head_count;  // tiles of one head; heads of all the sequences from first_sequence on
 
   DEVICE explicit QueryTiles(const AttentionParams& p)
       : p(p),

@@ -1,11 +1,12 @@
-// A place in a ring of stages that mbarriers guard.
+// A position in a ring buffer whose stages are each guarded by a `full` and an `empty` mbarrier.
 #pragma once
 
 #include "common/types.cuh"
 
 namespace warpnet {
 
-// Consumers wait for `full` at this parity and the producer for `empty` at the other, so its first lap passes freely.
+// Consumers wait for `full` at this parity and the producer for `empty` at the other, so the producer does not block on
+// its first lap of the ring.
 struct Cursor {
   int stage = 0;
   uint32_t parity = 0;

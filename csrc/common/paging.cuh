@@ -6,17 +6,18 @@
 
 namespace warpnet {
 
-// The leading sequences, of one row each, that the decode kernel takes from a step that also has chunks.
+// In a step that mixes decodes with prompt chunks, the number of decodes. They come first and have one row each.
 DEVICE int decode_count(const PagingParams& p) { return p.decodes ? *p.decodes : 0; }
 
 DEVICE const int* pages_of(const PagingParams& p, int sequence) { return p.pages + p.first_pages[sequence]; }
 
-// Where a place of the sequence with these pages lies in the history of tokens.
+// The token history holds each sequence's token ids, paged like the KV cache. This is the index in it of the token at
+// position `place` of the sequence with these pages.
 DEVICE int64_t history_index(const int* pages, unsigned place) {
   return int64_t(pages[place / kPageTokens]) * kPageTokens + place % kPageTokens;
 }
 
-// The sequence that one of a step's rows belongs to, and the row's index in it. That is negative for padding.
+// The sequence that one of a step's rows belongs to, and the row's position in it, which is negative for padding.
 struct Place {
   int sequence = 0, index = -1;
 

@@ -45,7 +45,7 @@ DEVICE float max_or_nan(float a, float b) {
 
 DEVICE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
-// A word, or 0 without reading. As one predicated load it costs no branch, and nothing waits until it is used.
+// Four bytes, or 0 without reading. As one predicated load it costs no branch, and nothing waits until it is used.
 DEVICE uint32_t load_word_if(bool wanted, const void* pointer) {
   uint32_t word = 0;
   asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p ld.global.u32 %0, [%2];\n}"

@@ -33,7 +33,7 @@ __host__ DEVICE bool is_aligned(const void* pointer, int bytes) {
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
-// Broadcast, so that the compiler keeps whatever derives from it in uniform registers.
+// The index is broadcast from lane 0, so that the compiler keeps whatever derives from it in uniform registers.
 DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 
 // Two 16-bit values in one register, the first in the low half.

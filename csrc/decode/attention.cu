@@ -1,12 +1,13 @@
 // Attention for a step's decodes, with their norm, rotation and write to the cache. A decode brings one row, or a few
 // when drafts are verified. A *query* is one head of one such row.
 //
-// A block serves up to eight queries of one KV head over one split of the history, which is cut into slices of 16 keys.
-// Warps take slices in turn, each through a ring of its own and with a softmax of its own; the first two arrive while
-// the previous kernel runs. The new rows are one more slice, read from where the prologue left them. The warps' results
-// are merged in order, and so are the splits', by whichever block ends last.
+// A block serves up to eight queries of one KV head over one split of the cached keys, which are cut into slices of 16.
+// Warps take slices in turn, each with its own two-stage ring buffer and online softmax; a warp's first two slices
+// arrive while the previous kernel runs. The step's new keys are one more slice, which Prologue leaves in shared
+// memory. The warps' results are merged in order, and so are the splits', by whichever block ends last.
 //
-// Reading the cache once bounds a long history or a large batch, and the path from the wait to the store the rest.
+// Reading the cache once bounds a long context or a large batch. Otherwise the bound is the latency from the previous
+// kernel's end to this one's store.
 #include <cfloat>
 
 #include "attention/scores.cuh"
@@ -36,13 +37,13 @@ struct Layout {
 // A block's queries and slices.
 struct Task {
   int sequence, kv_head, group;
-  int rows;                  // that the sequence brings
+  int rows;                  // new rows of the sequence
   int first_query, queries;  // the sequence's are ordered by row, then by head
   const int* pages;
-  int begin, place;  // the first row's place, which sees the old keys from `begin` up to there
-  int old;           // their slices; the new rows' has this index
+  int begin, place;  // the first new row is at position `place`, and sees the cached keys [begin, place)
+  int old;           // slices of cached keys, and so the index of the new keys' slice
   int start, stop;   // the block's slices
-  int splits;        // that have any. Padding, and the chunks of a mixed step, have none
+  int splits;        // splits that have slices: 0 for padding, and for a mixed step's prompt chunks
 
   DEVICE Task(const DecodeParams& p, int rows) : rows(rows) {
     const RotaryParams& s = p.step;
@@ -67,7 +68,7 @@ struct Task {
   DEVICE bool fetches(int slice) const { return slice < min(stop, old); }
   DEVICE int page(int slice) const { return fetches(slice) ? pages[unsigned(first_key(slice)) / kPageTokens] : 0; }
 
-  // The head's key at a place of this page. Its value is kPageTokens rows on.
+  // The head's key at position `at`, which lies in this page. Its value is kPageTokens rows on.
   template <class T>
   DEVICE T* key(const RotaryParams& s, int page, unsigned at) const {
     const int64_t row = int64_t(page) * s.paging.page_rows + at % kPageTokens;
@@ -75,7 +76,7 @@ struct Task {
   }
 };
 
-// Starts copying a slice's keys, then its values, with zeros for places that the query does not see.
+// Starts copying a slice's keys, then its values, with zeros for positions that the query does not see.
 template <class T, class L>
 DEVICE void fetch(const RotaryParams& s, const Task& task, int slice, int page, uint32_t to) {
   if (task.fetches(slice)) {
@@ -95,10 +96,11 @@ DEVICE void fetch(const RotaryParams& s, const Task& task, int slice, int page, 
 
 // A warp's attention so far.
 //
-// Scores are Q K^T with a query in each of the upper eight rows. The lower eight hold the same queries' next 16 elements,
-// and meet those of the keys in a second product. As they lie, the weights are then the right operand of V^T P^T.
+// The left operand of mma has 16 rows and there are only eight queries. So its upper rows hold 16 elements of each
+// query and its lower rows the next 16, and each half is multiplied by the keys' matching elements in a product of its
+// own. The softmax weights then already have the layout of the right operand of V^T P^T.
 template <class T, class L>
-struct Running {
+struct WarpAttention {
   static constexpr int kSize = L::kSize;
   float peak = -FLT_MAX, sum = 0;  // of query lane / 4; the sum is this lane's share
   float out[kSize / 16][4] = {};   // value i is element lane / 4 + 8 * (i / 2), of query 2 * (lane % 4) + i % 2
@@ -153,7 +155,7 @@ struct Running {
   }
 };
 
-// Four elements of the merger of `count` records, which lie `stride` floats apart.
+// Four output elements, merged from `count` records that lie `stride` floats apart.
 template <int kSize>
 struct Merged {
   float4 out = {};
@@ -196,7 +198,8 @@ struct Merged {
   }
 };
 
-// Merges the warps' records, and then, in the last block of a history to get here, the splits'.
+// Merges the warps' records. Of the blocks that split these queries' keys, the last to get here then merges the
+// splits'.
 template <class T, class L>
 DEVICE void merge(const DecodeParams& p, const Task& task, char* shared, bool live) {
   constexpr int kSize = L::kSize;
@@ -245,7 +248,8 @@ class Prologue {
   DEVICE Prologue(const RotaryParams& s, const Task& task, int index, char* shared)
       : s_(s), first_(threadIdx.x % L::kLanes * 8), rope_(s, first_) {
     const int query = min(index - 2 * task.rows, task.queries - 1);
-    is_query_ = query >= 0, is_value_ = !is_query_ && index >= task.rows, exists_ = index < 2 * task.rows + task.queries;
+    is_query_ = query >= 0, is_value_ = !is_query_ && index >= task.rows,
+    exists_ = index < 2 * task.rows + task.queries;
     const int row = is_query_ ? task.row_of(query) : index - is_value_ * task.rows;
     const int head = is_query_ ? task.head_of(query) : s.heads + is_value_ * s.kv_heads + task.kv_head;
     const int64_t step_row = task.sequence * task.rows + row;
@@ -255,7 +259,8 @@ class Prologue {
     gains_ = static_cast<const T*>(is_query_ ? s.gains[0] : s.gains[1]);
     rope_.load_angles(s, step_row);
     gain_ = rope_.load(gains_, gains_ != nullptr, 1);
-    if (!is_query_ && first_ < s.head_size && task.stop > task.old && task.first_query == 0) {  // one block for each head
+    if (!is_query_ && first_ < s.head_size && task.stop > task.old &&
+        task.first_query == 0) {  // one block for each head
       const int place = task.place + row;
       cached_ = task.key<T>(s, task.pages[place / kPageTokens], place) +
                 is_value_ * kPageTokens * s.kv_heads * s.head_size + first_;
@@ -325,7 +330,7 @@ __global__ void __launch_bounds__(32 * L::kMaxWarps, 1) decode_attention(const _
     __syncthreads();
 
     // A dry run takes the new rows' slice alone, which needs nothing from global memory.
-    Running<T, L> running;
+    WarpAttention<T, L> running;
     const int stop = live ? task.stop : task.old + 1;
 #pragma unroll 1
     for (int slice = live ? first_slice : task.old, stage = 0; slice < stop;

@@ -1,4 +1,4 @@
-// How the kernels of a decoder's step overlap under dependent launch.
+// How the kernels of a decoder's step overlap under programmatic dependent launch (PDL).
 //
 // They are short, so whatever can happen before the previous kernel ends should. With `early`, a kernel lets the next
 // start as soon as it has itself started. As many as fit then wait on an SM together, each with its weights on the
@@ -22,8 +22,9 @@ DEVICE void begin_overlap(const OverlapParams& p) {
 #endif
 }
 
-// Calls `body(true)` once the previous kernel has ended. A dry run first calls `body(false)`, which must touch no
-// activation: that runs the same instructions, so they and the params are cached by the time they matter.
+// Calls `body(true)` once the previous kernel has ended. A dry run first calls `body(false)`, which must neither read
+// nor write activations. It runs the same instructions during the wait, so that they and the params are in the SM's
+// caches for the real pass.
 template <class Body>
 DEVICE void after_previous_kernel(const OverlapParams& p, Body body) {
 #pragma unroll 1

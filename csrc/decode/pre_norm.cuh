@@ -74,7 +74,8 @@ class PreNorm {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       uint2 gain = gain_[v], shift = shift_[v];
-      // Unpacked ahead of a dry run's loop, they would take twice the registers.
+      // Stops the compiler from converting these to float32 outside the loop of after_previous_kernel, which would take
+      // twice the registers.
       if (kVectors > 2) asm volatile("" : "+r"(gain.x), "+r"(gain.y), "+r"(shift.x), "+r"(shift.y));
       const uint2 four{finish(values[v].x, values[v].y, gain.x, shift.x),
                        finish(values[v].z, values[v].w, gain.y, shift.y)};

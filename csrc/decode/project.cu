@@ -3,9 +3,11 @@
 // Blocks share the output's columns equally. A block's last warp streams their weights through a ring in shared
 // memory, starting before the previous kernel has ended; a small matrix arrives whole in that time. The other eight
 // then put x in shared memory, each block normalising it anew, and walk tiles of up to 32 weight rows. A warp takes
-// eight of the rows and every so-many-th step of 32 along k, and the warps' sums are added in a fixed order.
+// eight of the rows and shares k, in steps of 32, with the other warps that have those rows, and the warps' sums are
+// added in a fixed order.
 //
-// Reading the weight once bounds a large matrix, and the path from the wait to the store a small one.
+// Reading the weight once bounds a large matrix. For a small one the bound is the latency from the previous kernel's
+// end to this one's store.
 #include "common/activation.cuh"
 #include "decode/projection.cuh"
 
@@ -14,7 +16,7 @@ namespace {
 
 constexpr int kStep = kProjectStep;
 
-// The layout of shared memory, which has two sets of sums, with what else the host works out for the kernel.
+// The layout of shared memory, and other values that the host works out for the kernel.
 struct Layout : ProjectLayout {
   int tile_rows;
   int group_shift;    // 1 << group_shift warps take different rows of a tile
@@ -156,7 +158,7 @@ constexpr int resident_blocks([[maybe_unused]] int vectors, [[maybe_unused]] int
 #endif
 }
 
-// With kVectors, x is the float32 residual stream, of which each thread holds that many vectors.
+// If kVectors > 0, x is the float32 residual stream, of which each thread holds that many vectors.
 template <class T, int kVectors, int kHalves>
 __global__ void __launch_bounds__(kThreads, resident_blocks(kVectors, kHalves))
     project(const __grid_constant__ ProjectParams p, const __grid_constant__ Layout layout) {
@@ -216,7 +218,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kVectors, kHalves))
         }
         if (live) share.empty[cursor.stage].arrive();
       }
-      // With two sets, one barrier for each tile is enough.
+      // Tiles alternate between two buffers of sums, so one barrier for each tile is enough.
       float* set = reinterpret_cast<float*>(shared + kSumsOffset) + turn * p.m * kSumPitch;
 #pragma unroll
       for (int h = 0; h < kHalves; ++h) {

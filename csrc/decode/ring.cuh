@@ -7,8 +7,8 @@
 
 namespace warpnet {
 
-// An mbarrier, by its shared address. Every reading lane arrives for itself, since racecheck cannot follow one that
-// speaks for its warp.
+// An mbarrier, by its shared address. Every reading lane arrives for itself, since compute-sanitizer's racecheck
+// reports a hazard when one lane arrives for its whole warp.
 struct StageBarrier {
   uint32_t address;
 
@@ -64,7 +64,7 @@ DEVICE bool is_bulk_lane() {
   return elected;
 }
 
-// Lines read under the first policy are the first to leave L2, which keeps activations and the cache there.
+// With evict_first, the weights read are the first lines to leave L2, which keeps activations and the KV cache there.
 DEVICE uint64_t l2_policy(bool evict_first) {
   uint64_t first, normal;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));

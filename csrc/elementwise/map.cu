@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads) copy(const CopyParams p) {
     static_cast<uint4*>(p.out)[thread_index()] = static_cast<const uint4*>(p.source)[thread_index()];
 }
 
-// `count` is in words.
+// `count` is in units of 4 bytes.
 __global__ void __launch_bounds__(kThreads) clear(const CopyParams p) {
   wait_for_previous_kernel();
   if (thread_index() < p.count) static_cast<uint32_t*>(p.out)[thread_index()] = 0;

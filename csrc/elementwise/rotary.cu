@@ -1,4 +1,4 @@
-// Normalises and rotates the queries and keys of a joined projection, and copies its values; into a cache, if given.
+// Normalises and rotates the queries and keys of a fused QKV projection, and copies its values; into a cache, if given.
 // A thread takes the same vector of four heads of one row, which share their angles. Memory bandwidth bounds it.
 #include "common/paging.cuh"
 #include "common/rotation.cuh"

@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(C::kThreads, 2) gemm_wmma(const GemmParams p) 
   const auto fetch = [&](int slice, int stage) {
     const bool inside = slice * C::kDepth < p.k - copy_column;
     const uint32_t to = shared_address(ring + stage * C::kStageElements + copy_row * C::kPitch + copy_column);
-    asm volatile("" : "+r"(x_rows), "+r"(weight_rows));  // or each row's test would be kept in a register
+    asm volatile("" : "+r"(x_rows), "+r"(weight_rows));  // or each row's bounds check would keep a register
     const T *x_from = x, *weight_from = weight;
 #pragma unroll
     for (int r = 0; r < C::kSide; r += kRowStep, x_from += row_step, weight_from += row_step) {

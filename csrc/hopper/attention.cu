@@ -1,10 +1,10 @@
 // Flash attention on wgmma, with the softmax overlapped.
 //
-// Blocks are resident and walk tiles of queries. One thread finds each tile, posts it beside its queries and feeds
-// rings of K and V through TMA. Each consumer warpgroup owns 64 queries and repeats one step: start Q K^T
-// for the next block of keys and P V for the last, then take the softmax of the first while the second runs. The next
-// block may belong to the next tile, so the pipeline never drains, even when every sequence is a single block.
-// Warpgroups take turns to start their products, which puts one's softmax under the others' wgmma.
+// Blocks are persistent and walk tiles of queries. One thread finds each tile, posts its description in shared memory
+// and feeds rings of K and V through TMA. Each consumer warpgroup owns 64 queries and repeats one step: start Q K^T for
+// the next block of keys and P V for the last, then take the softmax of the first while the second runs. The next block
+// may belong to the next tile, so the pipeline never drains, even when every sequence is a single block. Warpgroups
+// take turns to start their products, which puts one's softmax under the others' wgmma.
 //
 // At head size 128 the tensor cores bound it; at 64 they and the exponentials equally; at 32 the exponentials; and
 // for short sequences, memory bandwidth. The one-warpgroup tiles are for those, and several blocks share an SM.
@@ -34,7 +34,8 @@ struct Maps {
   SequenceMap q, k, v;
 };
 
-// A tile and its keys: `blocks` blocks, walked backwards from the one that starts at `last_key`. None ends the walk.
+// A tile and its keys: `blocks` blocks, walked backwards from the one that starts at `last_key`. A Work with no blocks
+// tells the consumers to stop.
 struct Work {
   QueryTile tile;
   int last_key, blocks;
@@ -66,7 +67,8 @@ struct Shared {
     v = {k[C::kStages], full[2 + C::kStages], empty[2 + C::kStages]};
   }
 
-  // A tile's output is stored after its stage of q has been released, so the posts last for two laps.
+  // A tile's output is stored after its stage of q has been released, so a tile's Work must outlive that stage: there
+  // are four for the two stages.
   DEVICE Work& work(Cursor queries) const { return posts[2 * queries.parity + queries.stage]; }
 };
 
@@ -136,7 +138,7 @@ class Producer {
     }
   }
 
-  // A page past the history's end has no rows, and loads as zeros.
+  // A page past the sequence's end has no rows, and loads as zeros.
   DEVICE void feed_pages(Span keys, int key, int head) const {
     constexpr int kPages = C::kKeys / kPageTokens;
     Span pages[kPages];
@@ -192,7 +194,7 @@ class Consumer {
       }
       const QueryTile& finished = shared_.work(queries_).tile;
       const bool accumulate = blocks > 1;
-      shared_.q.empty[queries_.stage].arrive();  // by every lane, since each has read the post before this one
+      shared_.q.empty[queries_.stage].arrive();  // by every lane, since each has read the previous Work
       queries_.advance(2);
       blocks = receive();
       if (!blocks) {
@@ -231,8 +233,9 @@ class Consumer {
     start_output(accumulate);
     pass_turn();
     weigh<1>(block, softmax);
-    // This wait ends at once, and a sum is never negative. A loop that needs the sums is a wall that stops ptxas from
-    // lifting the wait for P V above the softmax, which would undo the overlap.
+    // A false dependency. This barrier has already completed and a sum is never negative, so the wait returns at once.
+    // But its polling loop needs the softmax's sums, which stops ptxas from moving the wait for P V above the softmax
+    // and undoing the overlap.
     shared_.v.full[values_.stage].wait(values_.parity ^ __any_sync(kAllLanes, softmax.sum[0] + softmax.sum[1] < 0));
     finish_output();
     pack_all<T>(weights_, scores_);

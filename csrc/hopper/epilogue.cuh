@@ -1,9 +1,9 @@
 // What the Hopper GEMM kernels do to a warp's finished sums: bias, activation, gate, residual and folded norms.
 //
-// A loop takes the sums in a few passes, each in place in the same registers, and moves the rest down after each.
-// Its shape is a compromise. The warp is alone on its scheduler, where a branch costs as much as forty arithmetic
-// instructions, which favours few passes; but inside a model each kernel's code comes cold from memory, which
-// favours a short loop.
+// The sums are finished in a few passes of a loop that is not unrolled. Every pass works on the first registers, and
+// then moves the remaining sums down into them. The number of passes is a compromise. The warp is alone on its
+// scheduler, where a branch costs as much as forty arithmetic instructions, which favours few passes; but inside a
+// model each kernel's code comes cold from memory, which favours a short loop.
 #pragma once
 
 #include <utility>
@@ -138,7 +138,8 @@ class Epilogue {
     }
   }
 
-  // Brings the next pass's sums to the front. The compiler does not always unroll such a loop, and then uses memory.
+  // Brings the next pass's sums to the front. This is a fold expression because the compiler does not always unroll
+  // such a loop, and then puts the sums in local memory.
   template <int... kIndex>
   static DEVICE void move_down(Slab (&sums)[S::kSlabs], std::integer_sequence<int, kIndex...>) {
     [[maybe_unused]] constexpr int kStep = kHalves * kValues, kSlab = S::kN / 2;

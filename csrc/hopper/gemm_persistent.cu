@@ -1,4 +1,4 @@
-// The GEMM for problems that fill the card: one resident block for each SM, walking tiles until none is left.
+// The GEMM for problems that fill the card: one persistent block for each SM, walking tiles until none is left.
 //
 // One thread feeds a ring of 64-deep slices of x and the weight through TMA, running ahead into the next
 // tile. Two or three warpgroups consume it with wgmma, in one of two ways:

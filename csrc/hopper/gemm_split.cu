@@ -32,8 +32,8 @@ struct Tile : OutputShape<kN, kResult, 1,
 };
 
 struct Maps {
-  // The second x has a box of just the last tile's rows. That tile cannot move back: a row's owner, and so the order of
-  // its sum, would differ between the two tiles that hold it.
+  // x[1] has a box of just the last tile's rows. That tile cannot be shifted back to overlap its neighbour (see
+  // hopper/tensor_map.cuh): the two would add up a shared row in different blocks, and so in different orders.
   CUtensorMap x[2], weight;
   OutputMaps output;
 };
@@ -114,7 +114,8 @@ DEVICE void produce(const GemmParams& p, const Maps& maps, const Block& block) {
   }
 }
 
-// Leaves the cluster's total in the block `owner`, of whose finishing warps this is the `place`-th.
+// Adds this warp's sums over the cluster, leaving the total in the block of rank `owner`. `place` numbers the warps
+// that have this owner, and picks their inboxes.
 template <class C>
 DEVICE void add_across_cluster(const GemmParams& p, const Block& block, char* shared, int warp, int owner, int place,
                                float (&sums)[C::kN / 2]) {

@@ -1,11 +1,11 @@
-// The GEMM for problems that fill the card up to three times, where tiles of 64 rows would leave a wave part empty.
+// The GEMM for problems of up to three waves of blocks, where tiles of 64 rows would leave the last wave part empty.
 //
 // The weight is wgmma's 64-row operand and x the other, whose height may be any multiple of 8. So x can be cut into
 // just as many tiles as there are SMs for them. Each block takes one tile, and each of its one to three consumer
 // warpgroups takes one or two slabs of the weight.
 //
 // Small tiles would be bound by L2, so a cluster is a rectangle of up to eight. The blocks that need the same operand
-// form a team, and each fetches it for all into some of the ring's stages.
+// form a team, and take turns over the ring's stages to multicast it to the whole team.
 // The tensor cores bound large tiles and shared memory small ones; with few rows it is memory bandwidth.
 #include <algorithm>
 
@@ -18,13 +18,15 @@ namespace {
 constexpr int kMaxStages = kSwappedMaxStages, kMaxCluster = kSwappedMaxClusterSize, kMaxClusters = kSwappedMaxClusters,
               kBarrierBytes = kGemmBarrierBytes;
 
-// The first four warps serve the others, which consume. Each has a row of barriers; the one that arms has `full`.
-enum Role { kFetchX, kFetchWeight, kArm, kFetchResidual, kServers };
+// The roles of the first four warps, which are producers; the rest are consumers. Each role has kMaxStages barriers: a
+// fetcher's say that a stage is empty, and kArm's that it is full.
+enum Role { kFetchX, kFetchWeight, kArm, kFetchResidual, kProducers };
 
-// A tile has at most kMaxWidth rows of the weight. Registers limit the rows of x, and two slabs need the servers' too.
+// A tile has at most kMaxWidth rows of the weight. Registers limit the rows of x. With two slabs, the consumers also
+// take the producers' registers.
 template <int kMaxWidth_, int kMaxRows, Result kResult>
 struct Tile : SwappedShape<kMaxWidth_ == 256 ? 2 : 1, kMaxRows, kResult> {
-  static constexpr int kMaxWidth = kMaxWidth_, kMaxThreads = 32 * kServers + 2 * kMaxWidth / Tile::kSlabs;
+  static constexpr int kMaxWidth = kMaxWidth_, kMaxThreads = 32 * kProducers + 2 * kMaxWidth / Tile::kSlabs;
 };
 
 template <class C>
@@ -150,7 +152,8 @@ DEVICE void fetch(const GemmParams& p, const Layout& layout, const CUtensorMap& 
   }
 }
 
-// Tells each stage's barrier what to expect, as soon as it has had the last slice. Bytes may arrive before that.
+// Tells each stage's `full` barrier how many bytes to expect, as soon as its previous slice has landed. Another block's
+// multicast may deliver some of them before that.
 DEVICE void arm(const GemmParams& p, const Layout& layout, Ring ring) {
   if (lane_index() < layout.stages) ring.full(lane_index()).expect(layout.stage_bytes);
   __syncwarp();
@@ -216,9 +219,10 @@ __global__ void __launch_bounds__(C::kMaxThreads, 1)
     cluster_wait();
     return Panels<C>{maps.output, ring.base + layout.panels, layout.panel_bytes, row, column, ring.residual_landed()};
   };
-  // The first loads wait for the barriers, so six warps initialise half a kind each; `full` takes the residual's too.
+  // The first loads wait for the barriers, so six warps share their initialisation: two for each fetcher's `empty`
+  // barriers, and two for the `full` barriers and the residual's.
   constexpr int kHalf = kMaxStages / 2;
-  if (warp < kServers) {
+  if (warp < kProducers) {
     if constexpr (C::kSlabs > 1) give_up_registers<24>();
     if (warp < kArm) return fetch<C>(p, layout, maps.operands[warp], ring, warp);
     if (elect_one()) ring.full(warp % 2 * (kHalf + 1)).init_run<kHalf + 1>(1), publish_barriers();
@@ -228,13 +232,13 @@ __global__ void __launch_bounds__(C::kMaxThreads, 1)
     prefetch_map(maps.output.out);
     if (p.residual) wait_for_previous_kernel(), panels.fetch_residual(p);
   } else {
-    if (warp < kServers + 4 && elect_one()) {
+    if (warp < kProducers + 4 && elect_one()) {
       ring.empty(0, warp % 4 * kHalf).init_run<kHalf>(layout.arrivals[warp % 4 / 2]);
       publish_barriers();
     }
     const Panels<C> panels = meet();
     if constexpr (C::kSlabs > 1) claim_registers<240>();
-    consume<T, C>(p, layout, panels, ring, warp - kServers);
+    consume<T, C>(p, layout, panels, ring, warp - kProducers);
   }
 }
 
@@ -252,7 +256,7 @@ void launch(const GemmParams& p, Queue& queue) {
   const Maps<C> maps{{matrix_map(p.x, p.m, p.k, p.tile_rows, kSlice),
                       matrix_map(p.weight, p.n << C::kGated, p.k, C::kGated ? 64 : p.tile_columns, kSlice)},
                      typename Panels<C>::Maps(p)};
-  const Grid grid{p.cluster, 32 * (kServers + layout.consumers), p.layout.bytes, p.cluster, p.blocks / p.cluster};
+  const Grid grid{p.cluster, 32 * (kProducers + layout.consumers), p.layout.bytes, p.cluster, p.blocks / p.cluster};
   queue.launch(gemm_swapped<T, C>, grid, p, layout, maps);
 }
 

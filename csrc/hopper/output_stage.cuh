@@ -3,7 +3,7 @@
 // The part goes in kPasses passes, each 16 rows by kChunks chunks of kChunk columns. TMA brings a pass's
 // residual into a buffer, the warp replaces it with the result, and TMA takes that away while the warp goes on.
 // There is a buffer for each pass, or one for all. Each warp has its own buffers and barrier, so warps never wait for
-// one another. Where rows are not aligned to 16 bytes, which the engine needs, the warp does the copying itself.
+// one another. Where rows are not aligned to 16 bytes, which TMA needs, the warp does the copying itself.
 #pragma once
 
 #include <algorithm>
@@ -23,7 +23,8 @@ struct OutputMaps {
   }
 };
 
-// The last column at which a tile may start. One that moves back must still start on 16 bytes of the output.
+// The last column at which a tile may start. A tile that would overhang the edge is shifted back (see
+// hopper/tensor_map.cuh), but only if it then still starts on 16 bytes of the output.
 inline int last_tile_column(const GemmParams& p, int columns) {
   return p.rows_aligned ? std::max(p.n - columns, 0) : p.n;
 }
@@ -95,7 +96,7 @@ class OutputStage {
     });
     if (!p_.rows_aligned)
       return each_element(pass, [&](uint16_t staged, int64_t at) { static_cast<uint16_t*>(p_.out)[at] = staged; });
-    fence_for_copy_engine();
+    fence_for_tma();
     __syncwarp();
     if (elect_one()) {
       each_chunk(pass, [&](int c, uint32_t at) { tma_store(maps_.out, at, pass.column + c * kChunk, pass.row); });

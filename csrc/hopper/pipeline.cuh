@@ -19,8 +19,8 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
   }
 
-  // For one thread to call. The instruction takes a uniform address, so lanes that shared out the barriers would only
-  // take turns, with a fence each.
+  // Initialises kCount consecutive barriers, from one thread. The instruction takes a uniform address, so lanes that
+  // shared out the barriers would only take turns, with a fence each.
   template <int kCount>
   DEVICE void init_run(int arrivals) const {
 #pragma unroll
@@ -60,7 +60,7 @@ struct Barrier {
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // Orders this thread's ordinary accesses to shared memory before those of TMA.
-DEVICE void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void named_barrier_wait(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");

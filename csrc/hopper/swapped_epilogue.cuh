@@ -1,6 +1,6 @@
 // Finishes a warpgroup's sums where they lie transposed: a fragment's rows are columns of the output.
 //
-// The result is turned round on its way into shared memory. There it replaces the residual in panels whose rows are
+// The result is transposed on its way into shared memory. There it replaces the residual in panels whose rows are
 // 128 bytes of a row of the output, and TMA takes it away. A slab goes in one pass, since the fence before
 // a store costs more than staging 64 rows.
 #pragma once
@@ -22,7 +22,7 @@ struct SwappedShape {
 // A block's panels, side by side along its columns.
 template <class S>
 struct Panels {
-  struct Maps {  // they count columns in 16-bit halves
+  struct Maps {  // the maps are of 16-bit elements, so a float32 counts as two columns
     CUtensorMap out, residual{};
 
     explicit Maps(const GemmParams& p) : out(matrix_map(p.out, p.m, uint64_t(p.n) << S::kFp32, p.tile_rows, 64)) {
@@ -81,7 +81,7 @@ class SwappedEpilogue {
                     [&](auto function) { each_value([&](int i) { sums[0][i] = function(sums[0][i]); }); });
       if constexpr (S::kGated) each_value([&](int i) { sums[0][i] *= sums[1][i] + float(bias_[1][half_of(i)]); });
       S::kFp32 ? stage_fp32(sums[0], panel) : stage(sums[0], panel);
-      fence_for_copy_engine();
+      fence_for_tma();
       named_barrier_wait(2 + group_, 128);
       if (warp_ < S::kSlabPanels && elect_one()) {
         tma_store(panels_.maps.out, panels_[panel + warp_], panels_.map_column(panel + warp_), panels_.row);

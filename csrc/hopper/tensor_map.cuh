@@ -12,8 +12,8 @@ namespace warpnet {
 
 // Innermost dimension first. A box's rows are 128, 64 or 32 bytes and are swizzled at that width.
 // Loads give zeros outside the tensor, and stores skip what lies there. A row of such zeros takes TMA several
-// times as long as one of data, so a GEMM's last tile moves back inside, and writes some of its neighbour's results
-// again with the same bits.
+// times as long as one of data, so a GEMM's last tile is shifted back inside the matrix, and writes some of its
+// neighbour's results again with the same bits.
 template <int kRank>
 CUtensorMap tensor_map(const void* base, const cuuint64_t (&sizes)[kRank], const cuuint64_t (&byte_strides)[kRank - 1],
                        const cuuint32_t (&box)[kRank]) {

@@ -1,8 +1,9 @@
-// Quantised matrices, laid out as docs/quantization.md says, and their codes' way to 16-bit values.
+// Quantised matrices, laid out as docs/quantization.md says, and how their codes become 16-bit values.
 //
-// A run is eight consecutive codes of one row. Lane 4g + t finds in a tile the runs of rows 2g + r and columns
-// 32j + 8t, for r and j of 0 and 1. No code is converted as an integer: its bits are set in the mantissa of a power of
-// two, which is then subtracted, exactly. One fused multiply-add applies the scale and the offset.
+// A band is 16 rows, a tile is 64 columns of a band, and a run is eight consecutive codes of one row. Lane 4g + t finds
+// in a tile the runs of rows 2g + r and columns 32j + 8t, for r and j of 0 and 1. No code is converted as an integer:
+// its bits are set in the mantissa of a power of two, which is then subtracted, exactly. One fused multiply-add applies
+// the scale and the offset.
 #pragma once
 
 #include "common/ptx.cuh"
@@ -21,9 +22,9 @@ DEVICE uint32_t not_and_or(uint32_t x, uint32_t mask, uint32_t bits) {
   return x;
 }
 
-// Offsets in bytes.
+// Where headers (scales and offsets) and codes lie in a band, in bytes.
 template <int kBits>
-struct Packing {
+struct BandLayout {
   static constexpr int kRunWords = kBits / 4;
   static constexpr int kTileBytes = kBits == 4 ? 512 + kHeaderBytes : 1024;  // from one tile to the next
 
@@ -55,7 +56,7 @@ struct LaneTile {
     }
   }
 
-  DEVICE const uint32_t* run(int j, int r) const { return words + (2 * j + r) * Packing<kBits>::kRunWords; }
+  DEVICE const uint32_t* run(int j, int r) const { return words + (2 * j + r) * BandLayout<kBits>::kRunWords; }
 };
 
 // The scale and offset of one group.

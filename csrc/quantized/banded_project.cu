@@ -1,12 +1,14 @@
 // A decoder's projection of 1 to 16 rows by a quantised weight, with its norm, bias, activation, gate and residual.
 //
 // As in decode/project.cu, blocks share the output's columns, and a block's last warp streams their weights through a
-// ring, starting before the previous kernel has ended. Here the weights are the left operand of each product, unpacked
-// in registers, and the rows of x are its eight columns. A pass takes up to four bands through all of k. Each of eight
-// warps takes every eighth tile of them all, so it reads its part of x once, and the sums are added in a fixed order.
+// ring, starting before the previous kernel has ended. Here the weights are the left operand of each product,
+// dequantised in registers, and the rows of x are its eight columns. A pass takes up to four bands through all of k.
+// Each of eight warps takes every eighth tile of them all, so it reads its part of x once, and the sums are added in a
+// fixed order.
 //
 // With a norm, x lies whole in shared memory. Without, it may be far too large for that, and each lane fetches the
-// pieces that it alone will use a few tiles ahead. Reading the weight bounds one row, and reading x from L2 sixteen.
+// pieces that it alone will use a few tiles ahead. With one row of x the bound is reading the weight; with sixteen,
+// reading x from L2.
 #include "common/activation.cuh"
 #include "decode/projection.cuh"
 #include "quantized/banded.cuh"
@@ -16,7 +18,7 @@ namespace {
 
 constexpr int kMaxBands = 4;
 
-// The layout of shared memory, which has one band's sums, with what else the host works out for the kernel. A stage has
+// The layout of shared memory, and other values that the host works out for the kernel. A stage has
 // a piece of each band, which is laid out as a narrower band would be.
 struct Layout {
   int x, x_pitch, ring;
@@ -35,7 +37,7 @@ struct Layout {
 // Run by one thread if kBulk, and otherwise by a warp.
 template <int kBits, bool kBulk>
 DEVICE void feed(const ProjectParams& p, const Layout& layout, const Share& share, uint32_t ring) {
-  using Format = Packing<kBits>;
+  using Format = BandLayout<kBits>;
   const uint64_t policy = l2_policy(p.evict_first);
   const int64_t band_bytes = Format::band_bytes(layout.tiles);
   Cursor cursor;
@@ -148,7 +150,7 @@ DEVICE void multiply(const LaneTile<kBits>& tile, const Operand<kHalves>& x, flo
 template <class T, int kHalves>
 class Finisher {
  public:
-  // Starts reading the residual, and brings the bias near.
+  // Starts reading the residual, and prefetches the bias into L2.
   DEVICE Finisher(const ProjectParams& p, int unit, int bands) : p_(p), unit_(unit), bands_(bands) {
 #pragma unroll
     for (int b = 0; b < kMaxBands; ++b) {
@@ -205,7 +207,7 @@ class Finisher {
 
 template <class T, int kBits, int kHalves, class X>
 DEVICE void run_passes(const ProjectParams& p, const Layout& layout, const Share& share, char* shared, int warp, X x) {
-  using Format = Packing<kBits>;
+  using Format = BandLayout<kBits>;
   Cursor cursor;
 #pragma unroll 1
   for (int unit = share.begin; unit < share.end; unit += layout.pass_units) {
@@ -244,7 +246,7 @@ DEVICE void run_passes(const ProjectParams& p, const Layout& layout, const Share
   }
 }
 
-// With kVectors, x is the float32 residual stream, of which each thread holds that many vectors.
+// If kVectors > 0, x is the float32 residual stream, of which each thread holds that many vectors.
 template <class T, int kBits, int kVectors, int kHalves>
 __global__ void __launch_bounds__(kThreads, 2)
     banded_project(const __grid_constant__ ProjectParams p, const __grid_constant__ Layout layout) {

@@ -12,7 +12,7 @@ constexpr int kThreads = 256;
 // A warp takes one tile, and a block's tiles lie side by side.
 template <class T, int kBits>
 __global__ void __launch_bounds__(kThreads) dequantize(const QuantizeParams p) {
-  using Format = Packing<kBits>;
+  using Format = BandLayout<kBits>;
   const int tiles = ceil_div(p.columns, kTileColumns), index = blockIdx.x * (kThreads / 32) + threadIdx.x / 32;
   const int band = index / tiles, tile = index % tiles;
   wait_for_previous_kernel();
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads) dequantize(const QuantizeParams p) {
 // A thread takes one run.
 template <class T, int kBits>
 __global__ void __launch_bounds__(kThreads) lookup(const QuantizeParams p) {
-  using Format = Packing<kBits>;
+  using Format = BandLayout<kBits>;
   const int across = ceil_div(p.columns, 8);
   const int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x, row = index / across;
   const int run = index - row * across, tile = run / 8;

@@ -74,7 +74,7 @@ DEVICE Fit<4> search(const float (&weights)[kOwn], const float (&shares)[kOwn], 
 // A block takes one group of a band: a tile with four bits, and all of them with eight.
 template <class T, int kBits>
 __global__ void __launch_bounds__(kThreads) quantize(const QuantizeParams p) {
-  using Format = Packing<kBits>;
+  using Format = BandLayout<kBits>;
   const int tiles = ceil_div(p.columns, kTileColumns), row = threadIdx.x / 4;
   const int band = kBits == 4 ? blockIdx.x / tiles : blockIdx.x;
   const int begin = kBits == 4 ? blockIdx.x % tiles : 0, end = kBits == 4 ? begin + 1 : tiles;

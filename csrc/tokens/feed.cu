@@ -1,4 +1,5 @@
-// Feed of warpnet/core/ops/sample.py: a thread for each row of a step, which reads or writes its place in the history.
+// Feed of warpnet/core/ops/sample.py: a thread for each row of a step. It records the row's token id in the token
+// history or, if the id is negative, reads the one that an earlier step sampled.
 #include "common/paging.cuh"
 #include "decode/overlap.cuh"
 #include "interface/tokens.h"
@@ -18,7 +19,7 @@ __global__ void __launch_bounds__(kThreads) feed(const FeedParams p) {
   int id = 0;
   if (place.index >= 0) {
     int* token = p.tokens + history_index(pages_of(p.paging, place.sequence), place.index);
-    id = given < 0 ? __ldcg(token) : *token = given;
+    id = given < 0 ? __ldcg(token) : (*token = given);
   }
   p.out[row] = id;
 }

@@ -1,8 +1,8 @@
 // LogProbs of warpnet/core/ops/sample.py, with a block for each row.
 //
-// One pass gives each thread the peak of its share of the row, and the sum of its exponentials. The alternatives are
-// then taken one at a time: the best of the threads' peaks is the next, and the block searches that thread's share
-// again for its new peak. One SM's bandwidth from L2 bounds the pass.
+// One pass gives each thread the maximum (peak) of its share of the row, and the sum of its exponentials. The most
+// likely tokens are then taken one at a time: the best of the threads' peaks is the next, and the block searches that
+// thread's share again for its new peak. One SM's bandwidth from L2 bounds the pass.
 #include <cfloat>
 
 #include "decode/overlap.cuh"

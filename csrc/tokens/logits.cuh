@@ -1,4 +1,5 @@
-// What the kernels that read a step's logits share: whose a row is, and how to find a row's largest values.
+// What the kernels that read a step's logits share: which sequence a row belongs to, and how to find a row's largest
+// values.
 #pragma once
 
 #include "common/paging.cuh"
@@ -31,7 +32,8 @@ struct LogitRow {
   }
 };
 
-// A float's rank: unsigned, and in the same order. No float has the lowest, and a row that is not finite the highest.
+// A float's rank is an unsigned integer that sorts in the same order. The lowest rank stands for no value, and the
+// highest marks a row with an infinity or a NaN.
 constexpr uint32_t kNoRank = 0, kNotFinite = 0xffffffff;
 
 DEVICE uint32_t rank_of(float x) {

@@ -1,8 +1,9 @@
 // Sample of warpnet/core/ops/sample.py.
 //
-// sample_scan reads and adjusts the logits once, on many SMs, and notes the peak of each group of 128. sample_pick then
-// takes a row with one block. Greedy decoding needs only the peaks; the other rules use them to skip the groups that cannot
-// matter, so nothing is sorted. Counts are integers and sums have a fixed order, so a seed repeats.
+// sample_scan reads and adjusts the logits once, on many SMs, and notes the maximum (peak) of each group of 128.
+// sample_pick then takes a row with one block. Greedy decoding needs only the peaks; the other rules use them to skip
+// the groups that cannot matter, so nothing is sorted. Counts are integers and sums have a fixed order, so a seed
+// repeats.
 #include <cfloat>
 
 #include "decode/overlap.cuh"
@@ -122,7 +123,8 @@ __global__ void __launch_bounds__(kThreads, 4) sample_scan(const __grid_constant
     const Adjuster adjuster{p, row, unsigned(start), unsigned(within + lane), words};
     if (p.biases) adjuster.add_biases(logits);
     if (settings.penalty != 1) adjuster.penalise_repeats(logits, settings.penalty);
-    if (p.biases && (settings.presence_penalty || settings.frequency_penalty)) adjuster.penalise_counts(logits, settings);
+    if (p.biases && (settings.presence_penalty || settings.frequency_penalty))
+      adjuster.penalise_counts(logits, settings);
     if (p.masks && settings.masked) adjuster.apply_mask(logits);
   }
   const int groups = ceil_div(vocab, kGroup);
@@ -163,14 +165,15 @@ class Picker {
     return peak.of_block();
   }
 
-  // The winner of the Gumbel race among the tokens that top-k and min-p keep is also the winner among those that top-p
-  // keeps, if it is one of them. If not, neither is any token as low, and the race is run again above it.
+  // Gumbel-max sampling among the tokens that top-k and min-p keep. If top-p keeps the winner too, it is the answer. If
+  // not, top-p keeps no token with a logit as low, so the draw is repeated, with the same noise, among the higher ones.
   DEVICE int draw(const Parameters& settings, int length, Peak top) const {
     const float temperature = settings.temperature, top_p = settings.top_p, min_p = settings.min_p;
     const float highest = value_of(top.rank);
     const uint64_t seed = mix(settings.seed), step = uint64_t(length) << 32;
     const uint32_t kept = top_k_floor(settings.top_k);
-    // The noise spans less than 20, so no lower token can win; and below -32, a million weigh under float32's last bit.
+    // The Gumbel noise spans less than 20, so a token further below the highest cannot win. Tokens more than 32 below
+    // are left out of top-p's sums: a million of them add up to less than float32's last bit.
     uint32_t floor = max(kept, rank_of(highest - 20 * temperature));
     const uint32_t weighty = max(kept, rank_of(highest - 32 * temperature));
     while (true) {

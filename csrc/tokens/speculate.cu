@@ -1,4 +1,4 @@
-// Rewind, NgramDraft and Accept of warpnet/core/ops/speculate.py. Each is a few words of work for each sequence, so
+// Rewind, NgramDraft and Accept of warpnet/core/ops/speculate.py. Each does little work for each sequence, so
 // the latency of its loads bounds it.
 #include <algorithm>
 
@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kThreads) rewind_step(const RewindParams p) {
   for (int i = 0; i < p.queries; ++i) p.new_positions[index * p.queries + i] = min(max(first + i, 0), p.last_position);
 }
 
-// A block for each sequence. Its threads try every place at which a match could end.
+// A block for each sequence. Its threads try every position at which a match could end.
 __global__ void __launch_bounds__(kRowThreads, 1) ngram_draft(const FeedParams p) {
   wait_for_previous_kernel();
   const int length = p.paging.lengths[blockIdx.x];
