@@ -39,8 +39,13 @@ def record(function: Callable[..., Sequence[Tensor]], backend: Backend, inputs: 
 def evaluate(program: Program, inputs: Sequence[Tensor], run: Callable[[Op], Sequence[Tensor]]) -> list[Tensor]:
     """The program's outputs, from calling `run` with each op in turn, on real tensors."""
     values = {stand_in._memory: tensor for stand_in, tensor in zip(program.inputs, inputs, strict=True)}
-    last_use = {tensor._memory: index for index, (op, _) in enumerate(program.nodes) for tensor in op.reads()}
-    last_use.update({tensor._memory: len(program.nodes) for tensor in program.outputs})
+    readings = [*(op.reads() for op, _ in program.nodes), program.outputs]
+    last_use = {
+        tensor._memory: index
+        for index, tensors in enumerate(readings)
+        for tensor in tensors
+        if isinstance(tensor._memory, Symbol)
+    }
 
     def real(value: Any) -> Any:
         if isinstance(value, Tensor) and isinstance(value._memory, Symbol):

@@ -107,7 +107,7 @@ def test_deleting_a_model_ends_its_thread_and_frees_its_memory(load_scripted, de
     try:
         model.generate("g")
         stream, engine = model.stream("l"), model._generator._engine
-        thread, tensors = engine._thread, [engine._memory.cache.keys_values, model._generator._network.word_table]
+        thread, tensors = engine._thread, [engine._cache.tensors.pools[0], model._generator._network.embedding.tokens]
         tensors = list(map(weakref.ref, tensors))
         del model, engine
         assert len("".join(stream)) == scripted.CONTEXT - 3  # a stream keeps what it needs until it ends

@@ -17,6 +17,7 @@ from warpnet.backends.cuda.interface.common import HALF_SHARED_BYTES
 from warpnet.backends.cuda.interface.gemm import GEMM_SLICE
 from warpnet.backends.cuda.ops.linear.gemm_plans import Gemm, GemmPlan
 from warpnet.backends.cuda.target import Target, ceil_div
+from warpnet.core.background import give_way
 from warpnet.core.dtypes import Array
 
 FITTED = Path(__file__).with_suffix(".json")
@@ -239,4 +240,8 @@ def fitted() -> CostModel:
 
 def costs(plans: Sequence[GemmPlan], problem: Gemm, target: Target) -> Array:
     """The microseconds of each Hopper plan."""
-    return fitted()(np.array([describe(plan, problem, target) for plan in plans], float))
+    table = []
+    for plan in plans:
+        table.append(describe(plan, problem, target))
+        give_way()
+    return fitted()(np.array(table, float))
