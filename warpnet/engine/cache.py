@@ -5,6 +5,7 @@ the pages behind it. Group 0 keeps whole sequences, even if no layer does, since
 Within a group, layers whose keys have the same width and dtype share a *pool*.
 """
 
+import weakref
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -94,7 +95,8 @@ class Cache:
         shapes = (self._capacities[0], PAGE_TOKENS), (sequences,)
         tokens, rejected = (backend.upload(np.zeros(shape, np.int32), lasting=True) for shape in shapes)
         self.tensors = CacheTensors(tokens, rejected, [reservation.tensor for reservation in self._reservations])
-        self.pagers = [Pager(partial(self._grow, group), most_kept) for group in groups]
+        # A cycle of references would keep the memory until the next collection.
+        self.pagers = [Pager(partial(Cache._grow, weakref.proxy(self), group), most_kept) for group in groups]
 
     @property
     def nbytes(self) -> int:
