@@ -21,13 +21,11 @@ from safetensors.numpy import save_file
 
 import warpnet as wn
 from benchmarks.harness.trace import Activity
-from tuning.synthetic_network import SHAPES, RandomDecoder, Shape, entries
+from tuning.synthetic_network import SHAPES, RandomDecoder, RandomSource, Shape, entries, pages_of
 from warpnet.backends import get_backend
-from warpnet.backends.cuda import runner as runners
-from warpnet.core.paging import PAGE_TOKENS
-from warpnet.core.step import Sampling, pack_step
-from warpnet.engine import Engine
-from warpnet.engine.request import Request
+from warpnet.backends.cuda.runtime import runner as runners
+from warpnet.core.sampling import Sampling
+from warpnet.engine import Engine, Request
 from warpnet.profiler import Report
 
 SHARE, MICROSECONDS = 0.1, 2  # two times agree if they are within either; the second is for each kernel's gap
@@ -78,8 +76,8 @@ def bert_cases(folder: Path, layers: int = 12, width: int = 768, batches: Sequen
 def decoder_case(shape: Shape = SHAPES["1b"], prompt: int = 512) -> Case:
     """A prompt and one decode step through the engine, by default on Llama-3.2-1B's shape."""
     backend = get_backend("cuda")
-    model, ended = RandomDecoder(backend, shape, prompt // PAGE_TOKENS + 2), threading.Event()
-    engine = Engine(model.network, backend, "bfloat16")
+    model, ended = RandomDecoder(RandomSource(backend), shape, pages_of(1, prompt + 1)), threading.Event()
+    engine = Engine(model.network, backend)
     with wn.profile(f"Llama-3.2-1B's shape, a prompt of {prompt} tokens") as report:
         request = Request(list(range(prompt)), prompt + 2, Sampling(), frozenset(), lambda _: ended.set())
         engine.submit([request])
@@ -87,15 +85,16 @@ def decoder_case(shape: Shape = SHAPES["1b"], prompt: int = 512) -> Case:
     engine.close()
     if request.error:
         raise request.error
-    runner, step = backend.runner(model.step, ordered=True), pack_step(entries(1, prompt + 1), padded=True)
-    return Case("decode-1b", report, lambda: runner.submit(*step).result())
+    runner, (program, packed) = backend.step_runner(), model.step(entries(1, prompt + 1))
+    compiled = cache(lambda _: runner.compile(program))  # once with dependent launch, and once without
+    return Case("decode-1b", report, lambda: compiled(backend.target).start(packed).results())
 
 
 def compare(case: Case, watch: Watch) -> list[dict[str, Any]]:
     """Microseconds by both, for each row of the table and then the whole graph. `watch` is `timing.kernel_records`."""
     part = case.report.passes[-1]
     ends = [0, *accumulate(len(op.kernels) for op in part.ops)]
-    # A small result's last kernel would store it to the host, and the profiler leaves out the way there.
+    # An encoder's last kernel would store a small result to the host, and the profiler leaves out the way there.
     with wn.use_kernels(dependent_launch=False), mock.patch.object(runners, "_may_store_to_host", return_value=False):
         serial = watch(case.call, CALLS, ends[-1])
     lasted = np.median([[kernel.end - kernel.start for kernel in call] for call in serial], axis=0) / 1000

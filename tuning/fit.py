@@ -1,11 +1,15 @@
-"""Fit the GEMM cost model to the timings of `tuning.sweep`: `python -m tuning.fit FILE ...`.
+"""Fit the GEMM cost model to the timings of `tuning.sweep`: `python -m tuning.fit [FILE ...] [--output FILE]`.
 
-It writes warpnet/backends/cuda/gemm_cost.json, and prints how much slower than the fastest timed plan the model's
-choice is: on a quarter of the problems that a first fit did not see, then on all of them.
+It writes gemm_cost.json, by default from the timings in tuning/timings. It prints each model's *regret*: how much
+slower its choice is than the fastest timed plan. The first table is of a quarter of the shapes, which a trial fit
+did not see.
 """
 
 import argparse
+import gzip
 import json
+import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,36 +24,56 @@ from warpnet.backends.cuda.ops.linear.gemm_cost import (
     Work,
     describe,
     features,
+    fitted,
     formula,
 )
-from warpnet.backends.cuda.ops.linear.gemm_plans import Gemm, GemmPlan
+from warpnet.backends.cuda.ops.linear.gemm_plans import Gemm, GemmPlan, gemm_plans
 from warpnet.backends.cuda.target import Target
 from warpnet.core.dtypes import Array
 
+TIMINGS = Path(__file__).with_name("timings")
 _HIDDEN, _DECAY, _STEPS = 64, 0.1, 1500
 _NOISE = 0.03  # errors in a time's logarithm count by their square up to here, and linearly beyond
 _CAUTION = 0.5  # a time that is too low costs more than one too high, which favours plans that are never slow
 _FORGIVEN = 0.9  # only the ranking within a problem matters, so this share of its mean error is let off
 
 
-class Timed(NamedTuple):
-    """One problem's Hopper plans."""
+Predictor = Callable[[Array], Array]
+"""Gives a time for each row of `Work`."""
 
+
+class Timed(NamedTuple):
+    """One problem: a row of `Work` for each timed plan, and for each of the other Hopper plans."""
+
+    group: str
     problem: Gemm
-    plans: list[GemmPlan]
     work: Array
     times: Array
+    untimed: Array
+
+    @property
+    def held_out(self) -> bool:
+        """Whether the trial fit must not see it. All problems of one size go together."""
+        return zlib.crc32(repr(self.problem[:3]).encode()) % 4 == 0
 
 
 def read(path: Path) -> list[Timed]:
-    found = []
-    for record in map(json.loads, path.read_text().splitlines()):
-        if record["kind"] == "Gemm":
-            problem, target = Gemm(*record["problem"]), Target(*record["target"])
-            timed = {GemmPlan(*plan): time for plan, time in record["times"] if plan != "peer" and time > 0}
-            if plans := [plan for plan in timed if plan.blocks]:
-                work = np.array([describe(plan, problem, target) for plan in plans], float)
-                found.append(Timed(problem, plans, work, np.array([timed[plan] for plan in plans])))
+    """The problems of a sweep's file, which may have been through gzip."""
+
+    def table(plans: list[GemmPlan]) -> Array:
+        return np.array([describe(plan, problem, target) for plan in plans], float).reshape(-1, len(Work._fields))
+
+    data, found = path.read_bytes(), []
+    for record in map(json.loads, (gzip.decompress(data) if path.suffix == ".gz" else data).splitlines()):
+        if "target" in record:  # a sweep's first line
+            if record["kind"] not in ("gemm", "encoder"):
+                raise SystemExit(f"{path} holds a sweep of {record['kind']}, not of GEMMs")
+            target = Target(*record["target"])
+            continue
+        problem, times = Gemm(*record["problem"]), {GemmPlan(*plan): time for plan, time in record["times"] if time > 0}
+        if times:
+            others = [plan for plan in gemm_plans(problem, target) if plan.blocks and plan not in times]
+            found.append(Timed(record["group"], problem, table([*times]), np.array([*times.values()]), table(others)))
     return found
 
 
@@ -107,13 +131,42 @@ def _fit_correction(samples: _Samples, rates: Rates) -> Correction:
 
 
 def fit(problems: list[Timed]) -> CostModel:
-    rates = _fit_rates(_Samples(problems[::3]))  # a few numbers need no more
-    return CostModel(rates, _fit_correction(_Samples(problems), rates))
+    """The formula's rates, which are the best for it alone, and then the correction."""
+    samples = _Samples(problems)
+    rates = _fit_rates(samples)
+    return CostModel(rates, _fit_correction(samples, rates))
 
 
-def regrets(problems: list[Timed], model: CostModel) -> Array:
-    """Each problem's chosen time over its best."""
-    return np.array([timed.times[model(timed.work).argmin()] / timed.times.min() for timed in problems])
+def regrets(problems: list[Timed], predict: Predictor) -> Array:
+    """The share by which the plan that it likes best, of those that were timed, is slower than the fastest."""
+    return np.array([timed.times[predict(timed.work).argmin()] / timed.times.min() - 1 for timed in problems])
+
+
+def _untimed_share(problems: list[Timed], predict: Predictor) -> float:
+    """How often it would rather have a plan that was not timed, whose true regret is unknown."""
+    return np.mean([predict(np.vstack([each.work, each.untimed])).argmin() >= len(each.work) for each in problems])
+
+
+def _predictors(model: CostModel) -> dict[str, Predictor]:
+    return {
+        "formula alone": lambda table: formula(Work(*table.T), model.rates),
+        "with correction": model,
+        "stored model": fitted(),
+    }
+
+
+def report(title: str, problems: list[Timed], predictors: Mapping[str, Predictor]) -> None:
+    """Print each predictor's regrets, for each group of problems and for all."""
+    groups = sorted({timed.group for timed in problems})
+    rows = {group: [timed for timed in problems if timed.group == group] for group in groups} | {"all": problems}
+    print(f"\n{title}: mean, 95th percentile and worst regret, and (choices that were not timed)")
+    print(f"{'':<18}{'problems':>9}" + "".join(f"{name:>31}" for name in predictors))
+    for group, own in rows.items():
+        cells = []
+        for predict in predictors.values():
+            found, untimed = regrets(own, predict), _untimed_share(own, predict)
+            cells.append(f"{found.mean():.2%} {np.quantile(found, 0.95):6.1%} {found.max():6.1%} ({untimed:3.0%})")
+        print(f"{group:<18}{len(own):>9}" + "".join(f"{cell:>31}" for cell in cells), flush=True)
 
 
 def save(model: CostModel, path: Path) -> None:
@@ -123,18 +176,19 @@ def save(model: CostModel, path: Path) -> None:
     path.write_text(f"{{\n{lines}\n}}\n")
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("files", nargs="*", type=Path, default=sorted(TIMINGS.glob("*.jsonl.gz")))
     parser.add_argument("--output", type=Path, default=FITTED)
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     problems = [timed for path in options.files for timed in read(path)]
-    model, seen = fit(problems), [timed for index, timed in enumerate(problems) if index % 4]
+    seen, unseen = ([timed for timed in problems if timed.held_out == held] for held in (False, True))
+    if not (seen and unseen):
+        parser.error(f"{len(problems)} timed problems are too few; run python -m tuning.sweep gemm encoder")
+    report("Unseen problems", unseen, _predictors(fit(seen)))
+    model = fit(problems)
+    report("All problems, after fitting to all", problems, _predictors(model))
     save(model, options.output)
-    for label, tried, judge in (("unseen", problems[::4], fit(seen)), ("all", problems, model)):
-        for place, in_graph in (("alone", False), ("in a graph", True)):
-            if len(found := regrets([timed for timed in tried if timed.problem.in_graph == in_graph], judge)):
-                print(f"{label}, {place}: {len(found)} problems, mean {found.mean():.3f}, worst {found.max():.3f}")
 
 
 if __name__ == "__main__":

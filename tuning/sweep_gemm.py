@@ -1,74 +1,95 @@
 """Times GEMM plans as lone launches on cold operands, many problems to a profiler session."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from benchmarks.harness import timing
-from warpnet.backends import get_backend
-from warpnet.backends.cuda.launch import ACTIVATIONS
-from warpnet.backends.cuda.ops.linear.gemm_plans import Gemm, GemmPlan, ceil_div
+from tuning.synthetic_network import RandomSource
+from tuning.variants import choosing
+from warpnet.backends.cuda.launch import address
+from warpnet.backends.cuda.lowering import Lowering
+from warpnet.backends.cuda.ops.linear import gemm_cost
+from warpnet.backends.cuda.ops.linear.gemm import emit_gemm
+from warpnet.backends.cuda.ops.linear.gemm_plans import Gemm, GemmPlan, gemm_plans
+from warpnet.backends.cuda.target import Target, round_up
+from warpnet.core.ops import Linear
+from warpnet.core.tensor import Tensor, stand_in
 
+POOL_BYTES = 1 << 31
 _ROUNDS = 3
-_TOGETHER = 12  # problems; starting the profiler costs more than timing one
+_LARGE_PRODUCTS = 3e10  # beyond this a timing is slow, and plans differ less
+
+Timings = tuple[Any, dict[Any, float]]
+"""A problem, and its microseconds under each plan."""
 
 
-class _Pool:
-    """Random operands, handed out in turn so that none is still in L2, and one place for every result."""
+def rivals(problem: Gemm, target: Target) -> list[GemmPlan]:
+    """The Hopper plans worth timing: the favourites of the stored model, of its formula alone, and of each kernel."""
+    plans = [plan for plan in gemm_plans(problem, target) if plan.blocks]
+    table, model = np.array([gemm_cost.describe(plan, problem, target) for plan in plans], float), gemm_cost.fitted()
+    count, slack = (7, 1.2) if math.prod(problem[:3]) > _LARGE_PRODUCTS else (11, 1.45)
+    found = []
+    for costs in (model(table), gemm_cost.formula(gemm_cost.Work(*table.T), model.rates)):
+        near = [plans[index] for index in costs.argsort() if costs[index] <= slack * costs.min()]
+        best_of_kernel = {plan.kernel: plan for plan in reversed(near)}
+        found += [*near[:count], *sorted(best_of_kernel.values(), key=near.index)[:count]]
+    return list(dict.fromkeys(found))
 
-    def __init__(self) -> None:
-        self._values = torch.randn(2**30, dtype=torch.bfloat16, device="cuda")
-        self._out = torch.empty(2**29, dtype=torch.bfloat16, device="cuda")
-        self._end, self._base = 0, self._values.data_ptr()
-        self._gpu = get_backend("cuda").gpu
 
-    def _take(self, count: int) -> int:
-        count = ceil_div(count, 256) * 256
-        self._end = count + self._end * (self._end + count <= len(self._values))
-        return self._end - count
+class LoneLaunches:
+    """Hands out random operands in turn, so that none is still in L2. Every result goes to one place."""
 
-    def _matrix(self, rows: int, columns: int) -> torch.Tensor:
-        first = self._take(rows * columns)
-        return self._values[first : first + rows * columns].view(rows, columns)
+    def __init__(self, source: RandomSource) -> None:
+        self._backend, self._end = source.backend, 0
+        self._pool, self._out = (source.random((POOL_BYTES // 2,), "bfloat16") for _ in range(2))
+        with self._backend.gpu.active():
+            self._stream = self._backend.gpu.current_stream()
 
-    def launch(self, problem: Gemm, plan: GemmPlan) -> Callable[[], None]:
-        m, n, k = problem[:3]
-        counts = {"x": m * k, "weight": n * k << problem.gated}
-        counts |= {"bias": n} if problem.activated or problem.residual else {}
-        counts |= {"residual": m * n << problem.wide} if problem.residual else {}
-        params = {"m": m, "n": n, "k": k, "batch": 1, "out": self._out.data_ptr(), "gated": problem.gated}
-        params |= {"activation": ACTIVATIONS.index("gelu" if problem.activated else None), "wide": problem.wide}
-        params |= {"rows_aligned": not problem.misaligned, **plan.schedule}
-        name, stream = f"{plan.kernel}.{problem.dtype}", self._gpu.current_stream()
+    def times(self, problems: Sequence[Gemm], timing: Any) -> Iterator[Timings]:
+        """Each problem under each of its `rivals`. `timing` is `benchmarks.harness.timing`."""
+        target = self._backend.target
+        calls = [{plan: self._call(problem, plan) for plan in rivals(problem, target)} for problem in problems]
+        # Each call is made twice in a row, and only the second counts: by then its code is cached, as in a benchmark.
+        order = [call for own in calls for _ in range(_ROUNDS) for call in own.values() for _ in range(2)]
+        found = iter(timing.time_each(order)[1::2])
+        for problem, own in zip(problems, calls, strict=True):
+            samples = np.fromiter(found, float, _ROUNDS * len(own)).reshape(_ROUNDS, -1)
+            yield problem, dict(zip(own, np.median(samples, 0).tolist(), strict=True))
+
+    def _take(self, nbytes: int) -> int:
+        nbytes = round_up(nbytes, 512)
+        assert nbytes <= POOL_BYTES
+        start = self._end if self._end + nbytes <= POOL_BYTES else 0
+        self._end = start + nbytes
+        return address(self._pool) + start
+
+    def _call(self, problem: Gemm, plan: GemmPlan) -> Callable[[], None]:
+        def symbol(*shape: int, dtype: str = problem.dtype) -> Tensor:
+            return stand_in(shape, dtype, self._backend)
+
+        def choose(lowered: Gemm, _: GemmPlan) -> GemmPlan:
+            assert lowered == problem
+            return plan
+
+        (m, n, k), rows, dtype = problem[:3], problem.weight_rows, "float32" if problem.fp32_out else problem.dtype
+        op = Linear(
+            symbol(1, m, k),
+            symbol(1, rows, k),
+            bias=symbol(rows) if problem.activated or problem.residual else None,
+            activation="gelu" if problem.activated else None,
+            residual=symbol(m, n, dtype=dtype) if problem.residual else None,
+            gated=problem.gated,
+        )
+        lowering, out = Lowering(self._backend.target, in_graph=False), symbol(m, n, dtype=dtype)
+        assert out.nbytes <= POOL_BYTES
+        with choosing(choose):
+            emit_gemm(lowering, op, op.x, op.weight, out)
+        (launch,), operands = lowering.launches, [(tensor._memory, tensor.nbytes) for tensor in op.reads()]
 
         def call() -> None:
-            operands = {operand: self._base + 2 * self._take(count) for operand, count in counts.items()}
-            self._gpu.launch([(name, params | operands)], stream)
+            placed = {memory: self._take(nbytes) for memory, nbytes in operands} | {out._memory: address(self._out)}
+            self._backend.gpu.launch([launch.bind(placed)], self._stream)
 
         return call
-
-    def peer(self, problem: Gemm) -> Callable[[], object]:
-        m, n, k = problem.m, problem.n << problem.gated, problem.k
-        out = self._out[: m * n].view(m, n)
-        return lambda: torch.mm(self._matrix(m, k), self._matrix(n, k).T, out=out)
-
-
-def times(
-    problems: Iterable[Gemm], rivals: Callable[[Gemm], Sequence[GemmPlan]]
-) -> Iterator[tuple[Gemm, dict[Any, float]]]:
-    """The microseconds of each problem under each of its `rivals`, and of cuBLAS's plain product as `"peer"`."""
-    pool, problems = _Pool(), iter(problems)
-    while group := list(islice(problems, _TOGETHER)):
-        rivalries = [
-            {plan: pool.launch(problem, plan) for plan in rivals(problem)} | {"peer": pool.peer(problem)}
-            for problem in group
-        ]
-        # Each call is made twice in a row, and only the second counts: by then its code is cached, as in a benchmark.
-        order = [call for calls in rivalries for _ in range(_ROUNDS) for call in calls.values() for _ in range(2)]
-        found = iter(timing.time_each(order)[1::2])
-        for problem, calls in zip(group, rivalries, strict=True):
-            samples = np.fromiter(found, float, _ROUNDS * len(calls)).reshape(_ROUNDS, -1)
-            yield problem, dict(zip(calls, np.median(samples, 0).round(2).tolist(), strict=True))

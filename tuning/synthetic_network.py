@@ -1,23 +1,35 @@
-"""Decoders of well-known shapes, with random bfloat16 weights that are made on the GPU and never touch a disk."""
+"""Networks with random weights, which are made on the GPU and never touch a disk."""
 
-import math
+from array import array
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from warpnet.backends.cuda.backend import CudaBackend
 from warpnet.backends.cuda.launch import address
+from warpnet.checkpoint import Config, Weights
 from warpnet.core import dtypes
-from warpnet.core.operands import Heads, Norm
-from warpnet.core.paging import PAGE_TOKENS, Cache, StepCapacity
-from warpnet.core.step import Entry, Sampling, unpack_step
+from warpnet.core.dtypes import Array
+from warpnet.core.operands import Heads, WeightFormat
+from warpnet.core.paging import PAGE_TOKENS, pages_for
+from warpnet.core.program import Program
+from warpnet.core.sampling import Sampling
 from warpnet.core.tensor import Tensor
-from warpnet.models.decoder import DecoderBlock, DecoderNetwork
-from warpnet.models.layers import Projection
+from warpnet.engine.cache import CacheLayout, CacheTensors
+from warpnet.engine.program import StepProgram
+from warpnet.engine.step import Entry, pack, shape_of
+from warpnet.models.builder import Builder
+from warpnet.models.registry import build_network
+from warpnet.models.sources import Wanted, WeightSource
+from warpnet.quantize.sources import QuantizingSource
+
+_NOISE_SIZE, _DEVIATION = 1 << 20, 0.02
+_MAX_TOKENS = 8448  # a little more than the longest sequence that is timed
 
 
 class Shape(NamedTuple):
-    """Without `llama`: layer norms, biases, learned positions and no gate, as in GPT-2."""
+    """A decoder of Llama's family, or else of GPT-2's."""
 
     layers: int
     width: int
@@ -25,6 +37,23 @@ class Shape(NamedTuple):
     heads: Heads
     vocab: int
     llama: bool = True
+
+    @property
+    def config(self) -> Config:
+        """What its config.json would hold."""
+        values = {
+            "model_type": "llama" if self.llama else "gpt2",
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.width,
+            "intermediate_size" if self.llama else "n_inner": self.inner,
+            "num_attention_heads": self.heads.count,
+            "num_key_value_heads": self.heads.kv_count,
+            "head_dim": self.heads.size,
+            "vocab_size": self.vocab,
+            "max_position_embeddings": _MAX_TOKENS,
+            "tie_word_embeddings": True,
+        }
+        return Config(values, "a synthetic decoder")
 
 
 SHAPES = {
@@ -35,64 +64,74 @@ SHAPES = {
 }
 
 
-class RandomDecoder:
-    """A network, and a cache of `pages` pages that is full of random keys and values."""
+class _NoWeights(Weights):
+    """A checkpoint without tensors, which objects to no claim."""
 
-    def __init__(self, backend: CudaBackend, shape: Shape, pages: int) -> None:
-        self.backend, self.shape = backend, shape
-        noise = np.random.default_rng(0).standard_normal(1 << 20, np.float32) * shape.width**-0.5
-        self._noise = backend.upload(dtypes.convert(noise, "bfloat16"))
-        layers, width, inner, heads, vocab, llama = shape
-        positions = pages * PAGE_TOKENS
+    def __init__(self) -> None:
+        self.source, self.prefixed, self._arrays, self._unread = Path("random"), False, {}, set()
 
-        def block() -> DecoderBlock:
-            qkv, out = self._projection(sum(heads.widths), width), self._projection(width, heads.widths[0])
-            up = self._projection(inner << llama, width, "silu" if llama else "gelu_tanh", llama)
-            return DecoderBlock(self._norm(), qkv, out, self._norm(), up, self._projection(width, inner))
+    def claim(self, name: str, shape: tuple[int, ...]) -> Array:
+        return np.broadcast_to(np.float32(0), shape)
 
-        angles = np.outer(np.arange(positions), 1e4 ** -(np.arange(0, heads.size, 2) / heads.size))
-        rotary = backend.upload(np.concatenate([np.cos(angles), np.sin(angles)], 1).astype(np.float32))
-        tables = {"rotary_table": rotary} if llama else {"position_table": self._random(positions, width)}
-        words, blocks = self._random(vocab, width), tuple(block() for _ in range(layers))
-        self.network = DecoderNetwork(
-            words, words, heads, blocks, self._norm(), Norm("rms", 1), None, positions, **tables
-        )
-        stored = backend.reserve((pages, layers, 2, PAGE_TOKENS, heads.widths[1]), "bfloat16")
-        stored.commit(stored.tensor.nbytes)
-        tokens, latest = (backend.upload(np.zeros(size, np.int32)) for size in ((pages, PAGE_TOKENS), pages))
-        self.cache = Cache(self._filled(stored.tensor), tokens, latest)
-        with backend.gpu.active():
-            backend.gpu.wait(backend.gpu.current_stream())
 
-    def step(self, capacity: StepCapacity, packed: Tensor) -> Tensor:
-        ids, positions, histories = unpack_step(capacity, packed)
-        return self.network.step(ids, positions, self.cache, histories)
+class RandomSource(WeightSource):
+    """Gives ones for a norm's weight, and noise for every other tensor."""
 
-    def _random(self, *shape: int) -> Tensor:
-        with self.backend.gpu.active():
-            return self._filled(self.backend.empty(shape, "bfloat16", lasting=True))
+    backend: CudaBackend
 
-    def _filled(self, tensor: Tensor) -> Tensor:
-        """`tensor`, with the noise repeated by doubling."""
-        gpu, start, done = self.backend.gpu, address(tensor), min(tensor.nbytes, self._noise.nbytes)
+    def __init__(self, backend: CudaBackend) -> None:
+        super().__init__(_NoWeights(), backend)
+        self._noise: dict[str, Tensor] = {}
+
+    def tensor(self, wanted: Wanted) -> Tensor:
+        if len(wanted.shape) == 1 and wanted.name.endswith(".weight"):
+            return self.backend.upload(np.ones(wanted.shape, dtypes.NUMPY[wanted.dtype]))
+        return self.random(wanted.shape, wanted.dtype)
+
+    def random(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        """A new tensor of noise, which repeats. It is ready for work on the current stream."""
+        if dtype not in self._noise:
+            noise = _DEVIATION * np.random.default_rng(0).standard_normal(_NOISE_SIZE, np.float32)
+            self._noise[dtype] = self.backend.upload(dtypes.convert(noise, dtype))
+        gpu, noise = self.backend.gpu, self._noise[dtype]
         with gpu.active():
-            gpu.copy(start, address(self._noise), done, gpu.current_stream())
-            while done < tensor.nbytes:
-                gpu.copy(start + done, start, min(done, tensor.nbytes - done), gpu.current_stream())
+            out, stream = self.backend.empty(shape, dtype), gpu.current_stream()
+            start, done = address(out), min(out.nbytes, noise.nbytes)
+            gpu.copy(start, address(noise), done, stream)
+            while done < out.nbytes:
+                gpu.copy(start + done, start, min(done, out.nbytes - done), stream)
                 done *= 2
-        return tensor
-
-    def _projection(self, n: int, k: int, activation: str | None = None, gated: bool = False) -> Projection:
-        return Projection(self._random(n, k), None if self.shape.llama else self._random(n), activation, gated)
-
-    def _norm(self) -> Norm:
-        gain = self.backend.upload(dtypes.convert(np.ones(self.shape.width, np.float32), "bfloat16"), lasting=True)
-        return Norm("rms", 1e-5, gain) if self.shape.llama else Norm("layer", 1e-5, gain, self._random(gain.size))
+        return out
 
 
-def entries(batch: int, length: int, new: int = 1, sampling: Sampling | None = None) -> list[Entry]:
-    """A step of `batch` sequences that each end at `length` tokens, of which `new` are new."""
-    each = math.ceil(length / PAGE_TOKENS)
-    ids = [-1] if new == 1 else [token % 100 for token in range(new)]
-    pages = [range(slot * each, (slot + 1) * each) for slot in range(batch)]
-    return [Entry(ids, length, pages[slot], slot, sampling or Sampling()) for slot in range(batch)]
+class RandomDecoder:
+    """A network in bfloat16 or in `format`, and its steps on a cache of `pages` pages of random keys and values."""
+
+    def __init__(self, source: RandomSource, shape: Shape, pages: int, format: WeightFormat | None = None) -> None:
+        self.source, self.backend, self.shape = source, source.backend, shape
+        quantizing = format and QuantizingSource(source, format)
+        self.network = build_network(Builder(shape.config, quantizing or source, "bfloat16"))
+        for matrix in quantizing.deferred if quantizing else ():
+            quantizing.fit(matrix, quantizing.originals[matrix].read())
+        layout = CacheLayout(self.network.states)
+        pools = [source.random((pages, *pool.page_shape), pool.dtype) for pool in layout.pools]
+        # An upload waits for the stream, so after these any other stream may use the weights.
+        tokens, rejected = (self.backend.upload(np.zeros(size, np.int32)) for size in ((pages, PAGE_TOKENS), pages))
+        self.steps = StepProgram(self.network, None, layout, CacheTensors(tokens, rejected, pools))
+
+    def step(self, step: list[Entry]) -> tuple[Program, Array]:
+        """The program that the engine would run for these entries, and its input."""
+        shape = shape_of(step).bucket()
+        return self.steps.record(shape)[0], pack(step, shape)
+
+
+def pages_of(batch: int, length: int) -> int:
+    """The pages that `entries` uses. Each sequence has room for the token that is drawn."""
+    return batch * pages_for(length + 1)
+
+
+def entries(batch: int, length: int, *, prompts: bool = False, sampling: Sampling | None = None) -> list[Entry]:
+    """A step of `batch` sequences of `length` tokens: decodes, or else whole prompts."""
+    each, ids = pages_of(1, length), [token % 100 for token in range(length)] if prompts else ()
+    pages = (array("i", range(index * each, (index + 1) * each)) for index in range(batch))
+    return [Entry(length, [own], sampling or Sampling(), ids=ids) for own in pages]
