@@ -67,15 +67,37 @@ def test_a_line_past_the_limit_is_refused(read, monkeypatch):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize("text", ["€6", "naïve", "déjà vu", "¿Qué tal?", "æøå", "a\xa0b", "ÄÖÜ äöü ß", "«oui»"])
+@pytest.mark.parametrize(
+    "text", ["€6", "naïve", "déjà vu", "¿Qué tal?", "æøå", "a\xa0b", "ÄÖÜ äöü ß", "«oui»", "óþýður", "décélérés"]
+)
 def test_short_files(read, text, encoding):
     assert located(read("a.txt", f"{text}\r\n".encode(encoding))) == [(1, text)]
     assert located(read("a.csv", f"id;text\r\n1;{text}\r\n".encode(encoding))) == [(2, text)]
 
 
 def test_the_warning_shows_how_another_code_page_was_misread(read):
-    with pytest.warns(wn.WarpNetWarning, match="line 2: .*Windows-1252, giving 'ïðèâåò'.*--encoding"):
-        read("a.txt", "ok\nsay привет".encode("cp1251"))
+    with pytest.warns(wn.WarpNetWarning, match="line 2: .*Windows-1252, giving 'pøíli.*--encoding"):
+        read("a.txt", "ok\nto je příliš".encode("cp1250"))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("say привет", "cp1251"),
+        ("добрый день", "koi8-r"),
+        ("καλημέρα κόσμε", "cp1253"),
+        ("今天天气很好", "gbk"),
+        ("這部電影非常好看而且很感人", "big5"),
+        ("안녕하세요", "euc-kr"),
+        ("こんにちは", "shift_jis"),
+        ("مرحبا بالعالم", "cp1256"),
+    ],
+)
+def test_another_alphabet_s_code_page_is_refused_until_it_is_named(read, text, encoding):
+    content = f"plain\n{text}\n".encode(encoding)
+    with pytest.raises(wn.InputError, match=r"line 2: .*--encoding"):
+        read("a.txt", content)
+    assert read("a.txt", content, encoding=encoding)[1].text == text
 
 
 def test_utf_8_with_many_control_characters_is_still_text(read):

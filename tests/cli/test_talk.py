@@ -54,6 +54,13 @@ def test_generate_passes_its_options_on(run):
     assert set(run(*sampled).out) == set("ab\n")
 
 
+def test_speculation_and_a_memory_ceiling(run):
+    output, _ = run("generate", "l", "-n", "20", "--speculate", "ngram", "--draft-tokens", "3", "--max-memory=1GB")
+    assert output == "ml" * 10 + "\n"
+    assert "max_memory" in run("chat", "--max-memory", "1kB", status=1).err
+    assert "needs speculate" in run("chat", "--draft-tokens", "2", status=1).err
+
+
 @pytest.mark.parametrize("command", [("generate", "-"), ("chat",)], ids=["generate", "chat"])
 def test_piped_text_may_be_saved_in_any_usual_way(run, command):
     def seen(typed, *options):

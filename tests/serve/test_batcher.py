@@ -9,6 +9,7 @@ import pytest
 import warpnet as wn
 from warpnet.serve.runtime.batcher import Batcher, Rows
 from warpnet.serve.runtime.instance import Instance
+from warpnet.serve.settings import Settings
 from warpnet.tasks.faults import blame
 
 BUDGET, LONG = 1000, 250
@@ -77,7 +78,7 @@ def test_an_error_in_a_later_slice_keeps_its_code_and_gets_its_own_index():
 
 @pytest.mark.parametrize("long", ["the cat sat " * 50, "é " * 50, ("cat " * 50, "sat " * 50)], ids=range(3))
 def test_a_models_batches_are_bounded_by_tokens(library, long):
-    instance = Instance(library["bert"])
+    instance = Instance(library["bert"], Settings())
     instance.batcher.max_tokens = 4 * library["bert"].max_length
     result = asyncio.run(instance.run(instance.request("logits"), [long] * 40))
     assert (instance.batcher.batches, result.lengths) == (10, [library["bert"].max_length] * 40)

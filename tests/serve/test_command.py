@@ -6,9 +6,13 @@ import sys
 
 import pytest
 
+import warpnet as wn
 from tests.serve.running import HELLO, ROOT, Server
 from warpnet.cli import main
+from warpnet.engine import Engine
 from warpnet.serve.command import _sources
+from warpnet.serve.runtime.instance import Instance
+from warpnet.serve.settings import Settings
 
 
 @pytest.mark.parametrize(
@@ -38,6 +42,55 @@ def test_quantize_applies_where_it_can_and_says_so(tmp_path, paths):
         assert re.findall(r"--quantize int8 does not apply to (\w+)", server.errors) == ["bert", "vit"]
         assert "parrot is on cpu, quantised to int8" in server.errors
         assert server.client.chat.completions.create(model="parrot", messages=HELLO).choices[0].message.content == "a b"
+
+
+def test_speculation_applies_where_it_can_and_survives_a_move(tmp_path, paths):
+    models = {name: paths[name] for name in ("bert", "llama", "parrot")}
+    options = f"--speculate={paths['parrot']}", "--draft-tokens=3", "--quantize=int8"
+    with Server(tmp_path, models, *options, rig="twin") as server:
+        assert re.findall(r"--speculate \S+ does not apply to (\w+)", server.errors) == ["bert", "llama"]
+        assert re.findall(r"(\w+) is on cpu, quantised to int8(, speculating)?", server.errors) == [
+            ("llama", ""),
+            ("parrot", ", speculating"),
+        ]
+        accepted = 0
+        for device in ("cpu", "cuda:0"):
+            assert server.ask("/dashboard/move", {"model": "parrot", "device": device}).status == 200
+            reply = server.client.completions.create(model="parrot", prompt="l", max_tokens=20)
+            assert reply.choices[0].text == "ml" * 10
+            assert server.metric("drafted_tokens_total") >= server.metric("accepted_tokens_total") >= accepted + 10
+            accepted = server.metric("accepted_tokens_total")
+
+
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [
+        ("--speculate=ngram", "--speculate applies to none"),
+        ("--draft-tokens=2", "needs speculate"),
+        ("--max-memory=1kB", "max_memory"),
+        ("--max-memory=plenty", "such as '6GB'"),
+    ],
+)
+def test_load_options_that_cannot_apply(paths, option, words):
+    command = [sys.executable, "-m", "warpnet", "serve", "-m", paths["bert"], "--port=0", "--device=cpu", option]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, words in done.stderr.splitlines()[-1]) == (1, True)
+
+
+def test_an_idle_decoder_frees_its_cache(tmp_path, paths):
+    with Server(tmp_path, {"parrot": paths["parrot"]}, "--release-after=1") as server:
+        for _ in range(2):
+            assert server.client.completions.create(model="parrot", prompt="s").choices[0].text == "t🌞u"
+            assert server.metric("cache_bytes") > 0
+            server.wait_for("cache_bytes", 0)
+
+
+@pytest.mark.parametrize("warm_up", [True, False])
+def test_a_decoder_is_warmed_up_before_it_serves(paths, monkeypatch, warm_up):
+    warmed = []
+    monkeypatch.setattr(Engine, "warm_up", lambda engine: warmed.append(engine))
+    Instance(wn.load(paths["parrot"], "cpu"), Settings(warm_up=warm_up)).close()
+    assert len(warmed) == warm_up
 
 
 def test_names(tmp_path):

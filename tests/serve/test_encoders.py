@@ -16,6 +16,7 @@ from tests.tasks import folders, scripted
 from tests.tasks.test_cases import CASES
 from warpnet.serve.api.documents import cut_documents
 from warpnet.serve.runtime.instance import Instance
+from warpnet.serve.settings import Settings
 from warpnet.tasks.model import parts_of
 
 TEXTS = ["the cat sat", "a", "cats : 1 2 é"]
@@ -168,7 +169,7 @@ def test_a_cut_document_has_the_first_tokens(library, name, document, limit):
 
 def test_a_text_that_only_a_chat_template_makes_too_long_is_named():
     model = wn.load(CASES / "reranker-chat-template" / "model", "cpu")
-    instance = Instance(model)
+    instance = Instance(model, Settings())
     request = instance.request("rerank")
     room = model.max_length - asyncio.run(instance.run(request, [("ping", "x")])).lengths[0] + 1
     result = asyncio.run(instance.run(request, [("ping", "x" * size) for size in (room - 1, room, room + 1, 9 * room)]))

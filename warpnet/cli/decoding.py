@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
@@ -15,6 +16,9 @@ BYTE_ORDER_MARK = "\ufeff"
 _BLOCK_BYTES = 64 << 10
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _CURE = "repair the file, or name its encoding with --encoding, such as cp1251, shift_jis or utf-16-le"
+# Other code pages read as Windows-1252 without an error, but no Western word has five accented letters in a row, or
+# the bytes of six Chinese characters, or those of two Japanese kana.
+_NOT_WESTERN = re.compile(rb"[\xb0-\xff]{5}|(?:[\xa1-\xf9][\x40-\xfe]){6}|(?:[\x82\x83][\x40-\xfc]){2}")
 _DOS_END_OF_FILE = "\x1a"
 # Stands in for bytes that cannot be decoded, so that their line can be named. No valid text holds it.
 _UNDECODABLE = "\ud800"
@@ -85,7 +89,7 @@ def _detect(sample: bytes) -> str:
 
 
 def _check_windows_1252(text: str, name: str, start: int, first_lines: dict[str, int]) -> None:
-    """Warns, showing how the first accented words were read, and refuses a file that has lines of UTF-8 too.
+    """Warns, showing how the first accented words were read. Refuses another alphabet, or lines of UTF-8 too.
 
     `first_lines` keeps, from one block to the next, the first line that is valid UTF-8 and the first that is not.
     """
@@ -93,7 +97,10 @@ def _check_windows_1252(text: str, name: str, start: int, first_lines: dict[str,
     for number, line in enumerate(text.split("\n"), start):
         if line.isascii():
             continue
-        is_utf8 = _UNDECODABLE not in line.encode("cp1252").decode("utf-8", "warpnet.mark")
+        saved = line.encode("cp1252")
+        is_utf8 = _UNDECODABLE not in saved.decode("utf-8", "warpnet.mark")
+        if not is_utf8 and _NOT_WESTERN.search(saved):
+            raise bad_line(name, number, f"neither UTF-8 nor Windows-1252; {_CURE}")
         if not first_lines and not is_utf8:
             words = " ".join(word for word in line.split(" ") if not word.isascii())
             notice = f"{name}, line {number}: not UTF-8, so the file is read as Windows-1252, giving {words[:40]!r}"

@@ -89,7 +89,9 @@ def _build() -> argparse.ArgumentParser:
     measure.add_argument("-l", "--length", type=_at_least(1), metavar="N", help="tokens in each (default: 128)")
     measure.add_argument("-o", "--output", action="append", default=[], metavar="FILE", help=".html, .json or .svg")
 
-    serving.add_options(command("serve", serving.serve, "serve models over HTTP, with a dashboard"), _at_least)
+    serve = command("serve", serving.serve, "serve models over HTTP, with a dashboard")
+    serving.add_options(serve, _at_least)
+    _add_engine_options(serve)
 
     command("info", info.report, "show the build, the driver, the GPUs and the kernels in use")
     return parser
@@ -121,6 +123,13 @@ def _add_file_options(sub: argparse.ArgumentParser, column: str, output: str) ->
     files.add_argument("--no-quotes", action="store_true", help="quotation marks in the table are ordinary text")
 
 
+def _add_engine_options(sub: argparse.ArgumentParser) -> None:
+    add = sub.add_argument_group("speed and memory").add_argument
+    add("--speculate", metavar="ngram|MODEL", help="guess tokens ahead, from the text so far or with a draft model")
+    add("--draft-tokens", type=_at_least(1), metavar="N", help="tokens to guess at a time (default: as many as pay)")
+    add("--max-memory", metavar="SIZE", help="a ceiling on a model's weights, cache and scratch, such as 6GB")
+
+
 def _add_talk_options(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("-m", "--model", default=talk.MODEL, help=f"a hub name or a folder (default: {talk.MODEL})")
     sub.add_argument("--revision", help="the model's branch, tag or commit")
@@ -128,6 +137,7 @@ def _add_talk_options(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("-n", "--max-new-tokens", type=_at_least(1), metavar="N", help="the most tokens in a reply")
     sub.add_argument("--stop", action="append", metavar="TEXT", help="end a reply before this; may be repeated")
     sub.add_argument("-q", "--quiet", action="store_true", help="leave out the line that gives tokens/s")
+    _add_engine_options(sub)
 
     sampling = sub.add_argument_group("sampling (default: as the model's generation_config.json says)")
     sampling.add_argument("-t", "--temperature", type=float, metavar="T", help="0 takes the likeliest token")

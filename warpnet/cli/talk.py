@@ -19,6 +19,7 @@ from warpnet.cli.job import Job, input_file
 from warpnet.cli.outputs import json_line, open_outputs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LOAD_OPTIONS = ("device", "dtype", "quantize", "revision", "speculate", "draft_tokens", "max_memory")
 _OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop", "seed")
 _FILE_OPTIONS = ("output", "progress", "column", "id_column", "format", "delimiter", "skip", "no_header", "no_quotes")
 # Prompts given to the engine at a time. It batches as many as fit, and starts the next whenever a reply ends.
@@ -112,9 +113,7 @@ def chat(options: argparse.Namespace) -> None:
 
 
 def _load(options: argparse.Namespace) -> wn.Model:
-    return wn.load(
-        options.model, device=options.device, dtype=options.dtype, quantize=options.quantize, revision=options.revision
-    )
+    return wn.load(options.model, **{name: getattr(options, name) for name in _LOAD_OPTIONS})
 
 
 def _settings(options: argparse.Namespace) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from warpnet.errors import InputError, UnsupportedError
 from warpnet.serve.settings import Settings
 
 _KEY_VARIABLE = "WARPNET_API_KEY"
+_LOAD_OPTIONS = ("device", "dtype", "quantize", "speculate", "draft_tokens", "max_memory")
 _LIMITS = {
     "max_body": ("BYTES", "the largest request body"),
     "max_inputs": ("N", "the most texts, documents, prompts or messages in a request"),
@@ -32,6 +33,9 @@ def add_options(sub: argparse.ArgumentParser, at_least: Callable[[int], Callable
     add("--default-max-tokens", type=at_least(1), metavar="N", help="the length of a reply whose request gives none")
     add("--chat-template", action="append", default=[], metavar="[NAME=]FILE", help="a Jinja file for chats; repeat")
     add("--log-text", action="store_true", help="show users' text in the dashboard's request log")
+    add("--no-warm-up", dest="warm_up", action="store_false", help="start sooner, and compile steps as they are needed")
+    idle = f"the idle time after which a decoder frees its cache; 0 is never (default: {usual.release_after})"
+    add("--release-after", type=at_least(0), default=usual.release_after, metavar="SECONDS", help=idle)
     limits = sub.add_argument_group("limits")
     for name, (unit, words) in _LIMITS.items():
         flag, value = f"--{name.replace('_', '-')}", getattr(usual, name)
@@ -56,7 +60,7 @@ def serve(options: argparse.Namespace) -> None:
         raise UnsupportedError(
             f"serving needs {error.name}; in WarpNet's folder, run: pip install '.[serve]'"
         ) from None
-    run(sources, templates, options.device, options.dtype, options.quantize, settings)
+    run(sources, templates, {name: getattr(options, name) for name in _LOAD_OPTIONS}, settings)
 
 
 def _template_paths(arguments: list[str], names: Collection[str]) -> dict[str | None, str]:

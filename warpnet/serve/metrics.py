@@ -21,7 +21,12 @@ _GAUGES = {
     "cache_pages": "Pages of the key-value cache that replies hold",
     "cache_bytes": "Memory given to the key-value cache",
 }
-_TOTALS = {"batches": "Shared runs of an encoder, and steps of a decoder", "generated_tokens": "Tokens generated"}
+_TOTALS = {
+    "batches": "Shared runs of an encoder, and steps of a decoder",
+    "generated_tokens": "Tokens generated",
+    "drafted_tokens": "Tokens that speculation guessed",
+    "accepted_tokens": "Guessed tokens that the model kept",
+}
 
 
 @dataclass(slots=True)

@@ -8,8 +8,9 @@ import socket
 import sys
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
@@ -30,6 +31,8 @@ _SWITCH_SECONDS = 0.0005  # Python's 5 ms would let a busy event loop keep the G
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that it is they who close it
 _STALL_SECONDS_WHEN_STOPPING = 5
 _EXIT_SECONDS = 2
+# One flag serves models of every kind. Each of these is left off, with what depends on it, where a model refuses it.
+_WHERE_THEY_APPLY = {"quantize": ("quantize",), "speculate": ("speculate", "draft_tokens")}
 
 
 class _Server(uvicorn.Server):
@@ -65,9 +68,7 @@ class _Server(uvicorn.Server):
 def run(
     sources: Mapping[str, str],
     template_paths: Mapping[str | None, str],
-    device: str,
-    dtype: str | None,
-    quantize: str | None,
+    load_options: Mapping[str, Any],
     settings: Settings,
 ) -> None:
     """Serve each model in `sources` under its key. The chat template under None is for every other decoder."""
@@ -77,10 +78,15 @@ def run(
             message = f"anyone who can reach {settings.host} can use the models and the dashboard; add --api-key"
             warnings.warn(message, WarpNetWarning, stacklevel=2)
         gc.freeze()  # so that collections skip the libraries; the models load after it, since a move must free them
-        models = {}
+        models, speculating = {}, False
         for name, source in sources.items():
-            models[name] = _serve(name, _load(name, source, device, dtype, quantize), templates, settings)
-            _announce(models[name])
+            model, applied = _load(name, source, load_options, list(_WHERE_THEY_APPLY))
+            models[name] = _serve(name, model, templates, settings)
+            speculating |= bool(applied["speculate"])
+            _announce(models[name], applied["speculate"])
+            del model  # or a move could not free it
+        if load_options["speculate"] and not speculating:
+            raise InputError("--speculate applies to none of these models; leave it out")
         if templates and not any(served.instance.can("chat") for served in models.values()):
             raise InputError("--chat-template applies to models that generate, and none of these does")
         sys.setswitchinterval(_SWITCH_SECONDS)
@@ -101,29 +107,33 @@ def run(
         _Server(config, monitor, settings.body_timeout).run([listener])
 
 
-def _load(name: str, source: str, device: str, dtype: str | None, quantize: str | None) -> Model:
-    """The model, quantised if that is asked for and it can be. --quantize is one flag for models of every kind."""
+def _load(name: str, source: str, options: Mapping[str, Any], flags: Sequence[str]) -> tuple[Model, Mapping[str, Any]]:
+    """The model and the options that it took. Those of `flags` that it refuses are left off, with a warning."""
+    if not flags:
+        return load(source, **options), options
+    flag, *others = flags
     try:
-        return load(source, device, dtype, quantize)
+        return _load(name, source, options, others)
     except UnsupportedError as error:
-        if quantize is None:
+        if options[flag] is None:
             raise
         reason = str(error)
-    model = load(source, device, dtype)
-    warnings.warn(f"--quantize {quantize} does not apply to {name}: {reason}", WarpNetWarning, stacklevel=2)
-    return model
+    loaded = _load(name, source, {**options, **dict.fromkeys(_WHERE_THEY_APPLY[flag])}, others)
+    warnings.warn(f"--{flag} {options[flag]} does not apply to {name}: {reason}", WarpNetWarning, stacklevel=2)
+    return loaded
 
 
 def _serve(name: str, model: Model, templates: Mapping[str | None, TemplateFile], settings: Settings) -> ServedModel:
     if name in templates and not model.can_generate:
         raise InputError(f"--chat-template applies to models that generate, and {name} does not")
     template = templates.get(name, templates.get(None)) if model.can_generate else None
-    return ServedModel(name, Instance(model, template), settings.max_queue)
+    return ServedModel(name, Instance(model, settings, template), settings.max_queue)
 
 
-def _announce(served: ServedModel) -> None:
+def _announce(served: ServedModel, speculate: str | None) -> None:
     model = served.instance.model
     form = f", quantised to {model.quantize}" if model.quantize else ""
+    form += f", speculating with {speculate}" if speculate else ""
     _say(f"{served.name} is on {model.device}{form}: {', '.join(served.instance.tasks)}")
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Settings(NamedTuple):
-    """The options of `warpnet serve` that are not about models, with their defaults."""
+    """The options of `warpnet serve` other than those that load a model, with their defaults."""
 
     host: str = "127.0.0.1"
     port: int = 8000
@@ -19,3 +19,5 @@ class Settings(NamedTuple):
     log_text: bool = False
     access_log: bool = False
     default_max_tokens: int | None = None
+    warm_up: bool = True
+    release_after: int = 60

@@ -13,6 +13,7 @@ from warpnet.engine import Counters
 from warpnet.errors import InputError
 from warpnet.serve.runtime.batcher import Batcher, Rows
 from warpnet.serve.runtime.templates import GivenTemplate, TemplateFile
+from warpnet.serve.settings import Settings
 from warpnet.tasks import Model
 from warpnet.tasks.encode import scores
 from warpnet.tasks.encode.request import Request
@@ -41,9 +42,9 @@ class Instance:
     Making one runs the model once, so that no request pays for its start and a device that cannot run it says so.
     """
 
-    def __init__(self, model: Model, chat_template: TemplateFile | None = None) -> None:
+    def __init__(self, model: Model, settings: Settings, chat_template: TemplateFile | None = None) -> None:
         self.model = model
-        self._parts = parts_of(model)
+        self._parts, self._settings = parts_of(model), settings
         self.users = 0
         """The requests that hold it."""
         self.width = self._parts.width
@@ -120,7 +121,7 @@ class Instance:
 
     def on(self, device: str) -> "Instance":
         """Another instance, from the folder that this one was read from."""
-        return Instance(load_again(self.model, device), self._chat_template)
+        return Instance(load_again(self.model, device), self._settings, self._chat_template)
 
     def close(self) -> None:
         """Give back the threads and the memory. It waits for them, and nothing works afterwards."""
@@ -145,7 +146,11 @@ class Instance:
 
     def _warm_up(self) -> None:
         model = self.model
-        if model.can_generate:
+        if self._parts.generator:
+            engine = self._parts.generator.engine()
+            engine.release_when_idle(self._settings.release_after or None)
+            if self._settings.warm_up:
+                engine.warm_up()
             model.generate([0], max_new_tokens=2, ignore_eos=True)
             return
         for request in self._parts.requests.values():

@@ -102,4 +102,9 @@ class ServedModel:
 
 def _totals(instance: Instance) -> dict[str, int]:
     engine = instance.counters()
-    return {"batches": engine.steps + instance.batcher.batches, "generated_tokens": engine.generated_tokens}
+    return {
+        "batches": engine.steps + instance.batcher.batches,
+        "generated_tokens": engine.generated_tokens,
+        "drafted_tokens": engine.drafted_tokens,
+        "accepted_tokens": engine.accepted_tokens,
+    }
