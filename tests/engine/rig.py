@@ -1,9 +1,18 @@
 """An engine on the toy device that takes a step only when it is told to, and checks what its requests got."""
 
+from dataclasses import replace
+
 import warpnet as wn
 from tests.engine import toy
+from warpnet.backends import get_backend
 from warpnet.core.paging import pages_for
 from warpnet.engine import Engine
+
+
+def change_traits(monkeypatch, device, **traits):
+    """For the engines that start from now on, on a real device."""
+    backend = get_backend(device)
+    monkeypatch.setattr(type(backend), "traits", replace(backend.traits, **traits))
 
 
 class _Stepped(Engine):

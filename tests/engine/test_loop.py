@@ -1,85 +1,27 @@
-"""The loop, as it runs on a GPU, with the toy device in the runner's place."""
+"""The loop in its own thread, as it runs on a GPU, on the toy device."""
 
 import threading
+import time
 from queue import SimpleQueue
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 import warpnet as wn
 from tests.engine import toy
-from warpnet.core import paging
-from warpnet.core.kernels import KERNEL_CHOICE
-from warpnet.core.operands import STARTS, Heads
-from warpnet.core.step import Entry, Sampling, unpack_step
-from warpnet.core.tensor import Tensor
-from warpnet.engine import Engine, Request, memory
-
-NETWORK = SimpleNamespace(layers=1, heads=Heads(1, 1, 2048), max_tokens=4096, position_offset=lambda length: 0)
-PAGE_BYTES = 1 << 20
-
-
-class Gpu:
-    """A backend, its reservation and its runner. `log` has each submission and each result."""
-
-    name, replays_graphs, tensor = "cuda:0", True, None
-
-    def __init__(self, free=1 << 40):
-        self.free, self.refuses_over, self.committed = free, free, 0
-        self.device, self.log, self.faults, self.kernels = toy.Device(), [], {}, set()
-
-    def free_bytes(self):
-        return self.free - self.committed
-
-    def reserve(self, shape, dtype):
-        return self
-
-    def commit(self, nbytes):
-        if nbytes > self.refuses_over:
-            raise wn.OutOfMemoryError("taken by another process")
-        self.committed = nbytes
-
-    def upload(self, array, lasting=False):
-        return Tensor(array.shape, "int32", self, array)
-
-    def download(self, tensor):
-        return tensor._memory[tensor._offset :][: tensor.size].reshape(tensor.shape)
-
-    def runner(self, function, ordered):
-        assert ordered
-        return self
-
-    def submit(self, capacity, packed, rows):
-        number = sum(kind == "submit" for kind, _ in self.log)
-        self._note("submit", number)
-        self.kernels.add(KERNEL_CHOICE.get())
-        ids, _, histories = unpack_step(capacity, self.upload(packed))
-        starts, entries = histories.sequences.table.numpy()[STARTS:], []
-        for index, (length, first, slot, *_) in enumerate(histories.rows.numpy()[:rows].tolist()):
-            pages = histories.pages.numpy()[first : first - (-length // paging.PAGE_TOKENS)].tolist()
-            assert max(pages) < self.committed // PAGE_BYTES
-            entries.append(Entry(ids.numpy()[starts[index] : starts[index + 1]].tolist(), length, pages, slot))
-        sampled = np.array(self.device.run(entries))
-        return SimpleNamespace(result=lambda: self._note("result", number) or sampled)
-
-    def _note(self, *event):
-        self.log.append(event)
-        if event in self.faults:
-            raise self.faults[event]
+from tests.engine.toy import PAGE_BYTES, Gpu
 
 
 @pytest.fixture
 def start():
     engines = []
-    yield lambda gpu: engines.append(Engine(NETWORK, gpu, "float32")) or engines[-1]
+    yield lambda gpu: engines.append(gpu.engine()) or engines[-1]
     for engine in engines:
         engine.close()
 
 
-def run(engine, prompts, new, end_ids=(), on_token=None):
+def run(engine, prompts, new, end_ids=(), **options):
     done = SimpleQueue()
-    requests = [Request(list(p), len(p) + new, Sampling(), frozenset(end_ids), done.put, on_token) for p in prompts]
+    requests = [toy.request(prompt, new, done.put, end_ids, **options) for prompt in prompts]
     engine.submit(requests)
     assert {done.get(timeout=60) for _ in requests} == set(requests)
     return requests
@@ -88,14 +30,13 @@ def run(engine, prompts, new, end_ids=(), on_token=None):
 def test_the_next_step_starts_before_the_last_is_collected(start):
     (request,) = run(start(gpu := Gpu()), [[1, 2]], 3)
     assert request.tokens == toy.continuation([1, 2], 5)
-    assert gpu.log == [("submit", 0), ("submit", 1), ("result", 0), ("submit", 2), ("result", 1), ("result", 2)]
+    assert gpu.log == [("start", 0), ("start", 1), ("result", 0), ("start", 2), ("result", 1), ("result", 2)]
 
 
 def test_the_cpu_does_not_run_ahead(start):
-    cpu = Gpu()
-    cpu.replays_graphs = False
+    cpu = Gpu(runs_ahead=False)
     run(start(cpu), [[1, 2]], 2)
-    assert cpu.log == [("submit", 0), ("result", 0), ("submit", 1), ("result", 1)]
+    assert cpu.log == [("start", 0), ("result", 0), ("start", 1), ("result", 1)]
 
 
 def test_what_ran_past_a_stop_is_discarded(start):
@@ -110,14 +51,39 @@ def test_a_prompt_of_2048_tokens_is_one_step(start):
     assert engine.counters().steps == 1
 
 
-@pytest.mark.parametrize("event", [("submit", 0), ("submit", 2), ("result", 0), ("result", 2)])
-def test_a_failed_step_ends_its_requests_and_no_others(start, event):
-    gpu = Gpu()
-    gpu.faults[event] = error = wn.DeviceError("lost")
-    engine = start(gpu)
-    assert [request.error for request in run(engine, [[1] * 70, [2]], 9)] == [error, error]
+@pytest.mark.parametrize("number", [0, 2])
+@pytest.mark.parametrize(("event", "victims"), [("start", 1), ("resume", 2), ("result", 2)])
+def test_a_failed_step_ends_its_requests_and_no_others(start, event, number, victims):
+    gpu, done = Gpu(step_sequences=2), SimpleQueue()
+    gpu.faults[event, number] = error = wn.DeviceError("lost")
+    engine, prompts = start(gpu), [[1] * 70, [2], [1] * 71]
+    requests = [toy.request(prompt, 9, done.put, constraint=toy.OtherParity()) for prompt in prompts]
+    engine.submit(requests)
+    assert {done.get(timeout=60) for _ in requests} == set(requests)
+    assert [request.error for request in requests[:2]].count(error) == victims
+    assert requests[2].tokens == toy.continuation(prompts[2], 80, constraint=toy.OtherParity())
     assert engine.counters().held_pages == 0
     assert run(engine, [[1] * 70], 9)[0].tokens == toy.continuation([1] * 70, 79)
+
+
+def test_a_step_that_fails_while_it_is_planned_leaves_no_page_to_be_found(start):
+    engine, answers = start(gpu := Gpu()), [1 << 40] * 2  # enough to admit the first prompt
+    gpu.committable_bytes = answers.pop
+    assert [type(request.error) for request in run(engine, [[1] * 130, [2] * 130], 2)] == [IndexError] * 2
+    assert engine.counters().prompt_tokens == 130
+    del gpu.committable_bytes
+    assert run(engine, [[1] * 130], 2)[0].tokens == toy.continuation([1] * 130, 132)
+
+
+@pytest.mark.parametrize("method", ["fill_mask", "advance"])
+def test_a_bad_constraint_fails_alone(start, method):
+    engine, done, constraint = start(Gpu()), SimpleQueue(), toy.OtherParity()
+    setattr(constraint, method, lambda _: 1 / 0)
+    bad, good = toy.request([1], 5, done.put, constraint=constraint), toy.request([2], 5, done.put)
+    engine.submit([bad, good])
+    assert [done.get(timeout=60), done.get(timeout=60)] == [bad, good]
+    assert isinstance(bad.error, ZeroDivisionError)
+    assert good.tokens == toy.continuation([2], 6)
 
 
 def test_a_failure_outside_a_step_reaches_the_caller(start):
@@ -133,45 +99,61 @@ def test_bad_logits_and_bad_callbacks_fail_alone(start, capsys):
     bad, good = run(engine, [[toy.POISON], [1]], 4)
     assert isinstance(bad.error, wn.NumericError)
     assert good.tokens == toy.continuation([1], 5)
-    engine.submit([Request([1], 2, Sampling(), frozenset(), lambda request: [][0])])
+    engine.submit([toy.request([1], 1, lambda request: [][0])])
     assert isinstance(run(engine, [[1]], 4, on_token=lambda token: 1 / 0)[0].error, ZeroDivisionError)
     assert run(engine, [[1]], 4)[0].reason == "length"
     assert "IndexError" in capsys.readouterr().err
 
 
 def test_the_cache_grows_with_use(start):
-    engine = start(gpu := Gpu())
+    growth = 64 * PAGE_BYTES
+    engine = start(gpu := Gpu(cache_growth_bytes=growth))
     assert gpu.committed == 0
     for _ in range(3):
         run(engine, [[stem] for stem in range(20)], 2)
-        assert gpu.committed == memory._LEAST_GROWTH
-    run(engine, [[stem] for stem in range(100)], 2)
-    assert 100 * PAGE_BYTES <= gpu.committed == engine.counters().cache_bytes <= 100 * PAGE_BYTES + memory._LEAST_GROWTH
+        assert gpu.committed == growth
+    run(engine, [[stem % 23] for stem in range(100)], 2)
+    assert 100 * PAGE_BYTES <= gpu.committed == engine.counters().cache_bytes <= 100 * PAGE_BYTES + growth
+
+
+def test_memory_goes_back_when_idle_and_only_if_asked(start):
+    engine = start(gpu := Gpu(token_bytes=8))
+    run(engine, [[1] * 130], 2)
+    time.sleep(0.05)
+    assert gpu.committed and gpu.scratch_bytes
+    engine.release_when_idle(0.01)
+    for _ in range(2):
+        deadline = time.monotonic() + 60
+        while gpu.scratch_bytes and time.monotonic() < deadline:
+            time.sleep(0.005)
+        assert gpu.committed == gpu.scratch_bytes == engine.counters().cache_bytes == 0
+        (request,) = run(engine, [[1] * 130], 50, on_token=lambda token: time.sleep(0.001))
+        assert (request.tokens, request.reused) == (toy.continuation([1] * 130, 180), 0)
 
 
 @pytest.mark.parametrize("limit", ["free", "refuses_over"])
 def test_a_full_card_drops_no_request(start, limit):
     gpu = Gpu()
-    setattr(gpu, limit, {"free": 8, "refuses_over": 4}[limit] * PAGE_BYTES)
+    setattr(gpu, limit, 4 * PAGE_BYTES)
     engine, prompts = start(gpu), [[stem] * 60 for stem in range(6)]
     assert [request.tokens for request in run(engine, prompts, 80)] == [toy.continuation(p, 140) for p in prompts]
     assert engine.counters().preemptions
     (request,) = run(engine, [[1] * 300], 1)
     assert isinstance(request.error, wn.OutOfMemoryError)
     assert "300 tokens needs 5,242,880 bytes" in str(request.error)
-    assert "room for 256 tokens" in str(request.error)
+    assert {"free": "room for 256 tokens", "refuses_over": "refused them"}[limit] in str(request.error)
 
 
 def test_steps_use_the_callers_choice_of_kernels(start):
     engine = start(gpu := Gpu())
     with wn.use_kernels("portable"):
         run(engine, [[1]], 3)
-    assert gpu.kernels == {(False, False)}
+    assert {kernels for _, kernels in gpu.graphs} == {(False, False)}
 
 
 def test_closing_cancels_and_waits_for_the_step_in_flight(start):
     engine, begun, done = start(gpu := Gpu()), threading.Event(), []
-    engine.submit([Request([1], 4096, Sampling(), frozenset(), done.append, lambda token: begun.set())])
+    engine.submit([toy.request([1], 16000, done.append, on_token=lambda token: begun.set())])
     assert begun.wait(60)
     engine.close()
     assert [request.reason for request in done] == ["cancelled"]

@@ -17,8 +17,9 @@ class Pages(RuleBasedStateMachine):
         self.capacity, self.most_kept, self.total = capacity, most_kept, 0
         self.holdings, self.contents = [], {}
 
-        def grow(count):
-            self.total = max(self.total, min(count + spare, capacity))
+        def grow(least, wanted):
+            if least <= capacity:
+                self.total = min(wanted + spare, capacity)
             return self.total
 
         self.pager = Pager(grow, most_kept)
@@ -33,7 +34,7 @@ class Pages(RuleBasedStateMachine):
         free, spare = total - len(held) - self.pager.kept, self.pager.kept - len(set(shared) - held)
         pages = self.pager.take(count, shared)
         assert (pages is None) == (len(held | set(shared)) + count > self.capacity)
-        if count <= free + max(spare - self.most_kept, 0):
+        if pages is None or count <= free + max(spare - self.most_kept, 0):
             assert self.total == total
         if pages is not None:
             blank = pages[len(shared) :]
@@ -56,9 +57,11 @@ class Pages(RuleBasedStateMachine):
         assert not self.pager.find([key])
 
     @precondition(lambda self: self.holdings)
-    @rule(data=st.data())
-    def release(self, data):
-        self.pager.release(self.holdings.pop(data.draw(st.integers(0, len(self.holdings) - 1))))
+    @rule(data=st.data(), keep=st.booleans())
+    def release(self, data, keep):
+        kept = self.pager.kept
+        self.pager.release(self.holdings.pop(data.draw(st.integers(0, len(self.holdings) - 1))), keep=keep)
+        assert keep or self.pager.kept == kept
 
     @invariant()
     def pages_are_conserved(self):
@@ -74,7 +77,7 @@ TestPages.settings = settings(max_examples=4 * settings().max_examples)
 
 
 def test_the_end_of_the_oldest_sequence_is_reused_first():
-    pager = Pager(lambda count: 4, most_kept=0)
+    pager = Pager(lambda least, wanted: 4, most_kept=0)
     for name in (b"a", b"b"):
         pages = pager.take(2)
         for page, key in zip(pages, (name, name * 2), strict=True):

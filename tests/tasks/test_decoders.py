@@ -11,12 +11,14 @@ import numpy as np
 import pytest
 
 import warpnet as wn
+from tests.engine.rig import change_traits
 from tests.models import tiny
 from tests.models.cached import sequences_of
 from tests.models.test_families import TOLERANCE, assert_close
 from warpnet.backends import get_backend
 from warpnet.core import dtypes
-from warpnet.engine import loop, memory
+from warpnet.engine import cache
+from warpnet.engine.budget import Budget
 
 GENERATORS = [name for name in tiny.DECODERS if "token_logits" in tiny.expected(name)]
 SAMPLE = ["decoders/gpt2", "decoders/mistral", "decoders/phi3-longrope", "decoders/qwen3"]
@@ -25,8 +27,8 @@ PROMPTS = [np.random.default_rng(length).integers(48, size=length).tolist() for 
 SAMPLED = {"temperature": 1.0, "seed": 7, "repetition_penalty": 1.2, "ignore_eos": True, "max_new_tokens": 20}
 
 
-def load(name, device, dtype="float32"):
-    return wn.load(tiny.FOLDER / name, device, dtype)
+def load(name, device, dtype="float32", **options):
+    return wn.load(tiny.FOLDER / name, device, dtype, **options)
 
 
 @pytest.mark.parametrize("name", GENERATORS)
@@ -83,21 +85,19 @@ def test_batched_and_reused_equal_alone(alone, device):
 
 
 def test_chunked_equals_whole(alone, device, monkeypatch):
-    for kind in ("CPU", "GPU"):
-        monkeypatch.setattr(loop, f"{kind}_STEP_TOKENS", 23)
-        monkeypatch.setattr(loop, f"{kind}_SLOTS", 3)
+    change_traits(monkeypatch, device, step_tokens=23, step_sequences=3)
     assert load(alone[0], device).generate_batch(PROMPTS, **SAMPLED) == alone[1]
 
 
 def test_preempted_equals_uninterrupted(alone, device, monkeypatch):
-    monkeypatch.setattr(memory, "_MOST_PAGES", 3)
+    monkeypatch.setattr(cache, "_MOST_PAGES", 3)
     model = load(alone[0], device)
     assert model.generate_batch(PROMPTS, **SAMPLED) == alone[1]
     assert model._generator.counters().preemptions or "longrope" in alone[0]
 
 
 def test_padded_steps_that_run_ahead_equal_alone(alone, device, monkeypatch):
-    monkeypatch.setattr(type(get_backend(device)), "replays_graphs", True)
+    change_traits(monkeypatch, device, pads_to_buckets=True, runs_ahead=True)
     assert load(alone[0], device).generate_batch(PROMPTS, **SAMPLED) == alone[1]
 
 
@@ -115,11 +115,27 @@ def test_a_later_turn_reuses_the_earlier_ones(device):
     assert second == load("decoders/llama", device).generate(prompt, **SAMPLED)
 
 
+def test_at_ten_times_the_window_the_cache_holds_two_and_a_chunk(device, tmp_path, monkeypatch):
+    window, chunk = 128, 64
+    change_traits(monkeypatch, device, step_tokens=chunk, step_sequences=8, cache_growth_bytes=0)
+    settings = {"sliding_window": window, "max_position_embeddings": 2048}
+    model = load(tiny.altered("decoders/mistral", tmp_path, config=settings), device)
+    model.generate([1], max_new_tokens=1)
+    page_bytes = model._generator.counters().cache_bytes
+    prompt = np.random.default_rng(0).integers(48, size=9 * window).tolist()
+    reply = model.generate(prompt, max_new_tokens=window, temperature=0, repetition_penalty=1, ignore_eos=True)
+    assert model._generator.counters().cache_bytes // page_bytes * 64 < 2 * window + chunk
+    logits = model.forward(prompt + reply.token_ids).numpy()[len(prompt) - 1 : -1]
+    assert (logits.max(axis=1) - logits[np.arange(window), reply.token_ids]).max() < TOLERANCE["float32"]
+
+
 def test_what_does_not_fit_is_refused_with_the_numbers(device, monkeypatch):
-    model = load("decoders/gpt2", device)
     monkeypatch.setattr(type(get_backend(device)), "free_bytes", lambda backend: 150_000)
     with pytest.raises(wn.OutOfMemoryError, match=r"weights take [\d,]+ bytes .* has 150,000 free"):
         load("decoders/llama", device)
+    monkeypatch.undo()
+    monkeypatch.setattr(Budget, "room", lambda budget, cache_bytes: 100_000 - cache_bytes)
+    model = load("decoders/gpt2", device)
     with pytest.raises(wn.OutOfMemoryError, match=r"input 1 .* 130 tokens needs 196,608 bytes .* room for 64 tokens"):
         model.generate_batch([[1], PROMPTS[-1]], max_new_tokens=2)
     assert len(model.generate([1], max_new_tokens=2, ignore_eos=True).token_ids) == 2
@@ -137,8 +153,8 @@ resource.setrlimit(getattr(resource, sys.argv[2]), (4 * 10**9, 4 * 10**9))
 assert free_bytes() < 4 * 10**9
 model.generate([1], max_new_tokens=2)
 ballast = np.empty(free_bytes() - 2**27, np.uint8)  # leaves fewer addresses than the cache has yet to use
-memory = model._generator._engine._memory
-assert memory.grow(pages := memory.pages + 2**28 // memory._page_bytes) >= pages
+cache = model._generator._engine._cache
+assert cache.pagers[0].take(2**28 // cache.layout.page_bytes(0))
 print(model.generate([3, 4, 5], max_new_tokens=8, temperature=0).token_ids)
 """
 

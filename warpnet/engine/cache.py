@@ -131,10 +131,11 @@ class Cache:
     def no_room(self, tokens: int) -> OutOfMemoryError:
         """The error for a sequence that needs more pages than can be had."""
         most = self._most_tokens()
+        room = f"has room for {most:,} tokens ({self._least_bytes(most):,} bytes)"
         return OutOfMemoryError(
             f"a sequence of {tokens:,} tokens needs {self._least_bytes(tokens + 1):,} bytes of cache, and "
-            f"{self._backend.name} has room for {most:,} tokens ({self._least_bytes(most):,} bytes); shorten the "
-            "prompt or the reply, free some memory, or raise max_memory if it is set"
+            f"{self._backend.name} {room if most <= tokens else 'refused them'}; shorten the prompt or the reply, "
+            "free some memory, or raise max_memory if it is set"
         )
 
     def clear(self) -> None:
