@@ -22,6 +22,9 @@ class Options(TypedDict, total=False):
     tools: Sequence[dict[str, Any]] | None
     tool_choice: str | dict[str, Any] | None
     parallel_tool_calls: bool | None
+    json_schema: Any
+    regex: str | None
+    choices: Sequence[str] | None
 
 
 @dataclass(frozen=True)

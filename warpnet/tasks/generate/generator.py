@@ -92,10 +92,15 @@ class Generator:
             raise blame(InputError, index, "has no tokens; give the model something to continue")
         if len(ids) >= context:
             raise self._too_long(index, f"{len(ids):,}")
-        end_ids = self._chat_end_ids if is_chat else self.defaults.end_ids
+        end_ids = self._chat_end_ids if is_chat or structure.is_constrained else self.defaults.end_ids
         detokenizer, starts_message = self._detokenizer, is_chat and not choices.continue_final_message
         within = not starts_message and detokenizer is not None and bool(detokenizer.decode(ids[-8:], True))
-        reader = None if chat is None else self._planner.plan_chat(chat, structure, within=within)[0]
+        within |= structure.is_constrained  # a grammar counts the space that SentencePiece drops from a first token
+        reader = constraint = None
+        if chat is not None:
+            reader, constraint = self._planner.plan_chat(chat, structure, within=within)
+        elif structure.is_constrained:
+            constraint = self._planner.plan_text(structure)
         return Reply(
             ids,
             min(self.defaults.most_tokens(choices, len(ids)), context),
@@ -105,6 +110,7 @@ class Generator:
             continues_text=within,
             stop=choices.stop,
             reader=reader,
+            constraint=constraint,
             on_text=on_text,
             on_delta=on_delta,
             on_done=on_done,

@@ -33,8 +33,9 @@ class Generating:
         """Continue a text or a sequence of token ids, or answer chat messages.
 
         The options are `max_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`, `repetition_penalty`,
-        `stop`, `seed`, `ignore_eos`, `continue_final_message`, `template_variables`, `tools`, `tool_choice` and
-        `parallel_tool_calls`. `None` means what generation_config.json says.
+        `stop`, `seed`, `ignore_eos`, `continue_final_message`, `template_variables`, `tools`, `tool_choice`,
+        `parallel_tool_calls`, and one of `json_schema`, `regex` and `choices`. `None` means what
+        generation_config.json says.
         """
         return self._require_generator().generate([prompt], options)[0]
 

@@ -3,12 +3,13 @@
 import numbers
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from warpnet.checkpoint import Checkpoint, Config
 from warpnet.checkpoint.keys import KeyTable, warn
 from warpnet.core.sampling import Sampling
-from warpnet.errors import CheckpointError, InputError, InputTypeError, UnsupportedError
+from warpnet.errors import CheckpointError, InputError, InputTypeError
 from warpnet.tasks.arguments import flag
 from warpnet.tasks.structured.options import STRUCTURE_NAMES, Structure, read_structure
 
@@ -79,10 +80,7 @@ class Choices(NamedTuple):
         """For one reply, which has a seed of its own unless the caller gave one."""
         if self.seeded or not self.sampling.temperature:
             return self.sampling
-        old = self.sampling
-        return Sampling(
-            old.temperature, old.top_k, old.top_p, old.min_p, old.penalty, int.from_bytes(os.urandom(8), "big")
-        )
+        return replace(self.sampling, seed=int.from_bytes(os.urandom(8), "big"))
 
 
 class Defaults:
@@ -126,8 +124,7 @@ class Defaults:
                 "continue_final_message leaves the last message open, so add_generation_prompt must be off"
             )
         structure = read_structure(given | {"continue_final_message": continues})
-        if structure.required:
-            raise UnsupportedError("tool_choice must be 'auto' or 'none', since the sampler takes no constraint")
+        sampling = replace(sampling, masked=structure.is_constrained)
         if "tools" in given and variables.get("tools") is not None:
             raise InputError("tools are given both as an option and in template_variables; give them once")
         stop = _stops("stop", given["stop"]) if "stop" in given else () if structure.is_constrained else self._stop

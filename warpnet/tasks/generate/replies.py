@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from warpnet.core.sampling import Sampling
     from warpnet.tasks.generate.generator import Generator
+    from warpnet.tasks.structured.constraint import Constraint
     from warpnet.tasks.structured.reader import Reader
 
 
@@ -39,6 +40,7 @@ class Reply:
         continues_text: bool,
         stop: tuple[str, ...],
         reader: Reader | None,
+        constraint: Constraint | None,
         on_text: Callable[[str], object] | None,
         on_delta: Callable[[Delta], object] | None,
         on_done: Callable[[Reply], object],
@@ -55,6 +57,7 @@ class Reply:
         self.request = Request(
             prompt_ids.copy(), limit, sampling, end_ids, self._end, self._add if self._writer else None
         )
+        self.request.constraint = constraint
 
     def result(self) -> Generation:
         """After `on_done`: the finished reply, or else its error is raised."""

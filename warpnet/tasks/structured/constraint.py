@@ -2,17 +2,18 @@
 
 from collections.abc import Collection
 from functools import lru_cache
-from typing import Any
 
 import llguidance
 
 from warpnet.core.dtypes import Array
 from warpnet.errors import InputError
 from warpnet.tasks.text.detokenizer import Detokenizer
-from warpnet.tasks.text.tokenizer import Tokenizer
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _KEPT_GRAMMARS = 16
+# Where a grammar allows only one text, the model still chooses its tokens. Otherwise llguidance would tokenise all of
+# that text again at each step, in the engine's thread.
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
 class Constraint:
@@ -44,15 +45,10 @@ class Compiler:
     """
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        detokenizer: Detokenizer,
-        vocab_size: int,
-        end_ids: Collection[int],
-        controls: Collection[int],
+        self, detokenizer: Detokenizer, vocab_size: int, end_ids: Collection[int], controls: Collection[int]
     ) -> None:
         ends = sorted(end_ids)
-        vocabulary = _Vocabulary(tokenizer, detokenizer, vocab_size, ends[0], {*ends, *controls})
+        vocabulary = _Vocabulary(detokenizer, vocab_size, ends[0], {*ends, *controls})
         self._tokenizer = tokens = llguidance.LLTokenizer(llguidance.TokenizerWrapper(vocabulary), eos_token=ends)
         self._matcher = lru_cache(_KEPT_GRAMMARS)(lambda grammar: _started_matcher(tokens, grammar))
 
@@ -72,39 +68,28 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(
-        self, tokenizer: Tokenizer, detokenizer: Detokenizer, size: int, end_id: int, reserved: Collection[int]
-    ) -> None:
-        self._tokenizer, self.eos_token_id = tokenizer, end_id
+    def __init__(self, detokenizer: Detokenizer, size: int, end_id: int, reserved: Collection[int]) -> None:
+        self.eos_token_id = end_id
         texts = [b"" if token in reserved else detokenizer.token_bytes(token, True) for token in range(size)]
         self.special_token_ids = [token for token, text in enumerate(texts) if not text]
         self.tokens = [text or b"\xff<[%d]>" % token for token, text in enumerate(texts)]  # 0xFF marks a special one
-        self._ids = {text: token for token, text in enumerate(texts) if text}
-        self._longest = max(map(len, self._ids), default=0)
 
-    def __call__(self, data: bytes) -> list[int]:
-        """Tokens for a text that the grammar forces: the tokenizer's own if they spell just that, else the longest."""
-        ids = self._tokenizer.ids(data.decode(), special_tokens=False)
-        if max(ids, default=0) < len(self.tokens) and b"".join(self.tokens[token] for token in ids) == data:
-            return ids
-        ids, start = [], 0
-        while start < len(data):
-            ends = range(min(start + self._longest, len(data)), start, -1)
-            if not (text := next((data[start:end] for end in ends if data[start:end] in self._ids), None)):
-                break
-            ids.append(self._ids[text])
-            start += len(text)
-        return ids
+    def __call__(self, text: bytes) -> list[int]:
+        """llguidance tokenises only text that it forces, and `_NO_FORCING` turns that off."""
+        raise NotImplementedError
 
 
-def _started_matcher(tokenizer: Any, grammar: str) -> llguidance.LLMatcher:
-    matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+def _started_matcher(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
+    matcher = llguidance.LLMatcher(tokenizer, _NO_FORCING + grammar, log_level=0, limits=_LIMITS)
     matcher.compute_bitmask()  # some grammars pass their limits only now
     return matcher
 
 
 def _reason(error: str) -> str:
     """llguidance's message, without its place in the grammar, which the user never sees."""
+    if error.startswith("NoExtension"):
+        return "no text that the model can write fits it"
+    error = error.replace("<non-verbose/>", "")
     message = error.partition(" | ")[0].rstrip("0123456789 \n") if " | " in error else error
     if message.startswith("at "):
         message = message.partition(": ")[2]

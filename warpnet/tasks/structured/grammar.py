@@ -19,7 +19,7 @@ def answer_rule(structure: Structure) -> str:
     if structure.json_schema is not None:
         return _json_rule(structure.json_schema)
     if structure.regex is not None:
-        return f"/{llguidance.regex_to_lark(structure.regex)}/" if structure.regex else '""'
+        return f"/{llguidance.regex_to_lark(structure.regex, 'd')}/" if structure.regex else '""'
     return "CHOICE\nCHOICE: " + " | ".join(map(_quoted, structure.choices))
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from warpnet.errors import InputError, InputTypeError
 from warpnet.tasks.arguments import flag
 
-STRUCTURE_NAMES = ("tools", "tool_choice", "parallel_tool_calls")
+STRUCTURE_NAMES = ("tools", "tool_choice", "parallel_tool_calls", "json_schema", "regex", "choices")
 MAX_TOOLS = 128
 MAX_JSON_CHARACTERS = 200_000  # of a schema, a list of tools or a list of choices
 MAX_REGEX_CHARACTERS = 10_000
@@ -133,6 +133,8 @@ def _regex(pattern: Any) -> str:
         raise InputTypeError(f"regex must be a text, got {pattern!r:.60}")
     if len(pattern) > MAX_REGEX_CHARACTERS:
         raise InputError(f"regex has {len(pattern):,} characters, over the limit of {MAX_REGEX_CHARACTERS:,}")
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+        raise InputError("regex ends in a backslash that escapes nothing")
     return str(_json_copy("regex", pattern))
 
 

@@ -64,11 +64,12 @@ class Planner:
         shows_tools = bool(structure.tools) and self._template.shows_tools
         if shows_tools:
             variables = {**variables, "tools": list(structure.tools)}
-        if "tool_calls" not in self._template.text(self._template.name_for(variables)):
+        describes_tools = bool(structure.tools) and not shows_tools
+        if describes_tools or "tool_calls" not in self._template.text(self._template.name_for(variables)):
             uses_tools = any(message.get("tool_calls") for message in chat) or bool(structure.tools)
             given = chat = conversation.with_calls_as_text(chat, rewrite_results=uses_tools and not shows_tools)
         attempts = [chat] if chat == given else [chat, given]  # a few templates need the arguments as a text
-        if structure.tools and not shows_tools:  # and some refuse a system message
+        if describes_tools:  # and some refuse a system message
             attempts = [conversation.with_tools_described(chat, structure.tools, role) for role in ("system", "user")]
         refusals = []
         for attempt in attempts:
@@ -86,6 +87,8 @@ class Planner:
         if structure.is_constrained:
             from warpnet.tasks.structured.grammar import chat_grammar
 
+            if not self._template.shows_tools:  # a model that never learnt to call tools would not stop calling
+                structure = structure._replace(parallel_calls=False)
             reasoning = self._reasoning_state(syntax, lead)
             grammar = chat_grammar(structure, syntax.form, syntax.controls, reasoning)
             constraint = self._compile(grammar, structure, syntax.controls.spellings)
@@ -159,9 +162,7 @@ class Planner:
             raise UnsupportedError("the model has no eos_token_id, so a constrained reply could not end")
         with self._compiling:
             if (key := frozenset(controls)) not in self._compilers:
-                self._compilers[key] = Compiler(
-                    self._tokenizer, self._detokenizer, self._vocab_size, self._end_ids, key
-                )
+                self._compilers[key] = Compiler(self._detokenizer, self._vocab_size, self._end_ids, key)
         subjects = {}
         if structure.constrains_answer:
             name = "choices" if structure.choices else "json_schema" if structure.regex is None else "regex"

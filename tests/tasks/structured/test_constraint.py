@@ -1,0 +1,173 @@
+"""A constrained reply that ends is valid, whichever of the allowed tokens are drawn."""
+
+import json
+import re
+from typing import Literal
+
+import jsonschema
+import numpy as np
+import pydantic
+import pytest
+
+import warpnet as wn
+from tests.tasks.structured import puppet
+from tests.tasks.structured.puppet import END, QUESTION, TIDE, TOOLS, parts, prepare, write
+
+pytestmark = pytest.mark.filterwarnings("error::warpnet.WarpNetWarning")
+
+VOCABULARY = len(puppet.descriptions.byte_level()["model"]["vocab"]) + len(puppet.SPECIAL) + len(puppet.VISIBLE) + 3
+
+
+def allowed(constraint, size=VOCABULARY):
+    row = np.full(-(-size // 32), -1, np.int32)
+    constraint.fill_mask(row)
+    return np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little"))
+
+
+def wander(model, seed, prompt=QUESTION, **options):
+    """The reply of a model that draws any allowed token, and favours the few that close things."""
+    reply, random = prepare(model, prompt, **options), np.random.default_rng(seed)
+    request, size = reply.request, model.forward([0]).shape[1]
+    closing = [*request.end_ids, *model.tokenize('"}]</think>[/THINK]<|end|><channel|>', special_tokens=False)]
+
+    def draw():
+        for _ in range(2000):
+            tokens = allowed(request.constraint, size)
+            assert tokens.max() < size
+            weights = np.where(np.isin(tokens, closing), len(tokens) / 20 + 1, 1)
+            yield (token := int(random.choice(tokens, p=weights / weights.sum())))
+            request.constraint.advance(token)
+
+    return write(reply, draw())
+
+
+def accepts(model, text, **options):
+    constraint = prepare(model, QUESTION, **options).request.constraint
+    for token in model.tokenize(text + END):
+        if token not in allowed(constraint):
+            return False
+        constraint.advance(token)
+    return True
+
+
+class Place(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["port", "<think>", "é"]
+    near: list["Place"] = pydantic.Field(max_length=1)
+
+
+@pytest.mark.parametrize("name", puppet.TEMPLATES)
+def test_answers_are_valid(models, name):
+    for seed in range(6):
+        jsonschema.validate(json.loads(wander(models[name], seed, json_schema=TIDE).content), TIDE)
+        Place.model_validate_json(wander(models[name], seed, json_schema=Place).content)
+        assert re.fullmatch(r"[0-9]{2}/[a-c]+ ", wander(models[name], seed, regex=r"\d{2}/[a-c]+ ").content)
+        choices = ["a", "ab", "", '🌞"\n', "<|end|>"]
+        assert wander(models[name], seed, choices=choices).content in choices
+
+
+@pytest.mark.parametrize("name", puppet.TEMPLATES)
+def test_a_required_or_named_tool_is_called(models, name):
+    called = set()
+    for seed in range(12):
+        reply = wander(models[name], seed, tools=TOOLS, tool_choice="required")
+        assert (reply.finish_reason, reply.content) == ("tool_calls", "")
+        for call in reply.tool_calls:
+            jsonschema.validate(call.arguments, TIDE if call.name == "tide" else {"const": {}})
+            called.add(call.name)
+    assert called == {"tide", "get-time"}
+    for choice in ("get-time", {"type": "function", "function": {"name": "get-time"}}):
+        assert parts(wander(models[name], 0, tools=TOOLS, tool_choice=choice))[1:] == ("", [("get-time", {})])
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "text", "accepted"),
+    [
+        ("qwen", "", "yes", True),
+        ("qwen", "", "<think>\nNo?\n</think>\n\nyes", True),
+        ("qwen", "", "<think>\nNo?\n</think>\n\nno", False),
+        ("qwen", "", "<think>yes", False),
+        ("qwen", "<think>\n", "No?</think>yes", True),
+        ("qwen", "<think>\n", "yes", False),
+        ("qwen", "<think>\n\n</think>\n\n", "<think></think>yes", False),
+        ("plain", "", "<think></think>yes", False),
+        ("mistral", "", "[THINK]No?[/THINK]yes", True),
+        ("gemma", "", "<|channel>thought\nNo?<channel|>yes", True),
+        ("gpt-oss", "", "<|channel|>analysis<|message|>?<|end|><|start|>assistant<|channel|>final<|message|>yes", True),
+    ],
+)
+def test_the_constraint_begins_after_the_reasoning(models, name, start, text, accepted):
+    assert accepts(models[name], text, choices=["yes"], template_variables={"start": start}) == accepted
+
+
+def test_reasoning_may_have_markers_of_plain_text_or_the_checkpoints_own(load_puppet):
+    assert accepts(load_puppet("qwen", added=[]), "<think>a</b></think>\nyes", choices=["yes"])
+    fields = {"thinking": {"open": "<hm>", "close": "</hm>"}, "content": {}}
+    model = load_puppet("qwen", response_template={"start_anchor": "<|im_start|>assistant\n", "fields": fields})
+    assert accepts(model, "<hm>a</hm>yes", choices=["yes"])
+    reply = prepare(model, QUESTION, choices=["yes"])
+    assert parts(write(reply, model.tokenize("<hm>a</hm>yes" + END))) == ("a", "yes", [])
+    assert wander(model, 0, tools=TOOLS, tool_choice="tide").tool_calls[0].name == "tide"
+
+
+def test_a_schema_leaves_room_for_calls_and_calls_may_repeat(models):
+    model, call = models["qwen"], '<tool_call>\n{"name": "get-time", "arguments": {}}\n</tool_call>'
+    for text, accepted in (("1", True), (call, True), (f"{call}\n{call}", True), ("one", False)):
+        assert accepts(model, text, tools=TOOLS, json_schema={"type": "integer"}) == accepted
+    assert not accepts(model, f"{call}\n{call}", tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
+    assert not accepts(model, f"{call}\n{call}", tools=TOOLS, tool_choice="get-time")
+    assert not accepts(models["plain"], f"{call}\n{call}", tools=TOOLS, tool_choice="required")
+
+
+def test_white_space_is_bounded(models):
+    for text, accepted in (('{"a": [1, 2],"b":null}', True), ('{"a":  1}', False), ("{}\n", False)):
+        assert accepts(models["qwen"], text, json_schema={}) == accepted
+
+
+def test_a_text_prompt_and_a_sentencepiece_vocabulary(parrot):
+    for prompt in ("a", [{"role": "user", "content": "a"}]):
+        texts = {wander(parrot, seed, prompt, choices=[" a b", "c🌞", "xEN"]).text for seed in range(20)}
+        assert texts == {" a b", "c🌞", "xEN"}
+
+
+def test_each_reply_has_its_own_place_and_a_wrong_token_is_an_error(models):
+    model = models["qwen"]
+    first, second = (prepare(model, "x", regex="[ab][cd]").request.constraint for _ in range(2))
+    first.advance(*model.tokenize("a"))
+    assert [model.decode(allowed(constraint)) for constraint in (first, second)] == ["cd", "ab"]
+    with pytest.raises(wn.InputError, match="cannot be held to its constraint"):
+        second.advance(*model.tokenize("c"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, r'json_schema is not supported: .*"uniqueItems"\]$'),
+        ({"json_schema": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"json_schema": {"type": "string", "format": "postcode"}}, "Unknown format: postcode$"),
+        ({"json_schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "oneOf constraints are not supported$"),
+        ({"json_schema": {"$ref": "#/nowhere"}}, "nowhere"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
+        ({"json_schema": json.loads('{"items":' * 300 + "{}" + "}" * 300)}, "json_schema is not supported"),
+        ({"json_schema": {"enum": ["a" * 200_000]}}, "over the limit of 200,000"),
+        ({"json_schema": "{}"}, "must be a dict"),
+        ({"regex": "(?=a)"}, "regex is not supported: .*look-ahead"),
+        ({"regex": "a" * 10_001}, "over the limit of 10,000"),
+        ({"regex": "a\\"}, "ends in a backslash"),
+        ({"regex": "[a&&b]", "template_variables": {"start": "<think></think>"}}, "not supported: no text"),
+        ({"choices": []}, "is empty"),
+        ({"choices": "ab"}, "list of texts"),
+        ({"choices": ["\ud800"]}, "cannot be written as JSON"),
+        ({"choices": ["a"], "regex": "a"}, "pass only one"),
+        ({"regex": "a", "stop": "b"}, "stop could give a reply that breaks regex"),
+        ({"regex": "a", "ignore_eos": True}, "ignore_eos could"),
+        ({"tools": TOOLS, "tool_choice": "tide", "continue_final_message": True}, "breaks tool_choice"),
+        (
+            {"tools": [*TOOLS, {"name": "f", "parameters": {"not": {}}}], "tool_choice": "required"},
+            "the schema of the tool 'f' is not supported: .*not",
+        ),
+    ],
+    ids=range(21),
+)
+def test_refused_before_any_work(models, options, message):
+    with pytest.raises(wn.InputError, match=message):
+        prepare(models["qwen"], QUESTION, **options)
