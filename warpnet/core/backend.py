@@ -26,6 +26,7 @@ class Traits:
     shares_host_memory: bool
     """Whether `upload` keeps the array that it is given."""
     prefers_16_bits: bool
+    """Whether a model is loaded in float16 or bfloat16 by default."""
     batch_tokens: int
     """The most tokens in an encoder's batch of several inputs."""
     step_tokens: int
@@ -33,12 +34,13 @@ class Traits:
     shared_step_tokens: int
     """The most tokens of prompts in a step that other callers wait for."""
     step_sequences: int
+    """The most sequences in a decoder's step."""
     ridge_rows: int
-    """About this many rows take twice as long to pass a 16-bit network as one does."""
+    """With 16-bit weights, a step of about this many rows takes twice as long as a step of one."""
     cache_growth_bytes: int
     """The least that a cache grows by."""
     headroom_bytes: int
-    """The free memory that a cache leaves to everything else, unless that is over a sixteenth of it."""
+    """The memory that a cache leaves free for everything else, or a sixteenth of the free memory if that is less."""
 
 
 class Pending(Protocol):

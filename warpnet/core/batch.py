@@ -42,7 +42,7 @@ def bucket(tokens: int, sequences: int) -> Capacity:
 
 
 def _frame(lengths: Sequence[int], padded: bool, pool_skip: int) -> tuple[Capacity, Array]:
-    """A packed array but for its ids."""
+    """A packed array with everything but its token ids filled in."""
     live, count = sum(lengths), len(lengths)
     capacity = bucket(live, count) if padded else Capacity(live, count)
     room = capacity.tokens

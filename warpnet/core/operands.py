@@ -102,7 +102,7 @@ class WeightFormat(Hashable, Protocol):
     name: str
     """What `load` and a saved model call it, and the tag in the names of its kernels."""
     bits_per_weight: float
-    """With the scales, for a wide matrix."""
+    """The storage of one weight, with its share of the scales, in a matrix of many columns."""
     calibrated: bool
     """Whether `fit` needs the importance of each column."""
     block_rows: int

@@ -11,7 +11,7 @@ from warpnet.core.tensor import Tensor
 
 PAGE_TOKENS = 64
 SHORT_PAGES = 8
-"""A block table with room for only this many pages for each sequence is a hint that none has more."""
+"""A block table with room for only this many pages for each sequence tells a kernel's chooser that none is longer."""
 
 
 def pages_for(tokens: int) -> int:
@@ -61,7 +61,10 @@ class PagedKV(Operand):
 
 @dataclass(frozen=True)
 class TokenHistory(Operand):
-    """The id at each place. The sampler adds to it, so a token reaches the next step without passing the host."""
+    """Every sequence's token ids, paged like the cache.
+
+    The sampler adds to it, so a token reaches the next step without passing through the host.
+    """
 
     tokens: Tensor  # int32 [pages, PAGE_TOKENS]
     table: BlockTable

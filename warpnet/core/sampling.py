@@ -58,7 +58,7 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     reply_start: int = 0
-    """The place from which those two penalties count tokens."""
+    """The index in the sequence from which the presence and frequency penalties count tokens."""
     biases: tuple[Bias, ...] = ()
     """At most one for each token."""
     top_logprobs: int | None = None

@@ -1,4 +1,4 @@
-"""Where `warpnet.profile` hears of calls. With no profile open, a call pays for one look at `TAP` or `OPEN`."""
+"""The hooks through which `warpnet.profile` sees calls. With no profile open, a call pays for one look at them."""
 
 from __future__ import annotations
 
@@ -10,4 +10,4 @@ if TYPE_CHECKING:
 
 TAP: ContextVar[Session | None] = ContextVar("warpnet_profile", default=None)
 OPEN: set[Session] = set()
-"""Those of every thread, so that a decoder's engine need not ask each of its requests."""
+"""The open profiles of every thread, so that a decoder's engine need not ask each of its requests."""

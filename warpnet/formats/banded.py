@@ -1,6 +1,6 @@
 """The layout that int8 and int4 share. docs/quantization.md describes it byte by byte.
 
-A band of 16 rows is a run of groups. A group is a header, with each row's scale and offset in bfloat16, and then its
+A band of 16 rows is a series of groups. A group is a header, with each row's scale and offset in bfloat16, and then its
 tiles of 64 columns. A tile's codes are ordered so that lane `4g + t` of a warp finds its operands of `mma.sync`, which
 are rows `2g + r` and columns `32j + 8t + c`, in 16 bytes. A *run* is the eight codes of one value of `g, r, j, t`.
 """
@@ -33,7 +33,7 @@ class Banded(Hashable):
     bits_per_weight: float
     calibrated: bool
     stored_axes: str
-    """The order of the runs in memory."""
+    """The order of the runs in memory: the letters of `_PLAIN_AXES`, outermost first."""
     block_rows = BAND_ROWS
 
     def __hash__(self) -> int:

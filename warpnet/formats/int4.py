@@ -13,7 +13,7 @@ _NIBBLE_SHIFTS = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.uint32)
 
 
 class Int4(Banded):
-    """A run is a little-endian word, with the even columns in its low half."""
+    """A run is a little-endian uint32, with the even columns in its low half."""
 
     name = "int4"
     bits = 4

@@ -65,7 +65,7 @@ class Builder:
     def linear_after_norm(
         self, norm: str, layers: Mapping[str, int], columns: int, *, bias: bool, norm_bias: bool
     ) -> Projection:
-        """As `linear`, with the weight and bias of the layer norm before it multiplied in, which leaves that bare.
+        """As `linear`, with the weight and bias of the layer norm before it multiplied in, so the norm needs none.
 
         `(x * g + b) @ W.T + c` is `x @ (W * g).T + (W @ b + c)`.
         """

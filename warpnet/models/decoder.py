@@ -28,7 +28,7 @@ class DecoderNetwork(TextNetwork):
     hidden_norm: Norm
     """`final_norm` in float32."""
     short_tokens: int | None = None
-    """As `rope.Rope`'s."""
+    """With LongRoPE, the longest sequence that uses the short factors."""
 
     needs_special_tokens = False
 

@@ -10,7 +10,7 @@ from warpnet.models.settings import DecoderSettings
 
 
 class LlamaParts:
-    """RMS norms, grouped heads with rotary positions, and gated MLPs. `phi` is as in `rope.read`."""
+    """RMS norms, grouped heads with rotary positions, and gated MLPs. `phi` selects Phi's RoPE settings."""
 
     def __init__(self, build: Builder, settings: DecoderSettings, *, phi: bool = False) -> None:
         self._build, self._settings = build, settings
@@ -21,7 +21,7 @@ class LlamaParts:
         self._table = build.float32.upload("the rotary table", self._rope.table)
 
     def norm(self, index: int, name: str, width: int | None = None) -> Norm:
-        """One of block `index`, by default as wide as the residual stream."""
+        """An RMS norm of block `index`, by default as wide as the residual stream."""
         return self._build.rms_norm(f"layers.{index}.{name}", width or self._settings.width, self._settings.eps)
 
     def attention(
@@ -33,7 +33,7 @@ class LlamaParts:
         out_bias: bool = False,
         joined: bool = False,
     ) -> SelfAttention:
-        """`window` is the `sliding_window` setting. `joined` projections are stored as one."""
+        """`window` is the `sliding_window` setting. With `joined`, Q, K and V are stored as one matrix."""
         heads, width = self._settings.heads, self._settings.width
         rows = {"qkv": sum(heads.widths)} if joined else dict(zip("qkv", heads.widths, strict=True))
         return SelfAttention(

@@ -12,7 +12,7 @@ from warpnet.models.networks import Network
 
 class _Family(NamedTuple):
     build: str
-    """A function from a `Builder` to a network, after its module in `families`, which is imported on first use."""
+    """The function that builds the network, as `module.function` in `families`. It is imported on first use."""
     prefix: str
     """What a checkpoint with a head puts before the body's names."""
     other_heads: tuple[str, ...] = ()

@@ -110,7 +110,7 @@ class DecoderSettings:
         causal = self._config.flag("is_causal", True)
         if window is None or window >= max_tokens:
             return Scores(causal=causal)
-        return Scores(causal=causal, window=window if causal else window + 1)  # both ways, it is the farthest distance
+        return Scores(causal=causal, window=window if causal else window + 1)  # else the setting is inclusive
 
     def is_sliding(self, index: int, window: int | None) -> bool | None:
         """Whether `layer_types` gives this layer the `window`; None without that setting."""

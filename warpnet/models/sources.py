@@ -19,11 +19,11 @@ class Wanted(NamedTuple):
     transposed: bool = False
     """The parts are stored as (in, out)."""
     table: bool = False
-    """It has a row for each token."""
+    """It is a token embedding or an LM head, with a row for each token."""
 
     @property
     def shape(self) -> Shape:
-        """Of the whole."""
+        """The shape of the stacked parts, as (out, in)."""
         shapes = list(self.parts.values())
         shape = sum(part[0] for part in shapes), *shapes[0][1:]
         return shape[::-1] if self.transposed else shape
@@ -39,7 +39,7 @@ class WeightSource:
     """Gives a checkpoint's tensors as they are stored, but for their dtype."""
 
     format: WeightFormat | None = None
-    """That of the matrices, if they are quantised."""
+    """The format of the matrices, if they are quantised."""
 
     def __init__(self, weights: Weights, backend: Backend, most_bytes: int | None = None) -> None:
         self.weights, self.backend = weights, backend
@@ -51,7 +51,7 @@ class WeightSource:
         return self.upload(self.weights.join(wanted.parts, wanted.dtype, transposed=wanted.transposed))
 
     def matrix(self, wanted: Wanted) -> Matrix:
-        """A weight that may be."""
+        """A weight that another source may quantise."""
         return self.tensor(wanted)
 
     def needed_bytes(self, dtype: str) -> int:

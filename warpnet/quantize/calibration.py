@@ -29,7 +29,7 @@ Passages = Callable[[], Sequence[Sequence[int]]]
 
 _PASSAGE_TOKENS = 320
 _GENERATED_SEQUENCES, _GENERATED_TOKENS = 32, 64
-_FLOOR = 0.01  # of the mean importance: a channel that the text left quiet may not always be
+_FLOOR = 0.01  # of the mean importance: a channel that is small on this text may be large on another
 
 
 def calibrate(network: DecoderNetwork, source: QuantizingSource, passages: Passages) -> Array | None:
@@ -83,7 +83,7 @@ def _observe(source: QuantizingSource, op: ops.Op) -> Sequence[Tensor]:
 
 
 def _mean_squares(op: ops.Linear) -> Array:
-    """Of each column that the weight multiplies.
+    """The mean square of each column that the weight multiplies.
 
     Each token counts alike: a few have inputs thousands of times the others', and would otherwise decide alone.
     """
@@ -115,7 +115,7 @@ def _not_finite(subject: str, dtype: str, suspects: str) -> NumericError:
 
 
 def _generated(network: DecoderNetwork, source: QuantizingSource) -> list[list[int]]:
-    """What a roughly quantised network samples after random first tokens. With no need or no head, all are random."""
+    """Tokens that a roughly quantised network samples; random ones for an uncalibrated format or with no LM head."""
     length = min(_GENERATED_TOKENS, network.max_tokens)
     random = np.random.default_rng(0).integers(network.vocab_size, size=(_GENERATED_SEQUENCES, length))
     sequences: list[list[int]] = random.tolist()

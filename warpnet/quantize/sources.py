@@ -12,7 +12,7 @@ from warpnet.core.tensor import Tensor
 from warpnet.formats import INT8
 from warpnet.models.sources import Wanted, WeightSource, WrappingSource
 
-_TABLE_FORMAT = INT8  # an error in a token's row is averaged with no other
+_TABLE_FORMAT = INT8  # for token embeddings and LM heads, where no averaging hides the error in a token's row
 
 
 class SavedSource(WrappingSource):
@@ -41,7 +41,7 @@ class Original(NamedTuple):
 
 
 class QuantizingSource(WrappingSource):
-    """Quantises tables at once. Any other matrix has no memory, and suits no op, until `fit` has been called for it."""
+    """Quantises the token embedding and the LM head at once. Any other matrix has no data until it is `fit`."""
 
     format: WeightFormat
 

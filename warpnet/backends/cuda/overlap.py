@@ -14,7 +14,7 @@ from warpnet.backends.cuda.launch import Launch, is_constant
 from warpnet.core.background import give_way
 from warpnet.core.tensor import Tensor
 
-_UPLOAD = -1  # the index of the kernel that may bring a program's inputs
+_UPLOAD = -1  # the index of the kernel, ahead of the first launch, that may copy a program's inputs to the device
 _NEVER = -2
 
 

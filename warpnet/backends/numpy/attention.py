@@ -22,7 +22,7 @@ def softmax(x: Array) -> Array:
     """Over the last axis. A row of nothing but -inf gives zeros."""
     weights: Array = x - x.max(-1, keepdims=True, initial=np.finfo(np.float32).min)
     np.exp(weights, out=weights)
-    weights /= np.maximum(weights.sum(-1, keepdims=True), 1)  # the peak alone adds 1, unless all are -inf
+    weights /= np.maximum(weights.sum(-1, keepdims=True), 1)  # the maximum alone adds 1, unless all are -inf
     return weights
 
 
@@ -92,7 +92,7 @@ def attend_in_pieces(q: Array, pieces: list[Array], keys: int) -> Array:
 
 
 def _weights(scores: Array) -> Array:
-    """`softmax(scores)`. Finding each row's peak costs more than all the rest, so first try without it."""
+    """`softmax(scores)`. Finding each row's maximum costs more than all the rest, so first try without it."""
     weights: Array = np.exp(scores)
     totals = row_sums(weights)
     if not _LEAST_TOTAL < totals.min() <= totals.max() < np.inf:

@@ -1,4 +1,4 @@
-"""Attention through a paged cache."""
+"""Attention through a paged cache. A token's *place* is its index in its sequence."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -32,7 +32,7 @@ class LiveSequence(NamedTuple):
 
 
 def live_sequences(table: BlockTable, rows: int, read: Read) -> Iterator[LiveSequence]:
-    """Those of a step of this many rows that are not padding."""
+    """The sequences of a step of this many rows, without its padding."""
     pages, lengths, firsts = (read(tensor).tolist() for tensor in (table.pages, table.lengths, table.first_pages))
     for number, (span, length, first) in enumerate(
         zip(spans(table.sequences, rows, read), lengths, firsts, strict=False)
@@ -42,7 +42,7 @@ def live_sequences(table: BlockTable, rows: int, read: Read) -> Iterator[LiveSeq
 
 
 def attend_through_cache(op: Attention, cache: PagedKV, qkv: Array, read: Read) -> Array:
-    """A single new token reads its history where it lies; several gather it first."""
+    """One new token reads the cached keys and values where they lie; several gather them first."""
     heads, tokens, window = op.heads, len(qkv), op.scores.window
     qkv = qkv.reshape(tokens, -1, heads.size)
     queries, brought = qkv[:, : heads.count], qkv[:, heads.count :].reshape(tokens, 2, heads.kv_count, heads.size)

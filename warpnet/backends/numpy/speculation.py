@@ -10,7 +10,7 @@ from warpnet.core.ops.speculate import LONGEST_NGRAM, SHORTEST_NGRAM
 
 
 def rewind(op: Rewind, read: Read) -> tuple[Array, Array]:
-    """Padding keeps its length of 0."""
+    """The corrected lengths and positions. Padding keeps its length of 0."""
     lengths, previous, positions = read(op.lengths), read(op.previous), read(op.positions).copy()
     change = np.where(lengths > 0, op.drafts - np.where(previous >= 0, read(op.rejected)[previous], 0), 0)
     positions[: len(change)] += change[: len(positions)]

@@ -1,4 +1,4 @@
-"""Runs a decoder's steps by replaying their recordings. A step is short enough for the ops' checks to show."""
+"""Runs a decoder's steps by replaying their recordings. Checking each op anew would slow so short a step."""
 
 from functools import cached_property
 

@@ -1,4 +1,4 @@
-"""What the ops at the two ends of a decoder's step compute."""
+"""The definitions of `Feed`, `Sample` and `LogProbs`."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ from warpnet.core.sampling import BIAS, DRAW, MOST_TOP_LOGPROBS, PARAMETERS, SKI
 
 
 def feed(op: Feed, read: Read) -> Array:
-    """The step's ids, which the history then has too."""
+    """The step's ids, which are also written to the token history."""
     tokens, out = read(op.history.tokens), np.zeros(op.rows, np.int32)
     ids = np.full(op.rows, -1) if op.ids is None else read(op.ids)
     for sequence in live_sequences(op.history.table, op.rows, read):

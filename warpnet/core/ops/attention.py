@@ -38,7 +38,7 @@ class Attention(Op):
 
     @property
     def scale(self) -> float:
-        """That of the scores, or its default."""
+        """The scale of the scores, or its default."""
         return 1 / math.sqrt(self.heads.size) if self.scores.scale is None else float(self.scores.scale)
 
     def operands(self) -> list[tuple[Tensor, int]]:
@@ -97,7 +97,7 @@ class Attention(Op):
 
 @dataclass(frozen=True)
 class Rotary(Op):
-    """Joined queries, keys and values, after the `rotation` of the first two."""
+    """Queries, keys and values side by side, after the `rotation` (RoPE) of the first two."""
 
     qkv: Tensor
     heads: Heads

@@ -1,4 +1,4 @@
-"""The two ends of a decoder's step: its tokens in, and the next ones out."""
+"""The ops that feed a decoder's step its tokens, and that sample the next ones."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,8 @@ from warpnet.core.tensor import Tensor
 class Feed(Op):
     """The token of each of a step's `rows`. Padding rows give 0.
 
-    An id of -1, or no `ids` at all, stands for the token that the history has at that place. Others are written there.
+    An id of -1, or no `ids` at all, stands for the token that the history has at that row's index in its sequence.
+    Other ids are written there.
     """
 
     history: TokenHistory
@@ -52,7 +53,7 @@ class Biases(Operand):
 
 @dataclass(frozen=True)
 class Sample(Op):
-    """The token that follows each row of float32 `logits`. One that is drawn goes to the history's next place.
+    """The token that follows each row of float32 `logits`. One that is drawn is added to the token history.
 
     Without `outputs`, every row of the step has logits and draws. A skipped or padding row gives 0. A row with a logit
     that is not finite gives -1, and writes 0. The presence and frequency penalties apply only along with `biases`.

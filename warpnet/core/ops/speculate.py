@@ -20,8 +20,10 @@ SHORTEST_NGRAM, LONGEST_NGRAM = 2, 8
 class Rewind(Op):
     """The true lengths of a step's sequences, and the positions of their rows.
 
-    Sequence i was sequence `previous[i]` of the last step that speculated, or else -1; it then brings row i alone.
-    For a step of nothing but decodes, `drafts` lengthens each sequence, and the last `queries` of its places become its
+    `previous[i]` is sequence i's index in the last step, if that had drafts, and otherwise -1. Such a sequence must be
+    a decode whose one row is row i, and it is shortened by `rejected[previous[i]]`.
+
+    In a step of nothing but decodes, `drafts` also lengthens each sequence, and its last `queries` tokens become its
     rows. Positions stop at `last_position`, since drafts may run past the end of the context.
     """
 
@@ -46,7 +48,7 @@ class Rewind(Op):
 
 @dataclass(frozen=True)
 class NgramDraft(Op):
-    """Writes `count` guesses to the places after each decode's last, and gives `count`, or 0 where it has none.
+    """Writes `count` guesses to the history after each decode's last token. Gives `count`, or 0 without a match.
 
     It finds the longest run, of SHORTEST_NGRAM to LONGEST_NGRAM tokens, that ends the history and also occurs earlier,
     and the latest among equals. The guesses are what followed that, and repeat once they reach the end. Without such a

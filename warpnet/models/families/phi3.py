@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-4: projections that are stored joined, LongRoPE, and heads of which only a part may rotate."""
+"""Phi-3 and Phi-4: projections that are stored fused, LongRoPE, and heads of which only a part may rotate."""
 
 from dataclasses import dataclass
 

@@ -20,7 +20,7 @@ class SelfAttention:
     out: Projection
     scores: Scores = Scores()  # noqa: RUF009
     rope: Tensor | None = None
-    """The table of a `Rotation`, whose norms are the next two."""
+    """RoPE's table of cosines and sines. The next two norms apply to each head before it, and only along with it."""
     query_norm: Norm | None = None
     key_norm: Norm | None = None
 

@@ -55,7 +55,7 @@ class AttentionParams(Struct):
 
 @dataclass(kw_only=True)
 class RotaryParams(Struct):
-    """Rotates joined queries, keys and values. With a cache, keys and values go there and `out` has only queries."""
+    """RoPE on a fused QKV projection. With a cache, keys and values go there and `out` has only queries."""
 
     qkv: In
     out: Out

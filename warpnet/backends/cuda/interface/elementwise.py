@@ -33,7 +33,7 @@ class MapParams(Struct):
 
 @dataclass(kw_only=True)
 class CopyParams(Struct):
-    """copy moves `count` units of 16 bytes, clear zeroes `count` words, and stamp writes the device's clock."""
+    """copy moves `count` units of 16 bytes, clear zeroes `count` int32s, and stamp writes the device's clock."""
 
     source: In = None
     out: Out

@@ -70,7 +70,7 @@ class GemmParams(Struct):
     blocks: int = 0
     cluster: int = 0
     cluster_across: int = 0  # a cluster's tiles that lie side by side and share x; not for gemm_split
-    band: int = 0  # rows of clusters (persistent) or columns (swapped) that run together
+    band: int = 0  # rows (persistent) or columns (swapped) of clusters that run together, to share L2
     backwards: bool = False  # persistent: start with the last rows
     tile_rows: int = 0  # split, swapped
     stages: int = 0  # split, swapped

@@ -83,7 +83,7 @@ class QuantizeParams(Struct):
 
 
 class ProjectKernel(NamedTuple):
-    """With a fused norm, each thread holds `vectors` vectors of four. It takes up to `8 * halves` rows."""
+    """A projection of up to `8 * halves` rows. With a fused norm, each thread holds `vectors` float4s of x."""
 
     vectors: int
     halves: int
@@ -103,7 +103,7 @@ class ProjectKernel(NamedTuple):
 
 
 class PreNormKernel(NamedTuple):
-    """Each thread holds `vectors` vectors of four."""
+    """The norm of a row of the residual stream, of which each thread holds `vectors` float4s."""
 
     vectors: int
 

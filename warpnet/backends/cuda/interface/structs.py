@@ -77,7 +77,7 @@ class Layout:
         self.pointers = [index for index, leaf in enumerate(flat) if leaf.is_pointer]
         """The indices of all pointers among the values."""
         self.outputs = [index for index in self.pointers if not flat[index].c_type.startswith("const")]
-        """And of those through which the kernel writes."""
+        """The indices of the pointers through which the kernel writes."""
 
     def values(self, params: Struct) -> list[Any]:
         """What `format` packs, once the pointers have been replaced by addresses."""

@@ -8,7 +8,7 @@ from warpnet.backends.cuda.interface.structs import FloatsIn, FloatsOut, In, Int
 from warpnet.core import sampling
 from warpnet.core.ops import speculate
 
-SAMPLE_GROUP = 128  # logits that share a peak
+SAMPLE_GROUP = 128  # the sampler notes the maximum (peak) of each group of this many logits
 DRAW, SKIP, MOST_TOP_LOGPROBS = sampling.DRAW, sampling.SKIP, sampling.MOST_TOP_LOGPROBS
 PARAMETER_COLUMNS, BIAS_COLUMNS = sampling.PARAMETER_COLUMNS, sampling.BIAS_COLUMNS
 SHORTEST_NGRAM, LONGEST_NGRAM = speculate.SHORTEST_NGRAM, speculate.LONGEST_NGRAM

@@ -168,7 +168,7 @@ def paging_params(table: BlockTable, page_rows: int = 0) -> PagingParams:
 
 
 def tensors_of(table: BlockTable) -> list[Tensor]:
-    """What a kernel reads to find a row's place."""
+    """What a kernel reads to find a row's position and page."""
     return present(table.sequences.table, table.lengths, table.first_pages, table.pages, table.decodes)
 
 

@@ -22,7 +22,7 @@ from warpnet.core.ops import Attention
 from warpnet.core.paging import PAGE_TOKENS, SHORT_PAGES
 from warpnet.core.tensor import Tensor
 
-_UNSPLIT_KEYS = 512  # up to here one block is quicker than several and their merger
+_UNSPLIT_KEYS = 512  # up to here one block is quicker than splitting the keys and merging the results
 _LONG_KEYS = 1024
 
 
@@ -87,8 +87,8 @@ def choose_decode(problem: Decode, target: Target) -> DecodePlan:
         return plan
     if problem.blocks <= sms // 2:
         return plan._replace(splits=min(sms // problem.blocks, ceil_div(keys, DECODE_SLICE * plan.least_slices), 32))
-    # The card is full, but a history far longer than the rest would be left to finish alone. A split that no history
-    # reaches still takes a moment, so they are kept for steps with pages enough for several long ones.
+    # The card is full, but a sequence far longer than the rest would be left to finish alone. Even a split with no keys
+    # takes a moment, so keys are split only in steps whose pages could hold several long sequences.
     uneven = keys > 2 * _LONG_KEYS and problem.pages * PAGE_TOKENS >= problem.sequences * _LONG_KEYS
     return plan._replace(splits=4, least_slices=_LONG_KEYS // DECODE_SLICE) if uneven else plan
 
@@ -115,7 +115,7 @@ def emit_decode(lowering: Lowering, op: Attention, step: RotaryParams, scores: S
     assert op.cache
     problem = Decode(op.sequences.count, op.cache.table.pages.size, op.heads, scores.window, _rows_each(op))
     plan = choose_decode(problem, lowering.target)
-    # The blocks of later waves find the code cached already.
+    # A dry run warms the instruction cache (see csrc/decode/overlap.cuh), which later waves of blocks find warm.
     overlap = OverlapParams(dry_run=problem.blocks * plan.splits <= 2 * lowering.target.multiprocessors)
     params = DecodeParams(
         step=step, scores=scores, overlap=overlap, warps=plan.warps, splits=plan.splits, least_slices=plan.least_slices

@@ -1,4 +1,4 @@
-"""Lowers the two ends of a decoder's step, and the ops of speculative decoding."""
+"""Lowers `Feed`, `Sample` and `LogProbs`, and the ops of speculative decoding."""
 
 from dataclasses import replace
 

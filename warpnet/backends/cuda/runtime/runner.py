@@ -49,7 +49,7 @@ class _Graph(NamedTuple):
     inputs: list[Array]  # views of pinned memory, as is the output
     output: Array
     uploads: list[int]  # where each input goes, unless the graph fetches them
-    download: int | None  # from
+    download: int | None  # where the output is copied from, unless the graph writes it to pinned memory
     keep_alive: tuple[Buffer, _Plan]
 
 

@@ -1,8 +1,9 @@
 """Runs a decoder's steps: CUDA graphs on one stream, which share one arena.
 
 A step's input and outputs lie in pinned memory, which its own kernels read and write. Two steps may be in flight, so
-there are two *lanes* of that memory, and each program has a graph for either. A program with a late input is cut in two
-before the first kernel that reads it, so that the host can fill it in while the first part runs.
+there are two *lanes* of that memory, and each program has a graph for either. A program's second input, the sampler's
+masks, is *late*: the graph is cut in two before the first kernel that reads it, so that the host can fill it in while
+the first part runs.
 """
 
 import threading

@@ -26,7 +26,7 @@ class FoldedLinear(Linear):
     """A `Linear` that does part of a norm's work."""
 
     feeds: Norm | None = None  # store the result times this norm's weight, with its rows' statistics
-    takes: Norm | None = None  # x, or the residual, was stored that way
+    takes: Norm | None = None  # x, or the residual, was stored by a Linear that feeds this norm
     takes_residual: bool = False
     shift: Tensor | None = None
 

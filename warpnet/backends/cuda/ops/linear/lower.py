@@ -14,9 +14,9 @@ from warpnet.core.operands import Quantized
 from warpnet.core.ops import Linear, Matmul
 from warpnet.core.tensor import Tensor
 
-# Up to this many rows, reading the codes once for every 16 moves fewer bytes than writing the values and reading them.
+# Up to this many rows, a quantised projection for each slice of 16 moves fewer bytes than dequantising for a GEMM.
 _MOST_SLICED_ROWS = 4 * PROJECT_MAX_ROWS
-# A larger LM head is sliced for any number of rows: its values would take much of what quantising has saved.
+# A larger LM head is sliced for any number of rows: dequantised, it would take much of the memory that was saved.
 _MOST_DEQUANTIZED_HEAD_WEIGHTS = 1 << 28
 
 

@@ -114,7 +114,7 @@ def _pitch(elements: int) -> int:
 
 
 def _x_offset(problem: Projection) -> int:
-    """After two sets of sums."""
+    """Where x starts in shared memory, after the two buffers of partial sums."""
     return project.SUMS_OFFSET + 2 * problem.m * project.SUM_PITCH * 4
 
 
@@ -174,8 +174,9 @@ def choose_project(problem: Projection, target: Target) -> ProjectPlan | None:
         return None
     if target.hopper and problem.m > (8 if weight_bytes <= room else 2):  # wgmma takes further rows at no cost
         return None
-    # Each tile and each stage adds to the path after the wait, which is what counts while a block's share fits.
-    # Beyond that memory likes long runs of each row, and for the largest shares a deep ring is worth the whole SM.
+    # Each tile and each stage adds latency after the previous kernel ends, which is the bound while a block's share of
+    # the weight fits in shared memory. Beyond that, long contiguous reads of each row are fastest, and for the largest
+    # shares a deep ring is worth the whole SM.
     if weight_bytes <= room:
         best = schedule(problem, target, 32, (48 if weight_bytes <= 48 << 10 else 32) << 10, sms)
     elif target.hopper and weight_bytes > _LARGE_SHARE_BYTES:

@@ -1,4 +1,4 @@
-"""The kernels of csrc/quantized/: projections of a few rows, and the way to and from a format.
+"""The kernels of csrc/quantized/: projections of a few rows, quantising and dequantising.
 
 `python -m tuning.sweep_quantized` times the schedules that the choices here rest on.
 """
