@@ -11,13 +11,14 @@ from warpnet.engine import Speculation
 
 @pytest.fixture
 def rig():
-    rig = Rig(pads_to_buckets=True, speculation=Speculation())
+    rig = Rig(pads_to_buckets=True)
     yield rig
     rig.engine._graphs.close()
 
 
-def test_several_callers_never_wait_for_a_shape_that_a_larger_graph_holds():
-    rig, gate, compilers = Rig(pads_to_buckets=True), threading.Event(), set()
+@pytest.mark.parametrize("speculation", [None, Speculation(None, 3)])
+def test_several_callers_never_wait_for_a_shape_that_a_larger_graph_holds(speculation):
+    rig, gate, compilers = Rig(pads_to_buckets=True, speculation=speculation), threading.Event(), set()
     rig.gpu.on_compile = lambda shape: compilers.add(threading.current_thread().name) or gate.wait(10)
     steady = [rig.add([stem], 5000) for stem in range(2)]
     for stem, length in enumerate((3, 40, 200, 700, 3000)):
@@ -37,10 +38,10 @@ def test_several_callers_never_wait_for_a_shape_that_a_larger_graph_holds():
 
 
 def test_a_larger_graph_goes_on_serving_a_shape_that_fails_to_compile(rig):
-    rig.gpu.on_compile = lambda shape: shape.drafts or 1 / 0
+    rig.gpu.on_compile = lambda shape: 1 / 0
     requests = [rig.add([stem] * 3, 30) for stem in range(2)]
-    rig.steps_until(lambda: any(request.reason for request in requests))
-    assert "length" in {request.reason for request in requests}
+    rig.finish()
+    assert [request.reason for request in requests] == ["length", "length"]
 
 
 def test_a_lone_caller_gets_the_same_graphs_each_time(rig):

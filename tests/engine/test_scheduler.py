@@ -167,7 +167,7 @@ def test_only_the_newcomer_suffers_when_a_step_cannot_start():
 
 def test_pages_of_a_step_that_never_started_are_not_read():
     rig = Rig(step_sequences=8)  # the first prompt's scores leave the second no row, though it is admitted
-    requests = [rig.add([1] * 70, 0, score_from=62), rig.add([1] * 71, 2)]
+    requests = [rig.add([1] * 70, 0, score_from=62), rig.add([1] * 71, 2, score_from=65)]
     rig.fail_next("start")
     rig.finish()
     assert [request.reason for request in requests] == ["error", "length"]
@@ -208,7 +208,10 @@ def test_a_small_request_waits_only_a_few_steps(prompts, length, settings, kerne
     assert max(map(sum, rig.steps[10:-1])) <= 48
 
 
-@pytest.mark.parametrize("settings", [{}, {"pages": 20}, {"pages": 20, "windows": (1024,)}, {"step_sequences": 2}])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"pages": 20}, {"pages": 20, "windows": (1024,)}, {"pages": 5, "windows": (70,)}, {"step_sequences": 2}],
+)
 def test_a_long_prompt_is_not_starved_by_small_ones(settings):
     rig, numbers = Rig(**LIKE_THE_CPU | settings), count()
 

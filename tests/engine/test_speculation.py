@@ -2,14 +2,19 @@
 
 import pickle
 from functools import cache
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
 
 import warpnet as wn
+from tests.engine import toy
 from tests.engine.rig import change_traits
 from tests.models import tiny
 from tests.tasks import scripted
+from warpnet.core.sampling import Bias, Sampling
+from warpnet.engine import Request
+from warpnet.engine import cache as engine_cache
 
 DECODERS = tiny.FOLDER / "decoders"
 RANDOM = np.random.default_rng(0).integers(48, size=256).tolist()
@@ -71,6 +76,46 @@ def test_the_reply_is_the_unspeculated_one(name, speculate, draft_tokens, ahead,
         assert counters.accepted_tokens > counters.generated_tokens / 2
     elif draft_tokens:
         assert 0 < counters.accepted_tokens < counters.drafted_tokens
+
+
+class _WideParity(toy.OtherParity):
+    def fill_mask(self, row):
+        row.fill(0)
+        super().fill_mask(row)
+
+
+def scored(model):
+    """Replies with every option that the engine has, and the scores of their prompts too."""
+    done, requests = SimpleQueue(), []
+    for index, prompt in enumerate([PROMPTS[0], PROMPTS[1][:45], *PROMPTS[2:]]):
+        constraint, biases = _WideParity() if index == 0 else None, (Bias(5, 2.0, len(prompt) + 9),)
+        penalties = {"presence_penalty": 0.3, "frequency_penalty": 0.2, "reply_start": len(prompt)}
+        sampling = Sampling(0.7, seed=index, biases=biases, top_logprobs=2, masked=index == 0, **penalties)
+        limit = len(prompt) + (6 if constraint else 25)
+        requests.append(Request(list(prompt), limit, sampling, frozenset(), done.put, None, constraint, score_from=1))
+    model._generator.engine().submit(requests)
+    assert {done.get(timeout=60).reason for _ in requests} == {"length"}
+    return requests
+
+
+@pytest.mark.parametrize("speculate", [None, "ngram", "self"])
+def test_scores_biases_and_masks_survive_drafts_and_preemption(speculate, device, monkeypatch):
+    plain = load("mistral", device)
+    expected = [request.tokens for request in scored(plain)]
+    change_traits(monkeypatch, device, runs_ahead=True, pads_to_buckets=True, step_tokens=64, step_sequences=16)
+    monkeypatch.setattr(engine_cache, "_MOST_PAGES", 3)
+    model = load("mistral", device, speculate, draft_tokens=speculate and 3)
+    requests = scored(model)
+    assert [request.tokens for request in requests] == expected
+    assert [token % 2 for token in expected[0][1:]] == [1, 0] * 3
+    for request in requests:
+        logits = plain.forward(request.tokens).numpy()[:-1]
+        logprobs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        np.testing.assert_allclose(request.logprobs, logprobs[np.arange(len(logits)), request.tokens[1:]], atol=1e-4)
+        assert [next(iter(top)) for top in request.top_logprobs] == logits.argmax(axis=1).tolist()
+    counters = model._generator.counters()
+    assert counters.preemptions
+    assert bool(counters.drafted_tokens) == bool(speculate)
 
 
 @pytest.mark.parametrize("speculate", ["ngram", "self"])

@@ -1,6 +1,7 @@
 """Shares a device's memory between a decoder's scratch and its cache, and lists the shapes to compile ahead."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 
 from warpnet.core.backend import Backend, StepRunner
 from warpnet.engine.step import StepShape
@@ -48,6 +49,9 @@ class Budget:
         for count in (1, 8, 32, 128):
             if count < self.sequences:
                 yield StepShape(count, _PAGES_EACH * count, rewinds=rewinds)
+        for count, depth in product((8, 32), depths):
+            if count * (1 + depth) <= self.sequences:
+                yield StepShape(count, _PAGES_EACH * count, 0, depth, True)
         for count, tokens in ((32, 128), (32, 512), (128, 1024), (128, 4096)):
             if count <= self.sequences and tokens < self.step_tokens:
                 yield StepShape(count, _PAGES_EACH * count, tokens, rewinds=rewinds)
@@ -61,6 +65,6 @@ class Budget:
         for tokens in (16, 32, 64, *range(128, min(self.step_tokens, 512) + 1, 64)):
             yield from (StepShape(count, 1, tokens) for count in (1, 8))
         for depth in depths:
-            yield from (StepShape(count, _PAGES_EACH * count, 0, depth, True) for count in (1, 8))
+            yield from (StepShape(1, pages, 0, depth, True) for pages in (1, _PAGES_EACH))
         for shape in self.standby_shapes(depths):
             yield shape._replace(biases=1, logprobs=True, masked=True)

@@ -152,6 +152,9 @@ class Scheduler:
         for sequence in sequences:
             if sequence.unread:
                 reading.append(sequence)
+                start = sequence.length - sequence.unread
+                if sequence.live and start >= sequence.pages.room:  # while newer decodes can still give way
+                    self._cover(step, sequence, start, start + 1)
                 continue
             request, length, pages = sequence.request, sequence.length, sequence.pages
             surely = length - sequence.drafts
