@@ -12,7 +12,7 @@ import pytest
 import warpnet as wn
 from tests.checkpoint.mock_hub import COMMIT, NAME, MockHub
 from warpnet.checkpoint import Checkpoint
-from warpnet.models import check_supported
+from warpnet.models.registry import check_supported
 
 pytestmark = pytest.mark.filterwarnings("error::warpnet.WarpNetWarning")
 
@@ -212,10 +212,11 @@ def test_unusable_repository_is_refused_before_its_weights_download(hub, files, 
 
 
 PROBE = """
-import re, sys, warpnet.models as models
+import re, sys
 from warpnet.backends import get_backend
 from warpnet.checkpoint import Checkpoint
-network = models.load_network(Checkpoint.open(sys.argv[1]), get_backend("cpu"), "float32")
+from warpnet.tasks.loading import load_network
+network = load_network(Checkpoint.open(sys.argv[1]), get_backend("cpu"), "float32").network
 peak = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
 print(network.hidden_size, bool({"huggingface_hub", "ml_dtypes"} & set(sys.modules)), peak)
 """

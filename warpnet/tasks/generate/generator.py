@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from queue import SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from warpnet.checkpoint import Checkpoint
 from warpnet.checkpoint.keys import warn
@@ -22,12 +22,14 @@ from warpnet.tasks.generate.options import Choices, Defaults
 from warpnet.tasks.generate.replies import Reply, Stream
 from warpnet.tasks.generation import Delta, Generation
 from warpnet.tasks.recipe import Recipe
-from warpnet.tasks.structured.planner import Planner
 from warpnet.tasks.text.chat import ChatTemplate
 from warpnet.tasks.text.detokenizer import Detokenizer
 from warpnet.tasks.text.token_ids import read_ids
 from warpnet.tasks.text.tokenizer import Tokenizer
 from warpnet.tasks.text.vocabulary import no_tokenizer
+
+if TYPE_CHECKING:
+    from warpnet.tasks.structured.planner import Planner
 
 _PROMPT = "a text, a sequence of token ids or a list of chat messages"
 # A prompt longer than both of these may be huge, so its tokens are first counted, which stops at twice the context.
@@ -176,7 +178,9 @@ class Generator:
         return Detokenizer(self._tokenizer, self._network.vocab_size) if self._tokenizer else None
 
     @cached_property
-    def _planner(self) -> Planner:
+    def _planner(self) -> "Planner":
+        from warpnet.tasks.structured.planner import Planner  # its `regex` is slow to import
+
         tokenizer, detokenizer = self.require_tokenizer(), self._detokenizer
         assert detokenizer
         return Planner(self.template, tokenizer, detokenizer, self._network.vocab_size, self._chat_end_ids)
