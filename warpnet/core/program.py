@@ -1,6 +1,6 @@
 """A forward pass as a value: the flat list of ops that a function ran on tensors without values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,15 +47,17 @@ def evaluate(program: Program, inputs: Sequence[Tensor], run: Callable[[Op], Seq
         if isinstance(tensor._memory, Symbol)
     }
 
-    def real(value: Any) -> Any:
-        if isinstance(value, Tensor) and isinstance(value._memory, Symbol):
-            base = values[value._memory]
-            return Tensor(value.shape, value.dtype, base._backend, base._memory, base._offset + value._offset)
-        if isinstance(value, Op | Operand):
-            return replace(value, **{name: real(field) for name, field in vars(value).items()})  # type: ignore[type-var]
-        return tuple(map(real, value)) if type(value) is tuple else value
-
     for index, (op, results) in enumerate(program.nodes):
-        values.update(zip((result._memory for result in results), run(real(op)), strict=True))
+        values.update(zip((result._memory for result in results), run(_real(op, values)), strict=True))
         values = {symbol: tensor for symbol, tensor in values.items() if last_use.get(symbol, -1) > index}
-    return [real(output) for output in program.outputs]
+    return [_real(output, values) for output in program.outputs]
+
+
+def _real(value: Any, values: Mapping[Symbol, Tensor]) -> Any:
+    """`value`, with a view of its tensor in `values` for each stand-in in it."""
+    if isinstance(value, Tensor) and isinstance(value._memory, Symbol):
+        base = values[value._memory]
+        return Tensor(value.shape, value.dtype, base._backend, base._memory, base._offset + value._offset)
+    if isinstance(value, Op | Operand):
+        return replace(value, **{name: _real(field, values) for name, field in vars(value).items()})  # type: ignore[type-var]
+    return tuple(_real(item, values) for item in value) if type(value) is tuple else value

@@ -1,6 +1,7 @@
 """The weight sources of quantised decoders: one reads what `Model.save` wrote, and one quantises a checkpoint."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +58,7 @@ class QuantizingSource(WrappingSource):
         format = _TABLE_FORMAT if wanted.table else self.format
         data = Tensor(format.data_shape(wanted.shape), "uint8", self.backend, None)
         matrix = Quantized(data, wanted.shape, format, wanted.dtype)
-        original = self.originals[matrix] = Original(wanted.name, lambda: self.inner.tensor(wanted))
+        original = self.originals[matrix] = Original(wanted.name, partial(self.inner.tensor, wanted))
         if wanted.table:
             self.fit(matrix, original.read())
         else:
