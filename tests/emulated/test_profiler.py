@@ -58,7 +58,7 @@ def check_times(part, backend):
 
     def schedules(stamped):
         graphs = [graph for graph in backend.gpu.graphs if (graph[0][0] == "stamp") == stamped]
-        flags = "early", "rehearse", "blocks", "backwards", "weight_is_constant"
+        flags = "early", "dry_run", "blocks", "backwards", "weight_is_constant"
         return [[(k, *map(p.get, flags)) for k, p in graph if k not in ("copy", "stamp")] for graph in graphs]
 
     names = [kernel for op in part.ops for kernel in op.kernels]
@@ -130,6 +130,6 @@ def test_the_comparison_with_cupti(backend, trace, tmp_path):
             assert line["agrees"] and line["profiler_us"] == pytest.approx(line["cupti_us"])
         benchmark.save(case, tmp_path)
         assert json.loads((tmp_path / f"{case.name}.json").read_text())["passes"]
-    lines = benchmark.compare(decoder, partial(watch, slower="recall"))
-    assert [line["name"] for line in lines if not line["agrees"]] == ["recall [1]"]
+    lines = benchmark.compare(decoder, partial(watch, slower="feed"))
+    assert [line["name"] for line in lines if not line["agrees"]] == ["feed [1]"]
     assert split_calls(trace[1:6], 2, 2) is None

@@ -20,7 +20,7 @@ from warpnet.backends.cuda.ops.linear.project import Projection
 from warpnet.backends.cuda.ops.linear.quantized import choose_quantized, layout
 from warpnet.core.operands import Heads
 from warpnet.formats import FORMATS
-from warpnet.models import calibration
+from warpnet.quantize import calibration
 
 
 @settings(max_examples=300)
@@ -43,7 +43,7 @@ def test_every_projection_has_a_plan_that_fits(m, bands, tiles, bits, gated, hop
 @pytest.mark.parametrize(("bits", "lengths", "each"), [(4, [70], 1), (8, [2] * 20, 2)])
 def test_a_decoding_step_unpacks_nothing_to_memory(backend, bits, lengths, each):
     quantized.check_steps(bits, lengths)
-    families = [kernel.split("_")[0] for kernel, _ in backend.gpu.graphs[1]]
+    families = [kernel.split("_")[0] for kernel, _ in backend.gpu.graphs[-1]]
     assert families.count("project") == 9 * each and "dequantize" not in families
 
 
@@ -56,7 +56,7 @@ def test_a_large_head_is_never_unpacked(backend, monkeypatch):
 
 @pytest.mark.parametrize("name", ["decoders/gpt2-awkward", "decoders/qwen3"])
 def test_loading_keeps_only_the_result_and_a_save_opens_anywhere(backend, name, tmp_path, monkeypatch):
-    """Without the collector, a cycle would keep the rough copy that generates the tokens."""
+    """Without the collector, a cycle would keep calibration's cache or its hidden states."""
     monkeypatch.setattr(calibration, "_GENERATED_SEQUENCES", 1)
     gc.disable()
     try:

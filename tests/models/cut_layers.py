@@ -1,6 +1,6 @@
 """Cuts small checkpoints out of real decoders, around the layer in which their huge activations arise.
 
-With torch and transformers installed: `python -m tests.models.cut_layers FOLDER`. Row i of a cut model's word table is
+With torch and transformers installed: `python -m tests.models.cut_layers FOLDER`. Row i of a cut model's embedding is
 what the real model feeds that layer at token i of a text, so the ids 0, 1, 2, ... reproduce its real activations.
 Weights are stored in bfloat16, so that what a test measures is arithmetic and not their rounding.
 """

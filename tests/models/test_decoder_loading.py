@@ -17,10 +17,11 @@ from tests.models import tiny
 from tests.models.cached import sequences_of, uncached_logits
 from tests.models.test_families import TOLERANCE
 from tests.models.test_loading import adding, renamed, without
+from warpnet.backends.cuda.backend import CudaBackend
 from warpnet.backends.numpy import CpuBackend
 from warpnet.checkpoint import Checkpoint
 from warpnet.core.dtypes import NUMPY
-from warpnet.models import default_dtype, load_network
+from warpnet.tasks.loading import default_dtype, load_network
 
 WORDS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 ORIGINAL = "original_max_position_embeddings"
@@ -101,7 +102,7 @@ def test_other_spellings_load_the_same_model(name, changes, tmp_path):
     stored, original = tiny.expected(f"decoders/{name}"), config_of(name)
     logits = np.concatenate(uncached_logits(network, sequences_of(stored)))
     assert_allclose(logits[stored["rows"]], stored["token_logits"], atol=TOLERANCE["float32"], rtol=0)
-    assert (network.vocabulary_head is network.word_table) == original["tie_word_embeddings"]
+    assert (network.lm_head.weight is network.embedding.tokens) == original["tie_word_embeddings"]
     assert network.max_tokens == original.get("n_positions", 256)
 
 
@@ -117,9 +118,8 @@ def test_tied_tensors_that_differ_are_both_kept_with_a_warning(tmp_path):
 @pytest.mark.parametrize(("changes", "window"), [({"drop": ["sliding_window"]}, 4096), ({}, None)])
 def test_mistral_tells_an_absent_window_from_a_null(changes, window, tmp_path):
     config = {"sliding_window": None, "max_position_embeddings": 8192}
-    assert [block.window for block in tiny.load(altered("mistral", tmp_path, config=config, **changes)).blocks] == [
-        window
-    ] * 2
+    network = tiny.load(altered("mistral", tmp_path, config=config, **changes))
+    assert [block.attention.scores.window for block in network.blocks] == [window] * 2
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_mistral_tells_an_absent_window_from_a_null(changes, window, tmp_path):
 )
 def test_which_checkpoints_can_generate(name, changes, has_head, tmp_path):
     network = tiny.load(altered(name, tmp_path, **changes))
-    assert (network.has_head, network.head) == (has_head, None)
+    assert (network.lm_head is not None, network.head) == (has_head, None)
 
 
 @pytest.mark.parametrize(
@@ -194,13 +194,13 @@ def test_checkpoint_that_disagrees_is_refused_promptly(name, changes, message, t
 def test_angles_keep_the_precision_of_float32(tmp_path):
     network = tiny.load(altered("llama", tmp_path, config={"max_position_embeddings": 70_000}), dtype="bfloat16")
     positions = [257, 2049, 69_999]
-    assert_allclose(network.rotary_table.numpy()[positions, 0], np.cos(positions), atol=1e-6)
+    assert_allclose(network.blocks[0].attention.rope.numpy()[positions, 0], np.cos(positions), atol=1e-6)
 
 
 class Card(CpuBackend):
-    """Stands in for a GPU with `free` bytes: it notes each upload, and keeps none of the host's memory."""
+    """Stands in for a GPU with `free` bytes: it notes each upload, and keeps only the vectors."""
 
-    name = "card"
+    name, traits = "card", CudaBackend.traits
 
     def __init__(self, free=1 << 40):
         self.free, self.uploaded = free, 0
@@ -211,7 +211,7 @@ class Card(CpuBackend):
     def upload(self, array, *, lasting=False):
         self.uploaded += array.nbytes
         array.reshape(-1).view(np.uint8).max()  # reads every page, as a copy would
-        return wn.Tensor(array.shape, array.dtype.name, self, None)
+        return wn.Tensor(array.shape, array.dtype.name, self, array.copy() if array.ndim == 1 else None)
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,8 @@ import warpnet as wn
 from tests.models import tiny
 from tests.models.cached import Stepper, cached_logits, sequences_of, uncached_logits
 from tests.models.test_families import TOLERANCE, assert_close
-from warpnet.backends import get_backend
 from warpnet.core import dtypes
-from warpnet.core.paging import PAGE_TOKENS, Cache
-from warpnet.core.program import record
-from warpnet.core.step import Entry, pack_step, unpack_step
+from warpnet.engine.step import Entry, shape_of
 
 GENERATORS = [name for name in tiny.DECODERS if "token_logits" in tiny.expected(name)]
 # The tokens that a step takes of a sequence, given its index and how many are done.
@@ -30,8 +27,8 @@ def test_matches_transformers(name, device, dtype, replayed):
     hidden, scores = tiny.run(network, stored, device, replayed=replayed)
     assert np.isfinite(hidden).all()
     assert_close(hidden[stored["rows"]], stored["hidden"], dtype)
-    assert (network.has_head, scores is not None) == ("token_logits" in stored, "logits" in stored)
-    if network.has_head:
+    assert (network.lm_head is not None, scores is not None) == ("token_logits" in stored, "logits" in stored)
+    if network.lm_head:
         logits = np.concatenate(uncached_logits(network, sequences_of(stored), replayed=replayed))
         assert logits.dtype == np.float32
         assert_close(logits[stored["rows"]], stored["token_logits"], dtype)
@@ -54,44 +51,20 @@ def test_cached_together_equals_uncached_alone(name, device, dtype, chunks):
 @pytest.mark.parametrize("name", GENERATORS)
 def test_greedy_steps_feed_each_other_without_the_host(name, device, dtype):
     network, prompts, count = tiny.load(name, device, dtype), [[5, 9, 2], list(range(30)) * 2], 10
-    stepper, tokens = Stepper(network, [len(prompt) + count for prompt in prompts]), []
-    pending = stepper.submit(dict(enumerate(prompts)), sampled=True)
+    stepper, tokens = Stepper(network, [[0] * (len(prompt) + count) for prompt in prompts], sampled=True), []
+    wait = stepper.start([], dict(enumerate(prompts)))
     for _ in range(count):
-        before, pending = pending, stepper.submit({0: [-1], 1: [-1]}, sampled=True)
-        tokens.append(before.result())
+        earlier, wait = wait, stepper.start([0, 1], {})
+        tokens.append(list(earlier().values()))
     for prompt, new in zip(prompts, np.transpose(tokens).tolist(), strict=True):
         logits = uncached_logits(network, [prompt + new])[0][len(prompt) - 1 : -1]
         assert (logits.max(1) - logits[range(count), new]).max() < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize(
-    ("name", "change"),
-    [
-        ("gpt2", {"activation_function": "gelu"}),
-        ("gpt2-awkward", {"scale_attn_by_inverse_layer_idx": False}),
-        ("gpt2-classifier", {"scale_attn_weights": True}),
-        ("llama", {"rms_norm_eps": 1e-5}),
-        ("llama-3", {"original_max_position_embeddings": 65}),
-        ("mistral", {"sliding_window": 69}),
-        ("mistral", {"sliding_window": 71}),
-        ("mistral", {"sliding_window": None}),
-        ("mistral-bidirectional", {"sliding_window": 8}),
-        ("mistral-bidirectional", {"is_causal": True}),
-        ("qwen2-yarn", {"layer_types": None, "max_window_layers": 0}),
-        ("qwen2-yarn", {"layer_types": None, "use_sliding_window": False}),
-        ("phi3", {"sliding_window": 34}),
-        ("phi3-longrope", {"original_max_position_embeddings": 66}),
-    ],
-)
-def test_stored_outputs_would_expose_a_small_mistake(name, change, tmp_path):
-    name = f"decoders/{name}"
-    assert tiny.hidden_error(name, tiny.altered(name, tmp_path, config=change)) > 5 * TOLERANCE["float32"]
-
-
 def test_longrope_goes_long_past_the_original_context():
     network = tiny.load("decoders/phi3-longrope")
     assert [network.position_offset(length) for length in (1, 65, 66, 256)] == [0, 0, 65, 65]
-    assert network.rotary_table.shape == (65 + 256, 12)
+    assert network.blocks[0].attention.rope.shape == (65 + 256, 12)
     assert tiny.load("decoders/phi3").position_offset(256) == 0
 
 
@@ -111,18 +84,12 @@ def test_an_embedder_refuses_to_give_logits():
         uncached_logits(tiny.load("decoders/qwen3-embedder"), [[1]])
 
 
-@pytest.mark.parametrize(("ids", "pooled"), [([3], []), ([3, 4, 5], ["Pool"])])
-def test_a_step_has_five_ops_a_layer_and_one_row_of_logits(ids, pooled):
-    network, backend = tiny.load("decoders/qwen3"), get_backend("cpu")
-    shapes = ((1, 2, 2, PAGE_TOKENS, 128), "float32"), ((1, PAGE_TOKENS), "int32"), ((1,), "int32")
-    cache = Cache(*(backend.reserve(*shape).tensor for shape in shapes))
-    capacity, packed = pack_step([Entry(ids, len(ids), [0], 0)], padded=False)
-
-    def step(tensor):
-        ids, positions, histories = unpack_step(capacity, tensor)
-        return [network.step(ids, positions, cache, histories)]
-
-    steps = record(step, backend, [(packed.shape, "int32")]).nodes
-    block = ["Linear", "Attention", "Linear", "Linear", "Linear"]
-    assert [type(op).__name__ for op, _ in steps] == ["Recall", "Embed", *block * 2, *pooled, "Linear", "Sample"]
-    assert steps[-2][1][0].shape == (1, 48)
+@pytest.mark.parametrize(("ids", "gathers"), [([], []), ([3, 4, 5], ["Gather", "Gather"])])
+def test_a_step_has_five_ops_a_layer_and_one_row_of_logits(ids, gathers):
+    """After the last attention, a prompt keeps only its last row."""
+    stepper = Stepper(tiny.load("decoders/qwen3"), [[3, 4, 5]])
+    nodes = stepper.program.record(shape_of([Entry(3, [[0]], ids=ids)]))[0].nodes
+    attention, rest = ["Linear", "Attention"], ["Linear", "Linear", "Linear"]
+    expected = ["Feed", "Embed", *attention, *rest, *attention, *gathers, *rest, "Linear", "Sample"]
+    assert [type(op).__name__ for op, _ in nodes] == expected
+    assert nodes[-2][1][0].shape == (1, 48)

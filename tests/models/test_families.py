@@ -7,6 +7,7 @@ import pytest
 
 import warpnet as wn
 from tests.models import tiny
+from tests.models.mistakes import MISTAKES
 from warpnet.backends import get_backend
 from warpnet.core import dtypes, ops
 from warpnet.core.batch import pack, unpack
@@ -70,19 +71,7 @@ def test_image_of_another_shape_is_refused(shape):
         tiny.run(tiny.load("vit"), tiny.expected("vit") | {"pixels": np.zeros(shape, np.uint8)})
 
 
-@pytest.mark.parametrize(
-    ("name", "change"),
-    [
-        ("bert", {"hidden_act": "gelu_new"}),
-        ("bert-awkward", {"hidden_act": "gelu"}),
-        ("bert-awkward", {"layer_norm_eps": 1e-12}),
-        ("vit", {"hidden_act": "gelu_pytorch_tanh"}),
-        ("roberta", {"pad_token_id": 0}),
-        ("modernbert", {"local_attention": 126}),
-        ("modernbert", {"local_attention": 130}),
-        ("modernbert", {"layer_types": ["full_attention"] * 2}),
-    ],
-)
+@pytest.mark.parametrize(("name", "change"), MISTAKES, ids=str)
 def test_stored_outputs_would_expose_a_small_mistake(name, change, tmp_path):
     assert tiny.hidden_error(name, tiny.altered(name, tmp_path, config=change)) > 5 * TOLERANCE["float32"]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from warpnet.checkpoint import Config
-from warpnet.models import rope
+from warpnet.models.layers import rope
 
 CONTEXT = 131_072
 ORIGINAL = "original_max_position_embeddings"
@@ -41,8 +41,7 @@ SETTINGS = [
 def test_table_matches_transformers(settings):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     config = transformers.LlamaConfig(max_position_embeddings=CONTEXT, rope_parameters=dict(settings))
-    kinds = {settings["rope_type"]: settings["rope_type"]}
-    found = rope.read(Config({"rope_parameters": settings}, "config.json"), 128, CONTEXT, kinds, phi=False)
+    found = rope.read(Config({"rope_parameters": settings}, "config.json"), 128, CONTEXT, phi=False)
     for length in 4096, CONTEXT:
         positions = np.array([0, 1, 257, 2049, length - 1])
         module = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(config)

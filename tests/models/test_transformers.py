@@ -7,7 +7,8 @@ from tests.models import tiny
 from tests.models.cached import cached_logits, uncached_logits
 from warpnet.backends import get_backend
 from warpnet.checkpoint import Checkpoint
-from warpnet.models import ImageNetwork, load_network
+from warpnet.models import ImageNetwork
+from warpnet.tasks.loading import load_network
 
 pytestmark = pytest.mark.hub
 
@@ -39,7 +40,7 @@ def relative_error(found, wanted):
 def test_real_checkpoint_matches_transformers(name):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     checkpoint = Checkpoint.open(name)
-    network = load_network(checkpoint, get_backend("cpu"), "float32")
+    network = load_network(checkpoint, get_backend("cpu"), "float32").network
     if isinstance(network, ImageNetwork):
         pixels = np.random.default_rng(0).integers(256, size=(1, *network.image_size, 3), dtype=np.uint8)
         inputs = {"pixels": pixels, "scale": np.full(3, 2 / 255, np.float32), "offset": np.full(3, -1, np.float32)}
@@ -65,7 +66,7 @@ def test_real_checkpoint_matches_transformers(name):
 def test_real_decoder_matches_transformers(name):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     checkpoint = Checkpoint.open(name)
-    network = load_network(checkpoint, get_backend("cpu"), "float32")
+    network = load_network(checkpoint, get_backend("cpu"), "float32").network
     ids = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)(TEXT)["input_ids"]
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
     with torch.no_grad():

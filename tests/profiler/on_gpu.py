@@ -39,10 +39,11 @@ def decoder():
     with wn.profile() as report:
         found = [reply.token_ids for reply in model.generate_batch(prompts, **SAMPLED)]
         reference.generate_batch(prompts, **SAMPLED)
-        cache = model._generator._engine._memory.cache
+        cache = model._generator._engine._cache.tensors
+        (pool,) = cache.pools
 
         def state():
-            return [tensor.numpy().tobytes() for tensor in (cache.keys_values.rows(0, 4), cache.tokens, cache.latest)]
+            return [tensor.numpy().tobytes() for tensor in (pool.rows(0, 4), cache.tokens, cache.rejected)]
 
         before = state()
     assert found == expected and state() == before

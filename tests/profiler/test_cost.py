@@ -100,7 +100,7 @@ def test_a_decoder():
     assert work(prefill)[-2] == work(decode)[-2]
     queries_and_results, cache, rotation = 2 * 2 * 128, (4 + 71 + 2) * 2 * 64, 2 + 2 * 64
     assert work(decode)[:6] == [
-        ("recall", 0, 4 * 3 * 2),
+        ("feed", 0, 4 * 2 * 2),
         ("embed", 0, 4 * (2 + 2 * 128 + 2 * 128)),
         ("rms_norm + linear", 2 * 2 * 256 * 128, 4 * (2 * 128 + 128 + 256 * 128 + 2 * 256)),
         ("rotary + cached attention", 4 * 128 * (4 + 71), 4 * (queries_and_results + cache + rotation)),

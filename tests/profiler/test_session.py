@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from warpnet.profiler.cost import Cost
 
 import warpnet as wn
 from tests.models.tiny import FOLDER
 from warpnet.backends.numpy import definitions as maths
+from warpnet.core.ops.cost import Cost
 from warpnet.core.tap import OPEN
 from warpnet.profiler import Ceilings
 from warpnet.profiler.measure import judge
@@ -30,10 +30,11 @@ def test_results_and_the_cache_keep_their_bits():
     expected = [reply.token_ids for reply in plain.generate_batch(prompts, **SAMPLED)]
     with wn.profile() as report:
         found = [reply.token_ids for reply in model.generate_batch(prompts, **SAMPLED)]
-        vector, cache = model.embed([3, 4]), model._generator._engine._memory.cache
+        vector, cache = model.embed([3, 4]), model._generator._engine._cache.tensors
+        pages = model._generator._engine._cache.pagers[0].total
 
         def state():
-            tensors = cache.keys_values.rows(0, 8), cache.tokens, cache.latest
+            tensors = cache.pools[0].rows(0, pages), cache.tokens, cache.rejected
             return [tensor.numpy().tobytes() for tensor in tensors], model._generator.counters()
 
         before = state()

@@ -21,7 +21,8 @@ from tests.tasks import folders, scripted
 from warpnet.backends import get_backend
 from warpnet.checkpoint import Checkpoint
 from warpnet.cli import main
-from warpnet.models import calibration, load_network
+from warpnet.quantize import calibration
+from warpnet.tasks.loading import load_network
 
 FORMS = ["int8", "int4"]
 LLAMA, IDS = tiny.FOLDER / "decoders/llama", list(range(2, 42))
@@ -40,27 +41,30 @@ def contents(folder):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", tiny.DECODERS)
 def test_a_quantised_decoder_is_the_plain_one_with_nearby_weights(name, form, device):
-    network = load_network(Checkpoint.open(tiny.FOLDER / name), get_backend(device), "float32", form)
+    network = load_network(Checkpoint.open(tiny.FOLDER / name), get_backend(device), "float32", form).network
     plain, stored = tiny.load(name), tiny.expected(name)
 
     def unpacked(matrix, exact):
         """Rounding a range of up to eight deviations errs by 8 / sqrt(12) of a deviation over the number of steps."""
-        values, exact = quantized_cases.values(matrix.data.numpy(), exact.shape, matrix.bits, "float32"), exact.numpy()
-        assert np.linalg.norm(values - exact) < 8 / 12**0.5 / (2**matrix.bits - 1) * np.linalg.norm(exact)
+        bits = int(matrix.format.name[-1])
+        values, exact = quantized_cases.values(matrix.data.numpy(), exact.shape, bits, "float32"), exact.numpy()
+        assert np.linalg.norm(values - exact) < 8 / 12**0.5 / (2**bits - 1) * np.linalg.norm(exact)
         return wn.tensor(values)
 
-    def block(packed, exact):
-        layers = {key: (getattr(packed, key), getattr(exact, key)) for key in ("qkv", "out", "up", "down")}
-        assert {layer.weight.bits for layer, _ in layers.values()} == {int(form[-1])}
-        return replace(
-            exact, **{key: replace(b, weight=unpacked(a.weight, b.weight)) for key, (a, b) in layers.items()}
-        )
+    def layer(packed, exact, *names):
+        pairs = {name: (getattr(packed, name), getattr(exact, name)) for name in names}
+        assert {projection.weight.format.name for projection, _ in pairs.values()} == {form}
+        return replace(exact, **{key: replace(b, weight=unpacked(a.weight, b.weight)) for key, (a, b) in pairs.items()})
 
-    blocks = tuple(map(block, network.blocks, plain.blocks))
-    plain = replace(plain, word_table=unpacked(network.word_table, plain.word_table), blocks=blocks)
+    def block(packed, exact):
+        attention = layer(packed.attention, exact.attention, "qkv", "out")
+        return replace(exact, attention=attention, mlp=layer(packed.mlp, exact.mlp, "up", "down"))
+
+    embedding = replace(plain.embedding, tokens=unpacked(network.embedding.tokens, plain.embedding.tokens))
+    plain = replace(plain, embedding=embedding, blocks=tuple(map(block, network.blocks, plain.blocks)))
     assert_close(tiny.run(network, stored, device)[0], tiny.run(plain, stored)[0], "float32")
-    if plain.has_head:
-        unpacked(network.vocabulary_head, plain.vocabulary_head)
+    if plain.lm_head:
+        unpacked(network.lm_head.weight, plain.lm_head.weight)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -87,7 +91,7 @@ def test_generation_follows_forward(form, dtype, device):
 def test_a_tied_head_is_held_and_saved_once(tmp_path):
     model = wn.load(tiny.FOLDER / "decoders/gpt2", "cpu", quantize="int4")
     network = model._generator._network
-    assert network.vocabulary_head is network.word_table and network.word_table.bits == 8
+    assert network.lm_head.weight is network.embedding.tokens and network.embedding.tokens.format.name == "int8"
     model.save(tmp_path)
     assert "lm_head.weight" not in load_file(tmp_path / "model.safetensors")
 
@@ -124,7 +128,7 @@ def test_a_save_keeps_the_tokenizer_and_needs_no_source_or_calibration(tmp_path,
     assert capsys.readouterr().out.strip() == expected.text.strip()
     shutil.rmtree(source)
     model.save(tmp_path / "saved")
-    monkeypatch.setattr(calibration, "_calibrated", None)
+    monkeypatch.setattr("warpnet.quantize.loading.calibrate", None)
     again = wn.load(tmp_path / "saved", "cpu", quantize="int4")
     assert again.generate("a", max_new_tokens=5, temperature=0) == expected and again.can_chat == model.can_chat
     again.save(tmp_path / "twice")

@@ -1,0 +1,26 @@
+"""Changes to a tiny checkpoint's config that stand for small mistakes in a model. The tests must notice each."""
+
+MISTAKES = [
+    ("bert", {"hidden_act": "gelu_new"}),
+    ("bert-awkward", {"hidden_act": "gelu"}),
+    ("bert-awkward", {"layer_norm_eps": 1e-12}),
+    ("vit", {"hidden_act": "gelu_pytorch_tanh"}),
+    ("roberta", {"pad_token_id": 0}),
+    ("modernbert", {"local_attention": 126}),
+    ("modernbert", {"local_attention": 130}),
+    ("modernbert", {"layer_types": ["full_attention"] * 2}),
+    ("decoders/gpt2", {"activation_function": "gelu"}),
+    ("decoders/gpt2-awkward", {"scale_attn_by_inverse_layer_idx": False}),
+    ("decoders/gpt2-classifier", {"scale_attn_weights": True}),
+    ("decoders/llama", {"rms_norm_eps": 1e-5}),
+    ("decoders/llama-3", {"original_max_position_embeddings": 65}),
+    ("decoders/mistral", {"sliding_window": 69}),
+    ("decoders/mistral", {"sliding_window": 71}),
+    ("decoders/mistral", {"sliding_window": None}),
+    ("decoders/mistral-bidirectional", {"sliding_window": 8}),
+    ("decoders/mistral-bidirectional", {"is_causal": True}),
+    ("decoders/qwen2-yarn", {"layer_types": None, "max_window_layers": 0}),
+    ("decoders/qwen2-yarn", {"layer_types": None, "use_sliding_window": False}),
+    ("decoders/phi3", {"sliding_window": 34}),
+    ("decoders/phi3-longrope", {"original_max_position_embeddings": 66}),
+]
