@@ -39,6 +39,7 @@ _MODELS = ((384, 1536), (512, 2048), (576, 1536), (768, 3072), (896, 4864), (102
            (2048, 8192), (3072, 8192), (3584, 18944), (4096, 14336))  # fmt: skip
 _VOCABULARIES = (32000, 49152, 50257, 128256, 151936)
 _ROW_WIDTHS = (128, 384, 768, 896, 1024, 2048, 3584, 4096, 8192, 32000, 50257, 128256, 151936, 333, 1001, 4099)
+_ROW_ELEMENTS = 2**26
 _DECODES, _PROMPTS = (3, 8, 16, 32, 64, 128, 256, 512), (128, 1024, 2048, 4096, 8192)  # rows
 
 
@@ -163,7 +164,7 @@ def rows(source: RandomSource, draw: random.Random) -> Iterator[Job]:
     """The plans of softmax and of a norm, beside a copy."""
 
     def times(width: int) -> Iterator[Timings]:
-        count = 2**26 // width
+        count = _ROW_ELEMENTS // width
         data = _harness("operands").Operands((count, width), (width,), (width,))
         for family, function in (("softmax", lambda x, *_: wn.ops.softmax(x)), ("norm", wn.ops.layer_norm)):
             problem = Rows(family, count, (width + (14 if width % 8 else 0)) // 8)

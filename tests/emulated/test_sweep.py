@@ -137,6 +137,27 @@ def test_a_sweep_starts_with_listed_shapes_and_stops_in_time(timing, monkeypatch
         assert all(GemmPlan(*plan).blocks for record in records for plan, _ in record["times"])
 
 
+@pytest.mark.parametrize(("kind", "problems"), [("attention", 1), ("rows", 2)])
+def test_the_other_kinds_run_each_plans_own_kernel(backend, timing, monkeypatch, tmp_path, kind, problems):
+    def operands(*sizes):
+        tensors = [RandomSource(backend).random(size, "bfloat16") for size in sizes]
+        return SimpleNamespace(warpnet=lambda function: partial(function, *tensors), peer=lambda _: None)
+
+    def device_times(calls, **_):
+        plans = [plan for plan in calls if plan != "copy"]
+        for plan in plans:
+            calls[plan]()
+        assert len(plans) > 1 and launched[-len(plans) :] == [f"{plan.kernel}.bfloat16" for plan in plans]
+        return dict.fromkeys(calls, 1.0)
+
+    launched, timing.Operands, timing.device_times = [], operands, device_times
+    monkeypatch.setattr(backend.gpu, "launch", lambda launches, _: launched.extend(each.kernel for each in launches))
+    monkeypatch.setattr(shapes, "ATTENTION", (shapes.Attention(2, 20, 2, 1, 64),))
+    monkeypatch.setattr(sweep, "_ROW_ELEMENTS", 1000)
+    assert sweep.main([kind, "--seconds", "0", "--output", str(tmp_path)]) == 0
+    assert len((tmp_path / f"{kind}.jsonl").read_text().splitlines()) == 1 + problems
+
+
 def test_a_failure_loses_only_its_own_job(capsys):
     def job(works):
         if not works:
