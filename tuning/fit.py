@@ -26,6 +26,7 @@ from warpnet.backends.cuda.ops.linear.gemm_cost import (
     features,
     fitted,
     formula,
+    winner_key,
 )
 from warpnet.backends.cuda.ops.linear.gemm_plans import Gemm, GemmPlan, gemm_plans
 from warpnet.backends.cuda.target import Target
@@ -47,6 +48,7 @@ class Timed(NamedTuple):
 
     group: str
     problem: Gemm
+    plans: list[GemmPlan]
     work: Array
     times: Array
     untimed: Array
@@ -73,7 +75,8 @@ def read(path: Path) -> list[Timed]:
         problem, times = Gemm(*record["problem"]), {GemmPlan(*plan): time for plan, time in record["times"] if time > 0}
         if times:
             others = [plan for plan in gemm_plans(problem, target) if plan.blocks and plan not in times]
-            found.append(Timed(record["group"], problem, table([*times]), np.array([*times.values()]), table(others)))
+            plans, taken = list(times), np.array(list(times.values()))
+            found.append(Timed(record["group"], problem, plans, table(plans), taken, table(others)))
     return found
 
 
@@ -169,11 +172,23 @@ def report(title: str, problems: list[Timed], predictors: Mapping[str, Predictor
         print(f"{group:<18}{len(own):>9}" + "".join(f"{cell:>31}" for cell in cells), flush=True)
 
 
-def save(model: CostModel, path: Path) -> None:
+def winners(problems: list[Timed], model: CostModel) -> dict[str, GemmPlan]:
+    """The fastest plan of each problem in a graph for which `model` would choose a slower one, or an untimed one."""
+    found = {}
+    for timed in (each for each in problems if each.problem.in_graph):
+        choice, key = model(np.vstack([timed.work, timed.untimed])).argmin(), winner_key(timed.problem)
+        found.pop(key, None)  # a later sweep had better rivals
+        if choice >= len(timed.times) or timed.times[choice] > (1 + _NOISE / 2) * timed.times.min():
+            found[key] = timed.plans[timed.times.argmin()]
+    return found
+
+
+def save(model: CostModel, winners: Mapping[str, GemmPlan], path: Path) -> None:
     parts = {"rates": {name: float(f"{rate:.4g}") for name, rate in model.rates._asdict().items()}}
     parts |= {name: values.round(4).tolist() for name, values in model.correction._asdict().items()}
     lines = ",\n".join(f'"{name}": {json.dumps(values)}'.replace("], [", "],\n[") for name, values in parts.items())
-    path.write_text(f"{{\n{lines}\n}}\n")
+    table = ",\n".join(f'"{key}": {json.dumps(plan)}' for key, plan in sorted(winners.items()))
+    path.write_text(f'{{\n{lines},\n"winners": {{\n{table}\n}}\n}}\n')
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -188,7 +203,7 @@ def main(arguments: list[str] | None = None) -> None:
     report("Unseen problems", unseen, _predictors(fit(seen)))
     model = fit(problems)
     report("All problems, after fitting to all", problems, _predictors(model))
-    save(model, options.output)
+    save(model, winners(problems, model), options.output)
 
 
 if __name__ == "__main__":

@@ -54,7 +54,8 @@ struct Task {
     pages = pages_of(s.paging, sequence);
     place = s.paging.lengths[sequence] - rows, begin = first_visible_key(p.scores, place);
     old = begin < place ? ceil_div(place, kSlice) - begin / kSlice : 0;
-    const int slices = old + 1, each = max(ceil_div(slices, p.splits), p.least_slices);
+    const int slices = old + 1, wanted = slices <= p.unsplit_slices ? 1 : ceil_div(slices, p.least_slices);
+    const int each = ceil_div(slices, min(wanted, p.splits));
     const bool is_decode = place >= 0 && (!s.sequences.table || sequence < decode_count(s.paging));
     splits = is_decode ? ceil_div(slices, each) : 0;
     start = blockIdx.y * each, stop = min(start + each, slices);

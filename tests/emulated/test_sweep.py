@@ -187,4 +187,5 @@ def test_the_fit_learns_a_card_unlike_the_stored_one(monkeypatch, tmp_path, caps
     formula, corrected, stored = (float(cell[:-1]) for cell in cells if len(cell.partition(".")[2]) == 3)
     assert 10 < int(count) < 40 and max(formula, corrected) < 0.5 < 2 < stored
     monkeypatch.setattr(gemm_cost, "FITTED", tmp_path / "model.json")
+    monkeypatch.setattr(gemm_cost, "_stored", gemm_cost._stored.__wrapped__)
     assert fit.regrets(fit.read(path), gemm_cost.fitted.__wrapped__()).mean() < 0.005

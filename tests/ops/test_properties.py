@@ -46,7 +46,8 @@ CHECKS = {
 
 def test_every_op_has_a_check():
     found = {name.lower() for name, value in inspect.getmembers(ops, inspect.isclass) if ops.Op in value.__bases__}
-    assert found and found <= {*CHECKS, *test_decoder_properties.CHECKS, *test_quantized.CHECKS}
+    checked = *CHECKS, *test_decoder_properties.CHECKS, *test_quantized.CHECKS
+    assert found and found <= {name.replace("_", "") for names in checked for name in names.split("_and_")}
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

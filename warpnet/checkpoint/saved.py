@@ -1,4 +1,4 @@
-"""The folder of a quantised model: the files of the original, with one safetensors file of packed weights.
+"""The folder of a quantised model: the files of the original, with one safetensors file of quantised weights.
 
 config.json only marks the folder. The format and its version are in the weights' own header, so that saving again
 replaces one file.
@@ -106,6 +106,6 @@ def read_companions(source: Checkpoint, transformer: Checkpoint) -> Companions:
     for name in (*GENERATION_FILES, "LICENSE"):
         fetch(str(inner / name))
     config = transformer.config.values | {_KEY: {"quant_method": _METHOD}}
-    if weights.mostly("bfloat16"):  # which decides the default dtype, and packed weights no longer show it
+    if weights.mostly("bfloat16"):  # which decides the default dtype, and quantised weights no longer show it
         config["dtype"] = "bfloat16"
     return Companions(files | {inner / "config.json": json.dumps(config, indent=2).encode() + b"\n"}, inner)

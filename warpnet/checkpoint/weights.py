@@ -140,7 +140,7 @@ class Weights:
         """The tensor in its stored dtype, in memory of its own."""
         return self.claim(name, shape).copy()
 
-    def packed(self, name: str, shape: tuple[int, ...]) -> Array:
+    def quantized(self, name: str, shape: tuple[int, ...]) -> Array:
         """The bytes of a quantised matrix, as a view of the file."""
         array = self._find(name, shape)
         if array.dtype != np.uint8:

@@ -1,15 +1,13 @@
 """The compiled programs of an engine's steps, by shape.
 
-On a GPU a new shape takes 10 to 30 ms to compile, which is many steps. So a few large shapes are compiled at the start.
+On a GPU a new shape takes 20 to 40 ms to compile, which is many steps. So a few large shapes are compiled at the start.
 When a step needs a new one, the smallest of those that holds it serves, while a thread compiles the one that fits.
 """
 
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
-from contextlib import suppress
 from contextvars import Context
-from queue import SimpleQueue
 from typing import NamedTuple
 
 from warpnet.core.backend import CompiledStep, StepRunner
@@ -37,9 +35,9 @@ class StepGraphs:
     def __init__(self, program: StepProgram, runner: StepRunner, *, pads: bool) -> None:
         self._program, self._runner, self._pads = program, runner, pads
         self._ready: OrderedDict[_Key, StepGraph] = OrderedDict()
-        self._lock = threading.Lock()
-        self._ordered: set[_Key] = set()
-        self._orders: SimpleQueue[_Key | None] = SimpleQueue()
+        self._lock = threading.Condition()
+        self._orders: OrderedDict[_Key, None] = OrderedDict()  # the last is compiled first
+        self._failed: set[_Key] = set()
         self._thread: threading.Thread | None = None
         self._closed = False
 
@@ -62,19 +60,22 @@ class StepGraphs:
         return graph
 
     def order(self, shapes: Iterable[StepShape], kernels: KernelChoice) -> None:
-        """Have these compiled in the background."""
-        for key in (self._key(shape, kernels) for shape in shapes):
-            if key not in self._ordered and key not in self._ready:
-                self._ordered.add(key)
-                self._orders.put(key)
-        if self._thread is None and self._ordered:
+        """Have these compiled in the background, the last first, and before any that were ordered earlier."""
+        with self._lock:
+            for key in (self._key(shape, kernels) for shape in shapes):
+                if key not in self._ready and key not in self._failed:
+                    self._orders[key] = None
+                    self._orders.move_to_end(key)
+            self._lock.notify()
+        if self._thread is None and self._orders:
             self._thread = threading.Thread(target=self._work, name="warpnet-compiler", daemon=True)
             self._thread.start()
 
     def close(self) -> None:
         """Wait for the shape that is being compiled, and drop the other orders."""
-        self._closed = True
-        self._orders.put(None)
+        with self._lock:
+            self._closed = True
+            self._lock.notify()
         if self._thread not in (None, threading.current_thread()):
             assert self._thread
             self._thread.join()
@@ -86,12 +87,17 @@ class StepGraphs:
 
     def _work(self) -> None:
         enter_background()
-        while (key := self._orders.get()) is not None and not self._closed:
-            # After a failure the key stays ordered, so a larger graph goes on serving it.
-            with suppress(Exception):
+        while True:
+            with self._lock:
+                self._lock.wait_for(lambda: self._orders or self._closed)
+                if self._closed:
+                    return
+                key, _ = self._orders.popitem()
+            try:
                 if key not in self._ready:
                     self._compile(key)
-                self._ordered.discard(key)
+            except Exception:  # a larger graph goes on serving, and a step that needs this one will meet the error
+                self._failed.add(key)
 
     def _compile(self, key: _Key) -> StepGraph:
         shape, kernels = key

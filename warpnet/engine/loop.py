@@ -19,6 +19,7 @@ from warpnet.core.sampling import DRAW
 from warpnet.core.tap import OPEN, TAP
 from warpnet.engine.budget import Budget
 from warpnet.engine.cache import Cache, CacheLayout
+from warpnet.engine.forecast import Forecast
 from warpnet.engine.graphs import StepGraphs
 from warpnet.engine.program import StepProgram, StepResults
 from warpnet.engine.request import Request
@@ -87,9 +88,9 @@ class Engine:
         self._graphs = graphs = StepGraphs(self._program, self._runner, pads=traits.pads_to_buckets)
         budget.fit(lambda shape: graphs.get(shape, kernels).compiled.scratch_bytes)
         depths = speculation and depth_chooser(network, speculation, traits.ridge_rows, budget.sequences)
-        self._depths = depths.depths if depths else ()
+        self._forecast = Forecast(budget.largest, depths.depths if depths else ())
         if traits.pads_to_buckets:
-            for shape in budget.standby_shapes(self._depths):
+            for shape in self._forecast.standby():
                 graphs.get(shape, kernels)
 
         rules = Rules(budget.step_tokens, traits.shared_step_tokens, budget.sequences, network.position_offset, depths)
@@ -107,7 +108,7 @@ class Engine:
         self.require_same_process()
         if self._closed:  # no one would answer
             raise DeviceError("Python is exiting, and the model has stopped; generate before atexit's functions run")
-        self._inbox.put(partial(self._scheduler.add, requests))
+        self._inbox.put(partial(self._add, requests))
 
     def cancel(self, requests: Sequence[Request]) -> None:
         """End those of the requests that have not ended. It does not wait, and a finaliser may call it."""
@@ -116,7 +117,7 @@ class Engine:
     def warm_up(self) -> None:
         """Compile the usual shapes now, so that not even a lone request waits for one."""
         if self._traits.pads_to_buckets:
-            for shape in self._budget.usual_shapes(self._depths):
+            for shape in self._forecast.usual():
                 self._graphs.get(shape, KERNEL_CHOICE.get())
 
     def release_when_idle(self, seconds: float | None) -> None:
@@ -182,6 +183,13 @@ class Engine:
             return self._inbox.get(timeout=self._idle_seconds if holds_memory else None)
         except Empty:
             return self._release
+
+    def _add(self, requests: Sequence[Request]) -> None:
+        scheduler = self._scheduler
+        scheduler.add(requests)
+        if requests and self._traits.pads_to_buckets:
+            sequences = len(scheduler.running) + len(scheduler.waiting)
+            self._graphs.order(self._forecast.after(requests, sequences, len(scheduler.callers)), requests[0].kernels)
 
     def _release(self) -> None:
         self._cache.clear()

@@ -14,9 +14,15 @@ class LlamaParts:
 
     def __init__(self, build: Builder, settings: DecoderSettings, *, phi: bool = False) -> None:
         self._build, self._settings = build, settings
-        self._rope = rope.read(build.config, settings.heads.size, settings.context, phi=phi)
+        self._rope = rope.read(
+            build.config, settings.heads.size, settings.context, settings.defaults.rope_theta, phi=phi
+        )
         self._vocabulary = read_vocabulary(
-            build, "embed_tokens.weight", settings.vocab_size, settings.width, tied=False
+            build,
+            "embed_tokens.weight",
+            settings.vocab_size,
+            settings.width,
+            tied=settings.defaults.tie_word_embeddings,
         )
         self._table = build.float32.upload("the rotary table", self._rope.table)
 

@@ -87,13 +87,15 @@ class Defaults(NamedTuple):
     num_key_value_heads: int | None = None
     head_dim: int | None = None
     rms_norm_eps: float = 1e-6
+    rope_theta: float = 10_000.0
+    tie_word_embeddings: bool = False
 
 
 class DecoderSettings:
     """The settings under the names that Llama gave them."""
 
     def __init__(self, config: Config, defaults: Defaults) -> None:
-        self._config = config
+        self._config, self.defaults = config, defaults
         self.width = config.integer("hidden_size", defaults.hidden_size)
         self.intermediate_size = config.integer("intermediate_size", defaults.intermediate_size)
         self.heads = self._read_heads(defaults)

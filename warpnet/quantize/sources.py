@@ -27,7 +27,7 @@ class SavedSource(WrappingSource):
 
     def matrix(self, wanted: Wanted) -> Matrix:
         format = _TABLE_FORMAT if wanted.table else self.format
-        data = self.upload(self.weights.packed(wanted.name, format.data_shape(wanted.shape)))
+        data = self.upload(self.weights.quantized(wanted.name, format.data_shape(wanted.shape)))
         return Quantized(data, wanted.shape, format, wanted.dtype)
 
     def needed_bytes(self, dtype: str) -> int:

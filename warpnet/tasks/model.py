@@ -69,7 +69,9 @@ def load(
     time; `draft_tokens` fixes how many. `max_memory`, in bytes or such as "6GB", bounds weights, cache and scratch.
     """
     if quantize is not None and not (isinstance(quantize, str) and quantize in FORMATS):
-        raise UnsupportedError(f"quantize={quantize!r:.60} is not supported; use 'int8', 'int4' or None")
+        raise UnsupportedError(
+            f"quantize={quantize!r:.60} is not supported; use {', '.join(map(repr, FORMATS))} or None"
+        )
     asked = None if dtype is None else dtypes.resolve(dtype, dtypes.FLOATS)
     options = *read_speculate(speculate, draft_tokens), read_max_memory(max_memory)
     backend = get_backend(device)

@@ -7,6 +7,7 @@ from warpnet.core import ops
 from warpnet.core.operands import Heads, Norm, Rotation, Scores
 from warpnet.core.paging import KVState
 from warpnet.core.tensor import Tensor
+from warpnet.errors import UnsupportedError
 from warpnet.models.layers.dense import Projection
 from warpnet.models.layers.stack import Forward
 
@@ -23,6 +24,10 @@ class SelfAttention:
     """RoPE's table of cosines and sines. The next two norms apply to each head before it, and only along with it."""
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+
+    def __post_init__(self) -> None:
+        if self.rope is None and (self.query_norm or self.key_norm):
+            raise UnsupportedError("a norm of each head is part of a rotation, so it needs a rotary table")
 
     @cached_property
     def state(self) -> KVState:

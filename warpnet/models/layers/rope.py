@@ -47,7 +47,7 @@ def table(parts: Sequence[tuple[int, Array]], gain: float = 1.0) -> Array:
     return out
 
 
-def read(config: Config, head_size: int, max_tokens: int, *, phi: bool) -> Rope:
+def read(config: Config, head_size: int, max_tokens: int, default_theta: float = 10_000.0, *, phi: bool) -> Rope:
     """The table for either layout of the settings.
 
     Only `phi` may rotate part of a head: transformers ignores that setting in the other families.
@@ -59,7 +59,7 @@ def read(config: Config, head_size: int, max_tokens: int, *, phi: bool) -> Rope:
     kinds = _PHI_TYPES if phi else _TYPES
     kind = kinds[scaling.choice("rope_type" if "rope_type" in scaling else "type", kinds, "default")]
     holder = scaling if "rope_theta" in scaling else config
-    if (theta := holder.positive("rope_theta", 10_000.0)) <= 1:
+    if (theta := holder.positive("rope_theta", default_theta)) <= 1:
         raise holder.invalid("rope_theta", "above 1")
     holder = scaling if "partial_rotary_factor" in scaling else config
     fraction = holder.positive("partial_rotary_factor", 1.0)

@@ -82,7 +82,8 @@ class DecodeParams(Struct):
     overlap: OverlapParams
     warps: int
     splits: int  # the most parts that a sequence's keys are cut into
-    least_slices: int  # in a part
+    least_slices: int  # they are cut into one part for each this many slices
+    unsplit_slices: int  # and not at all up to this many
     partials: FloatsOut = None  # with splits: [blocks of one split, splits, DECODE_QUERIES, the kernel's record]
     counters: IntsOut = None  # with splits: [blocks of one split], zero before and after
 

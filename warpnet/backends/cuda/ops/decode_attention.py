@@ -53,6 +53,7 @@ class DecodePlan(NamedTuple):
     warps: int
     splits: int
     least_slices: int
+    unsplit_slices: int = 0
 
     @property
     def kernel(self) -> str:
@@ -78,19 +79,22 @@ def decode_plans(problem: Decode, target: Target) -> list[DecodePlan]:
 def choose_decode(problem: Decode, target: Target) -> DecodePlan:
     """The plan that should be fastest."""
     sms, shapes = target.multiprocessors, _shapes(problem, target)
-    # Small blocks share an SM when there are many; otherwise one block must keep its SM's loads in flight.
-    wanted = 4 if problem.blocks > sms else 8
-    plan = min(shapes, key=lambda plan: abs(plan.warps - wanted))
     longest = SHORT_PAGES if problem.pages <= problem.sequences * SHORT_PAGES else problem.pages
     keys = min(longest * PAGE_TOKENS, problem.window or 1 << 31)
+    # Small blocks share an SM when there are many; otherwise one block must keep its SM's loads in flight. Narrow heads
+    # need twice the warps for that, once histories are long enough to feed them.
+    wanted = 8 if problem.blocks <= sms or (keys > _UNSPLIT_KEYS and problem.heads.size <= 64) else 4
+    plan = min(shapes, key=lambda plan: abs(plan.warps - wanted))
     if keys <= _UNSPLIT_KEYS:
         return plan
     if problem.blocks <= sms // 2:
         return plan._replace(splits=min(sms // problem.blocks, ceil_div(keys, DECODE_SLICE * plan.least_slices), 32))
-    # The card is full, but a sequence far longer than the rest would be left to finish alone. Even a split with no keys
-    # takes a moment, so keys are split only in steps whose pages could hold several long sequences.
-    uneven = keys > 2 * _LONG_KEYS and problem.pages * PAGE_TOKENS >= problem.sequences * _LONG_KEYS
-    return plan._replace(splits=4, least_slices=_LONG_KEYS // DECODE_SLICE) if uneven else plan
+    # The card is full, but a history far longer than the rest would be left to finish alone. Merging splits costs as
+    # much as reading about a hundred keys, while a split that no history reaches costs nothing that can be measured.
+    if keys <= 2 * _LONG_KEYS:
+        return plan
+    slices = _LONG_KEYS * plan.warps // (4 * DECODE_SLICE)
+    return plan._replace(splits=4, least_slices=slices, unsplit_slices=slices * 3 // 2)
 
 
 def suits(op: Attention) -> bool:
@@ -118,7 +122,13 @@ def emit_decode(lowering: Lowering, op: Attention, step: RotaryParams, scores: S
     # A dry run warms the instruction cache (see csrc/decode/overlap.cuh), which later waves of blocks find warm.
     overlap = OverlapParams(dry_run=problem.blocks * plan.splits <= 2 * lowering.target.multiprocessors)
     params = DecodeParams(
-        step=step, scores=scores, overlap=overlap, warps=plan.warps, splits=plan.splits, least_slices=plan.least_slices
+        step=step,
+        scores=scores,
+        overlap=overlap,
+        warps=plan.warps,
+        splits=plan.splits,
+        least_slices=plan.least_slices,
+        unsplit_slices=plan.unsplit_slices,
     )
     if plan.splits > 1:
         params.counters = _counters(lowering, out, problem.blocks)

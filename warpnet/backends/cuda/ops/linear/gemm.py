@@ -8,7 +8,7 @@ from warpnet.backends.cuda.interface.gemm import GemmParams
 from warpnet.backends.cuda.launch import Launch, is_aligned, scratch
 from warpnet.backends.cuda.lowering import Lowering
 from warpnet.backends.cuda.ops.linear.fold import FoldedLinear
-from warpnet.backends.cuda.ops.linear.gemm_cost import costs
+from warpnet.backends.cuda.ops.linear.gemm_cost import fastest
 from warpnet.backends.cuda.ops.linear.gemm_plans import Gemm, GemmPlan, gemm_plans, schedule
 from warpnet.backends.cuda.target import Target, ceil_div, round_up
 from warpnet.core.ops import Linear
@@ -33,7 +33,7 @@ def choose_gemm(problem: Gemm, target: Target) -> GemmPlan:
     hopper = [plan for plan in plans if plan.blocks]
     # In a graph a Hopper kernel fetches more of its weight early, which outweighs a matrix-vector kernel's quick start.
     if hopper and (problem.in_graph or not any(plan.algorithm == "gemv" for plan in plans)):
-        return hopper[costs(hopper, problem, target).argmin()]
+        return fastest(hopper, problem, target)
     return min((plan for plan in plans if not plan.blocks), key=lambda plan: _portable_cost(plan, problem, sms))
 
 

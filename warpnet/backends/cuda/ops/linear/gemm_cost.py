@@ -2,7 +2,8 @@
 
 The formula knows waves, tensor cores, L2 and memory. It knows only roughly how the hardware merges the requests of
 nearby SMs and places clusters, which often decides between two plans; one hidden layer learns that.
-`python -m tuning.fit` fits both to timings and writes gemm_cost.json.
+Inside a graph a plan also changes how its neighbours overlap, which neither sees, so the winners of the problems that
+were timed there are kept too. `python -m tuning.fit` writes all three to gemm_cost.json, from tuning/timings.
 """
 
 import json
@@ -232,16 +233,29 @@ class CostModel(NamedTuple):
 
 
 @cache
+def _stored() -> Any:
+    return json.loads(FITTED.read_text(encoding="utf-8"))
+
+
+@cache
 def fitted() -> CostModel:
     """The model of an H100."""
-    stored = json.loads(FITTED.read_text(encoding="utf-8"))
+    stored = _stored()
     return CostModel(Rates(**stored["rates"]), Correction(*(np.array(stored[name]) for name in Correction._fields)))
 
 
-def costs(plans: Sequence[GemmPlan], problem: Gemm, target: Target) -> Array:
-    """The microseconds of each Hopper plan."""
+def winner_key(problem: Gemm) -> str:
+    """Such as "64 4096 4096 residual in_graph fp32_out". Both 16-bit dtypes take the same time."""
+    flags = (name for name, value in problem._asdict().items() if value is True)
+    return " ".join([*map(str, problem[:3]), *flags])
+
+
+def fastest(plans: Sequence[GemmPlan], problem: Gemm, target: Target) -> GemmPlan:
+    """The Hopper plan that was timed as the fastest, or else the one that should be."""
+    if (timed := _stored()["winners"].get(winner_key(problem))) and GemmPlan(*timed) in plans:
+        return GemmPlan(*timed)
     table = []
     for plan in plans:
         table.append(describe(plan, problem, target))
         give_way()
-    return fitted()(np.array(table, float))
+    return plans[int(fitted()(np.array(table, float)).argmin())]
