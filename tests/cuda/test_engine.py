@@ -15,7 +15,7 @@ from warpnet.backends.cuda.backend import CudaBackend
 from warpnet.core.batch import pack, unpack
 from warpnet.core.operands import Heads
 from warpnet.core.sampling import Bias, Sampling
-from warpnet.engine import Engine, Request, Speculation
+from warpnet.engine import Constraint, Engine, Request, Speculation
 
 # Logits have unit deviation, and about twenty roundings lie before them.
 TOLERANCE = {"float32": 1e-4, "float16": 20 * 2.0**-11}
@@ -108,7 +108,7 @@ def test_verified_drafts_have_the_uncached_pass_in_16_bits(backend, heads):
         assert_scored(request, "float16", **options)
 
 
-class Counting:
+class Counting(Constraint):
     """Allows only the ten tokens after the last."""
 
     def __init__(self, last):

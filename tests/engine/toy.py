@@ -15,7 +15,7 @@ from warpnet.core.kernels import KERNEL_CHOICE
 from warpnet.core.operands import STARTS, Heads
 from warpnet.core.paging import PAGE_TOKENS, KVState
 from warpnet.core.sampling import DRAW, PARAMETERS, SKIP, Sampling, records
-from warpnet.engine import Engine, Request, loop
+from warpnet.engine import Constraint, Engine, Request, loop
 from warpnet.engine.program import StepResults
 from warpnet.engine.step import unpack
 
@@ -42,7 +42,7 @@ def logprob(digest, token):
     return -float((digest + token) % 997)
 
 
-class OtherParity:
+class OtherParity(Constraint):
     """A constraint: even and odd tokens take turns."""
 
     def __init__(self):

@@ -6,6 +6,7 @@ Callers reach it only through a queue, so that neither Ctrl-C nor a finaliser ca
 import os
 import threading
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -22,7 +23,7 @@ from warpnet.engine.cache import Cache, CacheLayout
 from warpnet.engine.forecast import Forecast
 from warpnet.engine.graphs import StepGraphs
 from warpnet.engine.program import StepProgram, StepResults
-from warpnet.engine.request import Request
+from warpnet.engine.request import Constraint, Request
 from warpnet.engine.results import Collector
 from warpnet.engine.running import Step
 from warpnet.engine.scheduler import Rules, Scheduler
@@ -241,17 +242,17 @@ class Engine:
             self._collector.complete(started.step, results)
 
     def _fill_masks(self, step: Step, masks: Array) -> None:
-        for sequence, entry, row in zip(step.sequences, step.entries, masks, strict=False):
-            constraint = sequence.request.constraint
-            if constraint is None or DRAW not in entry.targets[-1:]:
-                continue
-            try:
+        kinds: defaultdict[type[Constraint], dict[int, Constraint]] = defaultdict(dict)
+        for index, (sequence, entry) in enumerate(zip(step.sequences, step.entries, strict=True)):
+            if (constraint := sequence.request.constraint) and DRAW in entry.targets[-1:]:
                 if sequence.live:
-                    constraint.fill_mask(row)
-            except Exception as error:
-                self._scheduler.end(sequence.request, "error", error)
-            if not sequence.live:  # its token is still drawn, and then discarded
-                row.fill(-1)
+                    kinds[type(constraint)][index] = constraint
+                else:  # its token is still drawn, and then discarded
+                    masks[index] = -1
+        for kind, constraints in kinds.items():
+            for index, error in kind.fill_masks(constraints, masks).items():
+                self._scheduler.end(step.sequences[index].request, "error", error)
+                masks[index] = -1
 
     def _note(self, step: Step) -> None:
         """Tell each profile that has a request in the step."""

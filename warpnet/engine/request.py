@@ -1,23 +1,36 @@
 """One sequence to be continued or scored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any
 
 from warpnet.core.dtypes import Array
 from warpnet.core.kernels import KERNEL_CHOICE, KernelChoice
 from warpnet.core.sampling import Sampling
 
 
-class Constraint(Protocol):
+class Constraint:
     """Says which tokens may come next in one reply. The engine's thread calls it."""
 
     def fill_mask(self, row: Array) -> None:
         """Set bit `t % 32` of the int32 `row[t // 32]` for each token `t` that is allowed, and clear the others."""
+        raise NotImplementedError
 
     def advance(self, token: int) -> None:
         """Hear of a token that was drawn, unless it is one of the request's `end_ids`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def fill_masks(constraints: Mapping[int, Any], masks: Array) -> dict[int, Exception]:
+        """Fill some rows of `masks`, each for a constraint of this class. Returns the errors of those that failed."""
+        errors = {}
+        for index, constraint in constraints.items():
+            try:
+                constraint.fill_mask(masks[index])
+            except Exception as error:
+                errors[index] = error
+        return errors
 
 
 @dataclass(eq=False, slots=True)

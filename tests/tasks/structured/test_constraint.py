@@ -129,13 +129,29 @@ def test_a_text_prompt_and_a_sentencepiece_vocabulary(parrot):
         assert texts == {" a b", "c🌞", "xEN"}
 
 
+def test_masks_made_together_are_those_made_alone_and_fail_alone(models):
+    model, regex = models["qwen"], "abc[0-9]"
+    together, alone = ([prepare(model, "?", regex=regex).request.constraint for _ in range(5)] for _ in range(2))
+    for constraints in (together, alone):
+        for constraint, text in zip(constraints, ["", "a", "ab", "abc", "b"], strict=True):
+            for letter in text:
+                constraint.advance(*model.tokenize(letter, special_tokens=False))
+    masks, row = np.zeros((7, -(-VOCABULARY // 32)), np.int32), np.zeros(-(-VOCABULARY // 32), np.int32)
+    errors = together[0].fill_masks(dict(enumerate(together, 1)), masks)
+    assert list(errors) == [5] and isinstance(errors[5], wn.InputError) and not masks[[0, 6]].any()
+    for constraint, found in zip(alone[:4], masks[1:], strict=False):
+        constraint.fill_mask(row)
+        assert row.any() and (row == found).all()
+
+
 def test_each_reply_has_its_own_place_and_a_wrong_token_is_an_error(models):
     model = models["qwen"]
     first, second = (prepare(model, "x", regex="[ab][cd]").request.constraint for _ in range(2))
     first.advance(*model.tokenize("a"))
     assert [model.decode(allowed(constraint)) for constraint in (first, second)] == ["cd", "ab"]
+    second.advance(*model.tokenize("c"))
     with pytest.raises(wn.InputError, match="cannot be held to its constraint"):
-        second.advance(*model.tokenize("c"))
+        allowed(second)
 
 
 @pytest.mark.parametrize(

@@ -1,41 +1,68 @@
 """Holds a reply to a grammar: llguidance says which tokens may come next, and the sampler chooses among them."""
 
-from collections.abc import Collection
-from functools import lru_cache
+import os
+from collections.abc import Collection, Mapping
+from functools import cache, lru_cache
 
 import llguidance
 
 from warpnet.core.dtypes import Array
+from warpnet.engine import Constraint
 from warpnet.errors import InputError
 from warpnet.tasks.text.detokenizer import Detokenizer
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _KEPT_GRAMMARS = 16
+_LEAST_SHARED_MASKS = 4  # fewer take less time than waking other threads does
 # Where a grammar allows only one text, the model still chooses its tokens. Otherwise llguidance would tokenise all of
 # that text again at each step, in the engine's thread.
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
-class Constraint:
-    """One sequence's place in a grammar. The engine calls `fill_mask`, then `advance`, for each token."""
+class GrammarConstraint(Constraint):
+    """One sequence's place in a grammar. A token is consumed with the next mask, so that threads can share both."""
 
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
+        self._matcher, self._unconsumed = matcher, list[int]()
 
     def fill_mask(self, row: Array) -> None:
-        """Set bit `t & 31` of word `t >> 5` if token t may come next. `row` is contiguous int32."""
+        self._consume(len(self._unconsumed))
         self._matcher.unsafe_compute_mask_ptr(row.ctypes.data, row.nbytes)  # checks the size, and releases the GIL
-        self._raise_any_error()
+        if error := self._error():
+            raise error
 
     def advance(self, token: int) -> None:
-        """Move past the token that was chosen."""
-        self._matcher.consume_token(token)
-        self._raise_any_error()
+        self._unconsumed.append(token)
 
-    def _raise_any_error(self) -> None:
+    @staticmethod
+    def fill_masks(constraints: Mapping[int, "GrammarConstraint"], masks: Array) -> dict[int, Exception]:
+        if len(constraints) < _LEAST_SHARED_MASKS:
+            return Constraint.fill_masks(constraints, masks)
+        threads, moved = _threads(os.getpid()), [each for each in constraints.values() if each._unconsumed]
+        for constraint in moved:
+            constraint._consume(len(constraint._unconsumed) - 1)
+        if moved:
+            threads.consume_token_par([(each._matcher, each._unconsumed.pop()) for each in moved])
+        rows = [(each._matcher, index) for index, each in constraints.items()]
+        threads.unsafe_compute_mask_ptr(rows, masks.ctypes.data, masks[0].nbytes, len(masks))
+        return {index: error for index, each in constraints.items() if (error := each._error())}
+
+    def _consume(self, count: int) -> None:
+        if count:
+            self._matcher.consume_tokens(self._unconsumed[:count])
+            del self._unconsumed[:count]
+
+    def _error(self) -> InputError | None:
         """After an error llguidance allows only an end token, which would pass for a valid reply."""
-        if self._matcher.is_error():
-            raise InputError(f"the reply cannot be held to its constraint: {_reason(self._matcher.get_error())}")
+        if not self._matcher.is_error():
+            return None
+        return InputError(f"the reply cannot be held to its constraint: {_reason(self._matcher.get_error())}")
+
+
+@cache
+def _threads(_process: int) -> llguidance.LLExecutor:
+    """One pool for each process, since threads do not survive a fork."""
+    return llguidance.LLExecutor()
 
 
 class Compiler:
@@ -56,7 +83,7 @@ class Compiler:
         """`subjects` has the rule for each argument that went into the grammar, so that an error can name one."""
         matcher = self._matcher(grammar)
         if not matcher.is_error():
-            return Constraint(matcher.deep_copy())
+            return GrammarConstraint(matcher.deep_copy())
         for subject, rule in subjects.items():
             if error := llguidance.LLMatcher.validate_grammar(f"start: {rule}", self._tokenizer, limits=_LIMITS):
                 raise InputError(f"{subject} is not supported: {_reason(error)}")

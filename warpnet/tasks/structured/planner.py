@@ -23,7 +23,8 @@ from warpnet.tasks.text.detokenizer import Detokenizer, IncrementalDetokenizer
 from warpnet.tasks.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from warpnet.tasks.structured.constraint import Compiler, Constraint
+    from warpnet.engine import Constraint
+    from warpnet.tasks.structured.constraint import Compiler
 
 
 class _Syntax(NamedTuple):
