@@ -3,6 +3,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import warpnet as wn
+from tests.serve import agent
 from tests.tasks import folders, scripted
 
 for needed in ("fastapi", "openai"):  # a machine that only checks the kernels may lack them
@@ -51,6 +52,7 @@ def paths(tmp_path_factory):
         "damaged parrot": scripted.make_folder(new("damaged"), change=_poison_decoder),
         "prompted": _prompted_embedder(new("prompted")),
         "no tokenizer": scripted.make_folder(new("mute"), tokenizer=False),
+        "agent": agent.make_folder(new("agent")),
     }
 
 

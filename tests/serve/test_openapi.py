@@ -4,6 +4,7 @@ import jsonschema
 import pytest
 from fastapi.openapi.models import OpenAPI
 
+from tests.serve.agent import TOOLS
 from tests.serve.running import HELLO
 
 EXAMPLES = {
@@ -21,6 +22,11 @@ EXAMPLES = {
     "/predict": {"model": "bert", "inputs": [["a"]]},
     **dict.fromkeys(("/v1/models", "/v1/models/{name}", "/info", "/health")),
 }
+AGENT_EXAMPLES = [
+    (path, {"model": "agent", field: HELLO, **options})
+    for path, field in (("/v1/chat/completions", "messages"), ("/v1/responses", "input"))
+    for options in ({"tools": TOOLS}, {"reasoning_effort": "low"})
+]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +50,7 @@ def test_it_is_valid_and_lists_every_route(document, strict):
     assert "security" in strict.ask("/openapi.json").body["paths"]["/embed"]["post"]
 
 
-@pytest.mark.parametrize(("path", "body"), EXAMPLES.items())
+@pytest.mark.parametrize(("path", "body"), [*EXAMPLES.items(), *AGENT_EXAMPLES])
 def test_requests_and_responses_fit_it(server, document, path, body):
     (operation,) = document["paths"][path].values()
     validate(server.ask(path.format(name="bert"), body).body, operation["responses"]["200"], document)

@@ -190,6 +190,8 @@ def _speed(reply: "wn.Generation") -> str:
         parts.append(f"{(count - 1) / (reply.seconds - reply.first_token_seconds):,.1f} tokens/s")
     parts.append(f"first after {reply.first_token_seconds * 1000:,.0f} ms")
     parts.append(f"prompt of {len(reply.prompt_ids):,}, {reply.reused_tokens:,} from the cache")
+    if reply.drafted_tokens:
+        parts.append(f"{reply.accepted_tokens:,} of {reply.drafted_tokens:,} guesses kept")
     if reply.finish_reason == "length":
         parts.append("cut at the length limit")
     return f"[{'; '.join(parts)}]"

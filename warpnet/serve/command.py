@@ -32,6 +32,7 @@ def add_options(sub: argparse.ArgumentParser, at_least: Callable[[int], Callable
     add("--access-log", action="store_true", help="write a line to standard error for each request")
     add("--default-max-tokens", type=at_least(1), metavar="N", help="the length of a reply whose request gives none")
     add("--chat-template", action="append", default=[], metavar="[NAME=]FILE", help="a Jinja file for chats; repeat")
+    add("--separate-reasoning", action="store_true", help="give reasoning its own field unless a request says not to")
     add("--log-text", action="store_true", help="show users' text in the dashboard's request log")
     add("--no-warm-up", dest="warm_up", action="store_false", help="start sooner, and compile steps as they are needed")
     idle = f"the idle time after which a decoder frees its cache; 0 is never (default: {usual.release_after})"

@@ -19,5 +19,6 @@ class Settings(NamedTuple):
     log_text: bool = False
     access_log: bool = False
     default_max_tokens: int | None = None
+    separate_reasoning: bool = False
     warm_up: bool = True
     release_after: int = 60

@@ -9,11 +9,16 @@ class Options(TypedDict, total=False):
     """The keyword arguments of `generate`, `generate_batch` and `stream`."""
 
     max_new_tokens: int | None
+    min_new_tokens: int | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
     min_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
     stop: str | Sequence[str] | None
     seed: int | None
     ignore_eos: bool | None
@@ -64,6 +69,13 @@ class Generation:
     """The text without reasoning and tool calls."""
     reasoning: str | None = field(default=None, repr=False, compare=False)
     tool_calls: list[ToolCall] = field(default_factory=list, repr=False, compare=False)
+    logprobs: list[float] | None = field(default=None, repr=False, compare=False)
+    """If they were asked for, one for each of `token_ids`, under the model's own distribution."""
+    top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False, compare=False)
+    """For each of `token_ids`, the likeliest tokens at its place, best first."""
+    drafted_tokens: int = field(default=0, repr=False, compare=False)
+    accepted_tokens: int = field(default=0, repr=False, compare=False)
+    """How many tokens speculation guessed, and how many of those the reply has."""
 
     @property
     def message(self) -> dict[str, Any]:

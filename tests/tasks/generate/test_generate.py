@@ -143,9 +143,10 @@ def test_the_usual_length_limit(load_scripted):
 
 
 def test_saved_settings_that_are_unapplied_or_impossible(load_scripted):
-    with pytest.warns(wn.WarpNetWarning, match="sets num_beams, suppress_tokens, which WarpNet does not apply"):
-        load_scripted({SAVED: {"num_beams": 4, "suppress_tokens": [1], "typical_p": 1.0, "bad_words_ids": None}})
-    for saved in ({"top_p": 7}, {"eos_token_id": "2"}, {"do_sample": "yes"}, {"stop_strings": [3]}):
+    with pytest.warns(wn.WarpNetWarning, match="sets num_beams, sequences of several tokens in bad_words_ids, which"):
+        load_scripted({SAVED: {"num_beams": 4, "suppress_tokens": [1], "typical_p": 1.0, "bad_words_ids": [[1, 2]]}})
+    wrong_lists = {"stop_strings": [3]}, {"suppress_tokens": 3}, {"sequence_bias": [[1, 2]]}
+    for saved in ({"top_p": 7}, {"eos_token_id": "2"}, {"do_sample": "yes"}, *wrong_lists):
         with pytest.raises(wn.CheckpointError, match=f"{SAVED}.*{next(iter(saved))}"):
             load_scripted({SAVED: saved})
 

@@ -1,28 +1,31 @@
 """The bodies of `/v1/completions` and `/v1/chat/completions`, and how they become the arguments of `generate`.
 
-To support one more option, declare its field, take it out of `no_op_values`, and pass it on in `generate_options`.
+To support one more option, declare its field and pass it on in `generate_options`. `NO_OP_VALUES` is for the routes
+that do not declare a field.
 """
 
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
-    ConfigDict,
     Field,
     ValidationError,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     model_validator,
-    with_config,
 )
-from typing_extensions import Self, TypedDict
+from typing_extensions import Self
 
 from warpnet.errors import InputError
-from warpnet.serve.api.inputs import WITHIN_MAX_INPUTS, Prompts
+from warpnet.serve.api.choices import Reasoning
+from warpnet.serve.api.inputs import Prompts
+from warpnet.serve.api.messages import Messages
 from warpnet.serve.errors import invalid, to_api_error
-from warpnet.serve.http.schema import Count, Flag, Items, MustBe, OptionalText, Schema, Tag
+from warpnet.serve.http.schema import Count, Flag, MustBe, OptionalText, Schema, Tag
+from warpnet.serve.http.wire import to_json
 
 _MAX_STOPS = 16  # stop strings are searched for in the engine's thread, which every reply shares
 _MAX_STOP_LENGTH = 256
@@ -65,13 +68,6 @@ NO_OP_VALUES: dict[str, list[object]] = {
     "typical_p": [1],
     "use_beam_search": [False],
 }
-_MESSAGE_NO_OP_VALUES: dict[str, list[object]] = {
-    "annotations": [[]],
-    "reasoning": [""],
-    "reasoning_content": [""],
-    "refusal": [""],
-    "tool_calls": [[]],
-}
 
 
 def _check_generate_option(value: Any, check_type: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
@@ -97,56 +93,30 @@ def _variables_without_nulls(value: object) -> object:
     return variables
 
 
+def _check_effort(effort: str | None, info: ValidationInfo) -> str | None:
+    assert info.context
+    if effort != "none" and not info.context.served.instance.takes_reasoning_effort:
+        raise MustBe('"none", since this model\'s chat template has no setting for it')
+    return effort
+
+
+def _check_depth(value: object) -> object:
+    try:
+        to_json({"response": {"tools": value}})  # as deep as /v1/responses repeats it
+    except TypeError:
+        raise MustBe("nested less deeply") from None
+    return value
+
+
 _GENERATE_OPTION = WrapValidator(_check_generate_option)
 _Number = Annotated[int | float | None, Field(description="a number"), _GENERATE_OPTION]
 _Integer = Annotated[int | None, Field(description="an integer"), _GENERATE_OPTION]
 _Stop = Annotated[str, Field(max_length=_MAX_STOP_LENGTH)]
-_Role = Literal["system", "developer", "user", "assistant"]
-ReasoningEffort = Annotated[Literal["none"] | None, Field(description='"none", the only effort that is supported')]
-
-
-@with_config(ConfigDict(extra="ignore"))
-class TextPart(TypedDict):
-    """A part of a message's content. Other keys, such as `cache_control`, are hints that change no reply."""
-
-    type: Literal["text"]
-    text: str
-
-
-class Message(Schema):
-    """One turn of a conversation."""
-
-    no_op_values = _MESSAGE_NO_OP_VALUES
-
-    role: _Role = Field(description=f"one of {', '.join(get_args(_Role))}")
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)] = Field(
-        description="a string or a list of text parts"
-    )
-    name: OptionalText = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _report_the_role_first(cls, values: Any) -> Any:
-        """An unknown role is the cause of the unknown fields that come with it."""
-        if isinstance(values, dict) and values.get("role") not in get_args(_Role):
-            return {"role": values.get("role")}
-        return values
-
-    def for_template(self) -> dict[str, str]:
-        """The message as a chat template reads it."""
-        role = "system" if self.role == "developer" else self.role
-        content = self.content if isinstance(self.content, str) else "".join(part["text"] for part in self.content)
-        if self.name is None:
-            return {"role": role, "content": content}
-        return {"role": role, "content": content, "name": self.name}
-
-
-Messages = Annotated[
-    list[Message],
-    Field(min_length=1, fail_fast=True, description="a list of messages"),
-    Items("message", "an object with a role and a content"),
-    WITHIN_MAX_INPUTS,
+_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
+ReasoningEffort = Annotated[
+    _Effort | None, Field(description=f"one of {', '.join(get_args(_Effort))}"), AfterValidator(_check_effort)
 ]
+_Switch = Annotated[bool | None, Field(description="true or false")]
 
 
 class StreamOptions(Schema):
@@ -216,6 +186,10 @@ class GenerationRequest(Schema):
             options.update(top_p=None, top_k=1)
         return options
 
+    def reasoning_place(self, separate_by_default: bool) -> Reasoning:
+        """Where the replies' reasoning goes."""
+        return Reasoning.IN_CONTENT
+
     def _lengths(self) -> dict[str, int]:
         return {name: length for name in self.length_fields if (length := getattr(self, name))}
 
@@ -243,9 +217,15 @@ class ChatTemplateFields(Schema):
         Field(default_factory=dict, description="an object of strings and booleans"),
         BeforeValidator(_variables_without_nulls),
     ]
-    continue_final_message: bool | None = Field(None, description="true or false")
-    add_generation_prompt: bool | None = Field(None, description="true or false")
+    continue_final_message: _Switch = None
+    add_generation_prompt: _Switch = None
     reasoning_effort: ReasoningEffort = None
+    tools: Annotated[list[dict[str, Any]] | None, AfterValidator(_check_depth)] = Field(
+        None, fail_fast=True, description="a list of objects that describe functions"
+    )
+    tool_choice: Annotated[str | dict[str, Any] | None, AfterValidator(_check_depth)] = Field(
+        None, description='"auto", "none", "required" or an object that names a function'
+    )
 
     @property
     def effort(self) -> str | None:
@@ -255,18 +235,43 @@ class ChatTemplateFields(Schema):
     def template_options(self) -> dict[str, Any]:
         """Those keyword arguments of `generate` that `chat_prompt` also reads."""
         variables = dict(self.chat_template_kwargs)
-        if self.effort == "none":
-            variables.setdefault("enable_thinking", False)  # the switch of Qwen3's template and others
+        if self.effort:
+            variables.setdefault("enable_thinking", self.effort != "none")  # the switch of Qwen3's template and others
+        if self.effort not in (None, "none"):
+            variables.setdefault("reasoning_effort", self.effort)  # gpt-oss's
         if self.add_generation_prompt is not None:
             variables.setdefault("add_generation_prompt", self.add_generation_prompt)
-        return {"template_variables": variables, "continue_final_message": self.continue_final_message or None}
+        return {
+            "template_variables": variables,
+            "continue_final_message": self.continue_final_message or None,
+            "tools": self.tools or None,
+            "tool_choice": self.tool_choice,
+        }
 
 
 class ConversationRequest(GenerationRequest, ChatTemplateFields):
     """The fields of the routes that answer a conversation."""
 
+    parallel_tool_calls: _Switch = None
+    separate_reasoning: _Switch = None
+    include_reasoning: _Switch = None
+
+    @property
+    def asks_for_reasoning(self) -> bool:
+        """Whether the request shows that its client knows of a field for reasoning."""
+        return bool(self.include_reasoning) or self.effort not in (None, "none")
+
     def generate_options(self) -> dict[str, Any]:
-        return super().generate_options() | self.template_options()
+        return super().generate_options() | self.template_options() | {"parallel_tool_calls": self.parallel_tool_calls}
+
+    def reasoning_place(self, separate_by_default: bool) -> Reasoning:
+        if self.include_reasoning is False:
+            return Reasoning.HIDDEN
+        separate = self.separate_reasoning
+        if separate is None:
+            separate = separate_by_default or self.asks_for_reasoning
+        must_divide = bool(self.tools) and self.tool_choice != "none"
+        return Reasoning.SEPARATE if separate or must_divide else Reasoning.IN_CONTENT
 
 
 class ChatRequest(ConversationRequest):

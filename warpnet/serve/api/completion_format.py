@@ -1,14 +1,20 @@
 """A completion as OpenAI writes it: whole, or as the chunks of a stream."""
 
+import json
 import os
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any, Protocol
 
+from warpnet.serve.api.choices import Choice
 from warpnet.serve.api.completion_bodies import GenerationRequest
 from warpnet.serve.errors import ApiError
 from warpnet.serve.http.wire import event, to_json
-from warpnet.tasks.generation import Generation
+from warpnet.tasks.generation import Delta, ToolCall
+
+_Json = dict[str, Any]
 
 
 class Format(Protocol):
@@ -17,19 +23,19 @@ class Format(Protocol):
     def opening(self) -> bytes:
         """What comes before the first text."""
 
-    def piece(self, index: int, text: str) -> bytes:
-        """More text of reply `index`."""
+    def piece(self, choice: Choice, deltas: Sequence[Delta]) -> bytes:
+        """More of a reply."""
 
-    def end(self, index: int, result: Generation) -> bytes:
-        """The end of reply `index`."""
+    def end(self, choice: Choice) -> bytes:
+        """The end of a reply."""
 
-    def closing(self, results: Sequence[Generation]) -> bytes:
+    def closing(self, choices: Sequence[Choice]) -> bytes:
         """What comes after the last reply has ended."""
 
     def failure(self, error: ApiError) -> bytes:
         """What ends the stream instead, if a reply fails."""
 
-    def whole(self, results: Sequence[Generation]) -> bytes:
+    def whole(self, choices: Sequence[Choice]) -> bytes:
         """The JSON of a response that is not streamed."""
 
 
@@ -41,8 +47,8 @@ class TextFormat:
     chunk_kind = "text_completion"
 
     def __init__(self, model: str, body: GenerationRequest) -> None:
-        self._include_usage = body.include_usage
-        self._head: dict[str, Any] = {
+        self._body = body
+        self._head: _Json = {
             "id": f"{self.id_prefix}-{os.urandom(12).hex()}",
             "object": self.chunk_kind if body.stream else self.whole_kind,
             "created": int(time.time()),
@@ -54,60 +60,83 @@ class TextFormat:
     def opening(self) -> bytes:
         return b""
 
-    def piece(self, index: int, text: str) -> bytes:
-        return self._chunk(index, self._delta(text), None)
+    def piece(self, choice: Choice, deltas: Sequence[Delta]) -> bytes:
+        return b"".join(self._chunk(self._entry(choice, self._delta(choice, delta), None)) for delta in deltas)
 
-    def end(self, index: int, result: Generation) -> bytes:
-        return self._chunk(index, self._delta(""), result.finish_reason)
+    def end(self, choice: Choice) -> bytes:
+        return self._chunk(self._entry(choice, self._delta(choice, Delta()), choice.result.finish_reason))
 
-    def closing(self, results: Sequence[Generation]) -> bytes:
-        usage = event(self._head | {"choices": [], "usage": _usage(results)}) if self._include_usage else b""
+    def closing(self, choices: Sequence[Choice]) -> bytes:
+        usage = event(self._head | {"choices": [], "usage": self._usage(choices)}) if self._body.include_usage else b""
         return usage + b"data: [DONE]\n\n"
 
     def failure(self, error: ApiError) -> bytes:
         return event(error.body)
 
-    def whole(self, results: Sequence[Generation]) -> bytes:
-        choices = [
-            {"index": index, "logprobs": None, "finish_reason": result.finish_reason, **self._content(result)}
-            for index, result in enumerate(results)
-        ]
-        return to_json(self._head | {"choices": choices, "usage": _usage(results)})
+    def whole(self, choices: Sequence[Choice]) -> bytes:
+        entries = [self._entry(choice, self._content(choice), choice.result.finish_reason) for choice in choices]
+        return to_json(self._head | {"choices": entries, "usage": self._usage(choices)})
 
-    def _delta(self, text: str) -> dict[str, Any]:
-        return {"text": text}
+    def _delta(self, choice: Choice, delta: Delta) -> _Json:
+        return {"text": delta.content}
 
-    def _content(self, result: Generation) -> dict[str, Any]:
-        return {"text": result.text}
+    def _content(self, choice: Choice) -> _Json:
+        return {"text": choice.result.text}
 
-    def _chunk(self, index: int, delta: dict[str, Any], finish_reason: str | None) -> bytes:
-        choice = {"index": index, **delta, "logprobs": None, "finish_reason": finish_reason}
-        return event(self._head | {"choices": [choice]})
+    def _entry(self, choice: Choice, fields: _Json, finish_reason: str | None) -> _Json:
+        return {"index": choice.index, **fields, "logprobs": None, "finish_reason": finish_reason}
+
+    def _chunk(self, entry: _Json) -> bytes:
+        return event(self._head | {"choices": [entry]})
+
+    def _usage(self, choices: Sequence[Choice]) -> _Json:
+        prompt_tokens = sum(len(choice.result.prompt_ids) for choice in choices)
+        completion_tokens = sum(len(choice.result.token_ids) for choice in choices)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(choice.result.reused_tokens for choice in choices)},
+        }
 
 
 class ChatFormat(TextFormat):
-    """The `Format` of `/v1/chat/completions`."""
+    """The `Format` of `/v1/chat/completions`. Clients know two names for the reasoning, so it has both."""
 
     id_prefix = "chatcmpl"
     whole_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
 
+    def __init__(self, model: str, body: GenerationRequest) -> None:
+        super().__init__(model, body)
+        self._call_indices: defaultdict[int, Iterator[int]] = defaultdict(count)  # by the choice's index
+
     def opening(self) -> bytes:
-        return self._chunk(0, {"delta": {"role": "assistant", "content": ""}}, None)
+        entry = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return self._chunk({"index": 0, **entry})
 
-    def _delta(self, text: str) -> dict[str, Any]:
-        return {"delta": {"content": text} if text else {}}
+    def _delta(self, choice: Choice, delta: Delta) -> _Json:
+        if delta.tool_call:
+            call = {"index": next(self._call_indices[choice.index]), **_call(delta.tool_call)}
+            return {"delta": {"tool_calls": [call]}}
+        return {"delta": {"content": delta.content} if delta.content else _reasoning(delta.reasoning)}
 
-    def _content(self, result: Generation) -> dict[str, Any]:
-        return {"message": {"role": "assistant", "content": result.text}}
+    def _content(self, choice: Choice) -> _Json:
+        result = choice.result
+        message = {"role": "assistant", "content": result.content, **_reasoning(result.reasoning)}
+        if result.tool_calls:
+            message |= {"content": result.content or None, "tool_calls": list(map(_call, result.tool_calls))}
+        return {"message": message}
 
 
-def _usage(results: Sequence[Generation]) -> dict[str, object]:
-    prompt_tokens = sum(len(result.prompt_ids) for result in results)
-    completion_tokens = sum(len(result.token_ids) for result in results)
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": sum(result.reused_tokens for result in results)},
-    }
+def arguments_text(call: ToolCall) -> str:
+    """A call's arguments as a JSON text. orjson would refuse an integer of over 64 bits."""
+    return json.dumps(call.arguments, ensure_ascii=False)
+
+
+def _call(call: ToolCall) -> _Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments_text(call)}}
+
+
+def _reasoning(text: str | None) -> _Json:
+    return {"reasoning_content": text, "reasoning": text} if text else {}

@@ -5,13 +5,14 @@ from collections import deque
 from functools import partial
 from typing import Any
 
+from warpnet.serve.api.choices import Choice, Reasoning
 from warpnet.serve.api.completion_bodies import ChatRequest, CompletionRequest, GenerationRequest
 from warpnet.serve.api.completion_format import ChatFormat, Format, TextFormat
 from warpnet.serve.api.responses_bodies import ResponsesRequest
 from warpnet.serve.api.responses_format import ResponsesFormat
 from warpnet.serve.http.endpoint import Call
 from warpnet.tasks.generate.replies import Reply
-from warpnet.tasks.generation import Generation
+from warpnet.tasks.generation import Delta
 
 # Sending an event holds the GIL, which the engine needs, for about 50 µs, and a GPU writes tens of thousands of tokens
 # a second. So a stream joins its text for an interval, in seconds, that grows with the number of requests.
@@ -21,25 +22,28 @@ _MAX_INTERVAL = 0.1
 
 
 class _OutputQueue:
-    """Carries text and finished replies, each with its prompt's index, from the engine's thread to the event loop."""
+    """Carries each choice's deltas, and then None for its end, from the engine's thread to the event loop."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._ready = asyncio.Event()
-        self._items: deque[tuple[int, str | Reply]] = deque()
+        self._items: deque[tuple[Choice, Delta | None]] = deque()
         self._wake_on_text = False
 
-    def put_text(self, index: int, piece: str) -> None:
-        self._items.append((index, piece))
+    def put_text(self, choice: Choice, piece: str) -> None:
+        self.put_delta(choice, Delta(piece))
+
+    def put_delta(self, choice: Choice, delta: Delta) -> None:
+        self._items.append((choice, delta))
         if self._wake_on_text:
             self._wake_on_text = False
             self._wake()
 
-    def put_end(self, index: int, reply: Reply) -> None:
-        self._items.append((index, reply))
+    def put_end(self, choice: Choice, _: Reply) -> None:
+        self._items.append((choice, None))
         self._wake()
 
-    async def take(self, interval: float) -> list[tuple[int, str | Reply]]:
+    async def take(self, interval: float) -> list[tuple[Choice, Delta | None]]:
         """All that has come, once there is something and either `interval` has passed or a reply has ended."""
         if interval:
             timer = self._loop.call_later(interval, self._ready.set)
@@ -86,61 +90,59 @@ async def _generate(call: Call, body: GenerationRequest, prompts: list[Any], wri
     outputs = _OutputQueue()
     instance = call.admit(len(prompts))
     generator = instance.generator()
+    reasoning = body.reasoning_place(call.state.settings.separate_reasoning)
+    streams_text = body.stream and reasoning is Reasoning.IN_CONTENT
+    streams_deltas = body.stream and not streams_text
+    choices = [Choice(index, reasoning, instance.require_tokenizer()) for index in range(len(prompts))]
 
     def prepare() -> list[Reply]:
-        choices = generator.defaults.choose(options)
-        return [
-            generator.prepare(
-                prompt,
-                choices,
-                partial(outputs.put_end, index),
-                partial(outputs.put_text, index) if body.stream else None,
-                index,
-            )
-            for index, prompt in enumerate(prompts)
-        ]
+        checked = generator.defaults.choose(options)
+        for choice, prompt in zip(choices, prompts, strict=True):
+            on_text = partial(outputs.put_text, choice) if streams_text else None
+            on_delta = partial(outputs.put_delta, choice) if streams_deltas else None
+            on_done = partial(outputs.put_end, choice)
+            choice.reply = generator.prepare(prompt, checked, on_done, on_text, choice.index, on_delta)
+        return [choice.reply for choice in choices]
 
     replies = await instance.in_thread(prepare, call.body_bytes)
     generator.submit(replies)  # in one call, so that the engine treats them as one caller's
     try:
-        results, last_events = await _collect(call, outputs, len(replies), writer if body.stream else None)
+        last_events = await _collect(call, outputs, len(choices), writer if body.stream else None)
     except BaseException:
         generator.cancel(replies)
         raise
     finally:
         call.entry.input_tokens = sum(len(reply.prompt_ids) for reply in replies)
         call.entry.output_tokens = sum(len(reply.request.tokens) for reply in replies) - call.entry.input_tokens
-    call.entry.first_token_seconds = min(result.first_token_seconds for result in results)
+    call.entry.first_token_seconds = min(choice.result.first_token_seconds for choice in choices)
     if not body.stream:
-        return writer.whole(results)
+        return writer.whole(choices)
     await call.begin_stream()
-    return last_events + writer.closing(results)
+    return last_events + writer.closing(choices)
 
 
-async def _collect(
-    call: Call, outputs: _OutputQueue, count: int, writer: Format | None
-) -> tuple[list[Generation], bytes]:
-    """Wait for `count` replies. With a `writer`, stream them, and return the last events unsent.
+async def _collect(call: Call, outputs: _OutputQueue, count: int, writer: Format | None) -> bytes:
+    """Wait for `count` choices to finish. With a `writer`, stream them, and return the last events unsent.
 
     Nothing is sent before the first text, so an error until then still gets its own status.
     """
-    results: dict[int, Generation] = {}
     events = [writer.opening()] if writer else []
     interval = 0.0
     while True:
-        texts: dict[int, list[str]] = {}
+        deltas: dict[Choice, list[Delta]] = {}
         ended = []
-        for index, item in await outputs.take(interval):
-            if isinstance(item, str):
-                texts.setdefault(index, []).append(item)
+        for choice, delta in await outputs.take(interval):
+            if delta is None:
+                choice.finish()
+                ended.append(choice)
             else:
-                results[index] = item.result()
-                ended.append(index)
+                deltas.setdefault(choice, []).append(delta)
+        count -= len(ended)
         if writer:
-            events += [writer.piece(index, "".join(pieces)) for index, pieces in texts.items()]
-            events += [writer.end(index, results[index]) for index in ended]
-        if len(results) == count:
-            return [results[index] for index in range(count)], b"".join(events)
+            events += [writer.piece(choice, choice.shown(new)) for choice, new in deltas.items()]
+            events += map(writer.end, ended)
+        if not count:
+            return b"".join(events)
         if writer:
             await call.stream(b"".join(events))
             events = []

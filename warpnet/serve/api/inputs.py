@@ -67,7 +67,8 @@ def _max_prompts(call: Call) -> int:
     return min(call.state.settings.max_inputs, call.served.max_queue)
 
 
-def _check_length(value: Any, info: ValidationInfo, limit: Callable[[Any], int] = _max_inputs) -> Any:
+def check_length(value: Any, info: ValidationInfo, limit: Callable[[Any], int] = _max_inputs) -> Any:
+    """`value`, unless it is a list that is longer than the limit."""
     most = limit(info.context)
     if isinstance(value, list) and len(value) > most:
         message = f"{info.field_name} has {len(value):,} items and this server takes {most:,}; send several requests"
@@ -75,7 +76,7 @@ def _check_length(value: Any, info: ValidationInfo, limit: Callable[[Any], int] 
     return value
 
 
-WITHIN_MAX_INPUTS = BeforeValidator(_check_length)
+WITHIN_MAX_INPUTS = BeforeValidator(check_length)
 """Refuses a list that is longer than --max-inputs, before its items are read."""
 
 
@@ -92,7 +93,7 @@ def _inputs(limit: Callable[[Call], int], *, pairs: bool) -> PlainValidator:
             value = [value]
         if not isinstance(value, list) or not value:
             raise ValueError("no inputs")
-        _check_length(value, info, limit)
+        check_length(value, info, limit)
         kind = _ID_LISTS if _starts_with_id(value[0]) else texts
         return kind.check(str(info.field_name), value)
 

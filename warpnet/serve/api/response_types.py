@@ -95,16 +95,25 @@ class CompletionUsage(Usage):
 class _Choice(_Object):
     index: int
     logprobs: None
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
 
 
 class CompletionChoice(_Choice):
     text: str
 
 
+class ToolCall(_Object):
+    id: str
+    type: Literal["function"]
+    function: dict[Literal["name", "arguments"], str]
+
+
 class AssistantMessage(_Object):
     role: Literal["assistant"]
-    content: str
+    content: str | None
+    reasoning_content: str = ""
+    reasoning: str = Field("", description="The same as reasoning_content")
+    tool_calls: list[ToolCall] = []
 
 
 class ChatChoice(_Choice):
@@ -142,6 +151,28 @@ class OutputMessage(_Object):
     content: list[OutputText]
 
 
+class ReasoningText(_Object):
+    type: Literal["reasoning_text"]
+    text: str
+
+
+class OutputReasoning(_Object):
+    id: str
+    type: Literal["reasoning"]
+    status: Literal["completed"]
+    summary: list[Any]
+    content: list[ReasoningText]
+
+
+class OutputFunctionCall(_Object):
+    id: str
+    type: Literal["function_call"]
+    status: Literal["completed"]
+    call_id: str
+    name: str
+    arguments: str
+
+
 class ResponsesUsage(_Object):
     input_tokens: int
     input_tokens_details: dict[Literal["cached_tokens", "cache_write_tokens"], int]
@@ -158,14 +189,14 @@ class ResponsesResponse(_Object):
     status: Literal["completed", "incomplete"]
     incomplete_details: dict[Literal["reason"], Literal["max_output_tokens"]] | None
     error: None
-    output: list[OutputMessage]
+    output: list[OutputReasoning | OutputMessage | OutputFunctionCall]
     usage: ResponsesUsage
     instructions: str | None
     max_output_tokens: int | None
     temperature: float | None
     top_p: float | None
     tools: list[Any]
-    tool_choice: str
+    tool_choice: str | dict[str, Any]
     parallel_tool_calls: bool
     store: Literal[False]
 

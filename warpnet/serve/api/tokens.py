@@ -5,7 +5,8 @@ from typing import Annotated, Any
 from pydantic import Field, model_validator
 from typing_extensions import Self
 
-from warpnet.serve.api.completion_bodies import NO_OP_VALUES, ChatTemplateFields, Messages
+from warpnet.serve.api.completion_bodies import ChatTemplateFields
+from warpnet.serve.api.messages import Messages
 from warpnet.serve.errors import invalid
 from warpnet.serve.http.endpoint import Call
 from warpnet.serve.http.schema import Flag, Items, OptionalText, Schema
@@ -14,8 +15,6 @@ from warpnet.serve.http.wire import to_json
 
 class TokenizeRequest(ChatTemplateFields):
     """A text, or a conversation for the chat template."""
-
-    no_op_values = {"tools": NO_OP_VALUES["tools"]}
 
     model: OptionalText = None
     prompt: OptionalText = None

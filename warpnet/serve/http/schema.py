@@ -58,13 +58,16 @@ class Schema(BaseModel):
     """Fields that are not implemented, each with the values that ask for nothing and are therefore accepted."""
 
     @classmethod
-    def read(cls: type[S], values: dict[str, Any], context: object = None) -> S:
-        """The checked object, or an `ApiError` for its first fault. Validators find `context` in their `info`."""
+    def read(cls: type[S], values: dict[str, Any], context: object = None, prefix: str = "") -> S:
+        """The checked object, or an `ApiError` for its first fault, which has `prefix` before the field's name.
+
+        Validators find `context` in their `info`.
+        """
         try:
             return cls.model_validate(values, context=context)
         except ValidationError as failure:
             first = failure.errors(include_url=False, include_input=False)[0]
-        raise _explain(cls, values, first["loc"], first.get("ctx", {}).get("error"))
+        raise _explain(cls, values, first["loc"], first.get("ctx", {}).get("error"), prefix)
 
     @model_validator(mode="before")
     @classmethod
@@ -107,7 +110,7 @@ def one_of(choices: Callable[[Any], Sequence[str]]) -> BeforeValidator:
 
 
 def _explain(
-    schema: type[Schema], values: dict[str, Any], location: Sequence[Any], cause: object, prefix: str = ""
+    schema: type[Schema], values: dict[str, Any], location: Sequence[Any], cause: object, prefix: str
 ) -> ApiError:
     """Follows pydantic's `location` of an error down to the object that holds the bad field."""
     if not location:

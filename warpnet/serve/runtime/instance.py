@@ -55,6 +55,8 @@ class Instance:
         self._chat_template = chat_template
         if chat_template:
             self.generator().template = GivenTemplate(chat_template, self.require_tokenizer().options.special_tokens)
+        template = self._parts.generator.template.all_text if self._parts.generator else ""
+        self.takes_reasoning_effort = "reasoning_effort" in template or "enable_thinking" in template
         abilities = {
             "chat": model.can_chat,
             "generate": model.can_generate,

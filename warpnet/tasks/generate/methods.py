@@ -9,6 +9,7 @@ from warpnet.errors import UnsupportedError
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from warpnet.core.dtypes import Array
     from warpnet.tasks.generate.generator import Generator
     from warpnet.tasks.generate.replies import Stream
     from warpnet.tasks.generation import Generation, Options
@@ -32,10 +33,10 @@ class Generating:
     def generate(self, prompt: Any, **options: Unpack[Options]) -> Generation:
         """Continue a text or a sequence of token ids, or answer chat messages.
 
-        The options are `max_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`, `repetition_penalty`,
-        `stop`, `seed`, `ignore_eos`, `continue_final_message`, `template_variables`, `tools`, `tool_choice`,
-        `parallel_tool_calls`, and one of `json_schema`, `regex` and `choices`. `None` means what
-        generation_config.json says.
+        The options are `max_new_tokens`, `min_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`,
+        `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `logit_bias`, `logprobs`, `stop`, `seed`,
+        `ignore_eos`, `continue_final_message`, `template_variables`, `tools`, `tool_choice`, `parallel_tool_calls`,
+        and one of `json_schema`, `regex` and `choices`. `None` means what generation_config.json says.
         """
         return self._require_generator().generate([prompt], options)[0]
 
@@ -46,6 +47,13 @@ class Generating:
     def stream(self, prompt: Any, **options: Unpack[Options]) -> Stream:
         """An iterator over the pieces of `generate`'s text as they come. Closing or dropping it ends the work."""
         return self._require_generator().stream(prompt, options)
+
+    def score(self, prompts: Any, continuations: Any) -> Array:
+        """The summed log-probability of each continuation, a text or token ids, after its prompt: float32 `[n]`.
+
+        `prompts` is a list of what `generate` takes, or one text for all the continuations.
+        """
+        return self._require_generator().score(prompts, continuations)
 
     def chat_prompt(self, messages: Any, **options: Unpack[Options]) -> str:
         """The text that `generate` makes of chat messages with these options, special tokens included."""

@@ -1,5 +1,6 @@
 """The options of `generate`: the caller's, over those in the checkpoint's generation_config.json."""
 
+import math
 import numbers
 import os
 from collections.abc import Mapping, Sequence
@@ -8,9 +9,10 @@ from typing import Any, NamedTuple
 
 from warpnet.checkpoint import Checkpoint, Config
 from warpnet.checkpoint.keys import KeyTable, warn
-from warpnet.core.sampling import Sampling
+from warpnet.core.sampling import MOST_TOP_LOGPROBS, Bias, Sampling
 from warpnet.errors import CheckpointError, InputError, InputTypeError
 from warpnet.tasks.arguments import flag
+from warpnet.tasks.generate.biases import SavedBiases, read_logit_bias
 from warpnet.tasks.structured.options import STRUCTURE_NAMES, Structure, read_structure
 
 DEFAULT_NEW_TOKENS = 512
@@ -19,14 +21,27 @@ _FILTERS = ("top_k", "top_p", "min_p")
 # Each number's kind, least and greatest value, and how an error describes them.
 _NUMBERS: dict[str, tuple[type, float, float, str]] = {
     "max_new_tokens": (int, 1, float("inf"), "an integer of at least 1"),
+    "min_new_tokens": (int, 0, 1e9, "an integer from 0 to 1e9"),
     "temperature": (float, 0, _LARGE, "a number from 0 (greedy) to 1e6"),
     "top_k": (int, 0, float("inf"), "an integer of at least 0 (off)"),
     "top_p": (float, 1e-30, 1, "a number above 0 and at most 1 (off)"),
     "min_p": (float, 0, 1, "a number from 0 (off) to 1"),
     "repetition_penalty": (float, _SMALL, _LARGE, "a number from 1e-6 to 1e6, where 1 is off"),
+    "presence_penalty": (float, -_LARGE, _LARGE, "a number from -1e6 to 1e6, where 0 is off"),
+    "frequency_penalty": (float, -_LARGE, _LARGE, "a number from -1e6 to 1e6, where 0 is off"),
     "seed": (int, 0, 2**64 - 1, "an integer from 0 to 2**64 - 1"),
+    "logprobs": (int, 0, MOST_TOP_LOGPROBS, f"an integer from 0 to {MOST_TOP_LOGPROBS}, the number of alternatives"),
 }
-_NAMES = (*_NUMBERS, "stop", "ignore_eos", "continue_final_message", "template_variables", *STRUCTURE_NAMES)
+_SAVED_NUMBERS = tuple(name for name in _NUMBERS if name not in ("seed", "logprobs"))
+_NAMES = (
+    *_NUMBERS,
+    "logit_bias",
+    "stop",
+    "ignore_eos",
+    "continue_final_message",
+    "template_variables",
+    *STRUCTURE_NAMES,
+)
 # Arguments of transformers' `apply_chat_template` that would change a prompt, and that no template reads.
 _NOT_VARIABLES = ("chat_template", "sanitize_control_tokens", "truncation", "max_length", "padding", "tokenizer_kwargs")
 
@@ -37,13 +52,14 @@ _UNAPPLIED: dict[str, object] = {
     "encoder_repetition_penalty": 1,
     **dict.fromkeys(("top_h", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "dola_layers", "diversity_penalty")),
     **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "exponential_decay_length_penalty")),
-    **dict.fromkeys(("min_length", "min_new_tokens", "max_time", "token_healing", "watermarking_config")),
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")),
+    **dict.fromkeys(("max_time", "token_healing", "watermarking_config")),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints")),
-    **dict.fromkeys(("presence_penalty", "frequency_penalty")),  # which other servers read
 }
 GENERATION_KEYS = KeyTable(
-    applied=(*_NUMBERS, "do_sample", "max_length", "stop_strings", "eos_token_id"),
+    applied=(
+        *(*_SAVED_NUMBERS, "seed", "do_sample", "max_length", "min_length", "stop_strings", "eos_token_id"),
+        *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"),
+    ),
     harmless=(
         *_UNAPPLIED,
         *("transformers_version", "bos_token_id", "pad_token_id", "decoder_start_token_id"),
@@ -61,7 +77,7 @@ GENERATION_KEYS = KeyTable(
     ),
 )
 # Many checkpoints turn these off with 0 or -1.
-_OFF_AT_ZERO = ("top_k", "top_p", "max_length")
+_OFF_AT_ZERO = ("top_k", "top_p", "max_length", "min_length", "min_new_tokens")
 
 
 class Choices(NamedTuple):
@@ -70,17 +86,30 @@ class Choices(NamedTuple):
     sampling: Sampling
     seeded: bool
     max_new_tokens: int | None
+    """A server may set 0, to score a prompt alone."""
+    min_new_tokens: int | None
     stop: tuple[str, ...]
     ignore_eos: bool
     continue_final_message: bool
     template_variables: Mapping[str, Any]
     structure: Structure
+    scores_prompt: bool = False
+    """Whether log-probabilities, if they are wanted, begin at the prompt's second token."""
 
-    def fresh_sampling(self) -> Sampling:
+    def fresh_sampling(self, prompt_length: int) -> Sampling:
         """For one reply, which has a seed of its own unless the caller gave one."""
-        if self.seeded or not self.sampling.temperature:
-            return self.sampling
-        return replace(self.sampling, seed=int.from_bytes(os.urandom(8), "big"))
+        sampling = self.sampling
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            sampling = replace(sampling, reply_start=prompt_length)
+        if sampling.temperature and not self.seeded:
+            sampling = replace(sampling, seed=int.from_bytes(os.urandom(8), "big"))
+        return sampling
+
+    def for_sample(self, number: int) -> "Choices":
+        """For one of several replies to a prompt, which one seed would make all the same."""
+        if not (number and self.seeded):
+            return self
+        return self._replace(sampling=replace(self.sampling, seed=(self.sampling.seed + number) % 2**64))
 
 
 class Defaults:
@@ -94,12 +123,16 @@ class Defaults:
         self._vocab_size = vocab_size
         self._samples = saved.flag("do_sample", False)
         self._max_length = saved.integer("max_length") if "max_length" in saved else 0
+        self._min_length = saved.integer("min_length") if "min_length" in saved else 0
+        self._biases = SavedBiases.read(saved, vocab_size, self.end_ids)
         try:
-            self._values = {key: _number(key, saved.values[key]) for key in _NUMBERS if key in saved and key != "seed"}
+            self._values = {key: _number(key, saved.values[key]) for key in _SAVED_NUMBERS if key in saved}
             self._stop = _stops("stop_strings", saved.values.get("stop_strings") or ())
         except InputError as error:
             raise CheckpointError(f"{saved.source}: {error}") from None
-        if unapplied := [key for key in _UNAPPLIED if key in saved]:
+        unapplied = [key for key in _UNAPPLIED if key in saved]
+        unapplied += [f"sequences of several tokens in {key}" for key in self._biases.unapplied]
+        if unapplied:
             warn(f"{saved.source} sets {', '.join(unapplied)}, which WarpNet does not apply when it generates")
 
     def choose(self, options: Mapping[str, Any]) -> Choices:
@@ -124,19 +157,51 @@ class Defaults:
                 "continue_final_message leaves the last message open, so add_generation_prompt must be off"
             )
         structure = read_structure(given | {"continue_final_message": continues})
-        sampling = replace(sampling, masked=structure.is_constrained)
+        sampling = replace(
+            sampling,
+            presence_penalty=values.get("presence_penalty", 0.0),
+            frequency_penalty=values.get("frequency_penalty", 0.0),
+            biases=self._with_saved_biases(read_logit_bias(given.get("logit_bias", {}), self._vocab_size)),
+            top_logprobs=values.get("logprobs"),
+            masked=structure.is_constrained,
+        )
         if "tools" in given and variables.get("tools") is not None:
             raise InputError("tools are given both as an option and in template_variables; give them once")
         stop = _stops("stop", given["stop"]) if "stop" in given else () if structure.is_constrained else self._stop
         ignore_eos = flag("ignore_eos", given.get("ignore_eos", False))
-        most = values.get("max_new_tokens")
-        return Choices(sampling, "seed" in given, most, stop, ignore_eos, continues, variables, structure)
+        most, least = values.get("max_new_tokens"), values.get("min_new_tokens")
+        if "min_new_tokens" in given and values["min_new_tokens"] > (most or math.inf):
+            if "max_new_tokens" in given:
+                raise InputError(f"a reply cannot have at least {least:,} tokens and at most {most:,}; change one")
+            most = least
+        return Choices(sampling, "seed" in given, most, least, stop, ignore_eos, continues, variables, structure)
 
     def most_tokens(self, choices: Choices, prompt_length: int) -> int:
         """The length, with its prompt, at which a reply ends if the context allows."""
-        if choices.max_new_tokens is None and self._max_length > prompt_length:
-            return self._max_length
-        return prompt_length + (choices.max_new_tokens or DEFAULT_NEW_TOKENS)
+        if choices.max_new_tokens is not None:
+            return prompt_length + choices.max_new_tokens
+        usual = self._max_length if self._max_length > prompt_length else prompt_length + DEFAULT_NEW_TOKENS
+        return max(usual, prompt_length + (choices.min_new_tokens or 0))
+
+    def least_new_tokens(self, choices: Choices, prompt_length: int) -> int:
+        """How many tokens a reply has before it may end. A constrained one ends where its grammar says."""
+        if choices.structure.is_constrained:
+            return 0
+        return max(self._min_length - prompt_length, 0) if choices.min_new_tokens is None else choices.min_new_tokens
+
+    def bans(self, choices: Choices, prompt_length: int, end_ids: frozenset[int]) -> dict[int, int]:
+        """The tokens that a reply may not begin with, each with the length of the sequence at which its ban ends."""
+        if choices.structure.is_constrained:
+            return {}
+        bans = dict.fromkeys(self._biases.banned_at_first, prompt_length + 1)
+        if least := self.least_new_tokens(choices, prompt_length):
+            bans |= {token: prompt_length + least for token in end_ids if 0 <= token < self._vocab_size}
+        return bans
+
+    def _with_saved_biases(self, given: Mapping[int, float]) -> tuple[Bias, ...]:
+        saved = self._biases.always
+        sums = {token: saved.get(token, 0.0) + given.get(token, 0.0) for token in (*saved, *given)}
+        return tuple(Bias(token, value) for token, value in sums.items() if value)
 
 
 def _without_off_values(saved: Config) -> Config:

@@ -16,9 +16,17 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
     from warpnet.core.sampling import Sampling
-    from warpnet.engine import Constraint
+    from warpnet.engine.request import Constraint
     from warpnet.tasks.generate.generator import Generator
     from warpnet.tasks.structured.reader import Reader
+
+
+def require_finished(request: Request) -> None:
+    """Raise the error of a request that failed or was cancelled."""
+    if request.error is not None:
+        raise request.error
+    if request.reason == "cancelled":
+        raise WarpNetError("the reply was cancelled before it was finished")
 
 
 class Reply:
@@ -39,6 +47,8 @@ class Reply:
         detokenizer: Detokenizer | None,
         continues_text: bool,
         stop: tuple[str, ...],
+        least_new_tokens: int,
+        score_from: int | None,
         reader: Reader | None,
         constraint: Constraint | None,
         on_text: Callable[[str], object] | None,
@@ -46,32 +56,43 @@ class Reply:
         on_done: Callable[[Reply], object],
         started: float,
     ) -> None:
-        self.prompt_ids = prompt_ids
-        self._detokenizer, self._within, self._started, self._ended = detokenizer, continues_text, started, started
+        self.prompt_ids, self.continues_text = prompt_ids, continues_text
+        self._detokenizer, self._started, self._ended = detokenizer, started, started
         self._on_text, self._on_done = on_text, on_done
         self._reader, self._on_delta = reader, on_delta
         streams = on_text or on_delta or stop
         self._writer = IncrementalDetokenizer(detokenizer, continues_text) if detokenizer and streams else None
         self._filter = StopFilter(stop) if stop else None
+        self._stops_after = len(prompt_ids) + least_new_tokens
         self._pieces: list[str] = []
         self.request = Request(
             prompt_ids.copy(), limit, sampling, end_ids, self._end, self._add if self._writer else None
         )
-        self.request.constraint = constraint
+        self.request.constraint, self.request.score_from = constraint, score_from
 
     def result(self) -> Generation:
         """After `on_done`: the finished reply, or else its error is raised."""
         request = self.request
-        if request.error is not None:
-            raise request.error
-        if request.reason == "cancelled":
-            raise WarpNetError("the reply was cancelled before it was finished")
+        require_finished(request)
         new = request.tokens[len(self.prompt_ids) :]
         text = "".join(self._pieces)
         if self._detokenizer and not self._writer:
-            text = self._detokenizer.text(new[:-1] if new[-1] in request.end_ids else new, self._within)
-        times = request.first_token_at - self._started, self._ended - self._started
-        reply = Generation(text, new, self.prompt_ids, request.reason, request.reused or 0, *times, content=text)
+            text = self._detokenizer.text(new[:-1] if new and new[-1] in request.end_ids else new, self.continues_text)
+        scored, first = request.score_from is not None, len(request.logprobs) - len(new)
+        reply = Generation(
+            text,
+            new,
+            self.prompt_ids,
+            request.reason,
+            reused_tokens=request.reused or 0,
+            first_token_seconds=(request.first_token_at or self._ended) - self._started,
+            seconds=self._ended - self._started,
+            content=text,
+            logprobs=request.logprobs[first:] if scored else None,
+            top_logprobs=request.top_logprobs[first:] if scored else None,
+            drafted_tokens=request.drafted,
+            accepted_tokens=request.accepted,
+        )
         if self._reader is None:
             return reply
         self._read_rest(text)
@@ -86,7 +107,7 @@ class Reply:
     def _add(self, token: int) -> bool:
         assert self._writer
         piece, stops = self._writer.add(token), self._filter
-        if stops:
+        if stops and len(self.request.tokens) > self._stops_after:
             piece = stops.add(piece)
         self._emit(piece)
         if self._on_delta and self._reader:
@@ -116,8 +137,10 @@ class Reply:
                     self._on_delta(delta)
         except Exception as error:
             request.reason, request.error = "error", error
-        request.on_token, request.on_end = None, id  # else the two would hold each other until a collection
-        self._on_done(self)
+        # The request and the callbacks hold this reply, which would then last until a garbage collection.
+        on_done, self._on_done, self._on_text, self._on_delta = self._on_done, id, None, None
+        request.on_token, request.on_end = None, id
+        on_done(self)
 
 
 class Stream:

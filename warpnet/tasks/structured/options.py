@@ -63,7 +63,7 @@ def read_structure(given: Mapping[str, Any]) -> Structure:
         choices=_choices(given["choices"]) if "choices" in given else (),
     )
     if structure.is_constrained:
-        for name in ("stop", "ignore_eos", "continue_final_message"):
+        for name in ("stop", "ignore_eos", "min_new_tokens", "continue_final_message"):
             if given.get(name):
                 cause = forms[0] if forms else "tool_choice"
                 raise InputError(f"{name} could give a reply that breaks {cause}; pass only one of them")
