@@ -50,14 +50,13 @@ __global__ void __launch_bounds__(kRowThreads, 1) ngram_draft(const FeedParams p
     const int guess = found ? token_at(length - best.token + threadIdx.x % best.token) : 0;
     p.tokens[history_index(pages, length + threadIdx.x)] = guess;
   }
-  if (threadIdx.x == 0) p.out[blockIdx.x] = found ? p.rows : 0;
 }
 
 __global__ void __launch_bounds__(kThreads) accept_drafts(const AcceptParams p) {
   wait_for_previous_kernel();
   const int sequence = blockIdx.x * kThreads + threadIdx.x, first = sequence * p.queries, drafts = p.queries - 1;
   if (sequence >= p.count) return;
-  int accepted = p.drafted ? __ldcg(p.drafted + sequence) : drafts;
+  int accepted = drafts;
 #pragma unroll 7
   for (int i = 0; i < drafts; ++i) {
     if (__ldcg(p.ids + first + i + 1) != __ldcg(p.sampled + first + i)) accepted = min(accepted, i);

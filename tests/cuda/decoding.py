@@ -105,7 +105,7 @@ def check_tokens(_, dtype, small=False):
     token_cases.check_sample("cuda", dtype, vocab, rows[-2:], queries=3, spare=1)
     token_cases.check_log_probs("cuda", dtype, vocab, [20, 0, None, 3], spare=1)
     token_cases.check_ngram_draft("cuda", dtype, [1, 60, 1500], 7, 3, spare=1)
-    token_cases.check_accept_and_rewind("cuda", dtype, 3, 4, True, 2)
+    token_cases.check_accept_and_rewind("cuda", dtype, 3, 4, 2)
 
 
 CHECKS = (

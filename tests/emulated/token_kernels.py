@@ -101,19 +101,14 @@ def rewind(p):
 
 
 def ngram(p):
-    out = np.zeros(p.count)
     for _, sequence, place in p.places(p.reads):
-        guesses = continuation(_history(p, sequence, place + 1), p.rows)
-        out[sequence] = len(guesses)
-        for ahead, guess in enumerate(guesses if len(guesses) else [0] * p.rows, place + 1):
+        for ahead, guess in enumerate(continuation(_history(p, sequence, place + 1), p.rows), place + 1):
             p.write(_token(p, sequence, ahead), np.array([guess]), "int32")
-    p.write(p.out, out, "int32")
 
 
 def accept(p):
     ids, sampled = (p.view(address, (p.count, p.queries), "int32") for address in (p.ids, p.sampled))
     accepted = (ids[:, 1:] == sampled[:, :-1]).cumprod(1).sum(1)
-    accepted = np.minimum(accepted, _ints(p, p.drafted, p.count)) if p.drafted else accepted
     p.write(p.out, accepted, "int32")
     p.write(p.rejected, p.queries - 1 - accepted, "int32")
 

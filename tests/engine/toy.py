@@ -200,7 +200,7 @@ class _Step:
 
     def __init__(self, gpu, shape, packed):
         self.gpu, self.shape, self.rows = gpu, shape, []
-        counts = shape.sequences * (1 + shape.drafts), shape.sequences, shape.sequences
+        counts = shape.sequences * (1 + shape.drafts), shape.sequences
         ints = [np.zeros(count, np.int32) for count in counts]
         self.results = StepResults(*ints, np.zeros(counts[0]), *np.zeros((2, counts[0], 0)))
         if not gpu.corrupt:
@@ -253,7 +253,7 @@ class _Step:
             wrong = digest % 1013 % 4 == 0
             tokens.append((draw(digest) + wrong) % VOCABULARY)
             accepted += accepted == done and not wrong
-        self.results.accepted[index], self.results.drafted[index] = accepted, self.shape.drafts
+        self.results.accepted[index] = accepted
         return self.shape.drafts - accepted
 
     def _attend(self, tables, keys, start):

@@ -150,19 +150,18 @@ def check_ngram_draft(device, dtype, lengths, count, alphabet, spare=0, order="s
     step = Step(make, [(length - 1, 1) for length in lengths], spare, order=order)
     for index, length in enumerate(lengths):
         step.tokens[step.places(index)] = make.random.integers(alphabet, size=length)
-    history, wanted = step.history(), np.zeros(step.count)
-    result = NgramDraft(history, count).run()
+    history = step.history()
+    assert NgramDraft(history, count).run_all() == []
     for index, length in enumerate(lengths):
         ids, guesses = step.tokens[step.places(index)].tolist(), [0] * count
         matches = [(n, end) for n in range(2, 9) for end in range(n, length) if ids[end - n : end] == ids[-n:]]
         if matches:
-            wanted[index], guesses = count, (ids[max(matches)[1] :] * count)[:count]
+            guesses = (ids[max(matches)[1] :] * count)[:count]
         step.tokens[step.places(index, length, length + count)] = guesses
-    assert_array_equal(result.numpy(), wanted, label)
     assert_array_equal(history.tokens.numpy(), step.tokens, label)
 
 
-def check_accept_and_rewind(device, dtype, count, drafts, limited, next_drafts, chunk_rows=0, seed=0):
+def check_accept_and_rewind(device, dtype, count, drafts, next_drafts, chunk_rows=0, seed=0):
     """What one step rejects comes off the next one's lengths. That has `chunk_rows` more rows, or else drafts."""
     label = f"accept and rewind {locals()}"
     make = Inputs(device, dtype, seed)
@@ -170,9 +169,9 @@ def check_accept_and_rewind(device, dtype, count, drafts, limited, next_drafts, 
     ids, agreed = random.integers(1000, size=(count, 1 + drafts)), random.integers(drafts + 1, size=count)
     sampled = np.roll(ids, -1, axis=1)
     sampled[np.arange(count), agreed] = -1  # those after it agree again, which must not count
-    drafted, rejected = random.choice([0, drafts], count) if limited else None, ints(np.full(count + 2, 99))
-    accepted = Accept(ints(ids), ints(sampled), rejected, ints(drafted)).run().numpy()
-    assert_array_equal(accepted, np.minimum(agreed, drafted) if limited else agreed, label)
+    rejected = ints(np.full(count + 2, 99))
+    accepted = Accept(ints(ids), ints(sampled), rejected).run().numpy()
+    assert_array_equal(accepted, agreed, label)
     assert_array_equal(rejected.numpy(), [*(drafts - accepted), 99, 99], label)
 
     next_drafts, last = 0 if chunk_rows else next_drafts, 60
@@ -230,7 +229,6 @@ NGRAM_DRAFT = cases_of(
 ACCEPT_AND_REWIND = cases_of(
     count=one_of(1, 3, 300),
     drafts=st.integers(1, 7),
-    limited=FLAG,
     next_drafts=one_of(0, 2, 7),
     chunk_rows=one_of(0, 0, 500),
 )

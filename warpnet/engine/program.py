@@ -23,8 +23,7 @@ class StepResults(NamedTuple):
     tokens: Array
     """What follows each row that has logits; -1 if they were not finite."""
     accepted: Array | None = None
-    """For each sequence, as is `drafted`: its first `accepted + 1` tokens count."""
-    drafted: Array | None = None
+    """For each sequence: its first `accepted + 1` tokens count."""
     logprobs: Array | None = None
     top_ids: Array | None = None
     top_logprobs: Array | None = None
@@ -61,7 +60,9 @@ class StepProgram:
 
     def run(self, shape: StepShape, inputs: StepInputs, masks: Tensor | None = None) -> dict[str, Tensor]:
         """The results of one step, by name."""
-        results = self._draft(shape, inputs) if shape.drafts else {}
+        results: dict[str, Tensor] = {}
+        if shape.drafts:
+            self._draft(shape, inputs)
         rows = self._rows(inputs, self.network, shape.drafts, 1 + shape.drafts)
         history = self._history(rows)
         ids = ops.Feed(history, shape.rows, inputs.ids).run()
@@ -76,7 +77,7 @@ class StepProgram:
             results.update(zip(("logprobs", "top_ids", "top_logprobs"), scores, strict=True))
         if shape.drafts:
             ids, tokens = ids.reshape(shape.sequences, -1), tokens.reshape(shape.sequences, -1)
-            results["accepted"] = ops.Accept(ids, tokens, self.cache.rejected, results.get("drafted")).run()
+            results["accepted"] = ops.Accept(ids, tokens, self.cache.rejected).run()
         return results
 
     def logits(self, shape: StepShape, inputs: StepInputs) -> Tensor:
@@ -85,20 +86,20 @@ class StepProgram:
         ids = ops.Feed(self._history(rows), shape.rows, inputs.ids).run()
         return self.network.logits_of(self._stream(self.network, ids, rows, inputs))
 
-    def _draft(self, shape: StepShape, inputs: StepInputs) -> dict[str, Tensor]:
+    def _draft(self, shape: StepShape, inputs: StepInputs) -> None:
         """Write each sequence's drafts to the history, after its last token.
 
         A draft model samples with the same parameters and noise, so it draws the same token wherever it agrees.
         """
         if self.draft is None:
-            return {"drafted": ops.NgramDraft(self._history(self._rows(inputs, self.network)), shape.drafts).run()}
+            ops.NgramDraft(self._history(self._rows(inputs, self.network)), shape.drafts).run_all()
+            return
         for done in range(shape.drafts + 1):  # the last pass only fills the cache, in case every draft is accepted
             rows = self._rows(inputs, self.draft, done)
             history = self._history(rows)
             stream = self._stream(self.draft, ops.Feed(history, shape.sequences).run(), rows, inputs)
             if done < shape.drafts:
                 ops.Sample(self.draft.logits_of(stream), history, inputs.parameters, biases=inputs.biases).run()
-        return {}
 
     def _rows(self, inputs: StepInputs, network: DecoderNetwork, drafts: int = 0, queries: int = 1) -> _Rows:
         """The last `queries` places of each sequence once it has gained `drafts` tokens; or simply the step's rows."""

@@ -47,7 +47,6 @@ class Collector:
     def _complete_drafts(self, step: Step, results: StepResults, tokens: list[int]) -> None:
         assert results.accepted is not None
         depth = step.drafts
-        counts = [depth] * len(step.sequences) if results.drafted is None else results.drafted.tolist()
         for index, (sequence, accepted) in enumerate(zip(step.sequences, results.accepted.tolist(), strict=False)):
             if not sequence.live:
                 continue
@@ -55,8 +54,8 @@ class Collector:
             sequence.drafts -= depth
             sequence.acceptance.note(depth, accepted)
             request, first = sequence.request, index * (depth + 1)
-            request.drafted += counts[index]
-            self.drafted_tokens += counts[index]
+            request.drafted += depth
+            self.drafted_tokens += depth
             for row in range(first, first + accepted + 1):
                 if not sequence.live:
                     break

@@ -18,33 +18,29 @@ def rewind(op: Rewind, read: Read) -> tuple[Array, Array]:
     return lengths + change, positions.clip(0, op.last_position)
 
 
-def ngram_draft(op: NgramDraft, read: Read) -> Array:
-    """The count of each sequence's guesses."""
+def ngram_draft(op: NgramDraft, read: Read) -> tuple[Array, ...]:
+    """Writes the guesses to the history."""
     table, tokens = op.history.table, read(op.history.tokens)
-    drafted = np.zeros(table.sequences.count, np.int32)
-    for sequence in live_sequences(table, len(drafted), read):
+    for sequence in live_sequences(table, table.sequences.count, read):
         guesses = continuation(tokens[sequence.locate(0, sequence.length)], op.count)
-        tokens[sequence.locate(sequence.length, sequence.length + op.count)] = guesses if len(guesses) else 0
-        drafted[sequence.number] = len(guesses)
-    return drafted
+        tokens[sequence.locate(sequence.length, sequence.length + op.count)] = guesses
+    return ()
 
 
 def continuation(history: Array, count: int) -> Array:
-    """`count` tokens that followed the best earlier match of the history's end, or none."""
+    """`count` tokens that followed the best earlier match of the history's end, or zeros."""
     ends, matched = np.arange(1, len(history)), 0  # a match is the tokens before one of `ends`
     while matched < LONGEST_NGRAM:
         longer = ends[ends > matched]
         if not len(longer) or not len(longer := longer[history[longer - 1 - matched] == history[-1 - matched]]):
             break
         ends, matched = longer, matched + 1
-    return np.resize(history[ends[-1] :], count) if matched >= SHORTEST_NGRAM else history[:0]
+    return np.resize(history[ends[-1] :], count) if matched >= SHORTEST_NGRAM else np.zeros(count, np.int32)
 
 
 def accept(op: Accept, read: Read) -> Array:
     """The count of each sequence's accepted drafts."""
     ids, sampled = read(op.ids), read(op.sampled)
     accepted: Array = (ids[:, 1:] == sampled[:, :-1]).cumprod(axis=1).sum(axis=1)
-    if op.drafted is not None:
-        accepted = np.minimum(accepted, read(op.drafted))
     read(op.rejected)[: len(ids)] = ids.shape[1] - 1 - accepted
     return accepted

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from warpnet.core import checks
 from warpnet.core.ops.base import Op, Spec
-from warpnet.core.ops.cost import Cost, Meter
+from warpnet.core.ops.cost import Cost, Meter, shape_text
 from warpnet.core.paging import TokenHistory
 from warpnet.core.tensor import Tensor
 
@@ -48,7 +48,7 @@ class Rewind(Op):
 
 @dataclass(frozen=True)
 class NgramDraft(Op):
-    """Writes `count` guesses to the history after each decode's last token. Gives `count`, or 0 without a match.
+    """Writes `count` guesses to the history after each decode's last token. It has no result.
 
     It finds the longest run, of SHORTEST_NGRAM to LONGEST_NGRAM tokens, that ends the history and also occurs earlier,
     and the latest among equals. The guesses are what followed that, and repeat once they reach the end. Without such a
@@ -59,36 +59,32 @@ class NgramDraft(Op):
     count: int
 
     def check(self) -> list[Spec]:
-        sequences = self.history.table.sequences.count
-        checks.block_table("ngram draft", self.history.table, sequences)
-        return [Spec((sequences,), "int32")]
+        checks.block_table("ngram draft", self.history.table, self.history.table.sequences.count)
+        return []
 
     def writes(self) -> list[Tensor]:
         return [self.history.tokens]
 
     def cost(self, meter: Meter) -> Cost:
-        nbytes = 4 * sum(meter.live.contexts) if meter.live else 0
-        return meter.elementwise("ngram draft", 0, nbytes)
+        contexts = meter.live.contexts if meter.live else []
+        return Cost("ngram draft", shape_text(len(contexts), self.count), "int32", 0, 4 * sum(contexts))
 
 
 @dataclass(frozen=True)
 class Accept(Op):
     """For each sequence, how many of its leading drafts the model drew too. The rest are counted in `rejected`.
 
-    A sequence's `ids` are its last token and then its drafts, and `sampled` has what followed each. Only the first
-    `drafted` drafts can be accepted, if that is given.
+    A sequence's `ids` are its last token and then its drafts, and `sampled` has what followed each.
     """
 
     ids: Tensor  # int32 [sequences, 1 + drafts]
     sampled: Tensor
     rejected: Tensor
-    drafted: Tensor | None = None
 
     def check(self) -> list[Spec]:
         ids = checks.tensor("accept", "ids", self.ids, ("int32",), min_ndim=2)
         checks.optional("accept", "sampled", self.sampled, "int32", ids.shape)
         checks.optional("accept", "rejected", self.rejected, "int32", (max(self.rejected.size, ids.shape[0]),))
-        checks.optional("accept", "drafted", self.drafted, "int32", ids.shape[:1])
         return [Spec(ids.shape[:1], "int32")]
 
     def writes(self) -> list[Tensor]:

@@ -19,7 +19,7 @@ class FeedParams(Struct):
     """`Feed`, which has a thread for each of `rows`; and `NgramDraft`, which guesses `rows` tokens for each decode."""
 
     ids: IntsIn = None
-    out: IntsOut
+    out: IntsOut = None
     tokens: IntsOut
     rows: int
     sequences: SequenceParams
@@ -89,7 +89,6 @@ class AcceptParams(Struct):
 
     ids: IntsIn
     sampled: IntsIn
-    drafted: IntsIn
     rejected: IntsOut
     out: IntsOut
     count: int

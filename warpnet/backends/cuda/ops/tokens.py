@@ -88,17 +88,15 @@ def _rewind(lowering: Lowering, op: Rewind, lengths: Tensor, positions: Tensor) 
 
 
 @lowers(NgramDraft)
-def _ngram_draft(lowering: Lowering, op: NgramDraft, out: Tensor) -> None:
+def _ngram_draft(lowering: Lowering, op: NgramDraft) -> None:
     table = op.history.table
-    sequences, paging = sequence_params(table.sequences, out.size), paging_params(table)
-    params = FeedParams(out=out, tokens=op.history.tokens, rows=op.count, sequences=sequences, paging=paging)
+    sequences, paging = sequence_params(table.sequences, table.sequences.count), paging_params(table)
+    params = FeedParams(tokens=op.history.tokens, rows=op.count, sequences=sequences, paging=paging)
     lowering.emit(Launch("ngram_draft", params))
 
 
 @lowers(Accept)
 def _accept(lowering: Lowering, op: Accept, out: Tensor) -> None:
     count, queries = op.ids.shape
-    params = AcceptParams(
-        ids=op.ids, sampled=op.sampled, drafted=op.drafted, rejected=op.rejected, out=out, count=count, queries=queries
-    )
+    params = AcceptParams(ids=op.ids, sampled=op.sampled, rejected=op.rejected, out=out, count=count, queries=queries)
     lowering.emit(Launch("accept", params))
