@@ -2,7 +2,7 @@
 
 Models stand still while the file GATE exists, and a decoder's steps are slow enough to interrupt. Among the RIGS,
 "emulated" makes "cuda" an emulated card, "twin" makes it a second CPU, and "nvml" makes NVML report a card. With
-"stuck template", rendering a chat computes for ever.
+"stuck template", rendering a chat computes for ever. With "held compiler", GATE holds grammars, not steps.
 """
 
 import os
@@ -20,6 +20,7 @@ from warpnet.cli import main
 from warpnet.engine import Engine
 from warpnet.errors import DeviceError
 from warpnet.tasks.encode.texts import TextEncoder
+from warpnet.tasks.structured.constraint import Compiler
 from warpnet.tasks.text.chat import ChatTemplate
 
 
@@ -69,7 +70,10 @@ def report_a_card():
 if __name__ == "__main__":
     rigs, gate, *arguments = sys.argv[1:]
     hold(TextEncoder, "run", gate, 0)
-    hold(Engine, "_start", gate, 0.01)
+    if "held compiler" in rigs:
+        hold(Compiler, "compile", gate, 0)
+    else:
+        hold(Engine, "_start", gate, 0.01)
     if "emulated" in rigs or "twin" in rigs:
         probe._opened[0] = Twin() if "twin" in rigs else CudaBackend(EmulatedDevice(), 132, hopper=True)
         probe.gpu_present, probe.gpus, probe._open = lambda: True, lambda: [{}, {}], refuse

@@ -1,5 +1,6 @@
 """The dashboard in headless Chromium. Any error in its console, or request to another place, fails the test."""
 
+import json
 import re
 import shutil
 import signal
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.serve import agent
 from tests.serve.running import Server
 from tests.tasks import folders, scripted
 
@@ -126,6 +128,28 @@ def say(page, text):
     with page.expect_request("**/chat/completions") as sent:
         page.locator("#trial-text").press("Enter")
     return [message["content"] for message in sent.value.post_data_json["messages"]]
+
+
+def test_a_chat_shows_reasoning_and_takes_a_schema(tmp_path, browser, paths):
+    with Server(tmp_path, {"agent": paths["agent"]}) as server, opened(browser, server) as page:
+        expect(page.locator("#link")).to_have_text("Live")
+        page.locator("#trial-temperature").fill("0")
+        say(page, "hi")
+        expect(page.locator("#trial-figures")).to_contain_text("5 tokens")
+        expect(page.locator("#trial-output > *")).to_have_text(["hi", f"Reasoning{agent.THOUGHT}", agent.CHATTER])
+        for schema, words in (("{", "the schema is not JSON"), ('{"uniqueItems": true}', "uniqueItems")):
+            page.get_by_label("JSON schema").fill(schema)
+            page.locator("#trial-text").fill("more")
+            page.locator("#trial-text").press("Enter")
+            expect(page.locator("#trial-output .error")).to_contain_text(words, ignore_case=True)
+            expect(page.locator("#trial-text")).to_have_value("more")
+            expect(page.locator(".reasoning")).to_have_count(1)
+        page.get_by_label("JSON schema").fill(json.dumps(agent.TIDE))
+        assert say(page, "more") == ["hi", agent.CHATTER, "more"]
+        expect(page.locator(".said").last).to_have_text(json.dumps(agent.ARGUMENTS[0]))
+        expect(page.locator(".reasoning")).to_have_count(2)
+        page.get_by_role("button", name="embed", exact=True).click()
+        expect(page.get_by_label("JSON schema")).to_be_hidden()
 
 
 def test_a_chat_stopped_before_its_first_token_goes_back_to_the_box(page, rigged):

@@ -9,8 +9,8 @@ from tests.serve.running import HELLO
 
 EXAMPLES = {
     "/v1/embeddings": {"model": "bert", "input": ["a", "cat " * 500], "dimensions": 4},
-    "/v1/chat/completions": {"model": "parrot", "messages": HELLO, "stop": "q", "temperature": 0},
-    "/v1/completions": {"model": "parrot", "prompt": [[1, 5]], "max_tokens": 1},
+    "/v1/chat/completions": {"model": "parrot", "messages": HELLO, "stop": "q", "logprobs": True, "top_logprobs": 1},
+    "/v1/completions": {"model": "parrot", "prompt": [[1, 5]], "max_tokens": 1, "echo": True, "logprobs": 1},
     "/v1/responses": {"model": "parrot", "input": "hi", "instructions": "a", "max_output_tokens": 1},
     "/v1/rerank": {"query": "a", "documents": ["b", {"text": "c"}], "return_documents": True},
     "/v2/rerank": {"query": "a", "documents": ["b"]},
@@ -25,7 +25,7 @@ EXAMPLES = {
 AGENT_EXAMPLES = [
     (path, {"model": "agent", field: HELLO, **options})
     for path, field in (("/v1/chat/completions", "messages"), ("/v1/responses", "input"))
-    for options in ({"tools": TOOLS}, {"reasoning_effort": "low"})
+    for options in ({"tools": TOOLS}, {"response_format": {"type": "json_object"}})
 ]
 
 

@@ -55,8 +55,16 @@ BAD = [
     (COMPLETE, {"prompt": HELLO}, "input 0"),
     (COMPLETE, {"model": "bert"}, "bert cannot generate"),
     (COMPLETE, {"model": "no tokenizer", "prompt": [1], "stream": False}, "tokenizer"),
-    (COMPLETE, {"echo": True}, "echo=true is not supported"),
-    (COMPLETE, {"logprobs": 0}, "logprobs=0 is not supported"),
+    (CHAT, {"echo": True}, "echo=true is not supported"),
+    (COMPLETE, {"logprobs": 21}, "logprobs must be an integer from 0 to 20"),
+    (COMPLETE, {"max_tokens": 0}, "or 0 with echo"),
+    (COMPLETE, {"prompt": ["s"] * 5, "n": 128}, "640 replies and this server takes 512"),
+    (COMPLETE, {"prompt": [[5] * 199] * 4, "n": 128, "echo": True, "logprobs": 20}, "this server gives 2,000,000"),
+    (CHAT, {"top_logprobs": 1}, "only when logprobs is true"),
+    (CHAT, {"logit_bias": {"1": 101}}, "a number from -100 to 100"),
+    (CHAT, {"logit_bias": dict.fromkeys(range(1025), 1)}, "up to 1,024 token ids"),
+    (CHAT, {"logit_bias": {"64": 1}}, "not a token id from 0 to 63"),
+    (CHAT, {"min_tokens": 3, "max_tokens": 2}, "at least 3 tokens and at most 2"),
     (CHAT, {"model": "llama"}, "llama cannot chat"),
     (CHAT, {"messages": []}, "messages must be"),
     (CHAT, {"messages": ["hi"]}, "message 0"),
@@ -70,9 +78,10 @@ BAD = [
     (CHAT, {"tools": [{"name": "f"}], "tool_choice": {"function": {"name": "g"}}}, "a name from tools"),
     (CHAT, {"tool_choice": "required"}, "there are no tools"),
     (COMPLETE, {"tools": [{"name": "f"}]}, "tools="),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format="),
-    (CHAT, {"n": 2}, "n=2 is not supported"),
-    (CHAT, {"frequency_penalty": 0.5}, "frequency_penalty=0.5"),
+    (CHAT, {"response_format": {"type": "xml"}}, "response_format must be"),
+    (CHAT, {"n": 129}, "n must be an integer from 1 to 128"),
+    (RESPOND, {"n": 2}, "n=2 is not supported"),
+    (CHAT, {"frequency_penalty": 2.5}, "frequency_penalty must be a number from -2 to 2"),
     (CHAT, {"max_tokens": 0}, "max_tokens must be"),
     (CHAT, {"max_tokens": 1, "max_completion_tokens": 2}, "disagree"),
     (CHAT, {"temperature": -1}, "temperature must be"),
@@ -95,7 +104,7 @@ BAD = [
     (RESPOND, {"store": True}, "store=true is not supported"),
     (RESPOND, {"truncation": "auto"}, 'truncation="auto"'),
     (RESPOND, {"tools": [{"name": "f", "a": json.loads("[" * 300 + "]" * 300)}]}, "nested less deeply"),
-    (RESPOND, {"text": {"format": {"type": "json_object"}}}, "text.format="),
+    (RESPOND, {"text": {"format": {"type": "json_schema"}}}, "text.format must be"),
     (RESPOND, {"reasoning": {"effort": "high"}}, "reasoning.effort must be"),
     (RESPOND, {"max_output_tokens": 1, "max_tokens": 2}, "max_output_tokens and max_tokens disagree"),
     (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt must be off"),
@@ -199,6 +208,7 @@ def test_unknown_routes(server):
 
 FIELDS = """input query documents top_n top_k prompt messages dimensions encoding_format truncate stop seed temperature
 top_p min_p repetition_penalty max_tokens stream_options ignore_eos chat_template_kwargs n tools instructions
+response_format regex choices logit_bias logprobs top_logprobs min_tokens presence_penalty include
 text reasoning max_output_tokens tokens max_tokens_per_doc continue_final_message""".split()  # noqa: SIM905
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=4),

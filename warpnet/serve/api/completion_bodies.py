@@ -19,31 +19,31 @@ from pydantic import (
 )
 from typing_extensions import Self
 
+from warpnet.core.sampling import MOST_TOP_LOGPROBS
 from warpnet.errors import InputError
 from warpnet.serve.api.choices import Reasoning
 from warpnet.serve.api.inputs import Prompts
 from warpnet.serve.api.messages import Messages
+from warpnet.serve.api.reply_forms import ResponseFormat
 from warpnet.serve.errors import invalid, to_api_error
 from warpnet.serve.http.schema import Count, Flag, MustBe, OptionalText, Schema, Tag
 from warpnet.serve.http.wire import to_json
 
 _MAX_STOPS = 16  # stop strings are searched for in the engine's thread, which every reply shares
 _MAX_STOP_LENGTH = 256
+_MAX_BIASES = 1024  # they travel to the device with every step
+_MAX_SAMPLES = 128
 
 NO_OP_VALUES: dict[str, list[object]] = {
     "best_of": [1],
     "echo": [False],
-    "frequency_penalty": [0],
     "function_call": ["none", "auto"],
     "functions": [[]],
-    "logit_bias": [{}],
     "logprobs": [False],
     "modalities": [["text"]],
     "n": [1],
     "parallel_tool_calls": [False, True],
-    "presence_penalty": [0],
     "reasoning_effort": ["none"],
-    "response_format": [{"type": "text"}],
     "service_tier": ["auto", "default"],
     "store": [False],
     "suffix": [""],
@@ -57,7 +57,6 @@ NO_OP_VALUES: dict[str, list[object]] = {
     "continue_final_message": [False],
     "include_stop_str_in_output": [False],
     "length_penalty": [1],
-    "min_tokens": [0],
     "mirostat": [0],
     "priority": [0],
     "repeat_penalty": [1],
@@ -93,6 +92,13 @@ def _variables_without_nulls(value: object) -> object:
     return variables
 
 
+def _check_biases(value: object) -> object:
+    """pydantic would build an error for each wrong value, and there may be a million."""
+    if isinstance(value, dict) and len(value) > _MAX_BIASES:
+        raise ValueError("too many biases")
+    return value
+
+
 def _check_effort(effort: str | None, info: ValidationInfo) -> str | None:
     assert info.context
     if effort != "none" and not info.context.served.instance.takes_reasoning_effort:
@@ -117,6 +123,16 @@ ReasoningEffort = Annotated[
     _Effort | None, Field(description=f"one of {', '.join(get_args(_Effort))}"), AfterValidator(_check_effort)
 ]
 _Switch = Annotated[bool | None, Field(description="true or false")]
+_Penalty = Annotated[float | None, Field(ge=-2, le=2, description="a number from -2 to 2")]
+_Samples = Annotated[int, Field(ge=1, le=_MAX_SAMPLES, description=f"an integer from 1 to {_MAX_SAMPLES}")]
+_Alternatives = Annotated[
+    int | None, Field(ge=0, le=MOST_TOP_LOGPROBS, description=f"an integer from 0 to {MOST_TOP_LOGPROBS}")
+]
+_Biases = Annotated[
+    dict[str, Annotated[float, Field(ge=-100, le=100)]] | None,
+    Field(description=f"an object of up to {_MAX_BIASES:,} token ids, each with a number from -100 to 100"),
+    BeforeValidator(_check_biases),
+]
 
 
 class StreamOptions(Schema):
@@ -144,11 +160,18 @@ class GenerationRequest(Schema):
     top_k: _Integer = None
     min_p: _Number = None
     repetition_penalty: _Number = None
+    presence_penalty: _Penalty = None
+    frequency_penalty: _Penalty = None
+    logit_bias: _Biases = None
+    min_tokens: int | None = Field(None, ge=0, le=10**9, description="an integer of at least 0")
     seed: _Integer = None
     stop: _Stop | Annotated[list[_Stop], Field(max_length=_MAX_STOPS, fail_fast=True)] | None = Field(
         None, description=f"a string or up to {_MAX_STOPS} of them, each within {_MAX_STOP_LENGTH} characters"
     )
     ignore_eos: Annotated[Flag, _GENERATE_OPTION] = False
+    response_format: ResponseFormat = None
+    regex: OptionalText = None
+    choices: list[str] | None = Field(None, fail_fast=True, description="a list of strings")
     user: Tag = None
     metadata: Tag = None
     safety_identifier: Tag = None
@@ -169,15 +192,48 @@ class GenerationRequest(Schema):
         """Whether a stream ends with a chunk of token counts."""
         return self.stream_options is not None and self.stream_options.include_usage
 
+    @property
+    def samples(self) -> int:
+        """How many replies each prompt gets."""
+        return 1
+
+    @property
+    def echoes(self) -> bool:
+        """Whether a reply begins with its prompt."""
+        return False
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many come with each token's log-probability, or None if that is not wanted."""
+        return None
+
+    @property
+    def reply_schema(self) -> object:
+        """The JSON schema that a reply must fit."""
+        return self.response_format
+
+    @property
+    def is_structured(self) -> bool:
+        """Whether a reply has a given form, or may call tools."""
+        return any(form is not None for form in (self.reply_schema, self.regex, self.choices))
+
     def generate_options(self) -> dict[str, Any]:
         """The keyword arguments of `generate`, where None leaves one to the checkpoint."""
         options = {
             "max_new_tokens": next(iter(self._lengths().values()), None),
+            "min_new_tokens": self.min_tokens,
             "temperature": self.temperature,
             "top_p": self.top_p,
             "top_k": 0 if self.top_k == -1 else self.top_k,  # vLLM's value for "off"
             "min_p": self.min_p,
             "repetition_penalty": self.repetition_penalty,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "logit_bias": self.logit_bias,
+            "logprobs": self.alternatives,
+            "json_schema": self.reply_schema,
+            "regex": self.regex,
+            "choices": self.choices,
             "seed": None if self.seed is None else self.seed % 2**64,
             "stop": self._stop_strings(),
             "ignore_eos": self.ignore_eos,
@@ -191,7 +247,7 @@ class GenerationRequest(Schema):
         return Reasoning.IN_CONTENT
 
     def _lengths(self) -> dict[str, int]:
-        return {name: length for name in self.length_fields if (length := getattr(self, name))}
+        return {name: length for name in self.length_fields if (length := getattr(self, name)) is not None}
 
     def _stop_strings(self) -> list[str] | None:
         """Forms send an empty string for a box that is left blank. Only an empty list turns off the checkpoint's."""
@@ -204,9 +260,29 @@ class GenerationRequest(Schema):
 class CompletionRequest(GenerationRequest):
     """Texts or token ids to continue."""
 
-    no_op_values = NO_OP_VALUES | {"logprobs": []}  # here it is a count, and even 0 asks for the chosen token's
-
     prompt: Prompts
+    max_tokens: int | None = Field(None, ge=0, description="an integer of at least 1, or 0 with echo")
+    n: _Samples = 1
+    echo: Flag = False
+    logprobs: _Alternatives = None
+
+    @model_validator(mode="after")
+    def _check_a_reply_of_nothing(self) -> Self:
+        if self.max_tokens == 0 and (self.min_tokens or not self.echo):
+            raise invalid("max_tokens", "max_tokens must be at least 1, or 0 with echo and no min_tokens")
+        return self
+
+    @property
+    def samples(self) -> int:
+        return self.n
+
+    @property
+    def echoes(self) -> bool:
+        return self.echo
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
 
 
 class ChatTemplateFields(Schema):
@@ -255,11 +331,16 @@ class ConversationRequest(GenerationRequest, ChatTemplateFields):
     parallel_tool_calls: _Switch = None
     separate_reasoning: _Switch = None
     include_reasoning: _Switch = None
+    top_logprobs: _Alternatives = None
 
     @property
     def asks_for_reasoning(self) -> bool:
         """Whether the request shows that its client knows of a field for reasoning."""
         return bool(self.include_reasoning) or self.effort not in (None, "none")
+
+    @property
+    def is_structured(self) -> bool:
+        return super().is_structured or (bool(self.tools) and self.tool_choice != "none")
 
     def generate_options(self) -> dict[str, Any]:
         return super().generate_options() | self.template_options() | {"parallel_tool_calls": self.parallel_tool_calls}
@@ -270,11 +351,26 @@ class ConversationRequest(GenerationRequest, ChatTemplateFields):
         separate = self.separate_reasoning
         if separate is None:
             separate = separate_by_default or self.asks_for_reasoning
-        must_divide = bool(self.tools) and self.tool_choice != "none"
-        return Reasoning.SEPARATE if separate or must_divide else Reasoning.IN_CONTENT
+        return Reasoning.SEPARATE if separate or self.is_structured else Reasoning.IN_CONTENT
 
 
 class ChatRequest(ConversationRequest):
     """A conversation to answer."""
 
     messages: Messages
+    n: _Samples = 1
+    logprobs: Flag = False
+
+    @model_validator(mode="after")
+    def _check_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "top_logprobs applies only when logprobs is true")
+        return self
+
+    @property
+    def samples(self) -> int:
+        return self.n
+
+    @property
+    def alternatives(self) -> int | None:
+        return (self.top_logprobs or 0) if self.logprobs else None

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from warpnet.serve.api.choices import Choice
 from warpnet.serve.api.completion_bodies import GenerationRequest
+from warpnet.serve.api.logprobs import Place, as_columns, as_objects
 from warpnet.serve.errors import ApiError
 from warpnet.serve.http.wire import event, to_json
 from warpnet.tasks.generation import Delta, ToolCall
@@ -78,25 +79,31 @@ class TextFormat:
         return to_json(self._head | {"choices": entries, "usage": self._usage(choices)})
 
     def _delta(self, choice: Choice, delta: Delta) -> _Json:
-        return {"text": delta.content}
+        return {"text": choice.take_echo() + delta.content}
 
     def _content(self, choice: Choice) -> _Json:
-        return {"text": choice.result.text}
+        return {"text": choice.take_echo() + choice.result.text}
+
+    def _logprobs(self, places: Sequence[Place]) -> _Json:
+        return as_columns(places)
 
     def _entry(self, choice: Choice, fields: _Json, finish_reason: str | None) -> _Json:
-        return {"index": choice.index, **fields, "logprobs": None, "finish_reason": finish_reason}
+        places = choice.take_logprobs()
+        logprobs = None if places is None else self._logprobs(places)
+        return {"index": choice.index, **fields, "logprobs": logprobs, "finish_reason": finish_reason}
 
     def _chunk(self, entry: _Json) -> bytes:
         return event(self._head | {"choices": [entry]})
 
     def _usage(self, choices: Sequence[Choice]) -> _Json:
-        prompt_tokens = sum(len(choice.result.prompt_ids) for choice in choices)
+        firsts = choices[:: self._body.samples]  # a prompt counts once
+        prompt_tokens = sum(len(choice.result.prompt_ids) for choice in firsts)
         completion_tokens = sum(len(choice.result.token_ids) for choice in choices)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.result.reused_tokens for choice in choices)},
+            "prompt_tokens_details": {"cached_tokens": sum(choice.result.reused_tokens for choice in firsts)},
         }
 
 
@@ -113,7 +120,7 @@ class ChatFormat(TextFormat):
 
     def opening(self) -> bytes:
         entry = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return self._chunk({"index": 0, **entry})
+        return b"".join(self._chunk({"index": index, **entry}) for index in range(self._body.samples))
 
     def _delta(self, choice: Choice, delta: Delta) -> _Json:
         if delta.tool_call:
@@ -127,6 +134,9 @@ class ChatFormat(TextFormat):
         if result.tool_calls:
             message |= {"content": result.content or None, "tool_calls": list(map(_call, result.tool_calls))}
         return {"message": message}
+
+    def _logprobs(self, places: Sequence[Place]) -> _Json:
+        return {"content": as_objects(places), "refusal": None}
 
 
 def arguments_text(call: ToolCall) -> str:

@@ -2,15 +2,21 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from warpnet.serve.api.choices import Choice, Reasoning
 from warpnet.serve.api.completion_bodies import ChatRequest, CompletionRequest, GenerationRequest
 from warpnet.serve.api.completion_format import ChatFormat, Format, TextFormat
+from warpnet.serve.api.inputs import max_prompts
 from warpnet.serve.api.responses_bodies import ResponsesRequest
 from warpnet.serve.api.responses_format import ResponsesFormat
+from warpnet.serve.errors import ApiError
 from warpnet.serve.http.endpoint import Call
+from warpnet.serve.runtime.instance import Instance
+from warpnet.serve.settings import Settings
+from warpnet.tasks.generate.options import Choices
 from warpnet.tasks.generate.replies import Reply
 from warpnet.tasks.generation import Delta
 
@@ -19,31 +25,35 @@ from warpnet.tasks.generation import Delta
 _MIN_INTERVAL = 0.025
 _INTERVAL_PER_REQUEST = 0.001
 _MAX_INTERVAL = 0.1
+_MAX_PROMPT_LOGPROBS = 2_000_000  # in one response; each takes a few hundred bytes until that is written
+
+_Output = tuple[Choice, Delta | None, int]
+"""More of a reply, or None for its end, and the length of its sequence then."""
 
 
 class _OutputQueue:
-    """Carries each choice's deltas, and then None for its end, from the engine's thread to the event loop."""
+    """Carries outputs from the engine's thread to the event loop."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._ready = asyncio.Event()
-        self._items: deque[tuple[Choice, Delta | None]] = deque()
+        self._items: deque[_Output] = deque()
         self._wake_on_text = False
 
     def put_text(self, choice: Choice, piece: str) -> None:
         self.put_delta(choice, Delta(piece))
 
     def put_delta(self, choice: Choice, delta: Delta) -> None:
-        self._items.append((choice, delta))
+        self._items.append((choice, delta, len(choice.reply.request.tokens)))
         if self._wake_on_text:
             self._wake_on_text = False
             self._wake()
 
-    def put_end(self, choice: Choice, _: Reply) -> None:
-        self._items.append((choice, None))
+    def put_end(self, choice: Choice, reply: Reply) -> None:
+        self._items.append((choice, None, len(reply.request.tokens)))
         self._wake()
 
-    async def take(self, interval: float) -> list[tuple[Choice, Delta | None]]:
+    async def take(self, interval: float) -> list[_Output]:
         """All that has come, once there is something and either `interval` has passed or a reply has ended."""
         if interval:
             timer = self._loop.call_later(interval, self._ready.set)
@@ -84,66 +94,105 @@ async def complete(call: Call, body: CompletionRequest) -> bytes:
 
 async def _generate(call: Call, body: GenerationRequest, prompts: list[Any], writer: Format) -> bytes:
     call.error_event = writer.failure
-    options = body.generate_options()
-    if options["max_new_tokens"] is None:
-        options["max_new_tokens"] = call.state.settings.default_max_tokens
-    outputs = _OutputQueue()
-    instance = call.admit(len(prompts))
-    generator = instance.generator()
-    reasoning = body.reasoning_place(call.state.settings.separate_reasoning)
-    streams_text = body.stream and reasoning is Reasoning.IN_CONTENT
-    streams_deltas = body.stream and not streams_text
-    choices = [Choice(index, reasoning, instance.require_tokenizer()) for index in range(len(prompts))]
-
-    def prepare() -> list[Reply]:
-        checked = generator.defaults.choose(options)
-        for choice, prompt in zip(choices, prompts, strict=True):
-            on_text = partial(outputs.put_text, choice) if streams_text else None
-            on_delta = partial(outputs.put_delta, choice) if streams_deltas else None
-            on_done = partial(outputs.put_end, choice)
-            choice.reply = generator.prepare(prompt, checked, on_done, on_text, choice.index, on_delta)
-        return [choice.reply for choice in choices]
-
-    replies = await instance.in_thread(prepare, call.body_bytes)
-    generator.submit(replies)  # in one call, so that the engine treats them as one caller's
+    count = len(prompts) * body.samples
+    if count > (most := max_prompts(call)):
+        message = f"this asks for {count:,} replies and this server takes {most:,}; send several requests"
+        raise ApiError(400, "too_many_inputs", message, "n")
+    outputs, instance = _OutputQueue(), call.admit(count)
+    generator, settings = instance.generator(), call.state.settings
+    prepare = partial(_prepare, instance, settings, body, prompts, outputs)
+    choices = await instance.in_thread(prepare, call.body_bytes, compiles=body.is_structured)
+    replies = [choice.reply for choice in choices]
+    generator.submit(replies)  # in one call, so that they are one caller's, and share a prompt's pages
     try:
-        last_events = await _collect(call, outputs, len(choices), writer if body.stream else None)
+        last_events = await _collect(call, body, outputs, count, writer)
     except BaseException:
         generator.cancel(replies)
         raise
     finally:
-        call.entry.input_tokens = sum(len(reply.prompt_ids) for reply in replies)
-        call.entry.output_tokens = sum(len(reply.request.tokens) for reply in replies) - call.entry.input_tokens
+        call.entry.input_tokens = sum(len(reply.prompt_ids) for reply in replies[:: body.samples])
+        call.entry.output_tokens = sum(len(reply.request.tokens) - len(reply.prompt_ids) for reply in replies)
     call.entry.first_token_seconds = min(choice.result.first_token_seconds for choice in choices)
     if not body.stream:
-        return writer.whole(choices)
+        return await _write(body, partial(writer.whole, choices))
     await call.begin_stream()
-    return last_events + writer.closing(choices)
+    return last_events + await _write(body, partial(writer.closing, choices))
 
 
-async def _collect(call: Call, outputs: _OutputQueue, count: int, writer: Format | None) -> bytes:
-    """Wait for `count` choices to finish. With a `writer`, stream them, and return the last events unsent.
+def _prepare(
+    instance: Instance, settings: Settings, body: GenerationRequest, prompts: list[Any], outputs: _OutputQueue
+) -> list[Choice]:
+    """The choices, with each prompt's samples side by side."""
+    generator, options = instance.generator(), _choose_options(instance, settings, body)
+    read = [generator.read(prompt, options, index) for index, prompt in enumerate(prompts)]
+    if body.echoes and body.alternatives is not None:
+        _limit_logprobs(sum(len(prompt.ids) for prompt in read) * body.samples * (body.alternatives + 1))
+    reasoning = body.reasoning_place(settings.separate_reasoning)
+    choices: list[Choice] = []
+    for index, (given, prompt) in enumerate(zip(prompts, read, strict=True)):
+        echo = None if not body.echoes else given if isinstance(given, str) else instance.model.decode(given)
+        for sample in range(body.samples):
+            choice = Choice(len(choices), generator, reasoning, echo)
+            on_text = on_delta = None
+            if body.stream and reasoning is Reasoning.IN_CONTENT:
+                on_text = partial(outputs.put_text, choice)
+            elif body.stream:
+                on_delta = partial(outputs.put_delta, choice)
+            on_done = partial(outputs.put_end, choice)
+            choice.reply = generator.prepare(prompt, options.for_sample(sample), on_done, on_text, index, on_delta)
+            choices.append(choice)
+    return choices
+
+
+def _choose_options(instance: Instance, settings: Settings, body: GenerationRequest) -> Choices:
+    """`generate` has no options for scoring a prompt, or for a reply of no tokens, so those are set afterwards."""
+    options = body.generate_options()
+    length = options["max_new_tokens"]
+    if length is None and settings.default_max_tokens:
+        length = max(settings.default_max_tokens, body.min_tokens or 0)
+    chosen = instance.generator().defaults.choose(options | {"max_new_tokens": length or None})
+    return chosen._replace(scores_prompt=body.echoes, max_new_tokens=0 if length == 0 else chosen.max_new_tokens)
+
+
+def _limit_logprobs(count: int) -> None:
+    if count > _MAX_PROMPT_LOGPROBS:
+        amounts = f"{count:,} log-probabilities of prompts and this server gives {_MAX_PROMPT_LOGPROBS:,}"
+        raise ApiError(400, "too_many_inputs", f"this asks for {amounts}; send several requests", "logprobs")
+
+
+async def _write(body: GenerationRequest, write: Callable[[], bytes]) -> bytes:
+    """Log-probabilities can take long enough to write that other streams would notice."""
+    return write() if body.alternatives is None else await asyncio.to_thread(write)
+
+
+async def _collect(call: Call, body: GenerationRequest, outputs: _OutputQueue, count: int, writer: Format) -> bytes:
+    """Wait for `count` choices to finish. If the request is for a stream, send all but the last events.
 
     Nothing is sent before the first text, so an error until then still gets its own status.
     """
-    events = [writer.opening()] if writer else []
+    events = writer.opening() if body.stream else b""
     interval = 0.0
     while True:
         deltas: dict[Choice, list[Delta]] = {}
         ended = []
-        for choice, delta in await outputs.take(interval):
+        for choice, delta, length in await outputs.take(interval):
+            choice.length = length
             if delta is None:
                 choice.finish()
                 ended.append(choice)
             else:
                 deltas.setdefault(choice, []).append(delta)
         count -= len(ended)
-        if writer:
-            events += [writer.piece(choice, choice.shown(new)) for choice, new in deltas.items()]
-            events += map(writer.end, ended)
+        if body.stream:
+            events += await _write(body, partial(_events, writer, deltas, ended))
         if not count:
-            return b"".join(events)
-        if writer:
-            await call.stream(b"".join(events))
-            events = []
+            return events
+        if body.stream:
+            await call.stream(events)
+            events = b""
             interval = min(max(_MIN_INTERVAL, call.served.held * _INTERVAL_PER_REQUEST), _MAX_INTERVAL)
+
+
+def _events(writer: Format, deltas: dict[Choice, list[Delta]], ended: list[Choice]) -> bytes:
+    pieces = [writer.piece(choice, choice.shown(new)) for choice, new in deltas.items()]
+    return b"".join([*pieces, *map(writer.end, ended)])

@@ -63,7 +63,8 @@ def _max_inputs(call: Call) -> int:
     return call.state.settings.max_inputs
 
 
-def _max_prompts(call: Call) -> int:
+def max_prompts(call: Call) -> int:
+    """The most replies that one request may ask for."""
     return min(call.state.settings.max_inputs, call.served.max_queue)
 
 
@@ -110,5 +111,5 @@ def _not_empty(text: str) -> str:
 _DESCRIBED = Field(description="a string, token ids, or a list of either")
 Inputs = Annotated[list[Any], _inputs(_max_inputs, pairs=False), _DESCRIBED]
 InputsOrPairs = Annotated[list[Any], _inputs(_max_inputs, pairs=True), _DESCRIBED]
-Prompts = Annotated[list[Any], _inputs(_max_prompts, pairs=False), _DESCRIBED]
+Prompts = Annotated[list[Any], _inputs(max_prompts, pairs=False), _DESCRIBED]
 Query = Annotated[str, AfterValidator(_not_empty), Field(description="a string")]

@@ -94,12 +94,34 @@ class CompletionUsage(Usage):
 
 class _Choice(_Object):
     index: int
-    logprobs: None
     finish_reason: Literal["stop", "length", "tool_calls"]
+
+
+class CompletionLogprobs(_Object):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
 
 
 class CompletionChoice(_Choice):
     text: str
+    logprobs: CompletionLogprobs | None
+
+
+class TopLogprob(_Object):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(_Object):
+    content: list[TokenLogprob]
+    refusal: None
 
 
 class ToolCall(_Object):
@@ -118,6 +140,7 @@ class AssistantMessage(_Object):
 
 class ChatChoice(_Choice):
     message: AssistantMessage
+    logprobs: ChatLogprobs | None
 
 
 class _GenerationResponse(_Object):
@@ -141,6 +164,7 @@ class OutputText(_Object):
     type: Literal["output_text"]
     text: str
     annotations: list[Any]
+    logprobs: list[TokenLogprob]
 
 
 class OutputMessage(_Object):

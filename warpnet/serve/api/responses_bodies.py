@@ -2,18 +2,25 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationInfo
+from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
+from typing_extensions import Self
 
 from warpnet.serve.api.completion_bodies import NO_OP_VALUES, ConversationRequest, ReasoningEffort
+from warpnet.serve.api.reply_forms import TextFormatOption
 from warpnet.serve.api.responses_input import Input
-from warpnet.serve.errors import ApiError
+from warpnet.serve.errors import ApiError, invalid
 from warpnet.serve.http.schema import Count, OptionalText, Schema
+
+_LOGPROBS = "message.output_text.logprobs"
+_ENCRYPTED = "reasoning.encrypted_content"  # it adds nothing, since reasoning is sent as plain text
 
 
 class TextOptions(Schema):
     """The form of the reply."""
 
-    no_op_values = {"format": [{"type": "text"}], "verbosity": ["medium"]}
+    no_op_values = {"verbosity": ["medium"]}
+
+    format: TextFormatOption = None
 
 
 class ReasoningOptions(Schema):
@@ -36,7 +43,6 @@ class ResponsesRequest(ConversationRequest):
 
     no_op_values = NO_OP_VALUES | {
         "background": [False],
-        "include": [[], ["reasoning.encrypted_content"]],  # reasoning is sent as plain text
         "truncation": ["disabled"],
     }
     length_fields = ("max_output_tokens", *ConversationRequest.length_fields)
@@ -44,10 +50,27 @@ class ResponsesRequest(ConversationRequest):
     input: Input
     instructions: OptionalText = None
     max_output_tokens: Count = None
-    text: TextOptions | None = Field(None, description="an object")
+    text: TextOptions = Field(default_factory=TextOptions, description="an object")
     reasoning: ReasoningOptions | None = Field(None, description="an object")
     previous_response_id: _Stored = None
     conversation: _Stored = None
+    include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(
+        default_factory=list, fail_fast=True, description=f"a list of {_LOGPROBS} and {_ENCRYPTED}"
+    )
+
+    @model_validator(mode="after")
+    def _check_one_format(self) -> Self:
+        if self.response_format is not None and self.text.format is not None:
+            raise invalid("response_format", "response_format and text.format each give the reply's form; send one")
+        return self
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs or (0 if _LOGPROBS in self.include else None)
+
+    @property
+    def reply_schema(self) -> object:
+        return self.response_format if self.text.format is None else self.text.format
 
     @property
     def effort(self) -> str | None:

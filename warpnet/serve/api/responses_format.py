@@ -11,6 +11,7 @@ from typing import Any
 
 from warpnet.serve.api.choices import Choice
 from warpnet.serve.api.completion_format import arguments_text
+from warpnet.serve.api.logprobs import as_objects
 from warpnet.serve.api.responses_bodies import ResponsesRequest
 from warpnet.serve.errors import ApiError
 from warpnet.serve.http.wire import event, to_json
@@ -40,6 +41,7 @@ class ResponsesFormat:
         }
         self._output: list[_Json] = []
         self._part: _Json | None = None  # that of the last item, while it is open
+        self._logprobs: list[_Json] = []  # of the tokens since the last message
         self._sequence_numbers = count()
         self._events: list[bytes] = []
 
@@ -56,12 +58,13 @@ class ResponsesFormat:
             elif delta.reasoning:
                 self._add_text("reasoning_text", delta.reasoning)
             elif delta.content:
-                self._add_text("output_text", delta.content)
+                self._add_text("output_text", delta.content, logprobs=self._take_logprobs(choice))
         return self._take_events()
 
     def end(self, choice: Choice) -> bytes:
         if all(item["type"] == "reasoning" for item in self._output):
             self._open_text("output_text")
+        self._take_logprobs(choice)
         self._close_text(_status(choice.result))
         return self._take_events()
 
@@ -92,10 +95,14 @@ class ResponsesFormat:
             "usage": _usage(choice),
         }
 
-    def _add_text(self, kind: str, text: str) -> None:
+    def _take_logprobs(self, choice: Choice) -> list[_Json]:
+        new = as_objects(choice.take_logprobs() or [])
+        self._logprobs += new
+        return new
+
+    def _add_text(self, kind: str, text: str, **extras: Any) -> None:
         part = self._part if self._part and self._part["type"] == kind else self._open_text(kind)
         part["text"] += text
-        extras: _Json = {"logprobs": []} if kind == "output_text" else {}
         self._add_event(f"response.{kind}.delta", **self._place(), content_index=0, delta=text, **extras)
 
     def _open_text(self, kind: str) -> _Json:
@@ -113,7 +120,10 @@ class ResponsesFormat:
         part, self._part = self._part, None
         if part is None:
             return
-        extras: _Json = {"logprobs": []} if part["type"] == "output_text" else {}
+        extras: _Json = {}
+        if part["type"] == "output_text":
+            extras["logprobs"] = part["logprobs"] = self._logprobs
+            self._logprobs = []
         self._add_event(f"response.{part['type']}.done", **self._place(), content_index=0, text=part["text"], **extras)
         self._add_event("response.content_part.done", **self._place(), content_index=0, part=part)
         self._close_item(status, content=[part])

@@ -69,6 +69,7 @@ class Instance:
         cpu_tokens = _CPU_BATCH_TOKENS_PER_CORE * min(cores(), _MAX_CPU_CORES)
         self.batcher = Batcher(self._compute, cpu_tokens if model.device == "cpu" else _GPU_BATCH_TOKENS)
         self._threads = ThreadPoolExecutor(_HOST_THREADS, "warpnet-inputs")
+        self._grammar_threads = ThreadPoolExecutor(_HOST_THREADS, "warpnet-grammars")
         self._large_body_thread = ThreadPoolExecutor(1, "warpnet-large-inputs")
         self._warm_up()
 
@@ -81,13 +82,16 @@ class Instance:
         assert isinstance(self._parts.encoder, TextEncoder)
         return self._parts.encoder.require_tokenizer()
 
-    async def in_thread(self, work: Callable[[], T], body_bytes: int) -> T:
+    async def in_thread(self, work: Callable[[], T], body_bytes: int, *, compiles: bool = False) -> T:
         """Prepare a request's inputs: render a template, tokenise or decode.
 
         The threads are this model's own, so slow work delays no other model. Large bodies, which can take seconds and
-        a hundred times their size in memory, take turns in a thread apart from the small ones.
+        a hundred times their size in memory, take turns in a thread apart from the small ones. Work that `compiles`
+        a grammar also has threads of its own, since even a small schema can take seconds.
         """
-        threads = self._large_body_thread if body_bytes > _LARGE_BODY_BYTES else self._threads
+        threads = self._grammar_threads if compiles else self._threads
+        if body_bytes > _LARGE_BODY_BYTES:
+            threads = self._large_body_thread
         return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     def generator(self) -> Generator:
@@ -129,6 +133,7 @@ class Instance:
         """Give back the threads and the memory. It waits for them, and nothing works afterwards."""
         self.batcher.close()
         self._threads.shutdown()
+        self._grammar_threads.shutdown()
         self._large_body_thread.shutdown()
         del self.model, self._parts
         gc.collect()

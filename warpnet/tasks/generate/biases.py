@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from warpnet.checkpoint import Config
 from warpnet.core.dtypes import Array
 from warpnet.core.sampling import Bias, Sampling
+from warpnet.engine import Constraint
 from warpnet.errors import InputError, InputTypeError
 
 BANNED = -1e30  # finite, so that the sampler can still subtract and divide
@@ -59,7 +60,7 @@ class SavedBiases(NamedTuple):
         )
 
 
-class BanMask:
+class BanMask(Constraint):
     """A constraint that rules each token out while the sequence is shorter than the length given for it."""
 
     def __init__(self, bans: Mapping[int, int], prompt_length: int) -> None:

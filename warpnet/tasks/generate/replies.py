@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
     from warpnet.core.sampling import Sampling
-    from warpnet.engine.request import Constraint
+    from warpnet.engine import Constraint
     from warpnet.tasks.generate.generator import Generator
     from warpnet.tasks.structured.reader import Reader
 

@@ -33,6 +33,7 @@ function chooseTask(task = triedModel().tasks[0]) {
   $("trial-query").hidden = task !== "rerank";
   // Hidden fields are disabled too, or a bad value in one would block the form unseen.
   $("trial-sampling").hidden = $("trial-sampling").disabled = task !== "chat" && task !== "generate";
+  $("trial-schema").hidden = $("trial-sampling").hidden;
   $("trial-text").hidden = images;
   $("trial-file").hidden = !images;
   $("trial-text").placeholder = EXAMPLES[task];
@@ -55,10 +56,27 @@ async function* events(response) {
   throw new ConnectionError("The connection closed before the reply ended.");
 }
 
+function responseFormat() {
+  const text = $("trial-schema").value.trim();
+  try {
+    return text ? {type: "json_schema", json_schema: {schema: JSON.parse(text)}} : null;
+  } catch (error) {
+    throw new Error(`the schema is not JSON: ${error.message}`);
+  }
+}
+
+// The box above a reply that holds its reasoning, if it has any yet.
+const reasoningOf = node => node.previousElementSibling?.matches(".reasoning") ? node.previousElementSibling : null;
+
+function addReasoning(node, text) {
+  if (!reasoningOf(node)) node.before(html("details", {class: "reasoning", open: ""}, html("summary", {}, "Reasoning")));
+  reasoningOf(node).append(text);
+}
+
 // Streams a reply into `node`, marks it if it is not whole, and returns words for its speed.
 async function streamInto(node, send, path, fields) {
   const number = id => $(id).value === "" ? null : Number($(id).value), started = performance.now();
-  const options = {max_tokens: number("trial-tokens"), temperature: number("trial-temperature")};
+  const options = {max_tokens: number("trial-tokens"), temperature: number("trial-temperature"), response_format: responseFormat()};
   let first, tokens, hasText = false;
   try {
     for await (const event of events(await send(path, {...fields, ...options, stream: true, stream_options: {include_usage: true}}))) {
@@ -67,6 +85,7 @@ async function streamInto(node, send, path, fields) {
       first ??= performance.now();
       tokens = event.usage?.completion_tokens;
       hasText ||= text !== "";
+      if (choice?.delta?.reasoning_content) addReasoning(node, choice.delta.reasoning_content);
       node.append(text);
       if (choice?.finish_reason === "length") node.after(note("Cut at the length limit."));
       else if (choice?.finish_reason && !hasText) node.after(note("The reply is empty."));
@@ -106,13 +125,14 @@ const TASKS = {
     output.scrollTop = output.scrollHeight;
     box.value = "";
     try {
-      const figures = await streamInto(reply, send, "v1/chat/completions", {messages: [...messages, asked]});
+      const figures = await streamInto(reply, send, "v1/chat/completions", {messages: [...messages, asked], separate_reasoning: true});
       remember();
       return figures;
     } catch (error) {
       if (reply.textContent) remember();
       else {
         question.remove();
+        reasoningOf(reply)?.remove();
         reply.remove();
         box.value = [draft, box.value].filter(Boolean).join("\n");
       }
