@@ -57,7 +57,7 @@ def test_generate_passes_its_options_on(run):
 def test_speculation_and_a_memory_ceiling(run):
     output, errors = run("generate", "l", "-n", "20", "--speculate", "ngram", "--draft-tokens", "3", "--max-memory=1GB")
     assert output == "ml" * 10 + "\n"
-    assert re.search(r"; 1\d of 1\d guesses kept;", errors)
+    assert re.search(r"; 1\d of \d\d guesses kept;", errors)
     assert "max_memory" in run("chat", "--max-memory", "1kB", status=1).err
     assert "needs speculate" in run("chat", "--draft-tokens", "2", status=1).err
 

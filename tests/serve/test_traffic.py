@@ -131,7 +131,7 @@ def test_a_client_still_sending_gets_its_413(server):
 
 
 def test_a_large_prompt_is_refused_like_any_other(server):
-    assert "has 200,001 tokens" in server.ask("/v1/completions", {"model": "parrot", "prompt": "a" * 200_000}).message
+    assert "at least 400 tokens" in server.ask("/v1/completions", {"model": "parrot", "prompt": "a" * 200_000}).message
 
 
 def test_a_query_counts_once_for_each_document(server):

@@ -5,10 +5,9 @@ that do not declare a field.
 """
 
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     ValidationError,
@@ -25,9 +24,9 @@ from warpnet.serve.api.choices import Reasoning
 from warpnet.serve.api.inputs import Prompts
 from warpnet.serve.api.messages import Messages
 from warpnet.serve.api.reply_forms import ResponseFormat
+from warpnet.serve.api.template_fields import ChatTemplateFields
 from warpnet.serve.errors import invalid, to_api_error
-from warpnet.serve.http.schema import Count, Flag, MustBe, OptionalText, Schema, Tag
-from warpnet.serve.http.wire import to_json
+from warpnet.serve.http.schema import Count, Flag, OptionalText, Schema, Switch, Tag
 
 _MAX_STOPS = 16  # stop strings are searched for in the engine's thread, which every reply shares
 _MAX_STOP_LENGTH = 256
@@ -83,15 +82,6 @@ def _check_generate_option(value: Any, check_type: ValidatorFunctionWrapHandler,
         raise
 
 
-def _variables_without_nulls(value: object) -> object:
-    if not isinstance(value, dict):
-        raise MustBe("an object")
-    variables = {name: item for name, item in value.items() if item is not None}
-    if not all(isinstance(item, bool | str) for item in variables.values()):
-        raise ValueError("a wrong value")  # pydantic would build an error for each, and there may be a million
-    return variables
-
-
 def _check_biases(value: object) -> object:
     """pydantic would build an error for each wrong value, and there may be a million."""
     if isinstance(value, dict) and len(value) > _MAX_BIASES:
@@ -99,30 +89,10 @@ def _check_biases(value: object) -> object:
     return value
 
 
-def _check_effort(effort: str | None, info: ValidationInfo) -> str | None:
-    assert info.context
-    if effort != "none" and not info.context.served.instance.takes_reasoning_effort:
-        raise MustBe('"none", since this model\'s chat template has no setting for it')
-    return effort
-
-
-def _check_depth(value: object) -> object:
-    try:
-        to_json({"response": {"tools": value}})  # as deep as /v1/responses repeats it
-    except TypeError:
-        raise MustBe("nested less deeply") from None
-    return value
-
-
 _GENERATE_OPTION = WrapValidator(_check_generate_option)
 _Number = Annotated[int | float | None, Field(description="a number"), _GENERATE_OPTION]
 _Integer = Annotated[int | None, Field(description="an integer"), _GENERATE_OPTION]
 _Stop = Annotated[str, Field(max_length=_MAX_STOP_LENGTH)]
-_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
-ReasoningEffort = Annotated[
-    _Effort | None, Field(description=f"one of {', '.join(get_args(_Effort))}"), AfterValidator(_check_effort)
-]
-_Switch = Annotated[bool | None, Field(description="true or false")]
 _Penalty = Annotated[float | None, Field(ge=-2, le=2, description="a number from -2 to 2")]
 _Samples = Annotated[int, Field(ge=1, le=_MAX_SAMPLES, description=f"an integer from 1 to {_MAX_SAMPLES}")]
 _Alternatives = Annotated[
@@ -285,52 +255,12 @@ class CompletionRequest(GenerationRequest):
         return self.logprobs
 
 
-class ChatTemplateFields(Schema):
-    """How the chat template makes a prompt of a conversation."""
-
-    chat_template_kwargs: Annotated[
-        dict[str, bool | str],
-        Field(default_factory=dict, description="an object of strings and booleans"),
-        BeforeValidator(_variables_without_nulls),
-    ]
-    continue_final_message: _Switch = None
-    add_generation_prompt: _Switch = None
-    reasoning_effort: ReasoningEffort = None
-    tools: Annotated[list[dict[str, Any]] | None, AfterValidator(_check_depth)] = Field(
-        None, fail_fast=True, description="a list of objects that describe functions"
-    )
-    tool_choice: Annotated[str | dict[str, Any] | None, AfterValidator(_check_depth)] = Field(
-        None, description='"auto", "none", "required" or an object that names a function'
-    )
-
-    @property
-    def effort(self) -> str | None:
-        """How much the model is to reason, if the request says."""
-        return self.reasoning_effort
-
-    def template_options(self) -> dict[str, Any]:
-        """Those keyword arguments of `generate` that `chat_prompt` also reads."""
-        variables = dict(self.chat_template_kwargs)
-        if self.effort:
-            variables.setdefault("enable_thinking", self.effort != "none")  # the switch of Qwen3's template and others
-        if self.effort not in (None, "none"):
-            variables.setdefault("reasoning_effort", self.effort)  # gpt-oss's
-        if self.add_generation_prompt is not None:
-            variables.setdefault("add_generation_prompt", self.add_generation_prompt)
-        return {
-            "template_variables": variables,
-            "continue_final_message": self.continue_final_message or None,
-            "tools": self.tools or None,
-            "tool_choice": self.tool_choice,
-        }
-
-
 class ConversationRequest(GenerationRequest, ChatTemplateFields):
     """The fields of the routes that answer a conversation."""
 
-    parallel_tool_calls: _Switch = None
-    separate_reasoning: _Switch = None
-    include_reasoning: _Switch = None
+    parallel_tool_calls: Switch = None
+    separate_reasoning: Switch = None
+    include_reasoning: Switch = None
     top_logprobs: _Alternatives = None
 
     @property

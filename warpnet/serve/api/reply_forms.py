@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, ConfigDict, Field, with_config
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
 from typing_extensions import NotRequired, TypedDict
 
 _Kind = Literal["text", "json_object", "json_schema"]
@@ -35,6 +35,15 @@ class FlatForm(NamedSchema):
     type: _Kind
 
 
+def _check_size(form: object) -> object:
+    """pydantic would build an error for each unknown key, and there may be a million."""
+    if isinstance(form, dict):
+        inner = form.get("json_schema")
+        if max(len(form), len(inner) if isinstance(inner, dict) else 0) > len(FlatForm.__annotations__):
+            raise ValueError("too many keys")
+    return form
+
+
 def _schema(kind: str, given: dict[str, Any] | None) -> dict[str, Any] | None:
     if (kind == "json_schema") != (given is not None):
         raise ValueError("the schema does not go with the type")
@@ -56,9 +65,13 @@ def _read_flat(form: FlatForm) -> dict[str, Any] | None:
 
 ResponseFormat = Annotated[
     NestedForm | None,
+    BeforeValidator(_check_size),
     AfterValidator(_read_nested),
     Field(description=f"{_KINDS}, the last with a json_schema that holds a schema"),
 ]
 TextFormatOption = Annotated[
-    FlatForm | None, AfterValidator(_read_flat), Field(description=f"{_KINDS}, the last with a schema")
+    FlatForm | None,
+    BeforeValidator(_check_size),
+    AfterValidator(_read_flat),
+    Field(description=f"{_KINDS}, the last with a schema"),
 ]

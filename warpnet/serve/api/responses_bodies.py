@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 from typing_extensions import Self
 
-from warpnet.serve.api.completion_bodies import NO_OP_VALUES, ConversationRequest, ReasoningEffort
+from warpnet.serve.api.completion_bodies import NO_OP_VALUES, ConversationRequest
 from warpnet.serve.api.reply_forms import TextFormatOption
 from warpnet.serve.api.responses_input import Input
+from warpnet.serve.api.template_fields import ReasoningEffort
 from warpnet.serve.errors import ApiError, invalid
 from warpnet.serve.http.schema import Count, OptionalText, Schema
 

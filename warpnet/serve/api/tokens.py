@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from pydantic import Field, model_validator
 from typing_extensions import Self
 
-from warpnet.serve.api.completion_bodies import ChatTemplateFields
 from warpnet.serve.api.messages import Messages
+from warpnet.serve.api.template_fields import ChatTemplateFields
 from warpnet.serve.errors import invalid
 from warpnet.serve.http.endpoint import Call
 from warpnet.serve.http.schema import Flag, Items, OptionalText, Schema

@@ -25,6 +25,7 @@ S = TypeVar("S", bound="Schema")
 Text = Annotated[str, Field(description="a string")]
 OptionalText = Annotated[str | None, Field(description="a string")]
 Flag = Annotated[bool, Field(description="true or false")]
+Switch = Annotated[bool | None, Field(description="true or false")]  # None leaves it to the model or the server
 Count = Annotated[int | None, Field(ge=1, description="an integer of at least 1")]
 Tag = Annotated[Any, Field(description="any value; it does not change the result")]
 

@@ -52,6 +52,8 @@ class Prompt(NamedTuple):
     """The template's text, if the prompt is a chat."""
     within: bool
     """Whether what follows is within a text, as `Detokenizer` means it."""
+    started: float
+    """When its reading began, from which a reply is timed."""
 
 
 class Generator:
@@ -98,10 +100,9 @@ class Generator:
         on_delta: Callable[[Delta], object] | None = None,
     ) -> Reply:
         """Check and tokenise input `index`. `choices` come from `defaults.choose`; `Reply` describes the callbacks."""
-        started = time.perf_counter()
         if on_text or on_delta or choices.stop:
             self.require_tokenizer()
-        ids, chat, within = prompt if isinstance(prompt, Prompt) else self.read(prompt, choices, index)
+        ids, chat, within, started = prompt if isinstance(prompt, Prompt) else self.read(prompt, choices, index)
         structure, length = choices.structure, len(ids)
         end_ids = self._chat_end_ids if chat is not None or structure.is_constrained else self.defaults.end_ids
         end_ids = self._stop_ids(choices.stop) | (frozenset() if choices.ignore_eos else end_ids)
@@ -132,6 +133,7 @@ class Generator:
 
     def read(self, prompt: Any, choices: Choices, index: int) -> Prompt:
         """The first half of `prepare`, which also takes its result. Several replies to one prompt need it only once."""
+        started = time.perf_counter()
         ids, chat = self._read(prompt, choices, index)
         if choices.structure.tools and chat is None:
             raise blame(InputError, index, "is not a list of chat messages, which tools need")
@@ -144,7 +146,7 @@ class Generator:
         detokenizer, starts_message = self.detokenizer, chat is not None and not choices.continue_final_message
         within = not starts_message and detokenizer is not None and bool(detokenizer.decode(ids[-8:], True))
         # A grammar counts the space that SentencePiece drops from a first token.
-        return Prompt(ids, chat, within or choices.structure.is_constrained)
+        return Prompt(ids, chat, within or choices.structure.is_constrained, started)
 
     def submit(self, replies: Sequence[Reply]) -> None:
         """Start prepared replies. Each is submitted once."""
