@@ -51,3 +51,12 @@ def test_every_public_name_is_there_whatever_was_imported_first():
         "print(set(wn.__all__) - (listed & set(globals())), callable(wn.graph), callable(graph))"
     )
     assert python(code) == (0, "set() True True\n", "")
+
+
+def test_an_encoder_imports_nothing_that_only_generation_or_images_need():
+    code = (
+        "import sys, warpnet as wn; wn.load('tests/data/tiny/bert', 'cpu').embed([2, 5, 3]);"
+        "print([name for name in sys.argv[1:] if f'warpnet.{name}' in sys.modules])"
+    )
+    unused = ["engine", "core.sampling", "core.ops.sample", "core.ops.speculate", "tasks.media.pixels"]
+    assert python(code, *unused) == (0, "[]\n", "")

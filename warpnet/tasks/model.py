@@ -24,7 +24,6 @@ from warpnet.models import DecoderNetwork, ImageNetwork, TextNetwork
 from warpnet.models.registry import check_supported
 from warpnet.tasks.arguments import count, flag
 from warpnet.tasks.encode import scores
-from warpnet.tasks.encode.images import ImageEncoder
 from warpnet.tasks.encode.pooling import load_pooler
 from warpnet.tasks.encode.request import Request, Result, collection
 from warpnet.tasks.encode.texts import TextEncoder
@@ -37,6 +36,7 @@ from warpnet.tasks.text.methods import Tokenizing
 from warpnet.tasks.text.vocabulary import load_tokenizer
 
 if TYPE_CHECKING:
+    from warpnet.tasks.encode.images import ImageEncoder
     from warpnet.tasks.generate.generator import Generator
 
 # sentence-transformers lets users leave out these owners.
@@ -119,7 +119,9 @@ class Model(Generating, Tokenizing):
             outputs["probabilities"] = lambda *hidden: Softmax(logits(*hidden)).run()
         self._encoder: ImageEncoder | TextEncoder
         if isinstance(network, ImageNetwork):
-            self._encoder = ImageEncoder(layout, network, outputs, backend, self._dtype, spare_bytes)
+            from warpnet.tasks.encode import images  # which a text model should not wait for
+
+            self._encoder = images.ImageEncoder(layout, network, outputs, backend, self._dtype, spare_bytes)
         else:
             assert isinstance(network, TextNetwork)
             self._encoder = TextEncoder(layout, network, outputs, backend, self._dtype, spare_bytes)
@@ -181,7 +183,7 @@ class Model(Generating, Tokenizing):
     @property
     def takes_images(self) -> bool:
         """Whether inputs are images rather than texts."""
-        return isinstance(self._encoder, ImageEncoder)
+        return not isinstance(self._encoder, TextEncoder)
 
     def forward(self, token_ids: Any) -> Tensor:
         """The last hidden states `[length, hidden]` of one sequence of token ids, or of one text.

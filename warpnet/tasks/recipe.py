@@ -5,7 +5,6 @@ import os
 import re
 from typing import NamedTuple
 
-from warpnet.core.ops.speculate import MOST_DRAFTS
 from warpnet.errors import InputError, InputTypeError
 from warpnet.tasks.arguments import count
 
@@ -33,6 +32,8 @@ def read_speculate(speculate: object, draft_tokens: object) -> tuple[str | None,
         if draft_tokens is not None:
             raise InputError("draft_tokens says how far to speculate, so it needs speculate too")
         return None, None
+    from warpnet.core.ops.speculate import MOST_DRAFTS
+
     if not isinstance(speculate, str | os.PathLike) or not str(speculate):
         raise InputTypeError(f"speculate must be 'ngram', or a draft model's name or folder; got {speculate!r:.60}")
     name = os.fspath(speculate)

@@ -1,8 +1,7 @@
 """Host memory, and programs replayed op by op."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from warpnet.backends.numpy import dlpack, memory
 from warpnet.backends.numpy.definitions import compute
@@ -77,16 +76,14 @@ class CpuBackend:
         return self.upload(dtypes.convert(array, dtypes.resolve(array.dtype)))
 
 
-@dataclass(frozen=True)
-class _Finished:
+class _Finished(NamedTuple):
     output: Array
 
     def result(self) -> Array:
         return self.output
 
 
-@dataclass(frozen=True)
-class _Runner:
+class _Runner(NamedTuple):
     backend: CpuBackend
     function: Callable[..., Tensor]
 

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial, singledispatch
+from functools import cache, partial, singledispatch
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from warpnet.backends.numpy import paged, quantized, speculation, tokens
+from warpnet.backends.numpy import paged, quantized
 from warpnet.backends.numpy.activations import activate
 from warpnet.backends.numpy.attention import attend, softmax, split_heads
 from warpnet.backends.numpy.rows import Read, as_rows, linear, normalize, rotate, spans, upcast
@@ -34,6 +34,8 @@ def definition(op: ops.Op, results: Sequence[ops.Spec | Tensor]) -> Definition:
     """The function that gives these results of `op`."""
     if results and 0 in results[0].shape:
         return lambda *_: tuple(np.empty(0, np.float32) for _ in results)
+    if type(op) not in _compute.registry:
+        _register_generation()
     return _compute.dispatch(type(op))
 
 
@@ -42,13 +44,20 @@ def _compute(op: ops.Op, read: Read) -> Array | tuple[Array, ...]:
     raise NotImplementedError(type(op))
 
 
+@cache
+def _register_generation() -> None:
+    """These are imported on first use, so that an encoder does not wait for them."""
+    from warpnet.backends.numpy import speculation, tokens
+
+    _compute.register(tokens.feed)
+    _compute.register(tokens.sample)
+    _compute.register(tokens.log_probs)
+    _compute.register(speculation.rewind)
+    _compute.register(speculation.ngram_draft)
+    _compute.register(speculation.accept)
+
+
 _compute.register(linear)
-_compute.register(tokens.feed)
-_compute.register(tokens.sample)
-_compute.register(tokens.log_probs)
-_compute.register(speculation.rewind)
-_compute.register(speculation.ngram_draft)
-_compute.register(speculation.accept)
 
 
 @_compute.register

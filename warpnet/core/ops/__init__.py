@@ -1,13 +1,28 @@
 """The ops that every model is written in. `backends.numpy` defines what each one computes."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from warpnet.core.ops.attention import Attention, Rotary
 from warpnet.core.ops.base import Op, Spec
 from warpnet.core.ops.elementwise import Map, Patches
 from warpnet.core.ops.linear import Linear, Matmul
 from warpnet.core.ops.quantize import Quantize
 from warpnet.core.ops.rows import Embed, Gather, Normalize, Pool, Softmax
-from warpnet.core.ops.sample import Feed, LogProbs, Sample
-from warpnet.core.ops.speculate import Accept, NgramDraft, Rewind
+
+# The ops that only generation uses are imported on first use, so that an encoder does not wait for them.
+if TYPE_CHECKING:
+    from warpnet.core.ops.sample import Feed, LogProbs, Sample
+    from warpnet.core.ops.speculate import Accept, NgramDraft, Rewind
+else:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        sample, speculate = import_module(f"{__name__}.sample"), import_module(f"{__name__}.speculate")
+        globals()[name] = getattr(sample, name, None) or getattr(speculate, name)
+        return globals()[name]
+
 
 __all__ = [
     "Accept",
