@@ -6,6 +6,7 @@ import gzip
 import json
 import lzma
 import sys
+import tarfile
 import tracemalloc
 import warnings
 
@@ -120,6 +121,13 @@ def test_refusals(read, name, content, message):
         read(name, content)
 
 
+def test_other_containers_are_refused_by_their_bytes(read):
+    archive = gzip.compress(tarfile.TarInfo("a.csv").tobuf())
+    for content, kind in {archive: "a tar archive", b"ARROW1\0\0": "Feather", b"SQLite format 3\0": "SQLite"}.items():
+        with pytest.raises(wn.InputError, match=kind):
+            read("a.bin", content)
+
+
 def test_skip_is_refused_where_it_would_do_nothing(read):
     with pytest.raises(wn.InputError, match="--skip counts lines"):
         read("a.json", "[]", dialect=Dialect(skip=1))
@@ -162,6 +170,7 @@ def test_parquet_refusals(read, parquet, monkeypatch):
     [
         ("id,text\n1,a\n", "csv"),
         ("text\na\n", "csv"),
+        ("id, text\n1, a\n", "csv"),
         ("Reviews\nid;text\n1;a, b\n", "csv"),
         ('"key","body"\n"1","a"\n', "csv"),
         ("1\ta b\n2\tc d\n", "csv"),

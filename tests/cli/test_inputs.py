@@ -233,6 +233,9 @@ def test_what_is_left_out_or_empty_is_announced(read):
         ("a.csv", "text,label\nhello\nworld,1\nagain\nb,0\n", "line 2, .*fewer cells than the header"),
         ("a.csv", "text,label\na,1\n,\nb,0\n,\nc,1\n", "line 3, .*an empty row is left out"),
         ("a.csv", "text\na\n\nb\n", "line 3, .*an empty row is left out"),
+        ("a.csv", "id,text\n1,a\nid,text\n2,b\n", "line 3, .*the header comes again"),
+        ("a.csv", '"text"\n"1","a"\n"2","b"\n', "line 2, .*a row's name"),
+        ("a.tsv", "text\n1\ta\n2\tb\n", "line 2, .*a row's name"),
         ("a.tsv", 'id\ttext\n1\t"open\n2\t6 ft 2"\n', "line 2, .*--no-quotes"),
     ],
 )

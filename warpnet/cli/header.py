@@ -81,6 +81,8 @@ def looks_like_table(lines: Sequence[str], usual_names: tuple[str, ...]) -> bool
     """Whether the first lines of a plain text have a usual column's name in a header, or all have several cells."""
     rows = [re.split(f"[{DELIMITERS}](?! )", line.replace('"', "")) for line in lines]
     has_header = any(matches(cells, usual_names) for cells in rows if cells is rows[0] or len(cells) > 1)
+    spaced = [re.split(f"[{DELIMITERS}]", line) for line in lines]  # as in "id, text"
+    has_header |= bool(matches(spaced[0], usual_names)) and all(len(cells) >= len(spaced[0]) for cells in spaced)
     return len(rows) > 1 and (has_header or all(len(cells) > 1 for cells in rows))
 
 

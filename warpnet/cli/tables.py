@@ -15,6 +15,8 @@ _SAMPLE_LINES = 100
 _EXCEL_HINT = re.compile(f'"?sep=([{DELIMITERS}])"?\n')
 # A table of one column has no delimiter, and spreadsheets leave its commas or semicolons unquoted.
 _NO_DELIMITER = "\x1f"
+# R's write.table puts a name before each row, and none for that column in the header.
+_ROW_NAME = re.compile(r'"[^"]*"[,;\t| ]"|\d+\t')
 
 Row = tuple[int, list[str]]
 
@@ -49,7 +51,7 @@ def read_table(
     rows = _rows(chain(sample[header.start :], lines), start, header.delimiter, dialect, name)
     if dialect.header:
         next(rows)
-    for line, cells in _checked(rows, header, max(places), name):
+    for line, cells in _checked(rows, header, dialect.header, max(places), name):
         yield line, [cells[place] for place in places]
 
 
@@ -83,7 +85,9 @@ def _rows(
         pending.clear()
 
 
-def _checked(rows: Iterable[tuple[int, list[str], bool]], header: Header, last_place: int, name: str) -> Iterator[Row]:
+def _checked(
+    rows: Iterable[tuple[int, list[str], bool]], header: Header, has_header: bool, last_place: int, name: str
+) -> Iterator[Row]:
     """The rows that are not blank. Each kind of doubt is announced once, at its first row."""
     doubts: set[str] = set()
 
@@ -105,6 +109,10 @@ def _checked(rows: Iterable[tuple[int, list[str], bool]], header: Header, last_p
             raise bad_line(name, line, f"{problem}; quote text that holds {header.delimiter!r} or line breaks")
         if empty_row:
             doubt(empty_row, 'an empty row is left out, so later rows move up; write "" in it to keep its place')
+        if has_header and cells == header.names:
+            doubt(line, "the header comes again, as in files that were joined, and is run as a row; delete it")
+        if header.delimiter == _NO_DELIMITER and _ROW_NAME.match(cells[0]):
+            doubt(line, "a row's name seems to come before the text, and is run with it; give that column a name too")
         if len(cells) < named:
             doubt(line, "fewer cells than the header has; if a text goes on in the next line, quote it")
         if header.delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
