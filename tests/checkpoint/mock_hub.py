@@ -10,7 +10,10 @@ NAME, COMMIT = "owner/model", "a" * 40
 
 
 class MockHub(ThreadingHTTPServer):
-    """`files` holds each file's JSON. `faults` maps the end of a path to the (status, headers) that it gets first."""
+    """`files` holds each file's JSON. `faults` maps the end of a path to the (status, headers) that it gets first.
+
+    An end may begin with a method, as in "GET config.json". A status of None drops the connection.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -23,7 +26,7 @@ class MockHub(ThreadingHTTPServer):
         if NAME in path:
             self.requests.append(path)
         for end, faults in self.faults.items():
-            if path.endswith(end) and faults:
+            if path.endswith(end.removeprefix(f"{method} ")) and faults:
                 return *faults.pop(0), b""
         if path.startswith(f"/api/models/{NAME}/revision/"):
             listing = {"id": NAME, "sha": COMMIT, "siblings": [{"rfilename": file} for file in self.files]}
@@ -44,6 +47,8 @@ class MockHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         status, headers, body = self.server.answer(self.command, urlsplit(self.path).path)
+        if status is None:
+            return
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)

@@ -70,6 +70,8 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.delenv("SENTENCE_TRANSFORMERS_HOME", raising=False)
     monkeypatch.setenv("HF_HOME", str(tmp_path))
+    # This comes first: the client is made on first use, and would keep the mock's address as its own.
+    monkeypatch.setattr(huggingface_hub.model_info.__self__, "endpoint", server.url)
     constants = huggingface_hub.constants
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
     monkeypatch.setattr(
@@ -77,7 +79,6 @@ def hub(tmp_path, monkeypatch):
     )
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(huggingface_hub.model_info.__self__, "endpoint", server.url)
     monkeypatch.setattr(time, "sleep", server.waits.append)
     yield server
     server.shutdown()
@@ -173,6 +174,15 @@ def test_a_busy_hub_is_asked_again(hub):
     hub.files, hub.faults = ENCODER, {LISTING: [(503, {}), (429, {"Retry-After": 7}), (502, {})]}
     assert Checkpoint.open(NAME).has("model.safetensors")
     assert hub.waits == [0.5, 7, 2]
+
+
+@pytest.mark.parametrize(
+    ("end", "status"), [(LISTING, None), (LISTING, 408), (LISTING, 522), ("GET model.safetensors", 503)]
+)
+def test_one_passing_failure_is_not_fatal(hub, end, status):
+    hub.files, hub.faults = ENCODER, {end: [(status, {})]}
+    assert Checkpoint.open(NAME).has("model.safetensors")
+    assert hub.waits == [0.5]
 
 
 @pytest.mark.parametrize(

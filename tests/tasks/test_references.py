@@ -89,5 +89,5 @@ def test_logits(name, device):
 
 def test_a_pickled_hub_model_is_pinned_to_its_commit():
     model = wn.load(MINILM, "cpu")
-    assert len(model.__reduce__()[1][-1]) == 40
+    assert len(model.__reduce__()[0].keywords["revision"]) == 40
     assert_array_equal(pickle.loads(pickle.dumps(model)).embed("a"), model.embed("a"))

@@ -15,7 +15,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +29,14 @@ Check = Callable[[Config], object] | None
 _LISTING_TIMEOUT = 20  # seconds
 _RETRY_WAITS = (0.5, 1, 2, 4)  # seconds, unless the hub's Retry-After asks for more
 _LONGEST_RETRY_WAIT = 30
-_BUSY_STATUSES = (429, 500, 502, 503, 504)
+_UNAVAILABLE_STATUSES = (408, 500, 502, 503, 504, *range(520, 525))  # the last are a CDN's, for a hub that is down
+_BUSY_STATUSES = (429, *_UNAVAILABLE_STATUSES)
+_DROPPED = ("RemoteProtocolError", "ReadError")  # the HTTP library's names for a connection that broke once it was made
 _STATUS_CAUSES = {
     401: "the hub did not accept the token (401); check HF_TOKEN",
     403: "access is forbidden (403); check that HF_TOKEN may read it, and that any proxy or mirror allows it",
     429: "the hub is limiting the rate of requests (429); try again later, or set HF_TOKEN for a higher limit",
-    **{status: f"the hub is unavailable ({status}); try again later" for status in _BUSY_STATUSES[1:]},
+    **{status: f"the hub is unavailable ({status}); try again later" for status in _UNAVAILABLE_STATUSES},
 }
 
 
@@ -139,7 +141,8 @@ def _download(cache: Path, name: str, revision: str, vet: Check) -> Path:
         asked.append(file)
         if file in listed:
             with _hub_errors(revision):
-                huggingface_hub.hf_hub_download(name, file, revision=commit, cache_dir=cache)
+                download = partial(huggingface_hub.hf_hub_download, name, file, revision=commit, cache_dir=cache)
+                _with_retries(download, _UNAVAILABLE_STATUSES)  # the library itself waits out a 429
         return file in listed
 
     if missing := Manifest(target.folder, fetch, vet).gather():
@@ -164,16 +167,19 @@ def _download(cache: Path, name: str, revision: str, vet: Check) -> Path:
     return target.folder
 
 
-def _with_retries(request: Callable[[], Any]) -> Any:
-    """Repeat a request while the hub is busy. The library does that for downloads, but not for listings."""
+def _with_retries(request: Callable[[], Any], statuses: tuple[int, ...] = _BUSY_STATUSES) -> Any:
+    """Repeat a request while the hub answers with one of `statuses`, or drops the connection."""
     for wait in _RETRY_WAITS:
         try:
             return request()
         except Exception as error:
             response = _response(error)
-            if response is None or response.status_code not in _BUSY_STATUSES:
+            is_busy = response is not None and response.status_code in statuses
+            if is_busy and response.request.method == "HEAD":  # which the library has already repeated
                 raise
-            retry_after = response.headers.get("Retry-After", "")
+            if not is_busy and type(error).__name__ not in _DROPPED:
+                raise
+            retry_after = "" if response is None else response.headers.get("Retry-After", "")
             seconds = max(wait, int(retry_after)) if retry_after.isdecimal() else wait
             if seconds > _LONGEST_RETRY_WAIT:
                 raise
