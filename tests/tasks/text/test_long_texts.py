@@ -123,6 +123,13 @@ def test_nor_within_a_chat_template(load, tokenised):
     assert sum(map(len, tokenised)) < len(HUGE) / 15
 
 
+def test_a_huge_run_whose_first_tokens_depend_on_its_length_is_tokenised_in_part(tokenised):
+    run = "a" * 20_000_000
+    with pytest.warns(wn.WarpNetWarning, match="a very long run"):
+        assert Tokenizer(library("unigram")).encode([run], 20).lengths == [20]
+    assert sum(map(len, tokenised)) < len(run) / 15
+
+
 def test_a_query_is_tokenised_once(load, tokenised):
     load().rerank("the cat", [f"a {letter}" for letter in "bcdefg"])
     assert tokenised.count("the cat") == 1

@@ -9,11 +9,19 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from warpnet.checkpoint.keys import warn
+
 _CHARACTERS_PER_TOKEN = 6  # for the first guess; English has 4 to 5
 _SPARE_TOKENS = 128  # beyond those kept, since the last word may be cut. WordPiece makes at most 100 tokens of a word
 _EXTRA_CHARACTERS = 1009  # in the longer prefix. A prime, so that the two end at different places of a repeating run
 _BLOCK = 1 << 14  # characters that are tokenised at a time when a whole text is scanned
+_LONGEST_WHOLE = 1 << 21  # characters that may be tokenised at once, at about 100 bytes of memory each
+_LONGEST_RUN = 1 << 17  # characters of a run that are tried in a longer text
 _CONTEXT = 1 << 9  # characters on either side of a block that may affect its tokens
+_ENDLESS_RUN = (
+    "a text has a very long run of repeated characters, of which only a part is tokenised; the tokens that are kept "
+    "may be grouped differently from those of the whole run"
+)
 
 
 class Excerpt(NamedTuple):
@@ -64,7 +72,7 @@ class LongTexts:
         return min(len(ids), len(longer_ids)) >= self._keep + _SPARE_TOKENS and ids[kept] == longer_ids[kept]
 
     def _search(self, text: str) -> Excerpt:
-        """Double the excerpt until it is enough. In the worst case that is the whole text."""
+        """Double the excerpt until it is enough, or until it has shown that the kept tokens lie in a very long run."""
         excerpt, size = "", 2 * self._first_size
         for block in self._blocks_that_matter(text):
             excerpt = block + excerpt if self._cut_left else excerpt + block
@@ -72,6 +80,10 @@ class LongTexts:
                 shorter = excerpt[_EXTRA_CHARACTERS:] if self._cut_left else excerpt[:-_EXTRA_CHARACTERS]
                 ids, longer_ids = self._encode([shorter, excerpt])
                 if self._agree(ids, longer_ids):
+                    return Excerpt(excerpt, longer_ids)
+                has_enough = len(ids) >= self._keep + _SPARE_TOKENS
+                if has_enough and len(excerpt) > _LONGEST_RUN and len(text) > _LONGEST_WHOLE:
+                    warn(_ENDLESS_RUN)
                     return Excerpt(excerpt, longer_ids)
                 size = 2 * len(excerpt)
         return Excerpt(excerpt, self._encode([excerpt])[0])
