@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 
 import warpnet as wn
@@ -53,6 +54,39 @@ def test_an_unknown_key_is_named(load_with, file):
 def test_a_refused_key_is_named(load_with, file, key, value):
     with pytest.raises(wn.UnsupportedError, match=f"{file}: '{key}'"):
         load_with(file, {key: value})
+
+
+@pytest.mark.parametrize(
+    ("base", "alias", "own"),
+    [
+        ("distilbert", {"num_attention_heads": 4}, {"n_heads": 4}),
+        ("modernbert", {"sliding_window": 2}, {"local_attention": 4}),
+    ],
+)
+def test_another_name_for_a_setting_overrides_it(load, base, alias, own):
+    found, expected, unchanged = (
+        load(base=base, files={CONFIG: values}).embed(list(range(2, 20))) for values in (alias, own, {})
+    )
+    assert np.array_equal(found, expected)
+    assert not np.allclose(found, unchanged, atol=1e-4)
+
+
+@pytest.mark.parametrize("key", ["sliding_window", "attention_chunk_size"])
+@pytest.mark.parametrize("base", ["decoders/llama", "decoders/gpt2"])
+def test_a_window_that_only_the_cache_of_transformers_has_is_named(load, base, key):
+    load(base=base, files={CONFIG: {key: 100_000}})
+    with pytest.warns(wn.WarpNetWarning, match=f"sets '{key}'"):
+        load(base=base, files={CONFIG: {key: 3}})
+
+
+def test_an_option_among_the_special_tokens_is_named(load):
+    with pytest.warns(wn.WarpNetWarning, match=r"special_tokens_map\.json sets 'do_lower_case'"):
+        load(files={"special_tokens_map.json": {"unk_token": "[UNK]", "do_lower_case": False}})
+
+
+def test_saved_settings_without_modules_are_named(load):
+    with pytest.warns(wn.WarpNetWarning, match="sets truncate_dim, which WarpNet applies"):
+        assert load(files={SAVED: {"truncate_dim": 10}}).dimension == 10
 
 
 @pytest.mark.parametrize("file", [CONFIG, TOKENIZER, IMAGES])

@@ -102,6 +102,10 @@ class Config:
             raise self.invalid(key, "a JSON object")
         return Config(value, self.source, f"{self._prefix}{key}.")
 
+    def alias(self, common: str, own: str) -> str:
+        """The key to read where transformers lets the name that other families use override a family's own."""
+        return common if common in self else own
+
     def invalid(self, key: str, expected: str) -> CheckpointError:
         """The error for a value that no model could have."""
         return CheckpointError(f"{self._describe(key)}, but it must be {expected}")

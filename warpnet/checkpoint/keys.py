@@ -14,6 +14,11 @@ _CONFIG_REFUSED = {
 _USUAL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 # Files of custom code that transformers has since adopted as its own class for that model type.
 _ADOPTED_CODE = {"phi3": ("configuration_phi3", "modeling_phi3")}
+# Keys by which transformers shortens its cache of keys and values, even in the families whose layers ignore them.
+_CACHE_LIMITS = {
+    "sliding_window": ("gpt2", "llama"),
+    "attention_chunk_size": ("gpt2", "llama", "mistral", "phi3"),
+}
 
 
 class KeyTable(NamedTuple):
@@ -49,7 +54,19 @@ def check_model_config(config: Config) -> None:
             raise config.unsupported(key, advice)
     if config.text("transformers_weights", _USUAL_WEIGHTS[0]) not in _USUAL_WEIGHTS:
         raise config.unsupported("transformers_weights", f"rename that file to {_USUAL_WEIGHTS[0]}, and remove the key")
-    warn_of_custom_code(config, _ADOPTED_CODE.get(config.text("model_type", ""), ()))
+    model_type = config.text("model_type", "")
+    warn_of_custom_code(config, _ADOPTED_CODE.get(model_type, ()))
+    for key, model_types in _CACHE_LIMITS.items():
+        if model_type in model_types and key in config and _is_below_context(config, key):
+            warn(
+                f"{config.source} sets {key!r}, which {model_type}'s layers do not have, so WarpNet attends to every "
+                "token; transformers forgets older ones as it generates. Remove the key, or correct 'model_type'"
+            )
+
+
+def _is_below_context(config: Config, key: str) -> bool:
+    value, context = config.values[key], config.values.get(config.alias("max_position_embeddings", "n_positions"))
+    return type(value) is int and value > 0 and (type(context) is not int or value < context)
 
 
 def warn_of_custom_code(config: Config, adopted: Collection[str] = ()) -> None:

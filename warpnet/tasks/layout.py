@@ -4,7 +4,7 @@ import warnings
 from dataclasses import dataclass
 
 from warpnet.checkpoint import Checkpoint, Config
-from warpnet.checkpoint.keys import KeyTable, check_model_config
+from warpnet.checkpoint.keys import KeyTable, check_model_config, warn
 from warpnet.checkpoint.manifest import ADAPTER_FILE, SETTINGS_FILES, adapter_error
 from warpnet.errors import CheckpointError, InputError, InputTypeError, UnsupportedError, WarpNetWarning
 
@@ -13,6 +13,7 @@ SAVED_KEYS = KeyTable(
     applied=("model_type", "prompts", "default_prompt_name", "truncate_dim", "activation_fn"),
     harmless=("similarity_fn_name", "requirements", "keep_in_fp32_modules"),
 )
+_NEED_MODULES = ("default_prompt_name", "truncate_dim", "activation_fn")
 # The keys of sentence_bert_config.json that hold options for transformers, and those options that may appear there.
 _OPTION_KEYS = ("model_args", "model_kwargs", "tokenizer_args", "processor_kwargs", "config_args", "config_kwargs")
 _ALLOWED_OPTIONS = {"trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "model_max_length", "use_fast"}
@@ -84,6 +85,11 @@ class Layout:
             if checkpoint.has("1_Pooling"):
                 message = f"{checkpoint.path('modules.json')} is missing, so 1_Pooling and any later module are ignored"
                 warnings.warn(f"{message}; download or save the model again", WarpNetWarning, stacklevel=4)
+            elif stated := [key for key in _NEED_MODULES if saved.values.get(key)]:
+                warn(
+                    f"{saved.source} sets {', '.join(stated)}, which WarpNet applies, but sentence-transformers does "
+                    "not, since the folder has no modules.json; download or save the model again"
+                )
             layout = cls(checkpoint, [], Config({}, SETTINGS_FILES[0]), saved, lists_modules=False)
         check_model_config(layout.transformer.config)
         if layout.transformer.has(ADAPTER_FILE):

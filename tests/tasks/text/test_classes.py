@@ -80,3 +80,11 @@ def test_add_bos_token_applies_to_vocabulary_files(load):
 def test_refused_by_name(tmp_path, files, key):
     with pytest.raises(wn.UnsupportedError, match=key):
         build(tmp_path, files)
+
+
+def test_a_class_of_the_checkpoints_own_runs_as_the_generic_one(tmp_path_factory):
+    own = recipe("bert", word_pieces(), "Own", auto_map={"AutoTokenizer": ["own.OwnTokenizer", None]})
+    generic = build(tmp_path_factory.mktemp("generic"), recipe("bert", word_pieces(), "PreTrained"))
+    with pytest.warns(wn.WarpNetWarning, match="auto_map"):
+        tokenizer = build(tmp_path_factory.mktemp("own"), own)
+    assert tokenizer.many_ids(TEXTS, special_tokens=True) == generic.many_ids(TEXTS, special_tokens=True)

@@ -87,9 +87,10 @@ def roberta(build: Builder) -> TextNetwork:
 def distilbert(build: Builder) -> TextNetwork:
     """DistilBERT, which renames BERT's settings and has no token types."""
     config = build.config
-    heads, activation = read_heads(config, "dim", "n_heads"), read_activation(config, "activation")
+    heads = read_heads(config, config.alias("hidden_size", "dim"), config.alias("num_attention_heads", "n_heads"))
+    activation = read_activation(config, "activation")
     settings = EncoderSettings(heads, config.integer("hidden_dim", 3072), activation, eps=1e-12)
-    blocks = _blocks(build, _DISTILBERT, settings, config.integer("n_layers", 6))
+    blocks = _blocks(build, _DISTILBERT, settings, config.integer(config.alias("num_hidden_layers", "n_layers"), 6))
     head = _head(build, settings, "pre_classifier", "relu", "classifier")
     return _network(build, settings, blocks, head, vocab_size=30522)
 

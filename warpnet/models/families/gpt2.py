@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from warpnet.checkpoint import Config
 from warpnet.core.operands import Norm, Scores
 from warpnet.core.tensor import Tensor
 from warpnet.models.builder import Builder
@@ -28,14 +27,14 @@ class Block:
 def gpt2(build: Builder) -> DecoderNetwork:
     """GPT-2 and DistilGPT2."""
     config = build.config
-    heads = read_heads(config, _key(config, "hidden_size", "n_embd"), _key(config, "num_attention_heads", "n_head"))
+    heads = read_heads(config, config.alias("hidden_size", "n_embd"), config.alias("num_attention_heads", "n_head"))
     width = heads.count * heads.size
     inner, eps = config.integer("n_inner", 4 * width), config.number("layer_norm_epsilon", 1e-5)
     activation = read_activation(config, "activation_function", "gelu_new")
     scale = heads.size**-0.5 if config.flag("scale_attn_weights", True) else 1.0
     by_layer = config.flag("scale_attn_by_inverse_layer_idx", False)
-    max_tokens = config.integer(_key(config, "max_position_embeddings", "n_positions"), 1024)
-    layers = config.integer(_key(config, "num_hidden_layers", "n_layer"), 12)
+    max_tokens = config.integer(config.alias("max_position_embeddings", "n_positions"), 1024)
+    layers = config.integer(config.alias("num_hidden_layers", "n_layer"), 12)
 
     def linear(name: str, rows: int, columns: int, activation: str | None = None) -> Projection:
         weight = build.matrix({f"{name}.weight": (columns, rows)}, transposed=True)
@@ -60,8 +59,3 @@ def gpt2(build: Builder) -> DecoderNetwork:
     blocks, final_norm = list(map(block, range(layers))), build.float32.layer_norm("ln_f", width, eps)
     positions = build.tensor("wpe.weight", max_tokens, width)
     return assemble(build, vocabulary, blocks, final_norm, max_tokens, positions=positions)
-
-
-def _key(config: Config, common: str, own: str) -> str:
-    """transformers lets the name that other families use override GPT-2's own."""
-    return common if common in config else own

@@ -44,7 +44,8 @@ def modernbert(build: Builder) -> TextNetwork:
         kind: build.float32.upload(kind, rope.table([(max_tokens, rope.frequencies(_theta(config, kind), heads.size))]))
         for kind in _THETAS
     }
-    reach, bare_norm = min(config.integer("local_attention", 128) // 2, max_tokens), Norm("layer", eps)
+    reach = min(config.integer("sliding_window", config.integer("local_attention", 128) // 2, minimum=0), max_tokens)
+    bare_norm = Norm("layer", eps)
 
     def block(index: int) -> Block:
         name, kind = f"layers.{index}", layer_type(config, index, layers)

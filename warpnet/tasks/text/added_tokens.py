@@ -6,7 +6,7 @@ tokenizer_config.json's `added_tokens_decoder` replaces two older files, special
 from typing import Any
 
 from warpnet.checkpoint import Checkpoint, Config
-from warpnet.checkpoint.keys import warn
+from warpnet.checkpoint.keys import KeyTable, warn
 from warpnet.tasks.layout import optional_config
 from warpnet.tasks.text.tokenizer_classes import Json, TokenizerClass
 
@@ -34,7 +34,10 @@ class AddedTokens:
             self.listed = {int(key): _entry(section.section(key)) for key in section.values}
         else:
             special = {entry["content"] for entry in self._unnamed}
-            self._read_special(optional_config(checkpoint, "special_tokens_map.json"))
+            tokens_map = optional_config(checkpoint, "special_tokens_map.json")
+            # transformers takes its other keys as options of the tokenizer.
+            KeyTable([*LIST_KEYS, *(key for key in tokens_map.values if key.endswith("_token"))]).check(tokens_map)
+            self._read_special(tokens_map)
             special |= {entry["content"] for name, entry in self.named.items() if name in ROLES}
             older = optional_config(checkpoint, "added_tokens.json")
             for text in older.values:

@@ -230,4 +230,12 @@ def class_name(config: Config, settings: Config, *, has_tokenizer_json: bool) ->
     declared = settings.text("tokenizer_class", config.text("tokenizer_class", ""))
     if model_type in _FORCED_CLASSES and (has_tokenizer_json or not declared):
         return _FORCED_CLASSES[model_type]
+    if has_tokenizer_json and _is_own_class(declared, settings):
+        return "PreTrained"
     return declared.removesuffix("Fast").removesuffix("Tokenizer") or _DEFAULT_CLASSES.get(model_type, "PreTrained")
+
+
+def _is_own_class(name: str, settings: Config) -> bool:
+    """Whether `auto_map` puts the class in the checkpoint's own code. transformers then uses the generic one."""
+    stem = name.removesuffix("Fast")
+    return bool(stem) and stem.removesuffix("Tokenizer") not in CLASSES and stem in str(settings.values.get("auto_map"))
