@@ -173,9 +173,9 @@ def report(title: str, problems: list[Timed], predictors: Mapping[str, Predictor
 
 
 def winners(problems: list[Timed], model: CostModel) -> dict[str, GemmPlan]:
-    """The fastest plan of each problem in a graph for which `model` would choose a slower one, or an untimed one."""
+    """The fastest plan of each listed or in-graph problem for which `model` would choose a slower or untimed one."""
     found = {}
-    for timed in (each for each in problems if each.problem.in_graph):
+    for timed in (each for each in problems if each.problem.in_graph or "listed" in each.group):
         choice, key = model(np.vstack([timed.work, timed.untimed])).argmin(), winner_key(timed.problem)
         found.pop(key, None)  # a later sweep had better rivals
         if choice >= len(timed.times) or timed.times[choice] > (1 + _NOISE / 2) * timed.times.min():

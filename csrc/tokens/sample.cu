@@ -70,11 +70,11 @@ struct Adjuster {
     }
   }
 
-  // The mask is in the host's memory, so each warp fetches all its words with one load.
+  // Each warp fetches all its words of the mask with one load.
   DEVICE void apply_mask(float (&logits)[kEach]) const {
     const int row_words = ceil_div(p.source.vocab, 32), word = (start + own) / 32 + lane_index();
     const int* mask = p.masks + int64_t(row.sequence) * row_words;
-    const int bits = lane_index() < kEach && word < row_words ? __ldcv(mask + word) : 0;
+    const int bits = lane_index() < kEach && word < row_words ? __ldcg(mask + word) : 0;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       if (!(__shfl_sync(kAllLanes, bits, i) >> lane_index() & 1)) logits[i] = -INFINITY;

@@ -5,7 +5,7 @@ from itertools import product
 
 from warpnet.core.paging import SHORT_PAGES, pages_for
 from warpnet.engine.request import Request
-from warpnet.engine.step import StepShape
+from warpnet.engine.step import LONE_TOKENS, StepShape
 
 
 class Forecast:
@@ -27,17 +27,22 @@ class Forecast:
         yield from self._mixed(((32, 128), (32, 512), (128, 1024), (128, 4096)))
         yield self._largest._replace(rewinds=bool(self._depths))
 
+    def lone(self) -> Iterator[StepShape]:
+        """What a request of up to 512 tokens needs when it is alone, the most urgent last."""
+        yield from (StepShape(1, 1, tokens) for tokens in reversed(LONE_TOKENS) if tokens <= self._largest.tokens)
+        for depth, long in product(self._depths, (True, False)):
+            yield StepShape(1, 1, 0, depth, True, long=long)
+            yield StepShape(1, 1, rewinds=True, long=long)
+        yield from (StepShape(1, 1, long=long) for long in (True, False))
+
     def usual(self) -> Iterator[StepShape]:
         """What a server meets first: decodes of each size, short prompts, and every option at once."""
-        for count, long in product((1, 2, 4, *range(8, 65, 8)), (False, True)):
+        yield from self.lone()
+        for count, long in product((2, 4, *range(8, 65, 8)), (False, True)):
             if count <= self._largest.sequences:
                 yield StepShape(count, count, long=long)
-        for tokens, count in product((16, 32, 64, *range(128, 513, 64)), (1, 8)):
-            if tokens <= self._largest.tokens:
-                yield StepShape(count, count, tokens)
+        yield from self._mixed(product((8,), (16, 32, 64, *range(128, 513, 64))))
         yield from self._between_standbys()
-        for depth, long in product(self._depths, (False, True)):
-            yield StepShape(1, 1, 0, depth, True, long=long)
         for shape in self.standby():
             yield shape._replace(biases=1, logprobs=True, masked=True)
 

@@ -11,7 +11,7 @@ from contextvars import Context
 from typing import NamedTuple
 
 from warpnet.core.backend import CompiledStep, StepRunner
-from warpnet.core.background import enter_background
+from warpnet.core.background import collector_paused, enter_background
 from warpnet.core.kernels import KERNEL_CHOICE, KernelChoice
 from warpnet.engine.program import StepProgram
 from warpnet.engine.step import StepShape
@@ -102,8 +102,10 @@ class StepGraphs:
     def _compile(self, key: _Key) -> StepGraph:
         shape, kernels = key
         KERNEL_CHOICE.set(kernels)
-        program, fields = self._program.record(shape)
-        graph = StepGraph(shape, self._runner.compile(program), fields)
+        with collector_paused():
+            program, fields = self._program.record(shape)
+            graph = StepGraph(shape, self._runner.compile(program), fields)
+            del program
         with self._lock:
             self._ready[key] = graph
             if len(self._ready) > (_MOST_BUCKETS if self._pads else _MOST_EXACT_SHAPES):

@@ -93,6 +93,7 @@ class Engine:
         if traits.pads_to_buckets:
             for shape in self._forecast.standby():
                 graphs.get(shape, kernels)
+            graphs.order(self._forecast.lone(), kernels)
 
         rules = Rules(budget.step_tokens, traits.shared_step_tokens, budget.sequences, network.position_offset, depths)
         self._scheduler = Scheduler(self._cache, rules)

@@ -19,6 +19,7 @@ from warpnet.core.paging import SHORT_PAGES, BlockTable
 from warpnet.core.sampling import BIAS_COLUMNS, DRAW, PARAMETER_COLUMNS, SKIP, Sampling
 from warpnet.core.tensor import Tensor
 
+LONE_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512)  # a lone prompt's buckets, few enough to compile at the start
 _MIXED_SEQUENCES = (1, 8, 32, 128)  # and then each power of two
 
 
@@ -70,7 +71,8 @@ class StepShape(NamedTuple):
         """The shape, one of a few, whose graph serves this one."""
         count, tokens = self.sequences, self.tokens
         if tokens:
-            tokens = max(_power_of_two(tokens), 16) if tokens <= 128 else round_up(tokens, 64)
+            sizes = LONE_TOKENS if count == 1 else LONE_TOKENS[:4]
+            tokens = next((size for size in sizes if size >= tokens), round_up(tokens, 64))
             count = next((size for size in _MIXED_SEQUENCES if size >= count), _power_of_two(count))
         elif count <= 8:
             count = _power_of_two(count)

@@ -9,10 +9,12 @@ import llguidance
 from warpnet.core.dtypes import Array
 from warpnet.engine import Constraint
 from warpnet.errors import InputError
+from warpnet.tasks.encode.threads import cores
 from warpnet.tasks.text.detokenizer import Detokenizer
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _KEPT_GRAMMARS = 16
+_MOST_THREADS = 16
 _LEAST_SHARED_MASKS = 4  # fewer take less time than waking other threads does
 # Where a grammar allows only one text, the model still chooses its tokens. Otherwise llguidance would tokenise all of
 # that text again at each step, in the engine's thread.
@@ -62,7 +64,7 @@ class GrammarConstraint(Constraint):
 @cache
 def _threads(_process: int) -> llguidance.LLExecutor:
     """One pool for each process, since threads do not survive a fork."""
-    return llguidance.LLExecutor()
+    return llguidance.LLExecutor(min(max(cores() - 2, 1), _MOST_THREADS))
 
 
 class Compiler:

@@ -10,11 +10,13 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from warpnet.backends.cuda.compiler import Compiled, compile_program
+from warpnet.backends.cuda.compiler import compile_program
 from warpnet.backends.cuda.interface.elementwise import CopyParams
-from warpnet.backends.cuda.launch import Bound, Launch
+from warpnet.backends.cuda.launch import Bound, Launch, is_constant
 from warpnet.backends.cuda.probe import require_same_process
+from warpnet.backends.cuda.runtime.buffer import Buffer
 from warpnet.backends.cuda.runtime.reservation import CudaReservation
+from warpnet.backends.cuda.target import ceil_div
 from warpnet.backends.planning.arena import aligned
 from warpnet.core import dtypes
 from warpnet.core.dtypes import Array
@@ -65,42 +67,47 @@ class CudaStepRunner:
     def compile(self, program: Program) -> "_CompiledStep":
         device, target = self.device, self._backend.target
         compiled = compile_program(program, target)
-        placed = compiled.arena.at(self.arena.tensor._memory.address)
-        in_place = _in_place(program, compiled.launches)
-        # Only the launches that touch pinned memory differ between the lanes.
-        shared = [None if _touches(launch, in_place) else launch.bind(placed) for launch in compiled.launches]
+        launches, placed = compiled.launches, compiled.arena.at(self.arena.tensor._memory.address)
+        touched = [{tensor._memory for tensor in launch.tensors() if not is_constant(tensor)} for launch in launches]
+        direct = _written_directly(program, launches, touched)
+        late = {tensor._memory for tensor in program.inputs[1:]}
+        cut = next((index for index, symbols in enumerate(touched) if symbols & late), len(launches))
+        # Only the launches that write to pinned memory differ between the lanes.
+        shared = [
+            launch if symbols & direct else launch.bind(placed)
+            for launch, symbols in zip(launches, touched, strict=True)
+        ]
+        parts = [shared[:cut], shared[cut:]] if late else [shared]
         with device.active():
             device.wait(device.current_stream())  # for any constant that is still being computed
-            graphs = [self._build(lane, program, compiled, placed, in_place, shared) for lane in self.lanes]
-        return _CompiledStep(self, compiled, graphs)
+            graphs = [self._build(lane, program, parts, placed, direct) for lane in self.lanes]
+        constants = [tensor._memory for launch in launches for tensor in launch.tensors() if is_constant(tensor)]
+        return _CompiledStep(self, graphs, compiled.arena.nbytes, set(constants))
 
     def _build(
         self,
         lane: _Lane,
         program: Program,
-        compiled: Compiled,
+        parts: Sequence[Sequence[Launch | Bound]],
         placed: dict[Symbol, int],
-        in_place: set[Symbol],
-        shared: Sequence[Bound | None],
+        direct: set[Symbol],
     ) -> _Graphs:
+        """Each part begins by fetching its input, and the last ends by sending the outputs that are not `direct`."""
         inputs, outputs = program.inputs, program.outputs
         views = self._pinned_views(lane, [*inputs, *outputs])
         pinned = {tensor._memory: view.ctypes.data for tensor, view in zip((*inputs, *outputs), views, strict=True)}
-        on_lane = placed | {symbol: pinned[symbol] for symbol in in_place}
+        on_lane = placed | {symbol: pinned[symbol] for symbol in direct}
 
         def copy(symbol: Symbol, source: dict[Symbol, int], to: dict[Symbol, int]) -> Bound:
-            return Launch(
-                "copy", CopyParams(source=source[symbol], out=to[symbol], count=-(-symbol.nbytes // 16))
-            ).bind()
+            params = CopyParams(source=source[symbol], out=to[symbol], count=ceil_div(symbol.nbytes, 16))
+            return Launch("copy", params).bind()
 
-        parts = [[copy(inputs[0]._memory, pinned, placed)]]
-        late = {tensor._memory for tensor in inputs[1:]}
-        for launch, bound in zip(compiled.launches, shared, strict=True):
-            if bound is None and len(parts) == 1 and _touches(launch, late):
-                parts.append([])
-            parts[-1].append(bound or launch.bind(on_lane))
-        parts[-1] += [copy(tensor._memory, placed, pinned) for tensor in outputs if tensor._memory not in in_place]
-        graphs = [self.device.graph(part, self._backend.target.dependent_launch) for part in parts]
+        bound = [
+            [copy(tensor._memory, pinned, placed), *(it.bind(on_lane) if isinstance(it, Launch) else it for it in part)]
+            for tensor, part in zip(inputs, parts, strict=True)
+        ]
+        bound[-1] += [copy(tensor._memory, placed, pinned) for tensor in outputs if tensor._memory not in direct]
+        graphs = [self.device.graph(part, self._backend.target.dependent_launch) for part in bound]
         return _Graphs(graphs, views[: len(inputs)], views[len(inputs) :])
 
     def _pinned_views(self, lane: _Lane, tensors: Sequence[Tensor]) -> list[Array]:
@@ -115,25 +122,22 @@ class CudaStepRunner:
         return views
 
 
-def _in_place(program: Program, launches: Sequence[Launch]) -> set[Symbol]:
-    """What needs no copy in the arena: the late input, and each output that only its own kernel touches."""
-    found = {tensor._memory for tensor in program.inputs[1:]}
+def _written_directly(program: Program, launches: Sequence[Launch], touched: Sequence[set[Symbol]]) -> set[Symbol]:
+    """The outputs that need no copy in the arena, since only their own kernels touch them."""
+    found = set()
     for output in program.outputs:
-        users = [launch for launch in launches if _touches(launch, {output._memory})]
+        users = [launch for launch, symbols in zip(launches, touched, strict=True) if output._memory in symbols]
         if len(users) == 1 and not users[0].stores_by_tma:
             found.add(output._memory)
     return found
 
 
-def _touches(launch: Launch, symbols: set[Symbol]) -> bool:
-    return any(tensor._memory in symbols for tensor in launch.tensors())
-
-
 class _CompiledStep:
-    def __init__(self, runner: CudaStepRunner, compiled: Compiled, graphs: list[_Graphs]) -> None:
-        self._runner, self._graphs = runner, graphs
-        self._launches = compiled.launches  # which keep the weights and the cache alive
-        self.scratch_bytes = compiled.arena.nbytes
+    def __init__(
+        self, runner: CudaStepRunner, graphs: list[_Graphs], scratch_bytes: int, constants: set[Buffer]
+    ) -> None:
+        self._runner, self._graphs, self.scratch_bytes = runner, graphs, scratch_bytes
+        self._constants = constants  # the weights and the cache, which must outlive the graphs
 
     def start(self, array: Array) -> "_PendingStep":
         require_same_process()

@@ -2,8 +2,8 @@
 
 The formula knows waves, tensor cores, L2 and memory. It knows only roughly how the hardware merges the requests of
 nearby SMs and places clusters, which often decides between two plans; one hidden layer learns that.
-Inside a graph a plan also changes how its neighbours overlap, which neither sees, so the winners of the problems that
-were timed there are kept too. `python -m tuning.fit` writes all three to gemm_cost.json, from tuning/timings.
+Inside a graph a plan also changes how its neighbours overlap, which neither sees, so the winners of common problems
+that were timed are kept too. `python -m tuning.fit` writes all three to gemm_cost.json, from tuning/timings.
 """
 
 import json
