@@ -213,6 +213,13 @@ class Card(CpuBackend):
         array.reshape(-1).view(np.uint8).max()  # reads every page, as a copy would
         return wn.Tensor(array.shape, array.dtype.name, self, array.copy() if array.ndim == 1 else None)
 
+    def upload_parts(self, shape, dtype, parts):
+        if len(shape) == 1:
+            return super().upload_parts(shape, dtype, parts)
+        for part in parts:
+            self.upload(part)
+        return wn.Tensor(shape, dtype, self, None)
+
 
 @pytest.mark.parametrize(
     ("name", "changes", "dtype"),
@@ -247,8 +254,8 @@ def resident_bytes(path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_loading_holds_one_joined_tensor_and_lets_go_of_the_file(dtype, tmp_path):
+@pytest.mark.parametrize(("dtype", "copies"), [("bfloat16", 0), ("float16", 1)])
+def test_loading_copies_a_tensor_only_to_convert_it_and_lets_go_of_the_file(dtype, copies, tmp_path):
     inner, largest = 1 << 15, 2 * (1 << 15) * 128 * 2
 
     def widened(tensors):
@@ -270,7 +277,7 @@ def test_loading_holds_one_joined_tensor_and_lets_go_of_the_file(dtype, tmp_path
     finally:
         tracemalloc.stop()
     assert card.uploaded > 3 * largest
-    assert largest < peak < 1.5 * largest
+    assert copies * largest < peak < (copies + 0.5) * largest
     assert max(resident) < largest / 2
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -126,6 +126,9 @@ class Backend(Protocol):
 
         `lasting` marks weights: their memory goes back to the driver, not to a pool, when they are dropped.
         """
+
+    def upload_parts(self, shape: Shape, dtype: str, parts: Iterable[Array]) -> Tensor:
+        """A lasting tensor of the rows of contiguous `parts`, one after another."""
 
     def download(self, tensor: Tensor) -> Array:
         """A copy of `tensor` on the host."""

@@ -1,6 +1,6 @@
 """Where a network's weights come from. Sources wrap one another; `warpnet.quantize.sources` has more."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from warpnet.checkpoint import Weights
@@ -48,6 +48,10 @@ class WeightSource:
 
     def tensor(self, wanted: Wanted) -> Tensor:
         """A weight that is never quantised."""
+        if not (wanted.transposed or self.backend.traits.shares_host_memory):
+            parts = [self.weights.claim(name, shape) for name, shape in wanted.parts.items()]
+            if all(part.dtype == NUMPY[wanted.dtype] for part in parts):  # straight from the file, with no joined copy
+                return self.backend.upload_parts(wanted.shape, wanted.dtype, _released_after_use(parts))
         return self.upload(self.weights.join(wanted.parts, wanted.dtype, transposed=wanted.transposed))
 
     def matrix(self, wanted: Wanted) -> Matrix:
@@ -63,6 +67,12 @@ class WeightSource:
         tensor = self.backend.upload(array, lasting=True)
         release(array)
         return tensor
+
+
+def _released_after_use(parts: Iterable[Array]) -> Iterator[Array]:
+    for part in parts:
+        yield part
+        release(part)
 
 
 class WrappingSource(WeightSource):

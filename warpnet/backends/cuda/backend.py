@@ -1,6 +1,6 @@
 """The `Backend` of one GPU. Eager ops run on CuPy's current stream, with memory from CuPy's pool."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -73,6 +73,14 @@ class CudaBackend:
             tensor = self.empty(array.shape, dtypes.NAMES[array.dtype], lasting=lasting)
             # The upload is waited for, since the array may be pinned and change, and any stream may use the tensor.
             self._uploader.upload(address(tensor), np.ascontiguousarray(array), self.gpu.current_stream())
+            return tensor
+
+    def upload_parts(self, shape: Shape, dtype: str, parts: Iterable[Array]) -> Tensor:
+        with self.gpu.active():
+            tensor, offset = self.empty(shape, dtype, lasting=True), 0
+            for part in parts:
+                self._uploader.upload(address(tensor) + offset, part, self.gpu.current_stream())
+                offset += part.nbytes
             return tensor
 
     def download(self, tensor: Tensor) -> Array:

@@ -1,7 +1,9 @@
 """Host memory, and programs replayed op by op."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from warpnet.backends.numpy import dlpack, memory
 from warpnet.backends.numpy.definitions import compute
@@ -36,6 +38,9 @@ class CpuBackend:
 
     def upload(self, array: Array, *, lasting: bool = False) -> Tensor:
         return Tensor(array.shape, dtypes.NAMES[array.dtype], self, array.reshape(-1))
+
+    def upload_parts(self, shape: Shape, dtype: str, parts: Iterable[Array]) -> Tensor:
+        return self.upload(np.concatenate(list(parts)), lasting=True)
 
     def download(self, tensor: Tensor) -> Array:
         return view(tensor).copy()

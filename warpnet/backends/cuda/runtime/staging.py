@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from warpnet.backends.cuda.runtime.device import Device
 
 _PIECE_BYTES = 16 << 20
+_LEAST_STAGED_BYTES = 4 << 20  # once the pinned memory exists; allocating it costs more than a small model gains
 
 
 class Uploader:
@@ -24,7 +25,7 @@ class Uploader:
     def upload(self, to: int, array: Array, stream: Any) -> None:
         """Copy contiguous `array` to an address, and wait for that. Call it while the device is active."""
         device = self._device
-        if array.nbytes < 2 * _PIECE_BYTES:
+        if array.nbytes < (2 * _PIECE_BYTES if self._pinned is None else _LEAST_STAGED_BYTES):
             device.copy(to, array.ctypes.data, array.nbytes, stream)
             return device.wait(stream)
         source = array.reshape(-1).view(np.uint8)
