@@ -50,7 +50,7 @@ def test_a_regex_or_choices_on_every_route(server, fields, pattern):
         ({"response_format": {"type": "json_schema"}}, "a json_schema that holds a schema"),
         ({"response_format": {"type": "json_object", "json_schema": {"schema": {}}}}, "response_format must be"),
         ({"response_format": {"type": "json_object"}, "regex": "a"}, "pass only one"),
-        ({"choices": ["a"], "stop": "b"}, "stop could give a reply that breaks choices"),
+        ({"choices": ["a"], "ignore_eos": True}, "ignore_eos could give a reply that breaks choices"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

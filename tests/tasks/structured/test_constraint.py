@@ -118,6 +118,52 @@ def test_a_schema_leaves_room_for_calls_and_calls_may_repeat(models):
     assert not accepts(models["plain"], f"{call}\n{call}", tools=TOOLS, tool_choice="required")
 
 
+STRICT = [{"name": "tide", "parameters": TIDE, "strict": True}, {"name": "get-time", "parameters": {"not": {}}}]
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("qwen", 'Let me see.\n<tool_call>\n{"name": "NAME", "arguments": VALUES}\n</tool_call>'),
+        ("qwen", '<think>Hm.</think>\n\n<tool_call>\n{"name": "NAME", "arguments": VALUES}\n</tool_call>'),
+        ("plain", 'Is 1 < 2? <tool_call>\n{"name": "NAME", "arguments": VALUES}\n</tool_call>'),
+        ("plain", '<tool_call>\n{"name": "NAME", "arguments": VALUES}\n</tool_call>'),
+        ("llama", '{"name": "NAME", "parameters": VALUES}'),
+        ("llama", '<|python_tag|>{"type": "function", "name": "NAME", "parameters": VALUES}'),
+        ("mistral", "Wait.[TOOL_CALLS]NAME[ARGS]VALUES"),
+        ("old mistral", '[TOOL_CALLS][{"name": "NAME", "arguments": VALUES}]'),
+        ("gpt-oss", "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>VALUES"),
+        ("gemma", "Wait.<|tool_call>call:NAMEVALUES<tool_call|>"),
+    ],
+)
+def test_a_strict_tool_is_held_to_its_schema_and_the_rest_is_free(models, name, call):
+    model, lead = models[name], "<|channel|>final<|message|>" if name == "gpt-oss" else ""
+    for text in ("", "At <noon>,\n\n🌞 <tool ", '{"port": 1}'):
+        assert accepts(model, lead + text, tools=STRICT)
+        assert parts(puppet.say(model, lead + text + END, tools=STRICT)) == (None, text, [])
+    cases = [("tide", {"port": "Oban"}, True), ("tide", {"port": 1}, False), ("get-time", {"any": 1}, True)]
+    for tool, arguments, accepted in [*cases, ("tide", {}, False), ("moon", {}, False)]:
+        text = call.replace("NAME", tool).replace("VALUES", json.dumps(arguments))
+        assert accepts(model, text, tools=STRICT) == accepted
+        if accepted:
+            assert parts(puppet.say(model, text + END, tools=STRICT))[2] == [(tool, arguments)]
+
+
+def test_a_strict_tool_is_refused_if_its_calls_cannot_be_constrained(load_puppet):
+    fields = {"tool_calls": {"open": "<f>", "close": "</f>", "content": "json"}, "content": {}}
+    model = load_puppet("qwen", response_template={"start_anchor": "<|im_start|>assistant\n", "fields": fields})
+    with pytest.raises(wn.InputError, match="cannot constrain them"):
+        prepare(model, QUESTION, tools=STRICT)
+
+
+def test_a_stop_string_that_cuts_a_constrained_reply_does_not_pass_for_its_end(models):
+    for stop, text, reason in (("z", "abc", "stop"), (END, "abc", "stop"), ("b", "a", "length"), ("cz", "abc", "stop")):
+        reply = puppet.say(models["qwen"], "abc" + END, regex="abc", stop=stop)
+        assert (reply.content, reply.finish_reason) == (text, reason)
+    reply = puppet.say(models["gpt-oss"], "<|channel|>analysis<|message|>?<|end|>", regex="abc", stop="<|end|>")
+    assert reply.finish_reason == "length"
+
+
 def test_white_space_is_bounded(models):
     for text, accepted in (('{"a": [1, 2],"b":null}', True), ('{"a":  1}', False), ("{}\n", False)):
         assert accepts(models["qwen"], text, json_schema={}) == accepted
@@ -174,7 +220,7 @@ def test_each_reply_has_its_own_place_and_a_wrong_token_is_an_error(models):
         ({"choices": "ab"}, "list of texts"),
         ({"choices": ["\ud800"]}, "cannot be written as JSON"),
         ({"choices": ["a"], "regex": "a"}, "pass only one"),
-        ({"regex": "a", "stop": "b"}, "stop could give a reply that breaks regex"),
+        ({"tools": [{"name": "f", "strict": True, "parameters": {"not": {}}}]}, "the tool 'f' is not supported"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos could"),
         ({"tools": TOOLS, "tool_choice": "tide", "continue_final_message": True}, "breaks tool_choice"),
         (

@@ -9,7 +9,7 @@ import pytest
 import warpnet as wn
 from tests.tasks import scripted
 from tests.tasks.structured.puppet import QUESTION, TIDE, TOOLS
-from warpnet.tasks.structured.constraint import Constraint
+from warpnet.tasks.structured.constraint import GrammarConstraint
 
 
 def test_the_likeliest_allowed_token_is_drawn(parrot):
@@ -35,7 +35,8 @@ def test_a_constraint_holds_under_speculation(tmp_path, device):
 
 
 def test_a_constraint_that_fails_ends_only_its_own_reply(parrot, monkeypatch):
-    monkeypatch.setattr(Constraint, "advance", lambda self, token, advance=Constraint.advance: advance(self, 0))
+    advance = GrammarConstraint.advance
+    monkeypatch.setattr(GrammarConstraint, "advance", lambda self, token: advance(self, 0))
     with parrot.stream("l", max_new_tokens=150) as free:
         with pytest.raises(wn.InputError, match="cannot be held to its constraint"):
             parrot.generate("a", regex="abc")

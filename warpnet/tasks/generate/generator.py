@@ -125,6 +125,7 @@ class Generator:
             score_from=None if sampling.top_logprobs is None else 1 if choices.scores_prompt else length,
             reader=reader,
             constraint=grammar or ban_mask,
+            valid_ends=None if structure.allows_free_text else self._chat_end_ids,
             on_text=on_text,
             on_delta=on_delta,
             on_done=on_done,
@@ -146,7 +147,7 @@ class Generator:
         detokenizer, starts_message = self.detokenizer, chat is not None and not choices.continue_final_message
         within = not starts_message and detokenizer is not None and bool(detokenizer.decode(ids[-8:], True))
         # A grammar counts the space that SentencePiece drops from a first token.
-        return Prompt(ids, chat, within or choices.structure.is_constrained, started)
+        return Prompt(ids, chat, within or not choices.structure.allows_free_text, started)
 
     def submit(self, replies: Sequence[Reply]) -> None:
         """Start prepared replies. Each is submitted once."""

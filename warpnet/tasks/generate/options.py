@@ -167,7 +167,7 @@ class Defaults:
         )
         if "tools" in given and variables.get("tools") is not None:
             raise InputError("tools are given both as an option and in template_variables; give them once")
-        stop = _stops("stop", given["stop"]) if "stop" in given else () if structure.is_constrained else self._stop
+        stop = _stops("stop", given["stop"]) if "stop" in given else self._stop if structure.allows_free_text else ()
         ignore_eos = flag("ignore_eos", given.get("ignore_eos", False))
         most, least = values.get("max_new_tokens"), values.get("min_new_tokens")
         if "min_new_tokens" in given and values["min_new_tokens"] > (most or math.inf):

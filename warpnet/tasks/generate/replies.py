@@ -35,6 +35,8 @@ class Reply:
     The callbacks run in the engine's thread, between steps, so they must only hand things over. `on_text` gets each
     piece of the text, and `on_delta` the same divided into content, reasoning and tool calls. `on_done` then gets the
     reply, once, however it ended.
+
+    With `valid_ends`, the reply has a given form, and is whole only if one of those tokens ends it.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Reply:
         score_from: int | None,
         reader: Reader | None,
         constraint: Constraint | None,
+        valid_ends: frozenset[int] | None,
         on_text: Callable[[str], object] | None,
         on_delta: Callable[[Delta], object] | None,
         on_done: Callable[[Reply], object],
@@ -63,7 +66,7 @@ class Reply:
         streams = on_text or on_delta or stop
         self._writer = IncrementalDetokenizer(detokenizer, continues_text) if detokenizer and streams else None
         self._filter = StopFilter(stop) if stop else None
-        self._stops_after = len(prompt_ids) + least_new_tokens
+        self._stops_after, self._valid_ends = len(prompt_ids) + least_new_tokens, valid_ends
         self._pieces: list[str] = []
         self.request = Request(
             prompt_ids.copy(), limit, sampling, end_ids, self._end, self._add if self._writer else None
@@ -132,6 +135,9 @@ class Reply:
                     piece = stops.add(piece) + stops.held
                     request.reason = "stop" if stops.stopped else request.reason
                 self._emit(piece)
+            if request.reason == "stop" and self._valid_ends is not None:
+                is_cut = request.tokens[-1] not in self._valid_ends or (stops and stops.stopped)
+                request.reason = "length" if is_cut else "stop"
             if self._on_delta and self._reader and request.reason in ("stop", "length"):
                 for delta in self._read_rest("".join(self._pieces)):
                     self._on_delta(delta)

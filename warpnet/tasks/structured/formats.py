@@ -16,6 +16,10 @@ class Format(NamedTuple):
     """What comes before and after a call's arguments, which are JSON. NAME stands for the tool's."""
     between_calls: str | None
     """None if a reply can make only one call."""
+    call_openings: tuple[str, ...]
+    """What tells a call from free text: the start of `call`, and then other ways to write that start."""
+    text_before_calls: bool = True
+    """False if a call is the whole of its message."""
     reasoning: tuple[str, str] | None = None
     """What opens and closes it."""
     after_reasoning: str = ""
@@ -45,6 +49,7 @@ TAGGED = Format(
     },
     call=('<tool_call>\n{"name": "NAME", "arguments": ', "}\n</tool_call>"),
     between_calls="\n",
+    call_openings=("<tool_call>",),
     reasoning=("<think>", "</think>"),
 )
 
@@ -62,6 +67,10 @@ LLAMA_3 = Format(
     },
     call=('{"name": "NAME", "parameters": ', "}"),
     between_calls=None,
+    call_openings=tuple(
+        tag + key for tag in ("", "<|python_tag|>") for key in ('{"name"', '{"type": "function", "name"')
+    ),
+    text_before_calls=False,
 )
 
 MISTRAL = Format(
@@ -85,6 +94,7 @@ MISTRAL = Format(
     },
     call=("[TOOL_CALLS]NAME[ARGS]", ""),
     between_calls="",
+    call_openings=("[TOOL_CALLS]",),
     reasoning=("[THINK]", "[/THINK]"),
 )
 MISTRAL_LIST = MISTRAL._replace(call=('[TOOL_CALLS][{"name": "NAME", "arguments": ', "}]"), between_calls=None)
@@ -110,6 +120,8 @@ HARMONY = Format(
     },
     call=("<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>", ""),
     between_calls=None,
+    call_openings=("<|channel|>commentary",),
+    text_before_calls=False,
     reasoning=("<|channel|>analysis<|message|>", "<|end|>"),
     after_reasoning="<|start|>assistant",
     before_answer="<|channel|>final<|message|>",
@@ -132,6 +144,7 @@ GEMMA_4 = Format(
     },
     call=("<|tool_call>call:NAME", "<tool_call|>"),
     between_calls="",
+    call_openings=("<|tool_call>",),
     reasoning=("<|channel>thought", "<channel|>"),
 )
 

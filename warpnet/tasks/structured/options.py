@@ -36,9 +36,22 @@ class Structure(NamedTuple):
         return self.json_schema is not None or self.regex is not None or bool(self.choices)
 
     @property
+    def allows_free_text(self) -> bool:
+        """Whether the reply may be any text."""
+        return not (self.constrains_answer or self.required)
+
+    @property
+    def held_tools(self) -> tuple[str, ...]:
+        """The names of the tools whose arguments are held to their schemas."""
+        functions = [tool["function"] for tool in self.tools]
+        return self.required or tuple(
+            each["name"] for each in functions if self.constrains_answer or each.get("strict")
+        )
+
+    @property
     def is_constrained(self) -> bool:
         """Whether some tokens are ruled out."""
-        return self.constrains_answer or bool(self.required)
+        return self.constrains_answer or bool(self.held_tools)
 
     @property
     def parameters(self) -> dict[str, Json]:
@@ -63,9 +76,9 @@ def read_structure(given: Mapping[str, Any]) -> Structure:
         choices=_choices(given["choices"]) if "choices" in given else (),
     )
     if structure.is_constrained:
-        for name in ("stop", "ignore_eos", "min_new_tokens", "continue_final_message"):
+        for name in ("ignore_eos", "min_new_tokens", "continue_final_message"):
             if given.get(name):
-                cause = forms[0] if forms else "tool_choice"
+                cause = forms[0] if forms else "tool_choice" if structure.required else "a strict tool"
                 raise InputError(f"{name} could give a reply that breaks {cause}; pass only one of them")
     return structure
 
@@ -100,6 +113,8 @@ def _tools(tools: Any) -> tuple[Json, ...]:
         parameters = tool["function"].get("parameters") or {}
         if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
             raise InputError(f"the parameters in tools[{place}] must be the JSON schema of an object")
+        if not isinstance(strict := tool["function"].get("strict"), bool | None):
+            raise InputTypeError(f"strict in tools[{place}] must be true or false, got {strict!r:.60}")
         by_name[name] = tool
     return tuple(by_name.values())
 

@@ -93,7 +93,8 @@ class Planner:
             reasoning = self._reasoning_state(syntax, lead)
             grammar = chat_grammar(structure, syntax.form, syntax.controls, reasoning)
             constraint = self._compile(grammar, structure, syntax.controls.spellings)
-            if reasoning == "none":  # then an answer that looks like reasoning is still an answer
+            # Then an answer that looks like reasoning is still an answer.
+            if reasoning == "none" and not structure.allows_free_text:
                 roles, lead = roles - {REASONING}, ""
         parser = partial(Parser, syntax.template, syntax.controls, lead, roles, structure.parameters)
         detokenizer = IncrementalDetokenizer(self._detokenizer, within)
@@ -110,7 +111,12 @@ class Planner:
             return self._tagged  # as the tools' description asks
         if self._own and (not structure.is_constrained or _reads_what_it_writes(self._own, structure)):
             return self._own
-        if structure.tools and not structure.is_constrained and not detect_format(self._template.all_text):
+        if self._own and structure.allows_free_text:
+            raise InputError(
+                "a strict tool is not supported, since WarpNet can read this model's calls but cannot constrain them; "
+                "leave out strict, or pass tool_choice='required'"
+            )
+        if structure.tools and structure.allows_free_text and not detect_format(self._template.all_text):
             warn(
                 "WarpNet does not know how this model writes tool calls, so they may stay in the content; pass "
                 f"tool_choice='required', or add a response_template to {self._settings.source}"
@@ -168,9 +174,9 @@ class Planner:
         if structure.constrains_answer:
             name = "choices" if structure.choices else "json_schema" if structure.regex is None else "regex"
             subjects[name] = answer_rule(structure)
-        for name, parameters in structure.parameters.items():
-            if not structure.required or name in structure.required:
-                subjects[f"the schema of the tool {name!r}"] = arguments_rule(parameters)
+        schemas = structure.parameters
+        for name in structure.held_tools:
+            subjects[f"the schema of the tool {name!r}"] = arguments_rule(schemas[name])
         return self._compilers[key].compile(grammar, subjects)
 
 
