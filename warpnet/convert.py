@@ -19,6 +19,9 @@ def tensor(data: Any, dtype: object = None, device: str | None = None) -> Tensor
     """
     backend = data._backend if device is None and isinstance(data, Tensor) else get_backend(device or "cpu")
     try:
+        if hasattr(data, "detach"):  # PyTorch's: NumPy cannot read one in bfloat16, on a GPU or with a gradient
+            data = data.detach().cpu()
+            data = from_dlpack(data) if str(data.dtype).endswith("bfloat16") else data
         array = np.asarray(data)
     except WarpNetError:
         raise

@@ -136,6 +136,11 @@ class TorchLike:
         return self.shared.__dlpack_device__()
 
 
+def test_a_bfloat16_tensor_of_pytorchs_can_be_copied():
+    copy = wn.tensor(TorchLike([1.5, -2.0]))
+    assert (copy.dtype, copy.numpy().tolist()) == ("bfloat16", [1.5, -2.0])
+
+
 def test_bfloat16_weights_load_through_dlpack():
     layer = nn.Linear(2, 1).load_weights({"weight": TorchLike([[1.5, -2.0]]), "bias": TorchLike([3.0])})
     assert_array_equal(layer(wn.tensor([[1.0, 1.0]])).numpy(), np.float32([[2.5]]), strict=True)

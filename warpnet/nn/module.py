@@ -8,7 +8,7 @@ import numpy as np
 
 from warpnet.backends import get_backend
 from warpnet.checkpoint import load_safetensors
-from warpnet.convert import from_dlpack, tensor
+from warpnet.convert import tensor
 from warpnet.core import dtypes
 from warpnet.core.tensor import Tensor
 from warpnet.errors import CheckpointError, InputError, InputTypeError, NumericError, UnsupportedError
@@ -129,9 +129,6 @@ def _listed(names: list[str], most: int = 6) -> str:
 
 def _fitted(label: str, value: Any, parameter: Tensor) -> Tensor:
     try:
-        if hasattr(value, "detach"):  # PyTorch's: NumPy cannot read one in bfloat16, on a GPU or with a gradient
-            value = value.detach().cpu()
-            value = from_dlpack(value) if str(value.dtype).endswith("bfloat16") else value
         new = tensor(value, device="cpu")
     except InputError as error:
         raise CheckpointError(f"{label} cannot be read: {error}") from error
