@@ -296,3 +296,8 @@ def test_a_title_changes_nothing_whether_typed_or_saved_as_a_cell(read, title, c
         content.write(f"{title}\n" * typed)
         csv.writer(content, delimiter=delimiter).writerows(rows if typed else [[title], *rows])
         assert [record.text for record in read("a.csv", content.getvalue())] == TEXTS
+
+
+def test_a_padded_title_above_a_table_with_spaces_after_its_commas(read):
+    with pytest.warns(wn.WarpNetWarning, match="the header is on line 2"):
+        assert [record.text for record in read("a.csv", "Report,,\nid, text\n1, a\n")] == ["a"]

@@ -105,7 +105,8 @@ def _has_only_titles_above(sample: Sequence[str], header: Header) -> bool:
         return len(lines) <= 1  # nothing is narrower than one column, so one line is taken as its title
     width = _width(sample[header.start], header.delimiter)
     if width == 1:  # this file puts a space after each delimiter
-        return all(line.count(header.delimiter) + 1 < len(header.names) for line in lines)
+        trimmed = (line.rstrip(f"{header.delimiter} \t\n") for line in lines)
+        return all(line.count(header.delimiter) + 1 < len(header.names) for line in trimmed)
     return all(_width(line, header.delimiter) < width for line in lines)
 
 
