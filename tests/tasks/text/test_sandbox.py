@@ -30,6 +30,12 @@ def test_time_is_limited(monkeypatch, template):
         sandbox.render(template, {})
 
 
+def test_a_search_that_could_not_be_interrupted_is_refused():
+    assert sandbox.render("{{ ('a' * 10**6 + 'b').rsplit('a', 1)[1] }}", {}) == "b"
+    with pytest.raises(sandbox.LimitError, match="searches a long text"):
+        sandbox.render("{{ ('a' * 10**6).rsplit('a' * 5000 + 'b' + 'a' * 5000) }}", {})
+
+
 @pytest.mark.parametrize(
     "template",
     [

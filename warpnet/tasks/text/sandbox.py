@@ -23,6 +23,9 @@ _LARGEST_VALUE = 4_000_000  # characters, beyond `_INPUT_GROWTH` times the size 
 _INPUT_GROWTH = 16
 _ALL_VALUES = 64  # times the largest value: the most that one render may build in all
 _ITEM_SIZE = 8  # what an item of a list or dict counts for, beside its contents
+# Python's searches from the end can compare every character with every other, and cannot be interrupted.
+_BACKWARD_SEARCHES = ("rfind", "rindex", "rpartition", "rsplit")
+_MOST_COMPARISONS = 10**9
 _QUIET_SECONDS = 0.02  # a render that lasts longer starts to give way to other threads,
 _PAUSE_EVERY = 0.0002  # and does so this often, where Python would make them wait 5 ms each time that they need the GIL
 
@@ -179,6 +182,10 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
         if name in _INSERTIONS and isinstance(subject, str | bytes | int):
             given = [value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")]
             _require_room(name, subject, [*args, *given])
+        if name in _BACKWARD_SEARCHES and isinstance(subject, str | bytes):
+            sought = next(iter((*args, kwargs.get("sep"))))
+            if isinstance(sought, str | bytes) and len(subject) * len(sought) > _MOST_COMPARISONS:
+                raise LimitError(f"it searches a long text from its end for {len(sought):,} characters")
         _BUDGET.get().tick()
         return _checked(super().call(context, function, *args, **kwargs))
 
