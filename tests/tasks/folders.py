@@ -188,7 +188,7 @@ IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.2
 PROCESSORS = {
     "defaults": {"preprocessor_config.json": {**VIT, "size": 32}},
     "nested": {"processor_config.json": {"image_processor": {**VIT, **IMAGENET}}},
-    "deit": {"preprocessor_config.json": {"image_processor_type": "DeiTImageProcessor", "size": 64, "crop_size": 32}},
+    "deit": {"preprocessor_config.json": {"image_processor_type": "DeiTImageProcessor", "size": 48, "crop_size": 32}},
     "shorter edge": {
         "preprocessor_config.json": {
             **VIT,

@@ -1,7 +1,9 @@
 """A constrained reply that ends is valid, whichever of the allowed tokens are drawn."""
 
+import gc
 import json
 import re
+from collections import Counter
 from typing import Literal
 
 import jsonschema
@@ -188,6 +190,20 @@ def test_masks_made_together_are_those_made_alone_and_fail_alone(models):
     for constraint, found in zip(alone[:4], masks[1:], strict=False):
         constraint.fill_mask(row)
         assert row.any() and (row == found).all()
+
+
+def test_replies_that_run_together_get_lexers_of_their_own_which_later_ones_reuse(models, monkeypatch):
+    monkeypatch.setattr("warpnet.tasks.structured.constraint.cores", lambda: 4)
+    monkeypatch.setattr("warpnet.tasks.structured.constraint._RECOMPILING_SECONDS", 1e6)
+
+    def lexers(count):
+        gc.collect()
+        constraints = [prepare(models["qwen"], "?", regex="lexers?").request.constraint for _ in range(count)]
+        assert all(models["qwen"].decode(allowed(constraint)).startswith("l") for constraint in constraints)
+        return Counter(id(constraint._start) for constraint in constraints)
+
+    assert lexers(1) == lexers(1)
+    assert list(lexers(10).values()) == [2] * 5
 
 
 def test_each_reply_has_its_own_place_and_a_wrong_token_is_an_error(models):
