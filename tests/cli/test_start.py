@@ -58,5 +58,12 @@ def test_an_encoder_imports_nothing_that_only_generation_or_images_need():
         "import sys, warpnet as wn; wn.load('tests/data/tiny/bert', 'cpu').embed([2, 5, 3]);"
         "print([name for name in sys.argv[1:] if f'warpnet.{name}' in sys.modules])"
     )
-    unused = ["engine", "core.sampling", "core.ops.sample", "core.ops.speculate", "tasks.media.pixels"]
+    unused = [
+        "engine",
+        "backends.numpy.steps",
+        "core.sampling",
+        "core.ops.sample",
+        "core.ops.speculate",
+        "tasks.media.pixels",
+    ]
     assert python(code, *unused) == (0, "[]\n", "")

@@ -1,8 +1,8 @@
 """Which of a repository's files a model needs. Many also hold pickled and ONNX copies, several times the size."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from warpnet.checkpoint.config import Config
 from warpnet.checkpoint.files import read_json, relative_name
@@ -45,8 +45,7 @@ def adapter_error(folder: Path) -> UnsupportedError:
     )
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Manifest(NamedTuple):
     """Asks `fetch` to put each file that loading may read in `folder`; it answers whether the file is there.
 
     `vet` sees the model's config before any weights are asked for.

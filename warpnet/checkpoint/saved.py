@@ -6,7 +6,6 @@ replaces one file.
 
 import json
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -87,6 +86,8 @@ def save_folder(
     except OSError as error:
         raise InputError(f"save: cannot write {target}: {error.strerror or error}") from error
     finally:
+        import shutil  # which brings the compression libraries, and would slow every load
+
         shutil.rmtree(partial, ignore_errors=True)
 
 

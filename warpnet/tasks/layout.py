@@ -1,7 +1,7 @@
 """What sentence-transformers' files say about a folder. A plain transformers folder gets that library's defaults."""
 
 import warnings
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from warpnet.checkpoint import Checkpoint, Config
 from warpnet.checkpoint.keys import KeyTable, check_model_config, warn
@@ -56,8 +56,7 @@ _TASKS = {
 }
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """A model's parts."""
 
     transformer: Checkpoint

@@ -9,9 +9,8 @@ from warpnet.backends.numpy import dlpack, memory
 from warpnet.backends.numpy.definitions import compute
 from warpnet.backends.numpy.memory import HostReservation
 from warpnet.backends.numpy.replay import Replay, view
-from warpnet.backends.numpy.steps import HostStepRunner
 from warpnet.core import dtypes
-from warpnet.core.backend import DLPACK_CPU, Runner, Traits
+from warpnet.core.backend import DLPACK_CPU, Runner, StepRunner, Traits
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Op
 from warpnet.core.program import Program
@@ -55,7 +54,9 @@ class CpuBackend:
     def runner(self, function: Callable[..., Tensor]) -> Runner:
         return _Runner(self, function)
 
-    def step_runner(self) -> HostStepRunner:
+    def step_runner(self) -> StepRunner:
+        from warpnet.backends.numpy.steps import HostStepRunner  # which an encoder should not wait for
+
         return HostStepRunner()
 
     def reserve(self, shape: Shape, dtype: str) -> HostReservation:
