@@ -120,6 +120,7 @@ def test_an_unapplied_generation_setting_is_named(load_with, values):
 
 def test_generation_settings_that_are_off(load_with):
     off = {"top_k": -1, "top_p": 0, "penalty_alpha": 0, "suppress_tokens": [], "token_healing": False, "num_beams": 1}
+    off |= {"min_p": -1, "repetition_penalty": 0, "max_new_tokens": -1}
     replies = [
         load_with(GENERATION, {"do_sample": True, **values}).generate([1, 2], max_new_tokens=8, seed=1)
         for values in (off, {})

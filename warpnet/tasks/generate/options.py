@@ -77,7 +77,7 @@ GENERATION_KEYS = KeyTable(
     ),
 )
 # Many checkpoints turn these off with 0 or -1.
-_OFF_AT_ZERO = ("top_k", "top_p", "max_length", "min_length", "min_new_tokens")
+_OFF_AT_ZERO = (*_FILTERS, "repetition_penalty", "max_length", "max_new_tokens", "min_length", "min_new_tokens")
 
 
 class Choices(NamedTuple):
