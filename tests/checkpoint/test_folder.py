@@ -85,7 +85,7 @@ def test_subfolder_has_its_own_weights_and_stays_inside(tmp_path):
     ("file", "message"),
     [
         ("pytorch_model.bin", "has pytorch_model.bin but no model.safetensors.*no pickles"),
-        ("adapter_config.json", "only an adapter"),
+        ("adapter_config.json", "part of an adapter"),
         ("model-00001-of-00002.safetensors", "has model-00001.*add the index"),
         ("model.onnx", "has no model.safetensors"),
     ],

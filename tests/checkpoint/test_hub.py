@@ -207,8 +207,8 @@ def test_hub_refusals_are_explained(hub, status, headers, requests, message):
     ("files", "message"),
     [
         ({"config.json": {"model_type": "bert"}, "pytorch_model.bin": 0}, "has pytorch_model.bin"),
-        ({"adapter_config.json": 0, "adapter_model.safetensors": 0}, "only an adapter"),
-        ({**ENCODER, "adapter_config.json": 0}, "beside its weights"),
+        ({"adapter_config.json": 0, "adapter_model.bin": 0}, "adapter_model.safetensors"),
+        ({**ENCODER, "adapter_config.json": 0}, "adapter_model.safetensors"),
         ({"model.gguf": 0}, "has no config.json"),
         ({**ENCODER, "config.json": {"model_type": "t5"}}, "'model_type' is 't5'"),
         ({**EMBEDDER, "modules.json": [{"path": "../other"}]}, "not a path inside"),
@@ -219,6 +219,16 @@ def test_unusable_repository_is_refused_before_its_weights_download(hub, files, 
     with pytest.raises(wn.WarpNetError, match=message):
         Checkpoint.open(NAME, vet=check_supported)
     assert all(file.endswith(".json") for file in hub.downloaded)
+
+
+@pytest.mark.parametrize("beside", [{}, {"tokenizer.json": 0}, EMBEDDER], ids=["alone", "tokenizer", "weights"])
+def test_an_adapter_downloads_with_whatever_lies_beside_it(hub, beside):
+    needed = {"adapter_config.json": 0, "adapter_model.safetensors": 0, **beside}
+    hub.files = needed | {"checkpoint-1/adapter_model.safetensors": 0, "training_args.bin": 0}
+    Checkpoint.open(NAME)
+    assert set(hub.downloaded) == set(needed)
+    hub.requests.clear()
+    assert Checkpoint.open(NAME).has("adapter_model.safetensors") and not hub.requests
 
 
 PROBE = """

@@ -19,6 +19,7 @@ from warpnet.serve.settings import Settings
     ("options", "words"),
     [
         (["-m", "a", "-m", "a=b"], "two models are called 'a'"),
+        (["-m", "a", "-m", "b", "--adapter", "c"], "--adapter is for one model"),
         (["-m", "=b"], "NAME=MODEL"),
         (["-m", "a", "--api-key", ""], "not empty"),
         (["-m", "a", "--allow-origin", "app.test"], "an origin such as"),
@@ -34,6 +35,16 @@ def test_bad_options(capsys, options, words):
 def test_a_taken_port_is_found_before_a_model_loads(capsys, server):
     assert main(["serve", "-m", "./absent", "--port", str(server.port)]) == 1
     assert f"cannot listen on 127.0.0.1 port {server.port}" in capsys.readouterr().err
+
+
+def test_an_adapter_is_served_and_survives_a_move(tmp_path):
+    model, adapter = ROOT / "tests/data/tiny/bert-awkward", ROOT / "tests/data/adapters/bert"
+    wanted = wn.load(model, "cpu", adapter=adapter).embed([5, 9, 2])
+    with Server(tmp_path, {"tuned": model}, f"--adapter={adapter}", rig="twin") as server:
+        for device in ("cpu", "cuda:0"):
+            assert server.ask("/dashboard/move", {"model": "tuned", "device": device}).status == 200
+            found = server.client.embeddings.create(model="tuned", input=[[5, 9, 2]]).data[0].embedding
+            assert found == pytest.approx(wanted, abs=1e-5)
 
 
 def test_quantize_applies_where_it_can_and_says_so(tmp_path, paths):

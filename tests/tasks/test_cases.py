@@ -9,7 +9,6 @@ import pytest
 import warpnet as wn
 
 CASES = Path(__file__).parents[1] / "data" / "cases"
-REFUSED = {"adapter-beside-weights": r"has an adapter \(adapter_config.json\) beside its weights"}
 WARNED_OF = {
     "auto-map-ignored": "'auto_map' names the checkpoint's own code.*modeling_own",
     "causal-embed-template": "has a chat template but no modules.json, so texts are embedded as they are",
@@ -28,10 +27,7 @@ def test_case(case, probe):
         method = getattr(wn.load(case / probe["folder"], "cpu"), probe["call"])
         return method(*probe["args"], **probe.get("options", {}))
 
-    if case.name in REFUSED:
-        with pytest.raises(wn.UnsupportedError, match=REFUSED[case.name]):
-            run()
-    elif case.name in WARNED_OF:
+    if case.name in WARNED_OF:
         with pytest.warns(wn.WarpNetWarning, match=WARNED_OF[case.name]):
             run()
     elif "field" in probe:

@@ -100,8 +100,8 @@ def test_code_that_transformers_adopted_is_not(load):
     assert load(base="decoders/phi3", files={CONFIG: {"auto_map": own}}).can_generate
 
 
-@pytest.mark.parametrize("module", ["", "0_Transformer"])
-def test_an_adapter_beside_the_weights_is_refused(tmp_path, module):
+def test_an_adapter_in_a_subfolder_is_refused(tmp_path):
+    module = "0_Transformer"
     make_folder(tmp_path / module, files={"adapter_config.json": {"peft_type": "LORA"}})
     (tmp_path / "modules.json").write_text(f'[{{"path": "{module}", "type": "sentence_transformers.Transformer"}}]')
     with pytest.raises(wn.UnsupportedError, match="merge_and_unload"):

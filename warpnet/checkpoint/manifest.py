@@ -7,9 +7,8 @@ from typing import NamedTuple
 from warpnet.checkpoint.config import Config
 from warpnet.checkpoint.files import read_json, relative_name
 from warpnet.checkpoint.weights import INDEX_FILE, SINGLE_FILE, shard_names
-from warpnet.errors import UnsupportedError
 
-ADAPTER_FILE = "adapter_config.json"
+ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # A model loads without any of these files, but may then give other results.
 RESULT_CHANGING_FILES = (
     "modules.json",
@@ -32,17 +31,9 @@ TEMPLATE_FILES = {
     "additional_chat_templates/default.jinja": "default",
     "additional_chat_templates/tool_use.jinja": "tool_use",
 }
-_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *TEMPLATE_FILES)
-_VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt")
+TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *TEMPLATE_FILES)
+VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt")
 _IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")
-
-
-def adapter_error(folder: Path) -> UnsupportedError:
-    """The error for an adapter beside full weights, to which transformers would add it."""
-    return UnsupportedError(
-        f"{folder} has an adapter ({ADAPTER_FILE}) beside its weights, which WarpNet does not apply; merge it with "
-        f"peft's merge_and_unload and save to a new folder, or delete {ADAPTER_FILE} if the weights include it"
-    )
 
 
 class Manifest(NamedTuple):
@@ -54,20 +45,24 @@ class Manifest(NamedTuple):
     folder: Path
     fetch: Callable[[str], bool]
     vet: Callable[[Config], object] | None = None
+    locate: Callable[[str], Path] | None = None
+    """Where a file is, if not all are in `folder`."""
 
     def gather(self) -> str | None:
         """Fetch the files. If a required one is missing, stop there and return its name."""
         modules = self._modules() if self.fetch("modules.json") else []
         self.fetch("config_sentence_transformers.json")
         for kind, prefix in modules or [("Transformer", "")]:
+            if kind == "Transformer" and self.fetch(prefix + ADAPTER_FILE):
+                if missing := self._adapter(prefix):
+                    return missing
+                continue
             if not self.fetch(f"{prefix}config.json") and kind in (*_WITH_WEIGHTS, "Pooling"):
                 return f"{prefix}config.json"
             if kind == "Transformer":
-                config = Config.read(self.folder / prefix / "config.json")
+                config = Config.read(self._path(f"{prefix}config.json"))
                 if self.vet:
                     self.vet(config)
-                if self.fetch(prefix + ADAPTER_FILE):
-                    raise adapter_error(self.folder / prefix)
                 self._preprocessing(prefix, images="patch_size" in config)
                 if any(name.endswith(GENERATING_CLASSES) for name in config.texts("architectures")):
                     for name in GENERATION_FILES:
@@ -78,12 +73,27 @@ class Manifest(NamedTuple):
                 return missing
         return None
 
+    def _adapter(self, prefix: str) -> str | None:
+        """An adapter's folder may hold any of a model's files, and its base model has the rest."""
+        if not self.fetch(prefix + ADAPTER_WEIGHTS):
+            return prefix + ADAPTER_WEIGHTS
+        if self.fetch(f"{prefix}config.json") and self.vet:
+            self.vet(Config.read(self._path(f"{prefix}config.json")))
+        self._preprocessing(prefix, images=False)
+        for name in (*_IMAGE_FILES, *GENERATION_FILES, SETTINGS_FILES[0]):
+            self.fetch(prefix + name)
+        missing = self._weights(prefix)
+        return None if missing == prefix + SINGLE_FILE else missing
+
+    def _path(self, name: str) -> Path:
+        return self.locate(name) if self.locate else self.folder / name
+
     def _first(self, prefix: str, *names: str) -> str | None:
         return next((name for name in names if self.fetch(prefix + name)), None)
 
     def _modules(self) -> list[tuple[str, str]]:
         """The class name and folder prefix of each module. A malformed list is reported later, on loading."""
-        path = self.folder / "modules.json"
+        path = self._path("modules.json")
         listed, modules = read_json(path), []
         for module in listed if isinstance(listed, list) else []:
             if isinstance(module, dict):
@@ -92,9 +102,9 @@ class Manifest(NamedTuple):
         return modules
 
     def _preprocessing(self, prefix: str, *, images: bool) -> None:
-        names = list(_IMAGE_FILES if images else _TOKENIZER_FILES)
+        names = list(_IMAGE_FILES if images else TOKENIZER_FILES)
         if not images and not self.fetch(f"{prefix}tokenizer.json"):
-            names += _VOCABULARY_FILES
+            names += VOCABULARY_FILES
         for name in names:
             self.fetch(prefix + name)
 

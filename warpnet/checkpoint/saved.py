@@ -103,7 +103,7 @@ def read_companions(source: Checkpoint, transformer: Checkpoint) -> Companions:
                 files[path] = file.read()
         return found
 
-    Manifest(source.folder, fetch).gather()
+    Manifest(source.folder, fetch, locate=source.path).gather()
     for name in (*GENERATION_FILES, "LICENSE"):
         fetch(str(inner / name))
     config = transformer.config.values | {_KEY: {"quant_method": _METHOD}}

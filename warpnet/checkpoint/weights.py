@@ -35,9 +35,13 @@ def shard_names(index: Path) -> dict[str, str]:
 
 def no_weights(place: object, files: Collection[str]) -> WarpNetError:
     """The error for a folder or repository that holds `files` but no weights that WarpNet reads."""
-    if "adapter_config.json" in files or "adapter_model.safetensors" in files:
+    adapter = [name in files for name in ("adapter_config.json", "adapter_model.safetensors")]
+    if all(adapter):
+        return UnsupportedError(f"{place} holds only an adapter, whose tensors are in adapter_model.safetensors")
+    if any(adapter):
         return UnsupportedError(
-            f"{place} holds only an adapter (adapter_config.json); merge it into its base model and save that"
+            f"{place} holds part of an adapter, which needs both adapter_config.json and adapter_model.safetensors; "
+            "save it again with peft"
         )
     for file in sorted(files):
         if file.startswith("pytorch_model") or file.endswith((".pt", ".pth", ".ckpt")):
@@ -73,6 +77,14 @@ def map_weights(path: Path) -> tuple[Path, dict[str, Array]]:
     return path, {name: shards[file][name] for name, file in files.items()}
 
 
+def plain_name(stored: str, prefixes: tuple[str, ...]) -> str:
+    """The name by which a family asks for a stored tensor."""
+    name = stored.removeprefix(next(filter(stored.startswith, prefixes), ""))
+    for old, new in _OLD_NAMES.items():
+        name = name.removesuffix(old) + new if name.endswith(old) else name
+    return name
+
+
 def _blocks(array: Array) -> Iterator[Array]:
     rows = max(_BLOCK * len(array) // max(array.size, 1), 1)
     return (array[start : start + rows] for start in range(0, len(array), rows))
@@ -84,15 +96,17 @@ class Weights:
     Names lose any of `prefixes`, and `LayerNorm.gamma` and `.beta` read as `.weight` and `.bias`.
     """
 
+    computed: Collection[str] = ()
+    """The tensors that do not lie in the file as they are, so that each `claim` has a cost."""
+
     def __init__(self, path: Path, prefixes: tuple[str, ...] = ()) -> None:
+        self._prefixes = prefixes
         self.source, stored = map_weights(path)
         self.prefixed = any(name.startswith(prefixes) for name in stored)
         """Whether the names had a prefix, as those saved from a model with a head do."""
         self._arrays: dict[str, Array] = {}
         for stored_name, array in stored.items():
-            name = stored_name.removeprefix(next(filter(stored_name.startswith, prefixes), ""))
-            for old, new in _OLD_NAMES.items():
-                name = name.removesuffix(old) + new if name.endswith(old) else name
+            name = plain_name(stored_name, prefixes)
             if name in self._arrays:
                 raise CheckpointError(f"{self.source} holds tensor {name!r} under two names; save the model again")
             self._arrays[name] = array

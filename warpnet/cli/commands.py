@@ -84,9 +84,7 @@ def classify(options: argparse.Namespace) -> None:
 
 def _load(name: str, options: argparse.Namespace) -> tuple[wn.Model, int]:
     """The model, and how many inputs to give it at a time."""
-    model = wn.load(
-        name, device=options.device, dtype=options.dtype, quantize=options.quantize, revision=options.revision
-    )
+    model = wn.load(name, options.device, options.dtype, options.quantize, options.revision, adapter=options.adapter)
     if not model.takes_images:
         warn_of_file_names(options.texts, "to read a file, use --input FILE")
     return model, CPU_CHUNK if model.device == "cpu" else GPU_CHUNK

@@ -45,6 +45,8 @@ def _build() -> argparse.ArgumentParser:
         sub.add_argument("--device", default="auto", help="auto (default: a GPU if there is one), cpu, cuda or cuda:N")
         sub.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), help="default: what suits the device")
         sub.add_argument("--quantize", choices=("int8", "int4"), help="store a decoder's weights in fewer bits")
+        if name != "info":
+            sub.add_argument("--adapter", help="a LoRA adapter's hub name or folder, to merge into the model")
         return sub
 
     embed = command("embed", commands.embed, "turn texts into vectors")

@@ -21,7 +21,9 @@ def run(options: argparse.Namespace) -> None:
     if options.texts and (options.batch or options.length):
         options.parser.error("--batch and --length size made-up inputs, so they cannot go with inputs typed here")
     with open_outputs(*suffixes) as files:
-        model = wn.load(options.model, options.device, options.dtype, options.quantize, options.revision)
+        model = wn.load(
+            options.model, options.device, options.dtype, options.quantize, options.revision, adapter=options.adapter
+        )
         if not model.takes_images:
             warn_of_file_names(options.texts, "type the text itself")
         inputs = options.texts or _made_up(model, options.batch or 1, options.length)

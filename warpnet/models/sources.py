@@ -48,7 +48,8 @@ class WeightSource:
 
     def tensor(self, wanted: Wanted) -> Tensor:
         """A weight that is never quantised."""
-        if not (wanted.transposed or self.backend.traits.shares_host_memory):
+        computed = any(name in self.weights.computed for name in wanted.parts)
+        if not (computed or wanted.transposed or self.backend.traits.shares_host_memory):
             parts = [self.weights.claim(name, shape) for name, shape in wanted.parts.items()]
             if all(part.dtype == NUMPY[wanted.dtype] for part in parts):  # straight from the file, with no joined copy
                 return self.backend.upload_parts(wanted.shape, wanted.dtype, _released_after_use(parts))

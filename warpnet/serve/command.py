@@ -9,7 +9,7 @@ from warpnet.errors import InputError, UnsupportedError
 from warpnet.serve.settings import Settings
 
 _KEY_VARIABLE = "WARPNET_API_KEY"
-_LOAD_OPTIONS = ("device", "dtype", "quantize", "speculate", "draft_tokens", "max_memory")
+_LOAD_OPTIONS = ("device", "dtype", "quantize", "adapter", "speculate", "draft_tokens", "max_memory")
 _LIMITS = {
     "max_body": ("BYTES", "the largest request body"),
     "max_inputs": ("N", "the most texts, documents, prompts or messages in a request"),
@@ -46,6 +46,8 @@ def add_options(sub: argparse.ArgumentParser, at_least: Callable[[int], Callable
 def serve(options: argparse.Namespace) -> None:
     """Serves until SIGTERM or Ctrl-C."""
     sources = _sources(options.model)
+    if options.adapter is not None and len(sources) > 1:
+        raise InputError("--adapter is for one model; among several, serve the adapter itself with -m NAME=ADAPTER")
     templates = _template_paths(options.chat_template, sources)
     key = os.environ.get(_KEY_VARIABLE) if options.api_key is None else options.api_key
     if key is not None and not (key and all("!" <= character <= "~" for character in key)):

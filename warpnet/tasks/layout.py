@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from warpnet.checkpoint import Checkpoint, Config
 from warpnet.checkpoint.keys import KeyTable, check_model_config, warn
-from warpnet.checkpoint.manifest import ADAPTER_FILE, SETTINGS_FILES, adapter_error
+from warpnet.checkpoint.manifest import ADAPTER_FILE, SETTINGS_FILES
 from warpnet.errors import CheckpointError, InputError, InputTypeError, UnsupportedError, WarpNetWarning
 
 # config_sentence_transformers.json
@@ -92,7 +92,10 @@ class Layout(NamedTuple):
             layout = cls(checkpoint, [], Config({}, SETTINGS_FILES[0]), saved, lists_modules=False)
         check_model_config(layout.transformer.config)
         if layout.transformer.has(ADAPTER_FILE):
-            raise adapter_error(layout.transformer.folder)
+            raise UnsupportedError(
+                f"{layout.transformer.folder} has an adapter, but only one at the top of a model's folder is merged; "
+                "merge it with peft's merge_and_unload, or save the model again with a recent sentence-transformers"
+            )
         for kind, folder in layout.modules:
             MODULE_KEYS[kind].check(optional_config(folder, "config.json"))
         return layout

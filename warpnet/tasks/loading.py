@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from warpnet.checkpoint import Checkpoint
+from warpnet.checkpoint.manifest import ADAPTER_FILE
 from warpnet.checkpoint.saved import saved_format
 from warpnet.core import dtypes
 from warpnet.core.backend import Backend
@@ -23,6 +24,15 @@ class Loaded(NamedTuple):
     network: Network
     quantize: str | None = None
     stored: Mapping[str, Tensor | Array] = {}
+
+
+def adapted(checkpoint: Checkpoint, adapter: Checkpoint | None = None) -> Checkpoint:
+    """The checkpoint with `adapter` merged in, or else with any adapter that its own folder holds."""
+    if adapter is None and not checkpoint.has(ADAPTER_FILE):
+        return checkpoint
+    from warpnet.checkpoint.adapted import with_adapter
+
+    return with_adapter(checkpoint, adapter, check_supported)
 
 
 def load_network(

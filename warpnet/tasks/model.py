@@ -30,8 +30,8 @@ from warpnet.tasks.encode.texts import TextEncoder
 from warpnet.tasks.faults import TruncationWarning, blame
 from warpnet.tasks.generate.methods import Generating
 from warpnet.tasks.layout import Layout, Prompts, optional_config
-from warpnet.tasks.loading import default_dtype, load_network
-from warpnet.tasks.recipe import Recipe, read_max_memory, read_speculate
+from warpnet.tasks.loading import adapted, default_dtype, load_network
+from warpnet.tasks.recipe import Recipe, open_adapter, pinned, read_max_memory, read_speculate
 from warpnet.tasks.text.methods import Tokenizing
 from warpnet.tasks.text.vocabulary import load_tokenizer
 
@@ -58,6 +58,8 @@ def load(
     speculate: str | os.PathLike[str] | None = None,
     draft_tokens: int | None = None,
     max_memory: int | str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    adapter_revision: str | None = None,
 ) -> Model:
     """The model in a folder, or of that name on the Hugging Face hub.
 
@@ -67,6 +69,7 @@ def load(
 
     `speculate` is "ngram" or a small draft model, either of which guesses tokens for the model to check several at a
     time; `draft_tokens` fixes how many. `max_memory`, in bytes or such as "6GB", bounds weights, cache and scratch.
+    `adapter` is a LoRA adapter's hub name or folder, which is merged into the weights before any quantising.
     """
     if quantize is not None and not (isinstance(quantize, str) and quantize in FORMATS):
         raise UnsupportedError(
@@ -76,12 +79,14 @@ def load(
     options = *read_speculate(speculate, draft_tokens), read_max_memory(max_memory)
     backend = get_backend(device)
     name_or_folder = _with_owner(name_or_folder)
+    lora = open_adapter(adapter, adapter_revision)
     checkpoint = Checkpoint.open(name_or_folder, revision, vet=partial(check_supported, quantize=quantize))
-    if os.path.isdir(os.path.expanduser(name_or_folder)):
-        recipe = Recipe(str(checkpoint.folder), device, asked, quantize, None, *options)
-    else:  # a cached folder is named by its commit, and a branch may move on
-        recipe = Recipe(str(name_or_folder), device, asked, quantize, checkpoint.folder.name, *options)
-    return Model(recipe, checkpoint, backend)
+    name, commit = pinned(name_or_folder, checkpoint)
+    recipe = Recipe(name, device, asked, quantize, commit, *options)
+    if adapter and lora:
+        name, commit = pinned(adapter, lora)
+        recipe = recipe._replace(adapter=name, adapter_revision=commit)
+    return Model(recipe, adapted(checkpoint, lora), backend)
 
 
 class Model(Generating, Tokenizing):
@@ -290,6 +295,7 @@ class Model(Generating, Tokenizing):
 
     def __repr__(self) -> str:
         form = f", quantize={self.quantize!r}" if self.quantize else ""
+        form += f", adapter={self._recipe.adapter!r}" if self._recipe.adapter else ""
         return f"Model({self.name!r}, device={self.device!r}, dtype={self.dtype!r}{form})"
 
     def _run(self, inputs: Any, request: Request) -> Result:

@@ -5,6 +5,7 @@ import os
 import re
 from typing import NamedTuple
 
+from warpnet.checkpoint import Checkpoint
 from warpnet.errors import InputError, InputTypeError
 from warpnet.tasks.arguments import count
 
@@ -24,6 +25,26 @@ class Recipe(NamedTuple):
     speculate: str | None = None
     draft_tokens: int | None = None
     max_memory: int | None = None
+    adapter: str | None = None
+    adapter_revision: str | None = None
+
+
+def pinned(name_or_folder: str | os.PathLike[str], checkpoint: Checkpoint) -> tuple[str, str | None]:
+    """The name and revision that open the same files again."""
+    if os.path.isdir(os.path.expanduser(name_or_folder)):
+        return str(checkpoint.folder), None
+    return str(name_or_folder), checkpoint.folder.name  # a cached folder is named by its commit; a branch may move on
+
+
+def open_adapter(adapter: object, revision: str | None) -> Checkpoint | None:
+    """The files of the adapter, if one is named."""
+    if adapter is None:
+        if revision is not None:
+            raise InputError("adapter_revision is a revision of the adapter, so it needs adapter too")
+        return None
+    if not isinstance(adapter, str | os.PathLike) or not str(adapter):
+        raise InputTypeError(f"adapter must be one LoRA adapter's hub name or folder, got {adapter!r:.60}")
+    return Checkpoint.open(adapter, revision)
 
 
 def read_speculate(speculate: object, draft_tokens: object) -> tuple[str | None, int | None]:

@@ -7,7 +7,7 @@ from warpnet.errors import UnsupportedError
 from warpnet.models import DecoderNetwork
 from warpnet.models.registry import check_supported
 from warpnet.tasks.layout import optional_config
-from warpnet.tasks.loading import load_network
+from warpnet.tasks.loading import adapted, load_network
 from warpnet.tasks.recipe import NGRAM, Recipe
 from warpnet.tasks.text.tokenizer import Tokenizer
 from warpnet.tasks.text.vocabulary import load_tokenizer
@@ -23,7 +23,7 @@ def load_speculation(
         return None
     if recipe.speculate == NGRAM:
         return Speculation(None, recipe.draft_tokens)
-    checkpoint = Checkpoint.open(recipe.speculate, None, vet=check_supported)
+    checkpoint = adapted(Checkpoint.open(recipe.speculate, None, vet=check_supported))
     draft = load_network(checkpoint, backend, network.states[0].dtype, most_bytes=most_bytes).network
     name = f"the draft model {recipe.speculate}"
     if not (isinstance(draft, DecoderNetwork) and draft.lm_head):
