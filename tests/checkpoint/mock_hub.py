@@ -10,7 +10,7 @@ NAME, COMMIT = "owner/model", "a" * 40
 
 
 class MockHub(ThreadingHTTPServer):
-    """`files` holds each file's JSON. `faults` maps the end of a path to the (status, headers) that it gets first.
+    """`files` holds each file's JSON or bytes. `faults` maps a path's end to the (status, headers) that it gets first.
 
     An end may begin with a method, as in "GET config.json". A status of None drops the connection.
     """
@@ -41,7 +41,8 @@ class MockHub(ThreadingHTTPServer):
         if method == "GET":
             self.downloaded.append(file)
         headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(file.encode()).hexdigest()}
-        return 200, headers, json.dumps(self.files[file]).encode()
+        content = self.files[file]
+        return 200, headers, content if isinstance(content, bytes) else json.dumps(content).encode()
 
 
 class _Handler(BaseHTTPRequestHandler):

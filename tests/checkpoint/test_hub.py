@@ -1,6 +1,7 @@
 """Downloads and the shared cache, against a mock hub on a local port and then the hub itself."""
 
 import json
+import pickle
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ import pytest
 
 import warpnet as wn
 from tests.checkpoint.mock_hub import COMMIT, NAME, MockHub
+from tests.foreign import gguf_files
 from warpnet.checkpoint import Checkpoint
 from warpnet.models.registry import check_supported
 
@@ -209,7 +211,7 @@ def test_hub_refusals_are_explained(hub, status, headers, requests, message):
         ({"config.json": {"model_type": "bert"}, "pytorch_model.bin": 0}, "has pytorch_model.bin"),
         ({"adapter_config.json": 0, "adapter_model.bin": 0}, "adapter_model.safetensors"),
         ({**ENCODER, "adapter_config.json": 0}, "adapter_model.safetensors"),
-        ({"model.gguf": 0}, "has no config.json"),
+        ({"model.gguf": 0}, "has no config.json.*GGUF files: model.gguf"),
         ({**ENCODER, "config.json": {"model_type": "t5"}}, "'model_type' is 't5'"),
         ({**EMBEDDER, "modules.json": [{"path": "../other"}]}, "not a path inside"),
     ],
@@ -231,9 +233,48 @@ def test_an_adapter_downloads_with_whatever_lies_beside_it(hub, beside):
     assert Checkpoint.open(NAME).has("adapter_model.safetensors") and not hub.requests
 
 
+GGUFS = {
+    "m-BF16.gguf": "llama-3",
+    "m.fp16.gguf": "gpt2",
+    "Q8_0/m-Q8_0-00001-of-00002.gguf": "split-00001-of-00002",
+    "Q8_0/m-Q8_0-00002-of-00002.gguf": "split-00002-of-00002",
+}
+
+
+@pytest.mark.parametrize(
+    ("choice", "wanted"), [("bf16", [0]), ("F16", [1]), ("m.fp16.gguf", [1]), ("Q8_0", [2, 3])], ids=str
+)
+def test_only_the_chosen_gguf_is_downloaded_and_only_once(hub, choice, wanted):
+    hub.files = {name: (gguf_files.FOLDER / f"{file}.gguf").read_bytes() for name, file in GGUFS.items()}
+    hub.files |= {"config.json": 0, "mmproj-F16.gguf": 0}
+    model = wn.load(f"{NAME}:{choice}", "cpu")
+    assert hub.downloaded == [list(GGUFS)[index] for index in wanted]
+    hub.requests.clear()
+    for again in wn.load(f"{NAME}:{choice}", "cpu"), pickle.loads(pickle.dumps(model)):
+        assert again.name == f"{NAME}:{choice}" and again.generate([3], max_new_tokens=4).token_ids
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("choice", "message"),
+    [
+        ("Q4_0", "could be a-Q4_0.gguf or b-Q4_0.gguf"),
+        ("Q5_0", "no GGUF file for Q5_0; it has a-Q4_0.gguf"),
+        ("Q6_K", "lacks c-Q6_K-00002-of-00002.gguf"),
+        ("IQ4_XS", "has weights in IQ4_XS"),
+    ],
+)
+def test_an_unclear_or_unusable_gguf_is_not_downloaded(hub, choice, message):
+    hub.files = dict.fromkeys(("a-Q4_0.gguf", "b-Q4_0.gguf", "c-Q6_K-00001-of-00002.gguf", "d-IQ4_XS.gguf"), 0)
+    with pytest.raises(wn.WarpNetError, match=message):
+        Checkpoint.open(f"{NAME}:{choice}")
+    assert hub.downloaded == []
+
+
 PROBE = """
 import re, sys
 from warpnet.backends import get_backend
+from tests.foreign import gguf_files
 from warpnet.checkpoint import Checkpoint
 from warpnet.tasks.loading import load_network
 network = load_network(Checkpoint.open(sys.argv[1]), get_backend("cpu"), "float32").network

@@ -40,6 +40,8 @@ def with_adapter(model: Checkpoint, adapter: Checkpoint | None, vet: Callable[[C
     lora = Lora(adapter)
     if model.has(ADAPTER_FILE) and not any(map(model.has, (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin"))):
         model = _named_base(lora.config, vet)
+    if model.metadata is not None:
+        raise UnsupportedError(f"{model.folder} is a GGUF file, which takes no adapter; load the original checkpoint")
     if _QUANTIZED in model.config:
         raise model.config.unsupported(
             _QUANTIZED, "an adapter is merged into unquantised weights, so load the original with adapter and quantize"

@@ -17,8 +17,13 @@ from warpnet.errors import InputError, InputTypeError, MissingFileError
 class Checkpoint:
     """The files of one model. Names of files are relative to `folder`, and may not leave it."""
 
-    def __init__(self, folder: Path) -> None:
+    metadata: Config | None = None
+    """That of a GGUF file, which then takes the folder's place."""
+
+    def __init__(self, folder: Path, commit: str | None = None) -> None:
         self.folder = folder
+        self.commit = commit
+        """Set if the files came from the hub."""
 
     @classmethod
     def open(
@@ -28,22 +33,29 @@ class Checkpoint:
         *,
         vet: Callable[[Config], object] | None = None,
     ) -> Checkpoint:
-        """A local folder, or else a hub repository, which is downloaded unless it is in the cache.
+        """A local folder or GGUF file, or else a hub repository, which is downloaded unless it is in the cache.
 
         `vet` may refuse a repository by its config, which saves downloading weights that could not be used.
         """
         if not isinstance(name_or_folder, str | os.PathLike) or name_or_folder == "":
             raise InputTypeError(f"a model is named by a hub name or a folder's path, got {name_or_folder!r:.60}")
         path = Path(os.path.expanduser(name_or_folder))
-        if os.path.isdir(path):
-            if revision is not None:
-                raise InputError(f"{path} is a local folder, so it has no revision {revision!r}; leave revision out")
-            return cls(path.absolute())
         if os.path.exists(path):
-            raise InputError(f"{path} is a file; give the folder that holds config.json and the weights")
-        if not isinstance(name_or_folder, str) or not hub.is_repository_name(name_or_folder):
+            kind = "folder" if os.path.isdir(path) else "file"
+            if revision is not None:
+                raise InputError(f"{path} is a local {kind}, so it has no revision {revision!r}; leave revision out")
+            if kind == "file" and not _is_gguf(path):
+                raise InputError(f"{path} is a file; give the folder that holds config.json and the weights")
+            return cls(path.absolute()) if kind == "folder" else _open_gguf(path.absolute())
+        name, colon, choice = str(name_or_folder).partition(":")
+        if isinstance(name_or_folder, str) and choice and "/" in name and hub.is_repository_name(name):
+            return _open_gguf(*hub.gguf_file(name, choice, revision))
+        if path.suffix == ".gguf":
+            raise MissingFileError(f"{name_or_folder} does not exist; a file on the hub is named 'owner/model:TYPE'")
+        if not isinstance(name_or_folder, str) or colon or not hub.is_repository_name(name):
             raise MissingFileError(f"{name_or_folder} is neither a folder nor a hub name such as 'owner/model'")
-        return cls(hub.snapshot(name_or_folder, revision, vet))
+        folder = hub.snapshot(name, revision, vet)
+        return cls(folder, folder.name)
 
     @cached_property
     def config(self) -> Config:
@@ -52,6 +64,8 @@ class Checkpoint:
             return config
         if self.has("adapter_config.json"):
             raise no_weights(self.folder, ["adapter_config.json"])
+        if others := [file.name for file in self.folder.glob("*.gguf")]:
+            raise no_weights(self.folder, others)
         raise MissingFileError(f"{self.folder} has no config.json; give a folder that `save_pretrained` wrote")
 
     def path(self, name: str) -> Path:
@@ -82,3 +96,17 @@ class Checkpoint:
     def weights(self, prefixes: tuple[str, ...] = ()) -> Weights:
         """The folder's tensors, named without any of `prefixes`."""
         return Weights(self.folder, prefixes)
+
+
+def _is_gguf(path: Path) -> bool:
+    """Ollama, for one, keeps such files under names with no suffix."""
+    if path.suffix == ".gguf" or not path.is_file():
+        return path.suffix == ".gguf"
+    with files.opened(path) as (file, _):
+        return file.read(4) == b"GGUF"
+
+
+def _open_gguf(path: Path, commit: str | None = None) -> Checkpoint:
+    from warpnet.checkpoint.gguf.model import GgufCheckpoint
+
+    return GgufCheckpoint(path, commit)

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from warpnet.checkpoint.config import Config
+from warpnet.checkpoint.files import relative_name
 from warpnet.checkpoint.manifest import ADAPTER_FILE, GENERATION_FILES, RESULT_CHANGING_FILES, Manifest
 from warpnet.checkpoint.weights import SINGLE_FILE, no_weights
 from warpnet.errors import InputError, MissingFileError, WarpNetError, WarpNetWarning
@@ -47,11 +48,7 @@ def is_repository_name(name: str) -> bool:
 
 def snapshot(name: str, revision: str | None, vet: Check) -> Path:
     """The cached folder of a repository, after downloading whichever needed files it lacks."""
-    if revision is None:
-        revision = "main"
-    if not isinstance(revision, str) or not re.fullmatch(r"\w[\w.+/-]{0,200}", revision) or ".." in revision:
-        raise InputError(f"revision must be a branch, a tag or a commit, got {revision!r}")
-    copies = []
+    revision, copies = _checked(revision), []
     for cache in _cache_folders():
         copy = _Snapshot(cache, name, revision)
         missing = Manifest(copy.folder, copy.has, vet).gather()
@@ -75,6 +72,40 @@ def snapshot(name: str, revision: str | None, vet: Check) -> Path:
             stacklevel=4,
         )
     return cached.folder
+
+
+def gguf_file(name: str, choice: str, revision: str | None) -> tuple[Path, str]:
+    """The cached GGUF file that `name:choice` means, and its commit. Only that file, or its parts, is downloaded."""
+    from warpnet.checkpoint.gguf import names
+
+    names.check_type(name, choice)
+    revision, caches = _checked(revision), _cache_folders()
+    for cache in caches:
+        copy = _Snapshot(cache, name, revision)
+        cached = {path.relative_to(copy.folder).as_posix() for path in copy.folder.rglob("*.gguf")}
+        with suppress(MissingFileError):
+            parts = names.choose(name, choice, copy.listing | cached)
+            if all(map(copy.has, parts)):
+                return copy.folder / parts[0], copy.folder.name
+    try:
+        commit, listed = _list(name, revision)
+        parts = [relative_name(part, name) for part in names.choose(name, choice, listed)]
+        if missing := [part for part in parts if part not in listed]:
+            raise MissingFileError(f"{name} lacks {missing[0]}, and the model needs all of its {len(parts)} parts")
+        for part in parts:
+            _fetch(caches[0], name, revision, commit, part)
+    except _HubError as error:
+        raise MissingFileError(f"{name}:{choice} is not in the cache, and {error}") from None
+    _record(caches[0], name, revision, parts)
+    return _Snapshot(caches[0], name, commit).folder / parts[0], commit
+
+
+def _checked(revision: str | None) -> str:
+    if revision is None:
+        return "main"
+    if not isinstance(revision, str) or not re.fullmatch(r"\w[\w.+/-]{0,200}", revision) or ".." in revision:
+        raise InputError(f"revision must be a branch, a tag or a commit, got {revision!r}")
+    return revision
 
 
 class _HubError(Exception):
@@ -123,7 +154,8 @@ def _cache_folders() -> list[Path]:
     return [Path(os.path.expandvars(os.path.expanduser(folder))).absolute() for folder in folders]
 
 
-def _download(cache: Path, name: str, revision: str, vet: Check) -> Path:
+def _list(name: str, revision: str) -> tuple[str, set[str]]:
+    """The revision's commit, and its files."""
     for variable in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
         if os.environ.get(variable, "").upper() in ("1", "ON", "YES", "TRUE"):
             raise _HubError(f"{variable} is set; load the model once without it")
@@ -134,15 +166,40 @@ def _download(cache: Path, name: str, revision: str, vet: Check) -> Path:
     commit, listed = str(info.sha), {file.rfilename for file in info.siblings or ()}
     if not re.fullmatch(r"[0-9a-f]{40}", commit):
         raise _HubError(f"the hub gave {commit!r:.60} as its commit; check HF_ENDPOINT")
+    return commit, listed
+
+
+def _fetch(cache: Path, name: str, revision: str, commit: str, file: str) -> None:
+    import huggingface_hub
+
+    with _hub_errors(revision):
+        download = partial(huggingface_hub.hf_hub_download, name, file, revision=commit, cache_dir=cache)
+        _with_retries(download, _UNAVAILABLE_STATUSES)  # the library itself waits out a 429
+
+
+def _record(cache: Path, name: str, revision: str, fetched: list[str]) -> None:
+    """Have the library record the branch's commit and which files it lacks, so that the next load needs no request.
+
+    This comes last, so an interrupted download leaves the branch on its earlier snapshot. A failure costs only that.
+    """
+    import huggingface_hub
+
+    download = partial(huggingface_hub.snapshot_download, name, revision=revision, cache_dir=cache)
+    with suppress(Exception):
+        _with_retries(partial(download, allow_patterns=fetched[:1]))
+
+
+def _download(cache: Path, name: str, revision: str, vet: Check) -> Path:
+    commit, listed = _list(name, revision)
+    import huggingface_hub
+
     target = _Snapshot(cache, name, commit)
     asked: list[str] = []
 
     def fetch(file: str) -> bool:
         asked.append(file)
         if file in listed:
-            with _hub_errors(revision):
-                download = partial(huggingface_hub.hf_hub_download, name, file, revision=commit, cache_dir=cache)
-                _with_retries(download, _UNAVAILABLE_STATUSES)  # the library itself waits out a 429
+            _fetch(cache, name, revision, commit, file)
         return file in listed
 
     if missing := Manifest(target.folder, fetch, vet).gather():
@@ -150,16 +207,11 @@ def _download(cache: Path, name: str, revision: str, vet: Check) -> Path:
         if file == SINGLE_FILE or ADAPTER_FILE in listed:
             beside = [other.rpartition("/")[2] for other in listed if other.rpartition("/")[0] == folder]
             raise no_weights(f"{name}/{folder}".rstrip("/"), beside)
+        if others := [other for other in listed if other.endswith(".gguf")]:
+            raise no_weights(name, others)
         raise MissingFileError(f"{name} has no {missing}; WarpNet needs a repository that `save_pretrained` wrote")
 
-    # Have the library record the branch's commit and which files it lacks, so that the next load needs no request.
-    # This comes last, so an interrupted download leaves the branch on its earlier snapshot. A failure costs only that.
-    with suppress(Exception):
-        _with_retries(
-            lambda: huggingface_hub.snapshot_download(
-                name, revision=revision, cache_dir=cache, allow_patterns=[file for file in asked if file in listed][:1]
-            )
-        )
+    _record(cache, name, revision, [file for file in asked if file in listed])
     if not target.listing:  # older versions keep no list, but mark each file that they fail to find
         for file in asked:
             with suppress(Exception):

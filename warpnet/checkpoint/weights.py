@@ -49,6 +49,11 @@ def no_weights(place: object, files: Collection[str]) -> WarpNetError:
                 f"{place} has {file} but no {SINGLE_FILE}. WarpNet reads no pickles, since they can run code; "
                 "load the model in transformers or sentence-transformers and save it again, which writes safetensors"
             )
+    if others := sorted(file for file in files if file.endswith(".gguf")):
+        return MissingFileError(
+            f"{place} has no config.json with safetensors, but has GGUF files: {', '.join(others):.1000}. Give the "
+            "path of one, or on the hub its type, as in 'owner/model:Q8_0'"
+        )
     if others := sorted(file for file in files if file.endswith(".safetensors")):
         return MissingFileError(
             f"{place} has {others[0]} but neither {SINGLE_FILE} nor {INDEX_FILE}; rename the file, or add the index"
@@ -98,10 +103,13 @@ class Weights:
 
     computed: Collection[str] = ()
     """The tensors that do not lie in the file as they are, so that each `claim` has a cost."""
+    settings_name = "config.json"
+    quantized_by: str | None = None
+    """The types or the method in which another program quantised the matrices, if one did."""
 
-    def __init__(self, path: Path, prefixes: tuple[str, ...] = ()) -> None:
+    def __init__(self, path: Path, prefixes: tuple[str, ...] = (), stored: Mapping[str, Array] | None = None) -> None:
         self._prefixes = prefixes
-        self.source, stored = map_weights(path)
+        self.source, stored = map_weights(path) if stored is None else (path, stored)
         self.prefixed = any(name.startswith(prefixes) for name in stored)
         """Whether the names had a prefix, as those saved from a model with a head do."""
         self._arrays: dict[str, Array] = {}
@@ -180,13 +188,13 @@ class Weights:
         array = self._arrays.get(name)
         if array is None:
             raise CheckpointError(
-                f"{self.source} has no tensor {name!r}, which config.json calls for; "
-                "check that both files belong to the same model"
+                f"{self.source} has no tensor {name!r}, which {self.settings_name} calls for; "
+                "check that both belong to the same model"
             )
         if array.shape != shape:
             raise CheckpointError(
-                f"{self.source}: tensor {name!r} has shape {array.shape}, but config.json implies {shape}; "
-                "check that both files belong to the same model"
+                f"{self.source}: tensor {name!r} has shape {array.shape}, but {self.settings_name} implies {shape}; "
+                "check that both belong to the same model"
             )
         self._unread.discard(name)
         return array
@@ -213,6 +221,6 @@ class Weights:
             first, *others = sorted(self._unread)
             more = f" and {len(others)} more" if others else ""
             raise CheckpointError(
-                f"{self.source} holds tensor {first!r:.200}{more}, which the model in config.json does not use; "
-                "the files belong to different models, or to a custom architecture"
+                f"{self.source} holds tensor {first!r:.200}{more}, which the model in {self.settings_name} "
+                "does not use; the files belong to different models, or to a custom architecture"
             )

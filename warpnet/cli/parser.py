@@ -133,7 +133,9 @@ def _add_engine_options(sub: argparse.ArgumentParser) -> None:
 
 
 def _add_talk_options(sub: argparse.ArgumentParser) -> None:
-    sub.add_argument("-m", "--model", default=talk.MODEL, help=f"a hub name or a folder (default: {talk.MODEL})")
+    sub.add_argument(
+        "-m", "--model", default=talk.MODEL, help=f"a hub name, a folder or a GGUF file (default: {talk.MODEL})"
+    )
     sub.add_argument("--revision", help="the model's branch, tag or commit")
     sub.add_argument("--system", metavar="TEXT", help="start the chat with this system message")
     sub.add_argument("-n", "--max-new-tokens", type=_at_least(1), metavar="N", help="the most tokens in a reply")

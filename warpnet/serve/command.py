@@ -93,7 +93,7 @@ def _sources(arguments: list[str]) -> dict[str, str]:
     sources: dict[str, str] = {}
     for argument in arguments:
         name, named, source = argument.partition("=")
-        if not named or os.path.isdir(argument):
+        if not named or os.path.exists(argument):
             name = source = argument
         if not (name.isprintable() and name and source):
             raise InputError(f"-m takes MODEL or NAME=MODEL, got {argument!r}")

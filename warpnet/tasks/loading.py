@@ -52,7 +52,11 @@ def load_network(
         )
     source = WeightSource(open_weights(checkpoint), backend, most_bytes)
     build = Builder(checkpoint.config, source, dtypes.resolve(dtype, dtypes.FLOATS))
-    if name := saved or quantize:
+    if foreign := source.weights.quantized_by:
+        from warpnet.quantize.foreign import build_foreign
+
+        loaded = Loaded(build_foreign(build, quantize), foreign)
+    elif name := saved or quantize:
         from warpnet.quantize.loading import build_quantized
 
         network, stored = build_quantized(build, FORMATS[name], passages, saved=bool(saved))

@@ -61,7 +61,7 @@ def load(
     adapter: str | os.PathLike[str] | None = None,
     adapter_revision: str | None = None,
 ) -> Model:
-    """The model in a folder, or of that name on the Hugging Face hub.
+    """The model in a folder or a GGUF file, or of that name on the Hugging Face hub; "owner/model:Q8_0" names a GGUF.
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". Without a `dtype`, the CPU computes in float32, and a GPU in
     bfloat16 if the checkpoint is stored so and otherwise in float16. `revision` is a hub branch, tag or commit.
@@ -106,7 +106,8 @@ class Model(Generating, Tokenizing):
         )
         spare_bytes = None if recipe.max_memory is None else recipe.max_memory - network.weight_bytes
         # Read now, since the folder may have changed or gone by the time of a save.
-        self._companions = read_companions(checkpoint, layout.transformer) if self._quantize else None
+        can_save = self._stored and checkpoint.metadata is None
+        self._companions = read_companions(checkpoint, layout.transformer) if can_save else None
         self._pooler = pooler = load_pooler(layout, backend, network)
         self._dimension = min(layout.saved.integer("truncate_dim", pooler.width), pooler.width)
         outputs: dict[str, Any] = {
@@ -157,7 +158,7 @@ class Model(Generating, Tokenizing):
 
     @property
     def quantize(self) -> str | None:
-        """`"int8"` or `"int4"` if the weights are quantised."""
+        """`"int8"`, `"int4"` or the checkpoint's own types, such as `"Q4_K+Q6_K"`, if the weights are quantised."""
         return self._quantize
 
     @property
@@ -286,6 +287,8 @@ class Model(Generating, Tokenizing):
 
         `folder` must be new, empty or an earlier save of this model. A failed save leaves it as it was.
         """
+        if self._quantize and not self._companions:
+            raise UnsupportedError(f"{self!r} is from a GGUF or another program's quantised checkpoint; keep that")
         if not (self._companions and self._quantize):
             raise UnsupportedError(f"{self!r} is not quantised, so its checkpoint is its save; load it with quantize")
         save_folder(folder, self._companions, self._quantize, self._stored)

@@ -31,9 +31,7 @@ class Recipe(NamedTuple):
 
 def pinned(name_or_folder: str | os.PathLike[str], checkpoint: Checkpoint) -> tuple[str, str | None]:
     """The name and revision that open the same files again."""
-    if os.path.isdir(os.path.expanduser(name_or_folder)):
-        return str(checkpoint.folder), None
-    return str(name_or_folder), checkpoint.folder.name  # a cached folder is named by its commit; a branch may move on
+    return str(name_or_folder if checkpoint.commit else checkpoint.folder), checkpoint.commit  # a branch may move on
 
 
 def open_adapter(adapter: object, revision: str | None) -> Checkpoint | None:
@@ -58,7 +56,7 @@ def read_speculate(speculate: object, draft_tokens: object) -> tuple[str | None,
     if not isinstance(speculate, str | os.PathLike) or not str(speculate):
         raise InputTypeError(f"speculate must be 'ngram', or a draft model's name or folder; got {speculate!r:.60}")
     name = os.fspath(speculate)
-    if isinstance(speculate, os.PathLike) or (os.path.isdir(os.path.expanduser(name)) and name != NGRAM):
+    if isinstance(speculate, os.PathLike) or (os.path.exists(os.path.expanduser(name)) and name != NGRAM):
         name = os.path.abspath(os.path.expanduser(name))
     return name, None if draft_tokens is None else count("draft_tokens", draft_tokens, MOST_DRAFTS)
 

@@ -12,15 +12,20 @@ from warpnet.checkpoint.keys import warn
 
 Json = dict[str, Any]
 
-_QWEN2_WORDS = (
+QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+MISTRAL_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _BERT_OPTIONS = {
     "do_lower_case": "lowercase",
     "strip_accents": "strip_accents",
     "tokenize_chinese_chars": "handle_chinese_chars",
 }
-_PLAIN_BPE = {
+PLAIN_BPE = {
     "dropout": None,
     "unk_token": None,
     "continuing_subword_prefix": None,
@@ -29,7 +34,7 @@ _PLAIN_BPE = {
     "byte_fallback": False,
     "ignore_merges": False,
 }
-_FALLBACK_BPE = _PLAIN_BPE | {"fuse_unk": True, "byte_fallback": True}
+_FALLBACK_BPE = PLAIN_BPE | {"fuse_unk": True, "byte_fallback": True}
 _FALLBACK_DECODERS = [
     {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
     {"type": "ByteFallback"},
@@ -110,7 +115,7 @@ def _bert_options(settings: Config) -> Json:
 
 def _roberta(settings: Config, stored: Json) -> Json:
     pre_tokenizer = byte_level_step(settings.flag("add_prefix_space", False))
-    return {"normalizer": None, "pre_tokenizer": pre_tokenizer, "decoder": byte_level_step(), "model": _PLAIN_BPE}
+    return {"normalizer": None, "pre_tokenizer": pre_tokenizer, "decoder": byte_level_step(), "model": PLAIN_BPE}
 
 
 def _gpt2(settings: Config, stored: Json) -> Json:
@@ -125,7 +130,7 @@ def _gpt_neox(settings: Config, stored: Json) -> Json:
 def _qwen2(settings: Config, stored: Json) -> Json:
     if settings.flag("add_prefix_space", False):
         raise settings.unsupported("add_prefix_space", "with this class, it would put a space before every word")
-    words = [split_step(_QWEN2_WORDS), byte_level_step(use_regex=False)]
+    words = [split_step(QWEN2_WORDS), byte_level_step(use_regex=False)]
     return _gpt_neox(settings, stored) | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": words}}
 
 
@@ -141,7 +146,8 @@ def _xlm_roberta(settings: Config, stored: Json) -> Json:
     }
 
 
-def _llama(settings: Config, stored: Json) -> Json:
+def llama_components(settings: Config, stored: Json) -> Json:
+    """Those of a SentencePiece tokenizer."""
     prepend, decoders = "never", _FALLBACK_DECODERS
     if settings.flag("add_prefix_space", True):
         prepend = "always" if settings.flag("legacy", False) else "first"
@@ -155,7 +161,7 @@ def _llama(settings: Config, stored: Json) -> Json:
 
 
 def _code_llama(settings: Config, stored: Json) -> Json:
-    usual = _llama(Config({}, settings.source), stored)
+    usual = llama_components(Config({}, settings.source), stored)
     prepend = "first" if settings.flag("add_prefix_space", True) else "never"
     return usual | {"pre_tokenizer": _metaspace(prepend, split=False), "model": _with_unknown(stored)}
 
@@ -202,7 +208,7 @@ CLASSES = {
     "DistilBert": _BERT._replace(gives_token_types=False),
     "Gemma": TokenizerClass("BPE", _gemma, _GEMMA_TOKENS),
     "GPTNeoX": TokenizerClass("byte-level BPE", _gpt_neox, _GPT2_TOKENS | _tokens(pad="<|padding|>"), "none"),
-    "Llama": TokenizerClass("BPE", _llama, _LLAMA_TOKENS),
+    "Llama": TokenizerClass("BPE", llama_components, _LLAMA_TOKENS),
     "MPNet": TokenizerClass("WordPiece", _bert, _ROBERTA_TOKENS | _LSTRIP_MASK | _tokens(unk="[UNK]"), "roberta"),
     "Qwen2": TokenizerClass(
         "byte-level BPE", _qwen2, _tokens(eos=_END, unk=_END, pad=_END), resets_special_tokens=True

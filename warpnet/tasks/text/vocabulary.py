@@ -11,6 +11,7 @@ from warpnet.tasks.text.tokenizer import Tokenizer, TokenizerOptions, is_library
 from warpnet.tasks.text.tokenizer_classes import (
     CLASSES,
     GENERIC,
+    MISTRAL_WORDS,
     TokenizerClass,
     class_name,
     normalizer_overrides,
@@ -48,16 +49,15 @@ TOKENIZER_KEYS = KeyTable(
         "fast_tokenizer_files": "rename the file that applies to tokenizer.json, and remove the key",
     },
 )
-_MISTRAL_WORDS = (
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
-    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _CONVERT = "write one with transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
 
 
 def load_tokenizer(checkpoint: Checkpoint, settings: Config, *, lowercase: bool) -> Tokenizer | None:
     """The tokenizer, if the files describe one that can be built. `settings` is tokenizer_config.json."""
+    if checkpoint.metadata is not None:
+        from warpnet.tasks.text.gguf_tokenizer import gguf_tokenizer
+
+        return gguf_tokenizer(checkpoint.metadata)
     text = checkpoint.read_text("tokenizer.json")
     kind = CLASSES.get(class_name(checkpoint.config, settings, has_tokenizer_json=text is not None))
     file = "tokenizer.json" if text is not None else _vocabulary_file(checkpoint, kind or GENERIC)
@@ -88,6 +88,8 @@ def load_tokenizer(checkpoint: Checkpoint, settings: Config, *, lowercase: bool)
 
 def no_tokenizer(checkpoint: Checkpoint) -> WarpNetError:
     """The error for text given to a model whose tokenizer could not be built."""
+    if checkpoint.metadata is not None:
+        return MissingFileError(f"{checkpoint.folder} has no tokenizer, so the model takes only token ids")
     for name in ("tokenizer.model", "sentencepiece.bpe.model", "spiece.model", "vocab.txt", "vocab.json"):
         if checkpoint.has(name):
             beside = " or merges.txt" if name == "vocab.json" and not checkpoint.has("merges.txt") else ""
@@ -172,7 +174,7 @@ def _with_components(
         description = description.updated(kind.components(settings, description.fields))
     words = steps(description.fields["pre_tokenizer"])
     if settings.flag("fix_mistral_regex", False) and config.text("model_type") == "mistral" and len(words) > 1:
-        fixed = {"type": "Sequence", "pretokenizers": [split_step(_MISTRAL_WORDS), *words[1:]]}
+        fixed = {"type": "Sequence", "pretokenizers": [split_step(MISTRAL_WORDS), *words[1:]]}
         description = description.updated({"pre_tokenizer": fixed})
     normalizers = steps(description.fields["normalizer"])
     if lowercase and {"type": "Lowercase"} not in normalizers:

@@ -1,0 +1,62 @@
+"""Makes this folder's files with llama.cpp's own converter and tools.
+
+    python tests/data/gguf/make.py LLAMA_CPP_SOURCE
+
+It needs torch and transformers, and `llama-quantize` and `llama-gguf-split` on the PATH. The tiny checkpoints have no
+tokenizer, so the converter is told to write none.
+"""
+
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+DECODERS = HERE.parent / "tiny" / "decoders"
+TYPES = {"gpt2": "f16", "llama-3": "bf16", "phi3-longrope": "f32", "qwen2-yarn": "f16", "qwen3": "bf16"}
+# Every type that WarpNet reads, with three different ones among Q, K and V.
+MIXTURE = {
+    **{"attn_q": "q4_k", "attn_k": "q5_0", "attn_v": "q6_k", "attn_output": "q5_k"},
+    **{"ffn_gate": "q4_0", "ffn_up": "q4_1", "ffn_down": "q5_1", "token_embd": "q8_0"},
+}
+
+
+def convert(folder, target, kind):
+    sys.argv = ["convert", str(folder), "--outfile", str(target), "--outtype", kind]
+    runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
+
+
+def wide_llama(folder):
+    """The K types need rows of 256 weights."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(vocab_size=48, num_hidden_layers=1, initializer_range=0.08, tie_word_embeddings=True, **sizes)
+    LlamaForCausalLM(config).save_pretrained(folder)
+
+
+source = Path(sys.argv[1])
+sys.path[:0] = [str(source), str(source / "gguf-py")]
+from conversion import get_model_class  # noqa: E402
+
+for name in ("GPT2LMHeadModel", *(f"{family}ForCausalLM" for family in ("Llama", "Phi3", "Qwen2", "Qwen3"))):
+    get_model_class(name).set_vocab = lambda self: self._set_vocab_none()
+
+with tempfile.TemporaryDirectory() as scratch:
+    for name, kind in TYPES.items():
+        folder = Path(shutil.copytree(DECODERS / name, f"{scratch}/{name}", ignore=shutil.ignore_patterns("expected*")))
+        config = json.loads((folder / "config.json").read_text())
+        if name == "gpt2":
+            config["n_ctx"] = config["n_positions"]
+        (folder / "config.json").write_text(json.dumps(config))
+        convert(folder, HERE / f"{name}.gguf", kind)
+    subprocess.run(["llama-gguf-split", "--split-max-tensors", "12", HERE / "llama-3.gguf", HERE / "split"], check=True)
+    wide_llama(f"{scratch}/wide")
+    convert(f"{scratch}/wide", f"{scratch}/wide.gguf", "f32")
+    choices = [word for name, kind in MIXTURE.items() for word in ("--tensor-type", f"{name}={kind}")]
+    subprocess.run(["llama-quantize", *choices, f"{scratch}/wide.gguf", HERE / "mixed.gguf", "Q4_K_M"], check=True)

@@ -1,0 +1,22 @@
+"""Other programs' checkpoints on a GPU."""
+
+import numpy as np
+import pytest
+
+import warpnet as wn
+from tests.foreign.gguf_files import FOLDER
+from tests.models import tiny
+
+IDS = list(range(40))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("gpt2", "float16"), ("qwen3", "bfloat16")])
+def test_a_gguf_of_floats_runs_as_its_original_does(backend, name, dtype):
+    model, original = wn.load(FOLDER / f"{name}.gguf", "cuda"), wn.load(tiny.FOLDER / "decoders" / name, "cuda")
+    assert model.dtype == dtype
+    np.testing.assert_array_equal(model.forward(IDS).numpy(), original.forward(IDS).numpy())
+
+
+def test_a_type_without_a_kernel_is_refused_by_name(backend):
+    with pytest.raises(wn.UnsupportedError, match="is in Q8_0, for which WarpNet has no GPU kernel"):
+        wn.load(FOLDER / "mixed.gguf", "cuda")

@@ -1,0 +1,35 @@
+"""The files that llama.cpp made, and altered copies that the `gguf` package writes."""
+
+from pathlib import Path
+
+import gguf
+
+FOLDER = Path(__file__).parents[1] / "data" / "gguf"
+
+
+def altered(name, destination, metadata=None, tensors=None):
+    """A copy with `metadata` merged in, where None removes a key. `tensors` maps names to (data, type), or to None."""
+    reader = gguf.GGUFReader(FOLDER / f"{name}.gguf")
+    values = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    values |= metadata or {}
+    path = destination / f"{name}.gguf"
+    writer = gguf.GGUFWriter(path, values.pop("general.architecture"))
+    for key, value in values.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    stored = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors} | (tensors or {})
+    for key, tensor in stored.items():
+        if tensor is not None:
+            writer.add_tensor(key, tensor[0], raw_dtype=tensor[1])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def dequantized(name, destination):
+    """A copy in F32, with the values that the `gguf` package reads."""
+    tensors = gguf.GGUFReader(FOLDER / f"{name}.gguf").tensors
+    floats = {it.name: (gguf.dequantize(it.data, it.tensor_type), gguf.GGMLQuantizationType.F32) for it in tensors}
+    return altered(name, destination, tensors=floats)

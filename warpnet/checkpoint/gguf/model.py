@@ -1,0 +1,46 @@
+"""A GGUF file, seen as the folder that it was converted from."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from warpnet.checkpoint.config import Config
+from warpnet.checkpoint.folder import Checkpoint
+from warpnet.checkpoint.gguf import settings
+from warpnet.checkpoint.gguf.container import map_model
+from warpnet.checkpoint.gguf.weights import GgufWeights
+from warpnet.checkpoint.weights import Weights
+
+
+class GgufCheckpoint(Checkpoint):
+    """`folder` is the file. Its settings stand in for JSON files, and `metadata` also describes the tokenizer."""
+
+    metadata: Config
+
+    def __init__(self, path: Path, commit: str | None = None) -> None:
+        super().__init__(path, commit)
+        self.metadata, self._tensors = map_model(path)
+        config = settings.model_config(self.metadata, self._tensors)
+        self._files = {
+            "config.json": config,
+            "generation_config.json": settings.generation_config(self.metadata, config["vocab_size"]),
+            "tokenizer_config.json": settings.tokenizer_config(self.metadata),
+        }
+
+    def path(self, name: str) -> Path:
+        return self.folder
+
+    def has(self, name: str) -> bool:
+        return name in self._files
+
+    def read_text(self, name: str) -> str | None:
+        return json.dumps(self._files[name]) if self.has(name) else None
+
+    def read_json(self, name: str) -> Any:
+        return self._files.get(name)
+
+    def read_config(self, name: str) -> Config | None:
+        return Config(self._files[name], str(self.folder)) if self.has(name) else None
+
+    def weights(self, prefixes: tuple[str, ...] = ()) -> Weights:
+        return GgufWeights(self.folder, self.config, self._tensors)

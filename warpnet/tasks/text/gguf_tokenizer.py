@@ -1,0 +1,150 @@
+"""Builds the original model's tokenizer from a GGUF file's metadata."""
+
+import json
+import re
+from typing import NamedTuple
+
+from warpnet.checkpoint import Config
+from warpnet.checkpoint.gguf.settings import CONTROL, for_each_token, section, vocabulary
+from warpnet.errors import CheckpointError
+from warpnet.tasks.text.tokenizer import Tokenizer, TokenizerOptions, is_library_failure
+from warpnet.tasks.text.tokenizer_classes import (
+    MISTRAL_WORDS,
+    PLAIN_BPE,
+    QWEN2_WORDS,
+    Json,
+    byte_level_step,
+    llama_components,
+    split_step,
+)
+from warpnet.tasks.text.tokenizer_json import post_processor
+
+_NORMAL, _UNKNOWN, _USER_DEFINED = 1, 2, 4  # types of token
+_ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_PADDING = re.compile(r"\[PAD\d+\]")  # what the converter calls the embedding's rows that have no token
+_LONGEST_PIECE = 256  # characters; SentencePiece's are 16 by default
+_LLAMA3_WORDS = QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_GPT4O_WORDS = MISTRAL_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_GPT4O_WORDS = re.sub(r"(\\p\{M\}\][+*])\|", r"\1(?i:'s|'t|'re|'ve|'m|'ll|'d)?|", _GPT4O_WORDS)
+
+
+class _Rules(NamedTuple):
+    """What a file only names of a byte-level tokenizer."""
+
+    steps: list[Json]
+    normalizer: Json | None = None
+    ignore_merges: bool = False
+    adds_bos: bool = False
+    """Unless the file says."""
+
+
+def _words(pattern: str) -> list[Json]:
+    return [split_step(pattern), byte_level_step(use_regex=False)]
+
+
+_PRE_TOKENIZERS = {
+    "gpt-2": _Rules([byte_level_step()]),
+    "smollm": _Rules([{"type": "Digits", "individual_digits": True}, byte_level_step()]),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Rules(_words(_LLAMA3_WORDS), None, True, True)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Rules(_words(QWEN2_WORDS), {"type": "NFC"})),
+    "tekken": _Rules(_words(MISTRAL_WORDS), None, True, True),
+    "dbrx": _Rules(_words(_LLAMA3_WORDS)),  # Phi-4's
+    "gpt-4o": _Rules(_words(_GPT4O_WORDS)),  # Phi-4-mini's
+}
+
+
+def gguf_tokenizer(metadata: Config) -> Tokenizer | None:
+    """The tokenizer, unless the file has none."""
+    own = section(metadata, "tokenizer.ggml.")
+    if own.text("model", "none") in ("none", "no_vocab"):
+        return None
+    tokens, types = vocabulary(metadata)
+    ids = {role: f"{name}_token_id" for name, role in _ROLES.items() if f"{name}_token_id" in own}
+    named = {role: own.integer(key, minimum=0, maximum=len(tokens) - 1) for role, key in ids.items()}
+    count = len(tokens)
+    while count and _PADDING.fullmatch(tokens[count - 1]) and count - 1 not in named.values():
+        count -= 1
+    vocab = {token: index for index, token in enumerate(tokens[:count])}
+    if len(vocab) < count or not count:
+        raise own.invalid("tokens", "an array of texts that all differ")
+    added = [
+        _added(index, token, special=types[index] != _USER_DEFINED)
+        for token, index in vocab.items()
+        if types[index] in (_UNKNOWN, CONTROL, _USER_DEFINED)
+    ]
+    if own.choice("model", ("gpt2", "llama")) == "gpt2":
+        description, adds_bos = _byte_level(own, vocab)
+    else:
+        description, adds_bos = _sentencepiece(metadata, own, vocab, types), True
+        if metadata.text("general.architecture") == "phi3":  # whose tokens take the spaces after them
+            added = [entry | {"rstrip": entry["content"] not in ("<unk>", "<s>", "<|endoftext|>")} for entry in added]
+
+    ends = [end for end in ("bos", "eos") if own.flag(f"add_{end}_token", adds_bos and end == "bos")]
+    for end in ends:
+        if f"{end}_token" not in named:
+            raise own.invalid(f"{end}_token_id", "a token's id, since this tokenizer adds it to each text")
+    around = {f"{end}_token": (tokens[named[f"{end}_token"]], named[f"{end}_token"]) for end in ends}
+    template = post_processor(" ".join(ends) or "none", around)
+    description |= {"version": "1.0", "added_tokens": added, "post_processor": template}
+    options = TokenizerOptions(
+        {role: tokens[index] for role, index in named.items()}, added_tokens=tuple(entry["content"] for entry in added)
+    )
+    import tokenizers
+
+    try:
+        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(description)), metadata.source, options)
+    except BaseException as error:
+        if not is_library_failure(error):
+            raise
+        raise CheckpointError(
+            f"{metadata.source} has a damaged tokenizer ({error!s:.200}); convert it again"
+        ) from error
+
+
+def _added(index: int, token: str, *, special: bool) -> Json:
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": index, "content": token, **flags, "special": special}
+
+
+def _byte_level(own: Config, vocab: dict[str, int]) -> tuple[Json, bool]:
+    """The description, and whether a text starts with BOS by default."""
+    if own.text("pre", "default") == "default":
+        raise own.unsupported("pre", "the file does not say how to split a text into words, so convert it again")
+    rules = _PRE_TOKENIZERS[own.choice("pre", _PRE_TOKENIZERS)]
+    if own.flag("add_space_prefix", False):
+        raise own.unsupported("add_space_prefix", "only SentencePiece tokenizers take it")
+    if not (merges := own.texts("merges")):
+        raise own.invalid("merges", "an array of pairs of tokens")
+    description = {
+        "normalizer": rules.normalizer,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": rules.steps},
+        "decoder": byte_level_step(),
+        "model": {"type": "BPE", **PLAIN_BPE, "ignore_merges": rules.ignore_merges, "vocab": vocab, "merges": merges},
+    }
+    return description, rules.adds_bos
+
+
+def _sentencepiece(metadata: Config, own: Config, vocab: dict[str, int], types: list[int]) -> Json:
+    """SentencePiece joins the neighbours that make the piece with the best score, which ranks its merges."""
+    own.choice("pre", ("default",), "default")
+    for key in ("remove_extra_whitespaces", "precompiled_charsmap"):
+        if own.values.get(key):
+            raise own.unsupported(key, "load the original checkpoint")
+    scores = for_each_token(metadata, "tokenizer.ggml.scores", float, 0.0)
+    pieces = [piece for piece, index in vocab.items() if types[index] == _NORMAL]
+    if max(map(len, pieces), default=0) > _LONGEST_PIECE:
+        raise own.invalid("tokens", f"an array of pieces of at most {_LONGEST_PIECE} characters")
+    merges = []
+    for piece in sorted(pieces, key=lambda piece: -scores[vocab[piece]]):
+        pairs = [(piece[:cut], piece[cut:]) for cut in range(1, len(piece)) if piece[:cut] in vocab]
+        merges += sorted((pair for pair in pairs if pair[1] in vocab), key=lambda pair: vocab[pair[0]])
+    steps: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+    if prefix := own.flag("add_space_prefix", True):
+        steps.insert(0, {"type": "Prepend", "prepend": "▁"})
+    usual = llama_components(Config({"add_prefix_space": prefix}, own.source), {})
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": steps},
+        "pre_tokenizer": None,
+        "decoder": usual["decoder"],
+        "model": {"type": "BPE", **usual["model"], "vocab": vocab, "merges": merges},
+    }
