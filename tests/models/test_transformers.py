@@ -26,7 +26,12 @@ MODELS = [
     "answerdotai/ModernBERT-base",
     "google/vit-base-patch16-224",
 ]
-DECODERS = ["openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+DECODERS = [
+    "openai-community/gpt2",
+    "distilbert/distilgpt2",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "ibm-granite/granite-4.0-350m",
+]
 TEXT = " ".join(
     f"On day {day} the ferry left the harbour {day % 7} minutes late, and nobody minded." for day in range(9)
 )

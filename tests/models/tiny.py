@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401 (which lets safetensors read bfloat16)
 import numpy as np
 from safetensors.numpy import load_file, save_file
 

@@ -13,11 +13,14 @@ _CONFIG_REFUSED = {
 }
 _USUAL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 # Files of custom code that transformers has since adopted as its own class for that model type.
-_ADOPTED_CODE = {"phi3": ("configuration_phi3", "modeling_phi3")}
+_ADOPTED_CODE = {
+    "phi3": ("configuration_phi3", "modeling_phi3"),
+    "nomic_bert": ("configuration_hf_nomic_bert", "modeling_hf_nomic_bert"),
+}
 # Keys by which transformers shortens its cache of keys and values, even in the families whose layers ignore them.
 _CACHE_LIMITS = {
-    "sliding_window": ("gpt2", "llama"),
-    "attention_chunk_size": ("gpt2", "llama", "mistral", "phi3"),
+    "sliding_window": ("gpt2", "granite", "llama"),
+    "attention_chunk_size": ("gpt2", "granite", "llama", "ministral3", "mistral", "phi3"),
 }
 
 

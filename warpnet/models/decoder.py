@@ -26,7 +26,7 @@ class DecoderNetwork(TextNetwork):
     """A text network whose residual stream and logits are float32, and whose layers can keep state between steps."""
 
     hidden_norm: Norm
-    """`final_norm` in float32."""
+    """`final_norm` in float32, and without the `logit_scale`."""
     short_tokens: int | None = None
     """With LongRoPE, the longest sequence that uses the short factors."""
 
@@ -78,6 +78,7 @@ def assemble(
     *,
     positions: Tensor | None = None,
     short_tokens: int | None = None,
+    logit_scale: float = 1.0,
 ) -> DecoderNetwork:
     """The network of a family's parts. `final_norm` is in float32, and `positions` is a learned table."""
     config, head, padding_id = build.config, None, None
@@ -85,7 +86,7 @@ def assemble(
         head = _classifier(build, vocabulary.embedding.shape[1])
         padding_id = config.integer("pad_token_id", minimum=-1) if "pad_token_id" in config else None
     gain, shift = (
-        None if vector is None else build.upload("the final norm", vector.numpy())
+        None if vector is None else build.upload("the final norm", vector.numpy() * logit_scale)
         for vector in (final_norm.weight, final_norm.bias)
     )
     return DecoderNetwork(
@@ -94,6 +95,7 @@ def assemble(
         final_norm=replace(final_norm, weight=gain, bias=shift),
         hidden_norm=final_norm,
         lm_head=None if vocabulary.lm_head is None else Projection(vocabulary.lm_head),
+        logit_scale=logit_scale,
         head=head,
         causal=is_causal(build),
         padding_id=padding_id,

@@ -10,12 +10,17 @@ from warpnet.models.settings import DecoderSettings
 
 
 class LlamaParts:
-    """RMS norms, grouped heads with rotary positions, and gated MLPs. `phi` selects Phi's RoPE settings."""
+    """RMS norms, grouped heads with rotary positions, and gated MLPs. `phi` selects Phi's RoPE settings.
 
-    def __init__(self, build: Builder, settings: DecoderSettings, *, phi: bool = False) -> None:
+    `longest` ends the context early.
+    """
+
+    def __init__(
+        self, build: Builder, settings: DecoderSettings, *, phi: bool = False, longest: int | None = None
+    ) -> None:
         self._build, self._settings = build, settings
         self._rope = rope.read(
-            build.config, settings.heads.size, settings.context, settings.defaults.rope_theta, phi=phi
+            build.config, settings.heads.size, settings.context, settings.defaults.rope_theta, phi=phi, longest=longest
         )
         self._vocabulary = read_vocabulary(
             build,
@@ -57,11 +62,13 @@ class LlamaParts:
         up = self._build.linear(_names(index, "mlp", rows), width, bias=bias, activation=activation, gated=True)
         return Mlp(up, self._build.linear(_names(index, "mlp", {"down": width}), inner, bias=bias))
 
-    def network(self, blocks: Sequence[Block]) -> DecoderNetwork:
+    def network(self, blocks: Sequence[Block], *, logit_scale: float = 1.0) -> DecoderNetwork:
         """The blocks, between the token embedding and the final norm."""
         norm = self._build.float32.rms_norm("norm", self._settings.width, self._settings.eps)
         _, max_tokens, short_tokens = self._rope
-        return assemble(self._build, self._vocabulary, blocks, norm, max_tokens, short_tokens=short_tokens)
+        return assemble(
+            self._build, self._vocabulary, blocks, norm, max_tokens, short_tokens=short_tokens, logit_scale=logit_scale
+        )
 
 
 def _names(index: int, module: str, rows: Mapping[str, int]) -> dict[str, int]:

@@ -29,6 +29,8 @@ class Network:
     """The classifier of a checkpoint that labels whole inputs."""
     lm_head: Projection | None = None
     """Gives logits over the vocabulary, in a checkpoint that can generate."""
+    logit_scale: float = 1.0
+    """What the `lm_head`'s product with a hidden state is multiplied by. `final_norm` includes it."""
     causal: bool = False
     """Whether a token sees only those before it."""
 

@@ -18,6 +18,10 @@ class _Family(NamedTuple):
     other_heads: tuple[str, ...] = ()
     """The tensors of this family's heads for other tasks, beside `_COMMON_HEADS`."""
     decoder: bool = False
+    other_prefixes: tuple[str, ...] = ()
+    """What other checkpoints put there. The first that fits is taken off."""
+    positions: str = "absolute"
+    """An encoder's `position_embedding_type`."""
 
 
 _ROBERTA = _Family("bert.roberta", "roberta.", ("lm_head.",))
@@ -26,14 +30,28 @@ _FAMILIES = {
     "camembert": _ROBERTA,
     "distilbert": _Family("bert.distilbert", "distilbert.", ("vocab_", "pre_classifier.")),
     "gpt2": _Family("gpt2.gpt2", "transformer.", ("multiple_choice_head.",), decoder=True),
+    "granite": _Family("granite.granite", "model.", decoder=True),
+    "granitemoehybrid": _Family("granite.granite_hybrid", "model.", decoder=True),
+    "gte": _Family("gte.gte", "new.", ("lm_head.",), other_prefixes=("gte.",), positions="rope"),
     "llama": _Family("llama.llama", "model.", decoder=True),
+    "ministral3": _Family("ministral3.ministral3", "model.", decoder=True),
     "mistral": _Family("llama.mistral", "model.", decoder=True),
+    "mistral3": _Family(
+        "ministral3.mistral3",
+        "language_model.model.",
+        decoder=True,
+        other_prefixes=("language_model.", "model.language_model."),
+    ),
     "modernbert": _Family("modernbert.modernbert", "model.", ("head.", "decoder.")),
     "mpnet": _Family("bert.mpnet", "mpnet.", ("lm_head.",)),
+    "nomic_bert": _Family(
+        "nomic_bert.nomic_bert", "nomic_bert.", ("cls.",), other_prefixes=("bert.",), positions="rope"
+    ),
     "phi3": _Family("phi3.phi3", "model.", decoder=True),
     "qwen2": _Family("qwen.qwen2", "model.", decoder=True),
     "qwen3": _Family("qwen.qwen3", "model.", decoder=True),
     "roberta": _ROBERTA,
+    "smollm3": _Family("smollm3.smollm3", "model.", decoder=True),
     "vit": _Family("vit.vit", "vit.", ("decoder.",)),
     "xlm-roberta": _ROBERTA,
 }
@@ -42,7 +60,8 @@ _COMMON_HEADS = ("pooler.", "qa_outputs.")
 
 def open_weights(checkpoint: Checkpoint) -> Weights:
     """The checkpoint's tensors, under the names that its family asks for."""
-    return checkpoint.weights((_FAMILIES[checkpoint.config.text("model_type")].prefix, "model."))
+    family = _FAMILIES[checkpoint.config.text("model_type")]
+    return checkpoint.weights((family.prefix, *family.other_prefixes, "model."))
 
 
 def build_network(build: Builder) -> Network:
@@ -71,4 +90,5 @@ def check_supported(config: Config, quantize: str | None = None) -> None:
         if config.flag(key, False):
             raise config.unsupported(key, "this family runs only as a bidirectional encoder")
     if model_type != "modernbert":  # which ignores the key, though its checkpoints carry one
-        config.choice("position_embedding_type", ("absolute",), "absolute")
+        positions = _FAMILIES[model_type].positions
+        config.choice("position_embedding_type", (positions,), positions)

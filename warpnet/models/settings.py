@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from warpnet.checkpoint import Config
 from warpnet.core.operands import MAX_HEAD_SIZE, Heads, Scores
-from warpnet.models.layers.rope import MAX_POSITIONS
+from warpnet.models.layers import rope
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -33,6 +34,25 @@ def read_heads(config: Config, width_key: str = "hidden_size", count_key: str = 
     if width // count > MAX_HEAD_SIZE:
         raise config.unsupported(count_key, f"heads would be {width // count} wide, and the limit is {MAX_HEAD_SIZE}")
     return Heads(count, count, width // count)
+
+
+def read_encoder_rope(config: Config, heads: Heads, default_context: int, default_theta: float) -> rope.Rope:
+    """The one rotary table of an encoder."""
+    if heads.size % 2:
+        raise config.invalid("num_attention_heads", "such that heads have an even width, which rotation needs")
+    require_values(config, {"head_dim": heads.size})
+    context = config.integer("max_position_embeddings", default_context, maximum=rope.MAX_POSITIONS)
+    table = rope.read(config, heads.size, context, default_theta, phi=False)
+    if table.short_tokens:
+        raise config.unsupported(config.alias("rope_scaling", "rope_parameters"), "only decoders take longrope")
+    return table
+
+
+def require_values(config: Config, values: Mapping[str, object]) -> None:
+    """Refuse any of these settings that is there with another value."""
+    for key, value in values.items():
+        if key in config and config.values[key] != value:
+            raise config.unsupported(key, f"this family, with its other settings, needs {value!r}")
 
 
 def nullable(config: Config, key: str, default: int | None) -> int | None:
@@ -62,12 +82,12 @@ class EncoderSettings:
     eps: float
 
     @classmethod
-    def read(cls, config: Config) -> EncoderSettings:
+    def read(cls, config: Config, default_activation: str = "gelu") -> EncoderSettings:
         """Under the names that BERT gave them."""
         return cls(
             read_heads(config),
             config.integer("intermediate_size", 3072),
-            read_activation(config, "hidden_act"),
+            read_activation(config, "hidden_act", default_activation),
             config.number("layer_norm_eps", 1e-12),
         )
 
@@ -89,6 +109,8 @@ class Defaults(NamedTuple):
     rms_norm_eps: float = 1e-6
     rope_theta: float = 10_000.0
     tie_word_embeddings: bool = False
+    heads: int = 32
+    layers: int = 32
 
 
 class DecoderSettings:
@@ -99,11 +121,11 @@ class DecoderSettings:
         self.width = config.integer("hidden_size", defaults.hidden_size)
         self.intermediate_size = config.integer("intermediate_size", defaults.intermediate_size)
         self.heads = self._read_heads(defaults)
-        self.layers = config.integer("num_hidden_layers", 32)
+        self.layers = config.integer("num_hidden_layers", defaults.layers)
         self.activation = read_activation(config, "hidden_act", "silu")
         self.eps = config.number("rms_norm_eps", defaults.rms_norm_eps)
         self.context = config.integer(
-            "max_position_embeddings", defaults.max_position_embeddings, maximum=MAX_POSITIONS
+            "max_position_embeddings", defaults.max_position_embeddings, maximum=rope.MAX_POSITIONS
         )
         self.vocab_size = config.integer("vocab_size", defaults.vocab_size)
 
@@ -131,7 +153,7 @@ class DecoderSettings:
 
     def _read_heads(self, defaults: Defaults) -> Heads:
         config = self._config
-        count = config.integer("num_attention_heads", 32)
+        count = config.integer("num_attention_heads", defaults.heads)
         kv_count = nullable(config, "num_key_value_heads", defaults.num_key_value_heads) or count
         if count % kv_count:
             raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads, {count}")

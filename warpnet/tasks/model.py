@@ -24,7 +24,7 @@ from warpnet.models import DecoderNetwork, ImageNetwork, TextNetwork
 from warpnet.models.registry import check_supported
 from warpnet.tasks.arguments import count, flag
 from warpnet.tasks.encode import scores
-from warpnet.tasks.encode.pooling import load_pooler
+from warpnet.tasks.encode.pooling import load_pooler, yes_or_no
 from warpnet.tasks.encode.request import Request, Result, collection
 from warpnet.tasks.encode.texts import TextEncoder
 from warpnet.tasks.faults import TruncationWarning, blame
@@ -96,6 +96,8 @@ class Model(Generating, Tokenizing):
     An error about one input has its `index`, and a text that is too long is cut with a `TruncationWarning`.
     """
 
+    _always_reranks = False  # a reranker whose logits mean nothing without its chat template
+
     def __init__(self, recipe: Recipe, checkpoint: Checkpoint, backend: Backend) -> None:
         self._checkpoint, layout = checkpoint, Layout.read(checkpoint)
         self._recipe, self._layout, self._device = recipe, layout, backend.name
@@ -131,6 +133,9 @@ class Model(Generating, Tokenizing):
         else:
             assert isinstance(network, TextNetwork)
             self._encoder = TextEncoder(layout, network, outputs, backend, self._dtype, spare_bytes)
+            if not self._labels and (verdicts := self._encoder.verdict_tokens()):
+                outputs["logits"], self._labels = yes_or_no(network, backend, *verdicts), ("LABEL_0",)
+                self._always_reranks = True
         if network.lm_head:
             from warpnet.tasks.generate.generator import Generator  # which an encoder should not wait for
 
@@ -326,7 +331,7 @@ class Model(Generating, Tokenizing):
         pool_prompt = self._pooler.include_prompt or not self._pooler.gives_scores
         prompt, limit = self._prompts.default, self._limit(max_length)
         request = Request("logits", len(self._labels), progress, limit, prompt, pool_prompt=pool_prompt, pairs=True)
-        return request._replace(reranks=verb == "rerank")
+        return request._replace(reranks=verb == "rerank" or self._always_reranks)
 
     def _limit(self, max_length: int | None) -> int | None:
         if max_length is None:

@@ -77,6 +77,18 @@ MODELS = {
         },
         SHORT,
     ),
+    "nomic-bert": ("NomicBertForSequenceClassification", {**TEXT, **LABELS}, SHORT),
+    "gte": ("GteForSequenceClassification", {**TEXT, "num_labels": 1}, SHORT),
+    "gte-awkward": (
+        "GteForMaskedLM",
+        {
+            **TEXT,
+            **AWKWARD,
+            "type_vocab_size": 0,
+            "rope_parameters": {"rope_type": "linear", "rope_theta": 50.0, "factor": 1.5},
+        },
+        SHORT,
+    ),
     "vit": ("ViTForImageClassification", {**BODY, **LABELS, "image_size": 32, "patch_size": 8}, 3),
     "vit-awkward": (
         "ViTModel",
@@ -96,10 +108,20 @@ SMALL = {**LLAMA, "hidden_size": 32, "intermediate_size": 24, "num_attention_hea
 GPT2 = {"vocab_size": VOCAB_SIZE, "n_positions": 200, "n_layer": 2, "bos_token_id": 1, "eos_token_id": 1}
 ORIGINAL = "original_max_position_embeddings"
 
+GRANITE = {"embedding_multiplier": 5.0, "attention_multiplier": 0.1, "residual_multiplier": 0.6, "logits_scaling": 3.0}
+
 
 def rope(kind, theta=1000.0, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **settings}}
 
+
+MINISTRAL = {
+    **SMALL,
+    **rope("yarn", factor=4.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.1, **{ORIGINAL: 256}),
+    "head_dim": 24,
+    "max_position_embeddings": 1024,
+}
+PIXTRAL = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8, "num_hidden_layers": 1, "patch_size": 2}
 
 # folder in decoders/: class, config. Those named for a family alone have shapes that the GPU's fastest kernels take.
 DECODERS = {
@@ -111,6 +133,24 @@ DECODERS = {
     "gpt2-classifier": (
         "GPT2ForSequenceClassification",
         {**GPT2, **LABELS, "n_embd": 16, "n_head": 4, "scale_attn_weights": False, "pad_token_id": 1},
+    ),
+    "granite-awkward": (
+        "GraniteForCausalLM",
+        {**SMALL, **GRANITE, "attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01},
+    ),
+    "granite-4": (
+        "GraniteMoeHybridForCausalLM",
+        {
+            **LLAMA,
+            **GRANITE,
+            "num_attention_heads": 1,
+            "num_key_value_heads": 1,
+            "layer_types": ["attention"] * 2,
+            "num_local_experts": 0,
+            "shared_intermediate_size": 128,
+            "position_embedding_type": "rope",
+            "tie_word_embeddings": True,
+        },
     ),
     "llama": (
         "LlamaForCausalLM",
@@ -134,6 +174,11 @@ DECODERS = {
             "rms_norm_eps": 0.01,
         },
     ),
+    "ministral3-windowed": ("Ministral3ForCausalLM", {**MINISTRAL, "sliding_window": 70}),
+    "mistral3-multimodal": (
+        "Mistral3ForConditionalGeneration",
+        {"text_config": {**MINISTRAL, "model_type": "ministral3"}, "vision_config": PIXTRAL},
+    ),
     "mistral": ("MistralForCausalLM", {**LLAMA, "num_attention_heads": 2, "head_dim": 64, "sliding_window": 70}),
     "mistral-bidirectional": ("MistralModel", {**SMALL, "is_causal": False, "sliding_window": 9}),
     "qwen2": ("Qwen2ForCausalLM", {**LLAMA, "num_attention_heads": 7, "num_key_value_heads": 1, "head_dim": 64}),
@@ -153,6 +198,18 @@ DECODERS = {
     ),
     "qwen3-embedder": ("Qwen3Model", {**SMALL, "head_dim": 24, "attention_bias": True}),
     "qwen3-classifier": ("Qwen3ForSequenceClassification", {**SMALL, "head_dim": 8, "num_labels": 1}),
+    "smollm3": (
+        "SmolLM3ForCausalLM",
+        {
+            **LLAMA,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+            "head_dim": 64,
+            "no_rope_layer_interval": 2,
+            "use_sliding_window": True,
+            "sliding_window": 70,
+        },
+    ),
     "phi3": ("Phi3ForCausalLM", {**SMALL, "hidden_size": 96, "num_attention_heads": 1, "sliding_window": 33}),
     "phi3-longrope": (
         "Phi3ForCausalLM",
@@ -175,7 +232,9 @@ SHARDED = {"llama-3": "12KB"}
 
 def randomise(model):
     """Weights that keep activations near 1, so that every layer, norm and bias matters to the result."""
-    gain = 0.9 if hasattr(model.config, "rms_norm_eps") else 1.2  # a gate multiplies two layers' gains, and errors
+    gain = (
+        0.9 if hasattr(model.config.get_text_config(), "rms_norm_eps") else 1.2
+    )  # a gate multiplies two layers' gains, and errors
     for name, parameter in model.named_parameters():
         values = torch.randn_like(parameter)
         if parameter.ndim == 1:
@@ -193,7 +252,7 @@ def text_inputs(config, lengths, random):
         ids = random.integers(VOCAB_SIZE, size=(1, length))
         ids[0, 2::11] = 1 if config.pad_token_id is None else config.pad_token_id
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-        if config.model_type == "bert":
+        if config.model_type in ("bert", "nomic_bert"):
             inputs["token_type_ids"] = (np.arange(length)[None] > length // 2).astype(np.int64)
         yield inputs
 
@@ -214,7 +273,7 @@ def make(folder, class_name, settings, sizes):
         stored = {"pixels": pixels, "scale": scale, "offset": offset}
         calls = [{"pixel_values": (pixels * scale + offset).transpose(0, 3, 1, 2)}]
     else:
-        calls = list(text_inputs(config, sizes, random))
+        calls = list(text_inputs(config.get_text_config(), sizes, random))
         stored = {"lengths": np.array(sizes, np.int32)}
         for name, key in (("ids", "input_ids"), ("types", "token_type_ids")):
             if key in calls[0]:
@@ -226,7 +285,7 @@ def make(folder, class_name, settings, sizes):
     stored["hidden"] = hidden[stored["rows"]]
     if class_name.endswith(("ForSequenceClassification", "ForImageClassification")):
         stored["logits"] = torch.cat([model(**call).logits for call in calls]).numpy()
-    if class_name.endswith(("ForCausalLM", "LMHeadModel")):
+    if class_name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
         stored["token_logits"] = torch.cat([model(**call).logits[0] for call in calls]).numpy()[stored["rows"]]
 
     shutil.rmtree(folder, ignore_errors=True)

@@ -43,18 +43,20 @@ class Mlp:
 
 @dataclass(frozen=True)
 class Embedding:
-    """The sum of a token's row and those of its position and type, then a norm."""
+    """The sum of a token's row and those of its position and type, then a norm, then a factor."""
 
     tokens: Matrix
     positions: Tensor | None = None
     types: Tensor | None = None
     norm: Norm | None = None
     dtype: str | None = None
+    scale: float = 1.0
 
     def __call__(self, ids: Tensor, positions: Tensor | None, types: Tensor | None = None) -> Tensor:
         pairs = (self.tokens, ids), (self.positions, positions), (self.types, types)
         lookups = tuple((table, rows) for table, rows in pairs if table is not None and rows is not None)
-        return ops.Embed(lookups, self.norm, self.dtype).run()
+        rows = ops.Embed(lookups, self.norm, self.dtype).run()
+        return rows if self.scale == 1 else rows * self.scale
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,16 @@ def table(parts: Sequence[tuple[int, Array]], gain: float = 1.0) -> Array:
     return out
 
 
-def read(config: Config, head_size: int, max_tokens: int, default_theta: float = 10_000.0, *, phi: bool) -> Rope:
-    """The table for either layout of the settings.
+def read(
+    config: Config,
+    head_size: int,
+    max_tokens: int,
+    default_theta: float = 10_000.0,
+    *,
+    phi: bool,
+    longest: int | None = None,
+) -> Rope:
+    """The table for either layout of the settings. It serves at most `longest` tokens, whatever they allow.
 
     Only `phi` may rotate part of a head: transformers ignores that setting in the other families.
     """
@@ -81,7 +89,10 @@ def read(config: Config, head_size: int, max_tokens: int, default_theta: float =
         speeds, gain = _yarn(scaling, theta, width, original, factor), _yarn_gain(scaling, factor)
         max_tokens = min(max(max_tokens, int(original * factor)), MAX_POSITIONS)
     elif kind == "longrope":
+        if longest:
+            raise scaling.unsupported(scaling.alias("rope_type", "type"), "this family has no long factors")
         return _longrope(scaling, _periods(theta, width), original, max_tokens)
+    max_tokens = min(max_tokens, longest or max_tokens)
     return Rope(table([(max_tokens, speeds)], gain), max_tokens)
 
 

@@ -3,6 +3,7 @@
 A text becomes a "user" message, a pair becomes a "query" and a "document", and a prompt becomes a "system" message.
 """
 
+import re
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -35,6 +36,11 @@ class MessageEncoder:
         message = layout.settings.section("modality_config").section("message")
         self._format = message.choice("format", ("auto", "flat", "structured"), "auto")
         self._suffix = lru_cache(maxsize=16)(self._find_suffix)
+
+    @property
+    def names_pair_roles(self) -> bool:
+        """Whether the template picks out the roles "query" and "document", as only a reranker's does."""
+        return all(re.search(f"[\"']{role}[\"']", self._template.all_text) for role in ("query", "document"))
 
     def render(self, text: Text, prompt: str, index: int = 0) -> str:
         """The template's text for input `index`."""

@@ -10,7 +10,7 @@ from warpnet.checkpoint import Checkpoint, Config
 from warpnet.core import ops
 from warpnet.core.backend import Backend
 from warpnet.core.dtypes import Array
-from warpnet.core.operands import Matrix, Norm, Sequences
+from warpnet.core.operands import Norm, Sequences
 from warpnet.core.tensor import Tensor
 from warpnet.errors import UnsupportedError
 from warpnet.models import Network
@@ -73,7 +73,7 @@ def load_pooler(layout: Layout, backend: Backend, network: Network) -> Pooler:
             if feature != _TOKENS or steps or not network.lm_head:
                 raise UnsupportedError(f"{folder.folder}: a LogitScore module must directly follow a language model")
             modes, steps, feature, width = ("last",), vector_steps, _SCORES, 1
-            steps.append(_logit_score(folder.config, network.lm_head.weight, backend))
+            steps.append(_logit_score(folder.config, network, backend))
             continue
         config = optional_config(folder, "config.json") if kind == "Normalize" else folder.config
         if kind == "Pooling":
@@ -98,6 +98,12 @@ def load_pooler(layout: Layout, backend: Backend, network: Network) -> Pooler:
     normalizes = feature == _SENTENCE and vector_steps[-1:] == [_unit_length]
     final_steps = tuple(vector_steps[:-1] if normalizes else vector_steps)
     return Pooler(tuple(token_steps), modes, final_steps, width, include_prompt, normalizes, feature == _SCORES)
+
+
+def yes_or_no(network: Network, backend: Backend, yes: int, no: int) -> Pooler:
+    """Scores a pair as a LogitScore module with these two tokens does."""
+    step = _logit_score(Config({"true_token_id": yes, "false_token_id": no}, "the tokens yes and no"), network, backend)
+    return Pooler((), ("last",), (step,), 1, include_prompt=True, normalizes=False, gives_scores=True)
 
 
 def torch_class(config: Config, key: str, supported: list[str], default: str) -> str:
@@ -141,8 +147,10 @@ def _with_residual(linear: Projection, shortcut: Projection | None, x: Tensor) -
     return linear(x, residual=x if shortcut is None else shortcut(x))
 
 
-def _logit_score(config: Config, lm_head: Matrix, backend: Backend) -> Step:
+def _logit_score(config: Config, network: Network, backend: Backend) -> Step:
     """The true token's logit less the false one's, which takes two rows of the head rather than all of them."""
+    assert network.lm_head
+    lm_head = network.lm_head.weight
 
     def row(key: str) -> Array:
         token = config.integer(key, minimum=0, maximum=lm_head.shape[0] - 1)
@@ -151,7 +159,7 @@ def _logit_score(config: Config, lm_head: Matrix, backend: Backend) -> Step:
 
     config.choice("module_input_name", ("causal_logits",), "causal_logits")
     weight = row("true_token_id") - (row("false_token_id") if "false_token_id" in config else 0)
-    return Projection(backend.upload(weight, lasting=True))
+    return Projection(backend.upload(weight * network.logit_scale, lasting=True))
 
 
 def _layer_norm(folder: Checkpoint, backend: Backend, width: int) -> Step:

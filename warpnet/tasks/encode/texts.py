@@ -110,6 +110,14 @@ class TextEncoder:
         hidden = self._pipeline.run(*self._pack(ids, lengths, None, self._forward_output, 0), 1, rows_each=len(ids))
         return self._backend.upload(hidden), cut
 
+    def verdict_tokens(self) -> tuple[int, int] | None:
+        """The ids of "yes" and "no", if this is a language model that its chat template alone makes a reranker."""
+        messages, tokenizer = self._rerank_messages, self.tokenizer
+        if self._messages or not (messages and tokenizer and self._network.lm_head and messages.names_pair_roles):
+            return None
+        yes, no = tokenizer.token_id("yes"), tokenizer.token_id("no")
+        return None if yes is None or no is None else (yes, no)
+
     def embedded_length(self, text: str, prompt: str, bound: int) -> int:
         """The tokens of a text with all that `embed` puts around it, or `bound` if that is less."""
         if self._messages:

@@ -161,6 +161,8 @@ def normalized(message: Any, place: int, index: int) -> Message:
         fields["content"] = "".join(part["text"] for part in content)
     elif not isinstance(content, str) and not (content is None and (reasoning or fields.get("tool_calls"))):
         reason = f"has {content!r:.60} as the content of message {place}, which must be a text or a list of text parts"
+        if isinstance(content, list | tuple):
+            reason += "; images and other media are not supported, even by a multimodal checkpoint"
         raise blame(InputTypeError, index, reason)
     return fields
 

@@ -221,13 +221,19 @@ _DEFAULT_CLASSES = {
     "camembert": "Camembert",
     "distilbert": "Bert",
     "gpt2": "GPT2",
+    "gte": "XLMRoberta",
     "mpnet": "MPNet",
+    "nomic_bert": "Bert",
     "qwen3": "Qwen2",
     "roberta": "Roberta",
     "xlm-roberta": "XLMRoberta",
 }
 # For these model types, transformers disregards the class that the folder names.
-_FORCED_CLASSES = {"mistral": "PreTrained", "modernbert": "PreTrained", "phi3": "PreTrained", "qwen2": "Qwen2"}
+_FORCED_CLASSES = {
+    **dict.fromkeys(("granite", "granitemoehybrid", "ministral3", "mistral", "mistral3"), "PreTrained"),
+    **dict.fromkeys(("modernbert", "phi3"), "PreTrained"),
+    "qwen2": "Qwen2",
+}
 
 
 def class_name(config: Config, settings: Config, *, has_tokenizer_json: bool) -> str:

@@ -36,7 +36,7 @@ TOKENIZER_KEYS = KeyTable(
         *("name_or_path", "tokenizer_file", "special_tokens_map_file", "full_tokenizer_file", "vocab_file"),
         *("merges_file", "init_inputs", "backend", "is_local", "local_files_only", "files_loaded", "from_slow"),
         *("use_fast", "trust_remote_code", "cache_dir", "revision", "verbose", "processor_class", "vocab_size"),
-        *("unsloth_version", "errors", "trim_offsets"),
+        *("unsloth_version", "fast", "errors", "trim_offsets"),
         # Options of the Python tokenizers, which transformers no longer runs for these classes.
         *("do_basic_tokenize", "never_split", "sp_model_kwargs", "spaces_between_special_tokens", "keep_accents"),
         *("use_default_system_prompt", "suffix_first"),
@@ -173,7 +173,8 @@ def _with_components(
     if kind.components:
         description = description.updated(kind.components(settings, description.fields))
     words = steps(description.fields["pre_tokenizer"])
-    if settings.flag("fix_mistral_regex", False) and config.text("model_type") == "mistral" and len(words) > 1:
+    is_mistral = config.text("model_type") in ("mistral", "mistral3")
+    if settings.flag("fix_mistral_regex", False) and is_mistral and len(words) > 1:
         fixed = {"type": "Sequence", "pretokenizers": [split_step(MISTRAL_WORDS), *words[1:]]}
         description = description.updated({"pre_tokenizer": fixed})
     normalizers = steps(description.fields["normalizer"])

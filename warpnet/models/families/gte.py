@@ -1,0 +1,48 @@
+"""GTE: BERT's blocks with rotary positions and a gated MLP."""
+
+import numpy as np
+
+from warpnet.models.builder import Builder
+from warpnet.models.families.bert import Block
+from warpnet.models.layers import Embedding, Mlp, Projection, SelfAttention
+from warpnet.models.networks import TextNetwork
+from warpnet.models.settings import EncoderSettings, read_encoder_rope, require_values
+
+# Settings of the authors' own code, which a config may keep.
+_AUTHORS_SETTINGS = {"layer_norm_type": "layer_norm", "logn_attention_scale": False, "pack_qkv": True}
+
+
+def gte(build: Builder) -> TextNetwork:
+    """GTE's embedders and rerankers, under the names in which transformers saves them."""
+    config, settings = build.config, EncoderSettings.read(build.config)
+    width, inner = settings.width, settings.intermediate_size
+    require_values(config, _AUTHORS_SETTINGS)
+    rope = read_encoder_rope(config, settings.heads, 8192, 160_000.0)
+    table = build.float32.upload("the rotary table", rope.table)
+
+    def gated(name: str) -> Projection:
+        up, gate = np.split(build.weights.take(name, (2 * inner, width)), 2)
+        return Projection(build.upload(name, np.concatenate([gate, up])), None, settings.activation, gated=True)
+
+    def block(name: str) -> Block:
+        qkv = build.linear({f"{name}.attention.qkv_proj": 3 * width}, width, bias=True)
+        out = build.linear({f"{name}.attention.o_proj": width}, width, bias=True)
+        down = build.linear({f"{name}.mlp.down_proj": width}, inner, bias=True)
+        return Block(
+            SelfAttention(settings.heads, qkv, out, rope=table),
+            build.layer_norm(f"{name}.attn_ln", width, settings.eps),
+            Mlp(gated(f"{name}.mlp.up_gate_proj.weight"), down),
+            build.layer_norm(f"{name}.mlp_ln", width, settings.eps),
+        )
+
+    blocks = tuple(block(f"encoder.layer.{index}") for index in range(config.integer("num_hidden_layers", 12)))
+    types = config.integer("type_vocab_size", 1, minimum=0)
+    embedding = Embedding(
+        build.tensor("embeddings.word_embeddings.weight", config.integer("vocab_size", 250048), width),
+        types=build.tensor("embeddings.token_type_embeddings.weight", types, width) if types else None,
+        norm=build.layer_norm("embeddings.LayerNorm", width, settings.eps),
+    )
+    head = None
+    if build.classifies():
+        head = build.head("classifier", width, build.dense("pooler.dense", width, width, "tanh"))
+    return TextNetwork(embedding=embedding, blocks=blocks, head=head, max_tokens=rope.max_tokens)
