@@ -5,7 +5,7 @@ PARTS ?= tests memcheck racecheck benchmarks
 
 ALL_PARTS := tests memcheck racecheck benchmarks
 OUTCOMES := build/gpu-check
-TOKENIZER_TESTS := tests/tasks tests/cli tests/checkpoint/test_damaged.py
+TOKENIZER_TESTS := tests/tasks tests/cli tests/checkpoint/test_damaged.py tests/foreign/test_gguf_tokenizer.py
 OLD_TOKENIZERS := build/tokenizers-0
 HAS_NVCC := $(shell PATH="$$CUDA_HOME/bin:$$CUDA_PATH/bin:$$PATH:/usr/local/cuda/bin" command -v nvcc)
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU ')

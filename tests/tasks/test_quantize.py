@@ -183,8 +183,8 @@ def test_an_unknown_format_is_named(form):
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
-        ({"quant_method": "gptq"}, "GPTQ"),
-        ({"quant_method": "awq"}, "AWQ"),
+        ({"quant_method": "fp8"}, "fp8"),
+        ({"quant_method": "mxfp4"}, "mxfp4"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"load_in_4bit": True}, "bitsandbytes"),
     ],

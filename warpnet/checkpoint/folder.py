@@ -95,7 +95,17 @@ class Checkpoint:
 
     def weights(self, prefixes: tuple[str, ...] = ()) -> Weights:
         """The folder's tensors, named without any of `prefixes`."""
+        if self.has("config.json") and is_foreign(self.config):
+            from warpnet.checkpoint.foreign import foreign_weights
+
+            return foreign_weights(self.folder, self.config, prefixes)
         return Weights(self.folder, prefixes)
+
+
+def is_foreign(config: Config) -> bool:
+    """Whether another program quantised the weights, by a method that `foreign_weights` reads."""
+    method = config.section("quantization_config").text("quant_method", "")
+    return method.lower() in ("gptq", "awq", "compressed-tensors")
 
 
 def _is_gguf(path: Path) -> bool:

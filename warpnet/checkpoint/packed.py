@@ -65,7 +65,7 @@ class PackedWeights(Weights):
     def claim(self, name: str, shape: tuple[int, ...]) -> Array:
         if (packed := self.packed(name, shape)) is None:
             return super().claim(name, shape)
-        values = np.concatenate([piece.values() for piece in packed.pieces()])
+        values = np.concatenate([packed.format.values(piece) for piece in packed.pieces()])
         return values.T if self._transposed(name) else values
 
     def equal(self, first: str, second: str) -> bool:

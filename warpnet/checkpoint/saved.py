@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from warpnet.checkpoint.config import Config
 from warpnet.checkpoint.files import opened
-from warpnet.checkpoint.folder import Checkpoint
+from warpnet.checkpoint.folder import Checkpoint, is_foreign
 from warpnet.checkpoint.manifest import GENERATION_FILES, Manifest
 from warpnet.checkpoint.mapped import read_metadata
 from warpnet.checkpoint.tensors import write_safetensors
@@ -24,7 +24,6 @@ from warpnet.formats import FORMATS
 
 VERSION = 1
 _KEY, _METHOD = "quantization_config", "warpnet"
-_OTHER_METHODS = {"gptq": "GPTQ", "awq": "AWQ"}
 
 
 class Companions(NamedTuple):
@@ -35,15 +34,20 @@ class Companions(NamedTuple):
 
 
 def is_saved(config: Config) -> bool:
-    """Whether `save_folder` wrote this config. Other libraries' quantised checkpoints are refused."""
+    """Whether `save_folder` wrote this config. A quantised checkpoint that WarpNet cannot read is refused."""
     if _KEY not in config:
+        return False
+    if is_foreign(config):
+        from warpnet.checkpoint.foreign import read_method
+
+        read_method(config)
         return False
     section = config.section(_KEY)
     method = section.text(
         "quant_method", "bitsandbytes" if {"load_in_4bit", "load_in_8bit"} & {*section.values} else ""
     )
     if method != _METHOD:
-        maker = _OTHER_METHODS.get(method.lower(), method[:40] or "another library")
+        maker = method[:40] or "another library"
         raise config.unsupported(
             _KEY, f"instead of weights quantised by {maker}, load the original with quantize='int4'"
         )

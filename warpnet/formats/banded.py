@@ -89,6 +89,13 @@ class Banded(Hashable):
             out[band : band + step] = self._encode(codes.astype(np.uint8).reshape(-1, len(rows)).T, headers)
         return out
 
+    def encode(self, codes: Array, scales: Array) -> Array:
+        """The data of exactly `codes * scales`. Codes are int8, and each bfloat16 scale spans whole groups."""
+        padded = np.pad(codes, ((0, -len(codes) % BAND_ROWS), (0, -codes.shape[1] % TILE_COLUMNS)))
+        headers = np.zeros((len(padded), self.groups(padded.shape[1] // TILE_COLUMNS), 2), np.float32)
+        headers[: len(codes), :, 0] = scales.repeat(headers.shape[1] // scales.shape[1], axis=1)
+        return self._encode(padded.view(np.uint8) + np.uint8(2 ** (self.bits - 1)), headers)
+
     def nearest(self, groups: Array, scale: Array, offset: Array) -> tuple[Array, Array]:
         """The signed codes, and what they miss the weights by, in steps of the scale."""
         exact = groups - offset

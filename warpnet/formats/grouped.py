@@ -32,15 +32,6 @@ class Fields(NamedTuple):
     offset: Array | None = None
     offset_step: Array | None = None
 
-    def values(self) -> Array:
-        """The weights, in float32."""
-        values, scale = self.codes.astype(np.float32), _product(self.scale, self.scale_step)
-        values.reshape(*scale.shape, -1)[...] *= scale[..., None]
-        if self.offset is not None:
-            offset = _product(self.offset, self.offset_step)
-            values.reshape(*offset.shape, -1)[...] += offset[..., None]
-        return values
-
 
 def _product(factor: Array, step: Array | None) -> Array:
     factor = factor.astype(np.float32)
@@ -60,6 +51,8 @@ class Grouped:
     """Those that are stored, in the order of `Fields`."""
     floats: str = "float16"
     """The dtype of scales and offsets."""
+    places: bytes = b""
+    """If the columns are stored sorted by group, the int32 place of each."""
     calibrated = False
     block_rows = 1
 
@@ -70,7 +63,7 @@ class Grouped:
 
     @classmethod
     def holding(cls, formats: Sequence[Grouped]) -> Grouped:
-        """The smallest format that holds the rows of all of these, for matrices that run as one."""
+        """The smallest format that holds the rows of all of these, which must have the same `places`."""
         return cls(
             "+".join(dict.fromkeys(form.name for form in formats)),
             min(form.low for form in formats),
@@ -79,6 +72,7 @@ class Grouped:
             math.gcd(*(form.group for form in formats)),
             tuple(field for field in Fields._fields if any(field in form.fields for form in formats)),
             formats[0].floats if len({form.floats for form in formats}) == 1 else "float32",
+            formats[0].places,
         )
 
     def data_shape(self, shape: Shape) -> Shape:
@@ -98,7 +92,16 @@ class Grouped:
         for field, count, kind in self._stored(columns):
             fields[field] = data[:, start : start + count * kind.itemsize].view(kind)
             start += count * kind.itemsize
-        return rounded(Fields(codes.view(np.int8), **fields).values(), dtype)
+        return rounded(self.values(Fields(codes.view(np.int8), **fields)), dtype)
+
+    def values(self, source: Fields) -> Array:
+        """The weights, in float32."""
+        values, scale = source.codes.astype(np.float32, order="C"), _product(source.scale, source.scale_step)
+        values.reshape(*scale.shape, -1)[...] *= scale[..., None]
+        if source.offset is not None:
+            offset = _product(source.offset, source.offset_step)
+            values.reshape(*offset.shape, -1)[...] += offset[..., None]
+        return values.take(np.frombuffer(self.places, np.int32), axis=1) if self.places else values
 
     def encode(self, source: Fields) -> Array:
         """The data of rows that come in this format, or in one that it is `holding`."""

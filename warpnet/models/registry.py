@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import NamedTuple
 
 from warpnet.checkpoint import Checkpoint, Config, Weights
+from warpnet.checkpoint.folder import is_foreign
 from warpnet.checkpoint.saved import is_saved
 from warpnet.errors import UnsupportedError
 from warpnet.models.builder import Builder
@@ -78,7 +79,7 @@ def build_network(build: Builder) -> Network:
 def check_supported(config: Config, quantize: str | None = None) -> None:
     """Refuse other families, and settings that change what a network computes, some without changing its tensors."""
     model_type = config.choice("model_type", sorted(_FAMILIES))
-    if (is_saved(config) or quantize) and not _FAMILIES[model_type].decoder:
+    if (is_saved(config) or is_foreign(config) or quantize) and not _FAMILIES[model_type].decoder:
         raise UnsupportedError(f"{config.source}: only decoders can be quantised, and {model_type} is an encoder")
     if config.values.get("pruned_heads"):
         raise config.unsupported("pruned_heads", "use the unpruned checkpoint")

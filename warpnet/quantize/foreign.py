@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from warpnet.checkpoint.packed import PackedWeights
+from warpnet.checkpoint.packed import Packed, PackedWeights
 from warpnet.core.dtypes import NUMPY
 from warpnet.core.operands import Matrix, Quantized
 from warpnet.errors import UnsupportedError
+from warpnet.formats import INT4, INT8
+from warpnet.formats.banded import BAND_ROWS, TILE_COLUMNS, Banded
 from warpnet.formats.grouped import Grouped
 from warpnet.models import Network
 from warpnet.models.builder import Builder
@@ -37,19 +39,34 @@ class ForeignSource(WrappingSource):
     def matrix(self, wanted: Wanted) -> Matrix:
         found = [self.weights.packed(name, shape) for name, shape in wanted.parts.items()]
         parts = [part for part in found if part is not None]
-        if len(parts) < len(found):  # beside a matrix of floats, only floats hold every part exactly
-            return self.inner.matrix(wanted)
-        format = Grouped.holding([part.format for part in parts])
-        if not self.backend.traits.shares_host_memory:
+        if len(parts) < len(found) or len({part.format.places for part in parts}) > 1:
+            return self.inner.matrix(wanted)  # only floats hold every part exactly
+        grouped = Grouped.holding([part.format for part in parts])
+        banded = _banded(grouped, wanted, parts)
+        if not (banded or self.backend.traits.shares_host_memory):
             raise UnsupportedError(
-                f"{self.weights.source}: {wanted.name} is in {format.name}, for which WarpNet has no GPU kernel; "
+                f"{self.weights.source}: {wanted.name} is in {grouped.name}, for which WarpNet has no GPU kernel; "
                 "use device='cpu', or load unquantised weights with quantize='int4' or 'int8'"
             )
+        format = banded or grouped
         data, start = np.empty(format.data_shape(wanted.shape), np.uint8), 0
-        for piece in (format.encode(fields) for part in parts for fields in part.pieces()):
+        for fields in (fields for part in parts for fields in part.pieces()):
+            piece = banded.encode(fields.codes, fields.scale) if banded else grouped.encode(fields)
             data[start : start + len(piece)] = piece
             start += len(piece)
         return Quantized(self.upload(data), wanted.shape, format, wanted.dtype)
 
     def needed_bytes(self, dtype: str) -> int:
         return self.weights.unread_bytes(NUMPY[dtype].itemsize)
+
+
+def _banded(format: Grouped, wanted: Wanted, parts: list[Packed]) -> Banded | None:
+    """WarpNet's own format, which has kernels, if it holds these weights exactly and in as few bits."""
+    if (format.fields, format.floats, format.places) != (("scale",), "bfloat16", b""):
+        return None
+    if any(part.shape[0] % BAND_ROWS for part in parts[:-1]):
+        return None
+    if (format.low, format.high) == (-128, 127) and format.block == wanted.shape[1]:
+        return INT8
+    is_int4 = (format.low, format.high) == (-8, 7) and format.block % TILE_COLUMNS == 0
+    return INT4 if is_int4 and not wanted.table else None  # the kernels for tables are int8's
