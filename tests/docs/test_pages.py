@@ -28,6 +28,7 @@ def anchors(page):
     [
         pytest.param("README.md", marks=pytest.mark.hub),
         pytest.param("docs/tasks.md", marks=pytest.mark.hub),
+        pytest.param("docs/tokens.md", marks=pytest.mark.hub),
         pytest.param("docs/tools.md", marks=pytest.mark.hub),
         pytest.param("docs/profiling.md", marks=pytest.mark.hub),
         pytest.param("docs/transformers.md", marks=pytest.mark.hub),

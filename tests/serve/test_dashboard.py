@@ -11,6 +11,7 @@ import pytest
 from tests.serve import agent
 from tests.serve.running import Server
 from tests.tasks import folders, scripted
+from tests.tasks.encode import heads
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -366,3 +367,16 @@ def test_it_follows_a_restart(browser, paths, tmp_path):
         expect(page.locator("#link")).to_have_text("Reconnecting")
         with Server(tmp_path, {"after": paths["parrot"]}, f"--port={first.port}"):
             expect(page.locator("#models b")).to_have_text(["after"])
+
+
+def test_the_heads_for_tokens(browser, tmp_path):
+    models = {task: heads.make_folder(tmp_path / task, task) for task in heads.CLASSES}
+    with Server(tmp_path, models) as server, opened(browser, server) as page:
+        expect(page.locator("#link")).to_have_text("Live")
+        for model, task in (*zip(models, models, strict=True), ("fill_mask", "embed_sparse")):
+            page.select_option("#trial-model", model)
+            page.locator("#trial-tasks").get_by_text(task, exact=True).click()
+            page.fill("#trial-text", "the cat sat [MASK]")
+            page.click("#trial-run")
+            expect(page.locator("#trial-figures")).to_contain_text("tokens")
+            expect(page.locator("#trial-output .score").first).to_be_visible()

@@ -6,6 +6,7 @@ from fastapi.openapi.models import OpenAPI
 
 from tests.serve.agent import TOOLS
 from tests.serve.running import HELLO
+from tests.serve.test_heads import EXAMPLES as HEAD_EXAMPLES
 
 EXAMPLES = {
     "/v1/embeddings": {"model": "bert", "input": ["a", "cat " * 500], "dimensions": 4},
@@ -44,7 +45,7 @@ def validate(value, part, document):
 
 def test_it_is_valid_and_lists_every_route(document, strict):
     OpenAPI.model_validate(document)
-    assert document["paths"].keys() == {*EXAMPLES, "/metrics"}
+    assert document["paths"].keys() == {*EXAMPLES, *HEAD_EXAMPLES, "/metrics"}
     assert "text/event-stream" in document["paths"]["/v1/completions"]["post"]["responses"]["200"]["content"]
     assert "security" not in document["paths"]["/embed"]["post"]
     assert "security" in strict.ask("/openapi.json").body["paths"]["/embed"]["post"]

@@ -57,7 +57,7 @@ class Manifest(NamedTuple):
                 if missing := self._adapter(prefix):
                     return missing
                 continue
-            if not self.fetch(f"{prefix}config.json") and kind in (*_WITH_WEIGHTS, "Pooling"):
+            if not self.fetch(f"{prefix}config.json") and kind in (*_WITH_WEIGHTS, "Pooling", "SpladePooling"):
                 return f"{prefix}config.json"
             if kind == "Transformer":
                 config = Config.read(self._path(f"{prefix}config.json"))
@@ -98,7 +98,8 @@ class Manifest(NamedTuple):
         for module in listed if isinstance(listed, list) else []:
             if isinstance(module, dict):
                 folder = relative_name(module.get("path") or "", path)
-                modules.append((str(module.get("type")).rpartition(".")[2], folder and f"{folder}/"))
+                kind = str(module.get("type")).rpartition(".")[2].replace("MLMTransformer", "Transformer")
+                modules.append((kind, folder and f"{folder}/"))
         return modules
 
     def _preprocessing(self, prefix: str, *, images: bool) -> None:

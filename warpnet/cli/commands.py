@@ -21,14 +21,17 @@ _IMAGE_SUFFIXES = (".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".t
 
 def embed(options: argparse.Namespace) -> None:
     """Writes one vector for each input, in input order."""
+    if options.sparse:
+        _embed_sparse(options)
+        return
     check_outputs(options, output=(".npy", ".jsonl"), rows=(".jsonl",))
-    settings = _settings(options, "normalize", "prompt", "prompt_name", "dimensions")
+    settings = method_settings(options, "normalize", "prompt", "prompt_name", "dimensions")
     job = Job(source_of(options), options.progress)
     names = [options.output, options.rows] if options.rows else [options.output]
     with open_outputs(*names) as files:
         output = files[0]
         rows = files[1] if options.rows else None
-        model, size = _load(options.model, options)
+        model, size = load_for_job(options.model, options)
         width = model.embed([], **settings).shape[1]
         matrix = NpyWriter(output, width) if _suffix(options.output) == ".npy" else None
         for chunk, vectors in job.run(size, lambda c: model.embed([r.text for r in c], **settings)):
@@ -41,22 +44,38 @@ def embed(options: argparse.Namespace) -> None:
             output.flush()
 
 
+def _embed_sparse(options: argparse.Namespace) -> None:
+    for name in ("normalize", "dimensions", "rows"):
+        if getattr(options, name) is not None:
+            options.parser.error(f"--{name} applies to dense vectors, so it cannot go with --sparse")
+    check_outputs(options, output=(".jsonl",))
+    settings = method_settings(options, "prompt", "prompt_name")
+    job = Job(source_of(options), options.progress)
+    with open_outputs(options.output) as (output,):
+        model, size = load_for_job(options.model, options)
+        for chunk, vectors in job.run(size, lambda c: model.embed_sparse([r.text for r in c], **settings)):
+            for record, vector in zip(chunk, vectors, strict=True):
+                weights = {"indices": list(vector), "values": list(map(short_float, vector.values()))}
+                output.write(json_line(record.fields() | weights))
+            output.flush()
+
+
 def rerank(options: argparse.Namespace) -> None:
     """Writes each document's score, best first or in input order."""
     check_outputs(options, output=(".jsonl",))
     job = Job(source_of(options), options.progress)
     warn_of_file_names([options.query], "the query comes first, and --input FILE reads the documents")
     with open_outputs(options.output) as (output,):
-        model, size = _load(options.model, options)
+        model, size = load_for_job(options.model, options)
         if len(model.labels) > 1:
             raise wn.UnsupportedError(
                 f"{model.name} gives {len(model.labels)} scores for a pair, and ranking needs one; "
                 "choose a reranker, or use 'warpnet classify --pair-column'"
             )
-        settings = _settings(options, "raw")
+        settings = method_settings(options, "raw")
         chunks = job.run(size, lambda c: model.rerank(options.query, [r.text for r in c], **settings))
         lines = (
-            (float(score), json_line({"score": _short(score), **record.fields()}))
+            (float(score), json_line({"score": short_float(score), **record.fields()}))
             for chunk, scores in chunks
             for record, score in zip(chunk, scores, strict=True)
         )
@@ -69,20 +88,20 @@ def classify(options: argparse.Namespace) -> None:
     job = Job(source_of(options), options.progress)
     is_image = job.first is not None and _suffix(job.first.text) in _IMAGE_SUFFIXES
     with open_outputs(options.output) as (output,):
-        model, size = _load(options.model or (IMAGE_CLASSIFIER if is_image else TEXT_CLASSIFIER), options)
+        model, size = load_for_job(options.model or (IMAGE_CLASSIFIER if is_image else TEXT_CLASSIFIER), options)
 
         def label(chunk: list[Record]) -> Any:
             inputs = [record.text if record.pair is None else (record.text, record.pair) for record in chunk]
-            return model.classify(inputs, **_settings(options, "top_k"))
+            return model.classify(inputs, **method_settings(options, "top_k"))
 
         for chunk, results in job.run(size, label):
             for record, result in zip(chunk, results, strict=True):
-                scores = {name: _short(score) for name, score in result.items()}
+                scores = {name: short_float(score) for name, score in result.items()}
                 output.write(json_line({**record.fields(), "label": next(iter(scores)), "scores": scores}))
             output.flush()
 
 
-def _load(name: str, options: argparse.Namespace) -> tuple[wn.Model, int]:
+def load_for_job(name: str, options: argparse.Namespace) -> tuple[wn.Model, int]:
     """The model, and how many inputs to give it at a time."""
     model = wn.load(name, options.device, options.dtype, options.quantize, options.revision, adapter=options.adapter)
     if not model.takes_images:
@@ -90,7 +109,7 @@ def _load(name: str, options: argparse.Namespace) -> tuple[wn.Model, int]:
     return model, CPU_CHUNK if model.device == "cpu" else GPU_CHUNK
 
 
-def _settings(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+def method_settings(options: argparse.Namespace, *names: str) -> dict[str, Any]:
     """The named options as keyword arguments of a model's method. The job has a progress bar of its own."""
     return {"progress": False, **{name: getattr(options, name) for name in ("max_length", *names)}}
 
@@ -110,7 +129,7 @@ def _best_first(lines: Iterable[tuple[float, bytes]], limit: int | None) -> Iter
         raise wn.WarpNetError(message) from None
 
 
-def _short(number: float) -> float:
+def short_float(number: float) -> float:
     """The shortest decimal that is the same float32."""
     return float(str(np.float32(number)))
 

@@ -58,7 +58,7 @@ def _take(records: Iterable[Record], size: int) -> list[Record]:
     return chunk
 
 
-def source_of(options: argparse.Namespace) -> Source:
+def source_of(options: argparse.Namespace, usual_names: tuple[str, ...] = TEXT_NAMES) -> Source:
     """The texts typed as arguments, or else the input file, or else what is piped in."""
     if options.texts:
         for name in ("input", "column", "id_column", "pair_column"):
@@ -67,7 +67,7 @@ def source_of(options: argparse.Namespace) -> Source:
         return Arguments(options.texts)
     if options.input is None and (sys.stdin is None or sys.stdin.isatty()):
         options.parser.error("no inputs: type them as arguments, or name a file with --input")
-    return input_file(options, TEXT_NAMES)
+    return input_file(options, usual_names)
 
 
 def input_file(options: argparse.Namespace, usual_names: tuple[str, ...]) -> InputFile:

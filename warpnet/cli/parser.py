@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from warpnet import __version__
-from warpnet.cli import commands, info, profile, talk
+from warpnet.cli import commands, heads, info, profile, talk
 from warpnet.cli.console import printable
 from warpnet.cli.formats import FORMATS
 from warpnet.serve import command as serving
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+_KEPT = "tokens to keep (default: the model's limit)"
+_WINDOW = "tokens in a window (default: the model's limit)"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -54,6 +56,7 @@ def _build() -> argparse.ArgumentParser:
     embed.add_argument("--rows", metavar="FILE", help="also write FILE.jsonl, which gives each vector's line and text")
     embed.add_argument("--normalize", action=argparse.BooleanOptionalAction, help="scale vectors to unit length")
     embed.add_argument("--dimensions", type=_at_least(1), metavar="N", help="keep each vector's first N numbers")
+    embed.add_argument("--sparse", action="store_true", help="give a SPLADE model's token ids and their weights")
     prompts = embed.add_mutually_exclusive_group()
     prompts.add_argument("--prompt", metavar="TEXT", help="put this before every input, such as 'query: '")
     prompts.add_argument("--prompt-name", metavar="NAME", help="use one of the model's saved prompts")
@@ -72,6 +75,20 @@ def _build() -> argparse.ArgumentParser:
     classify.set_defaults(model=None)
     classify.add_argument("--top-k", type=_at_least(1), default=5, metavar="K", help="labels to give (default: 5)")
     classify.add_argument("--pair-column", metavar="NAME", help="the column with each pair's second text")
+
+    tag = command("tag", heads.tag, "find entities, such as names and places, in texts")
+    _add_job_options(tag, "TEXT", heads.TAGGER, "FILE.jsonl", _WINDOW)
+    strategies = "simple", "first", "max", "average"
+    tag.add_argument("--aggregation", choices=strategies, default="simple", help="all but simple keep words whole")
+
+    answer = command("answer", heads.answer, "find the answer to a question in each context")
+    _add_job_options(answer, "QUESTION CONTEXT", heads.READER, "FILE.jsonl", "tokens in a window (default: 384)")
+    answer.add_argument("--question-column", dest="pair_column", metavar="NAME", help="holds each context's question")
+    answer.add_argument("--max-answer-tokens", type=_at_least(1), default=15, metavar="N", help="default: 15")
+
+    fill = command("fill-mask", heads.fill_mask, "guess the tokens that masks such as [MASK] stand for")
+    _add_job_options(fill, "TEXT", heads.FILLER, "FILE.jsonl", _WINDOW)
+    fill.add_argument("--top-k", type=_at_least(1), default=5, metavar="K", help="tokens to give (default: 5)")
 
     generate = command("generate", talk.generate, "continue a text or answer a question, or a file of them")
     generate.add_argument("prompt", nargs="?", metavar="PROMPT", help="- is standard input")
@@ -99,11 +116,11 @@ def _build() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_job_options(sub: argparse.ArgumentParser, inputs: str, model: str, output: str) -> None:
+def _add_job_options(sub: argparse.ArgumentParser, inputs: str, model: str, output: str, limit: str = _KEPT) -> None:
     sub.add_argument("texts", nargs="*", default=[], metavar=inputs)
     sub.add_argument("-m", "--model", default=model, help=f"a hub name or a folder (default: {model})")
     sub.add_argument("--revision", help="the model's branch, tag or commit")
-    sub.add_argument("--max-length", type=_at_least(1), metavar="N", help="tokens to keep (default: the model's limit)")
+    sub.add_argument("--max-length", type=_at_least(1), metavar="N", help=limit)
     _add_file_options(sub, "text", output)
 
 

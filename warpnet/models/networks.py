@@ -1,7 +1,7 @@
 """What tasks may ask of a network, and the two kinds of encoder. `decoder` has the third kind."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
 from typing import TypeVar
 
@@ -15,6 +15,7 @@ from warpnet.core.operands import Norm, Sequences
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, UnsupportedError
 from warpnet.models.layers import Block, Embedding, Forward, Head, Projection, normalize, run_blocks
+from warpnet.models.token_heads import TokenHeads
 
 _Part = TypeVar("_Part")
 
@@ -31,6 +32,8 @@ class Network:
     """Gives logits over the vocabulary, in a checkpoint that can generate."""
     logit_scale: float = 1.0
     """What the `lm_head`'s product with a hidden state is multiplied by. `final_norm` includes it."""
+    token_heads: TokenHeads = field(default_factory=lambda: TokenHeads({}))
+    """An encoder's heads that tag tokens, answer questions or fill masks."""
     causal: bool = False
     """Whether a token sees only those before it."""
 
@@ -175,4 +178,4 @@ def _parts(value: object, kind: type[_Part]) -> Iterator[_Part]:
         for item in value:
             yield from _parts(item, kind)
     elif is_dataclass(value):
-        yield from _parts(tuple(getattr(value, field.name) for field in fields(value)), kind)
+        yield from _parts(tuple(getattr(value, part.name) for part in fields(value)), kind)

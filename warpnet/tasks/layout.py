@@ -47,6 +47,10 @@ MODULE_KEYS = {
     "Normalize": KeyTable(applied=_FEATURES),
     "Dropout": KeyTable(harmless=("dropout",)),
     "LogitScore": KeyTable(applied=("true_token_id", "false_token_id", "module_input_name")),
+    "SpladePooling": KeyTable(
+        applied=("pooling_strategy", "activation_function"),
+        harmless=("embedding_dimension", "word_embedding_dimension", "chunk_size"),
+    ),
 }
 # Each task of the transformer module, with the model's output that it takes and the name that it passes it on under.
 _TASKS = {
@@ -54,6 +58,7 @@ _TASKS = {
     "sequence-classification": ("logits", "scores"),
     "text-generation": ("logits", "causal_logits"),
 }
+_SPARSE_TASKS = {"fill-mask": ("logits", "token_embeddings")}
 
 
 class Layout(NamedTuple):
@@ -73,13 +78,12 @@ class Layout(NamedTuple):
     def read(cls, checkpoint: Checkpoint) -> "Layout":
         """The layout of a folder, unless it calls for something that WarpNet would compute differently."""
         saved = optional_config(checkpoint, "config_sentence_transformers.json")
-        saved.choice("model_type", ("SentenceTransformer", "CrossEncoder"), "SentenceTransformer")
         SAVED_KEYS.check(saved)
         if checkpoint.has("modules.json"):
             (_, transformer), *modules = _read_modules(checkpoint)
             settings = optional_config(transformer, next(filter(transformer.has, SETTINGS_FILES), SETTINGS_FILES[0]))
-            _check_transformer_module(settings)
             layout = cls(transformer, modules, settings, saved, lists_modules=True)
+            _check_transformer_module(settings, _SPARSE_TASKS if layout.is_sparse else _TASKS)
         else:
             if checkpoint.has("1_Pooling"):
                 message = f"{checkpoint.path('modules.json')} is missing, so 1_Pooling and any later module are ignored"
@@ -90,6 +94,8 @@ class Layout(NamedTuple):
                     "not, since the folder has no modules.json; download or save the model again"
                 )
             layout = cls(checkpoint, [], Config({}, SETTINGS_FILES[0]), saved, lists_modules=False)
+        kinds = ("SparseEncoder",) if layout.is_sparse else ("SentenceTransformer", "CrossEncoder")
+        saved.choice("model_type", kinds, kinds[0])
         check_model_config(layout.transformer.config)
         if layout.transformer.has(ADAPTER_FILE):
             raise UnsupportedError(
@@ -99,6 +105,11 @@ class Layout(NamedTuple):
         for kind, folder in layout.modules:
             MODULE_KEYS[kind].check(optional_config(folder, "config.json"))
         return layout
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the model is SPLADE: a masked-language head's logits, pooled."""
+        return [kind for kind, _ in self.modules] == ["SpladePooling"]
 
     def max_length(self, tokenizer_settings: Config, positions: int) -> int:
         """The most tokens that a text keeps."""
@@ -144,7 +155,7 @@ def _read_modules(checkpoint: Checkpoint) -> list[tuple[str, Checkpoint]]:
     source, listed = str(checkpoint.path("modules.json")), checkpoint.read_json("modules.json")
     if not isinstance(listed, list) or not listed:
         raise CheckpointError(f"{source} must hold a list of modules; download or save the model again")
-    supported = ("Transformer", *MODULE_KEYS)
+    supported = ("Transformer", "MLMTransformer", *MODULE_KEYS)
     modules = []
     for entry in (Config(item, f"a module in {source}") for item in listed):
         package, _, kind = entry.text("type").rpartition(".")
@@ -152,6 +163,10 @@ def _read_modules(checkpoint: Checkpoint) -> list[tuple[str, Checkpoint]]:
             raise entry.unsupported("type", f"it runs sentence-transformers' {', '.join(supported)}")
         modules.append((kind, checkpoint.subfolder(entry.text("path", ""))))
     kinds = [kind for kind, _ in modules]
+    if {"MLMTransformer", "SpladePooling"} & set(kinds):
+        if kinds[0] in ("Transformer", "MLMTransformer") and kinds[1:] == ["SpladePooling"]:
+            return modules
+        raise UnsupportedError(f"{source} lists {', '.join(kinds)}; SPLADE is a transformer and one SpladePooling")
     if kinds[0] != "Transformer" or kinds.count("Transformer") > 1 or kinds.count("Pooling") > 1:
         raise UnsupportedError(
             f"{source} lists {', '.join(kinds)}; WarpNet needs one Transformer first, and one Pooling"
@@ -159,9 +174,9 @@ def _read_modules(checkpoint: Checkpoint) -> list[tuple[str, Checkpoint]]:
     return modules
 
 
-def _check_transformer_module(settings: Config) -> None:
+def _check_transformer_module(settings: Config, tasks: dict[str, tuple[str, str]]) -> None:
     TRANSFORMER_KEYS.check(settings)
-    taken, passed_on = _TASKS[settings.choice("transformer_task", _TASKS, "feature-extraction")]
+    taken, passed_on = tasks[settings.choice("transformer_task", tasks, next(iter(tasks)))]
     modalities = settings.section("modality_config")
     for name in modalities.values:
         if name not in ("text", "image", "message"):

@@ -24,6 +24,7 @@ from warpnet.models import DecoderNetwork, ImageNetwork, TextNetwork
 from warpnet.models.registry import check_supported
 from warpnet.tasks.arguments import count, flag
 from warpnet.tasks.encode import scores
+from warpnet.tasks.encode.methods import TokenLevel
 from warpnet.tasks.encode.pooling import load_pooler, yes_or_no
 from warpnet.tasks.encode.request import Request, Result, collection
 from warpnet.tasks.encode.texts import TextEncoder
@@ -32,11 +33,14 @@ from warpnet.tasks.generate.methods import Generating
 from warpnet.tasks.layout import Layout, Prompts, optional_config
 from warpnet.tasks.loading import adapted, default_dtype, load_network
 from warpnet.tasks.recipe import Recipe, open_adapter, pinned, read_max_memory, read_speculate
-from warpnet.tasks.text.methods import Tokenizing
 from warpnet.tasks.text.vocabulary import load_tokenizer
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+
+    from warpnet.models.token_heads import TokenHeads
     from warpnet.tasks.encode.images import ImageEncoder
+    from warpnet.tasks.encode.token_tasks import TokenTasks
     from warpnet.tasks.generate.generator import Generator
 
 # sentence-transformers lets users leave out these owners.
@@ -89,7 +93,7 @@ def load(
     return Model(recipe, adapted(checkpoint, lora), backend)
 
 
-class Model(Generating, Tokenizing):
+class Model(Generating, TokenLevel):
     """A loaded checkpoint; make one with `warpnet.load`.
 
     Any number of threads may call one model. It pickles as the arguments that load it, not as its weights.
@@ -116,6 +120,7 @@ class Model(Generating, Tokenizing):
             "hidden": lambda hidden, _: hidden,
             "vectors": pooler,
             "unit vectors": partial(pooler, normalize=True),
+            **self._token_outputs(network, backend),
         }
         self._labels: tuple[str, ...] = ()
         if pooler.gives_scores:
@@ -225,6 +230,8 @@ class Model(Generating, Tokenizing):
         """
         if self._pooler.gives_scores:
             raise UnsupportedError(f"{self.name} is a cross-encoder whose modules end in scores; use rerank")
+        if self._layout.is_sparse:
+            raise UnsupportedError(f"{self.name} is a sparse encoder; use embed_sparse")
         width = self._dimension if dimensions is None else count("dimensions", dimensions, self._pooler.width)
         if normalize is None and prompt is None and prompt_name is None and progress is None and max_length is None:
             request = self._plain_embedding
@@ -324,6 +331,7 @@ class Model(Generating, Tokenizing):
 
     def _logits_request(self, verb: str, progress: bool | None, max_length: int | None) -> Request:
         if not self._labels:
+            self._refuse_for_other_head(verb)
             raise UnsupportedError(
                 f"{self.name} has no classification head, so it cannot {verb}; "
                 "use embed, or load a classifier or a cross-encoder"
@@ -351,16 +359,22 @@ class Parts(NamedTuple):
     """Of a vector before any cut."""
     layout: Layout
     generator: Generator | None
+    heads: TokenHeads
+    token_tasks: Callable[[str], TokenTasks]
+    token_requests: Mapping[str, Callable[..., Request]]
+    """What makes the requests for "tokens" and "sparse"."""
 
 
 def parts_of(model: Model) -> Parts:
     """The model's own, not copies."""
-    requests = {} if model._pooler.gives_scores else {"vectors": model._plain_embedding._replace(progress=False)}
+    dense = not (model._pooler.gives_scores or model._layout.is_sparse)
+    requests = {"vectors": model._plain_embedding._replace(progress=False)} if dense else {}
     if model.labels:
         requests["logits"] = model._logits_request("classify", False, None)
         if not model.takes_images:
             requests["rerank"] = model._logits_request("rerank", False, None)
-    return Parts(model._encoder, requests, model._pooler.width, model._layout, model._generator)
+    for_tokens = model._heads, model._tasks_for, {"tokens": model._tokens_request, "sparse": model._sparse_request}
+    return Parts(model._encoder, requests, model._pooler.width, model._layout, model._generator, *for_tokens)
 
 
 def load_again(model: Model, device: str) -> Model:

@@ -1,16 +1,18 @@
 """BERT, and the families that keep its layout: RoBERTa (with XLM-R and CamemBERT), DistilBERT and MPNet."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from warpnet.core.operands import Norm, Scores
+from warpnet.core.operands import Matrix, Norm, Scores
 from warpnet.core.tensor import Tensor
 from warpnet.models.builder import Builder
 from warpnet.models.layers import Embedding, Forward, Head, Mlp, SelfAttention, normalize
 from warpnet.models.networks import TextNetwork
 from warpnet.models.settings import EncoderSettings, read_activation, read_heads
+from warpnet.models.token_heads import MaskedNames, TokenHead, TokenHeads, has_class, vocabulary_projection
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,21 @@ _DISTILBERT = _Names(
     mlp_norm="output_layer_norm",
 )
 
+_TOKEN_TABLE = "embeddings.word_embeddings.weight"
+# The names of each family's masked-language head, and its activation if that is not the blocks' own.
+_Masked = tuple[MaskedNames, str | None]
+_BERT_MASKED = (
+    MaskedNames(
+        "cls.predictions.transform.dense",
+        "cls.predictions.transform.LayerNorm",
+        "cls.predictions.decoder",
+        "cls.predictions.bias",
+    ),
+    None,
+)
+_ROBERTA_MASKED = MaskedNames("lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "lm_head.bias"), "gelu"
+_DISTILBERT_MASKED = MaskedNames("vocab_transform", "vocab_layer_norm", "vocab_projector"), None
+
 # MPNet fixes these whatever its config says.
 _MPNET_PADDING, _MPNET_BUCKETS, _MPNET_REACH = 1, 32, 128
 
@@ -72,7 +89,8 @@ def bert(build: Builder) -> TextNetwork:
     settings = EncoderSettings.read(build.config)
     blocks = _blocks(build, _BERT, settings, build.config.integer("num_hidden_layers", 12))
     head = _head(build, settings, "pooler.dense", "tanh", "classifier")
-    return _network(build, settings, blocks, head, vocab_size=30522, types=build.config.integer("type_vocab_size", 2))
+    types = build.config.integer("type_vocab_size", 2)
+    return _network(build, settings, blocks, head, vocab_size=30522, types=types)
 
 
 def roberta(build: Builder) -> TextNetwork:
@@ -81,7 +99,9 @@ def roberta(build: Builder) -> TextNetwork:
     blocks = _blocks(build, _BERT, settings, config.integer("num_hidden_layers", 12))
     head = _head(build, settings, "classifier.dense", "tanh", "classifier.out_proj")
     types, padding = config.integer("type_vocab_size", 2), config.integer("pad_token_id", 1, minimum=0)
-    return _network(build, settings, blocks, head, vocab_size=50265, types=types, padding=padding)
+    return _network(
+        build, settings, blocks, head, masked=_ROBERTA_MASKED, vocab_size=50265, types=types, padding=padding
+    )
 
 
 def distilbert(build: Builder) -> TextNetwork:
@@ -92,7 +112,7 @@ def distilbert(build: Builder) -> TextNetwork:
     settings = EncoderSettings(heads, config.integer("hidden_dim", 3072), activation, eps=1e-12)
     blocks = _blocks(build, _DISTILBERT, settings, config.integer(config.alias("num_hidden_layers", "n_layers"), 6))
     head = _head(build, settings, "pre_classifier", "relu", "classifier")
-    return _network(build, settings, blocks, head, vocab_size=30522)
+    return _network(build, settings, blocks, head, masked=_DISTILBERT_MASKED, vocab_size=30522)
 
 
 def mpnet(build: Builder) -> TextNetwork:
@@ -101,7 +121,7 @@ def mpnet(build: Builder) -> TextNetwork:
     bias = _relative_bias(build, settings.heads.count)
     blocks = _blocks(build, _MPNET, settings, build.config.integer("num_hidden_layers", 12), bias)
     head = _head(build, settings, "classifier.dense", "tanh", "classifier.out_proj")
-    return _network(build, settings, blocks, head, vocab_size=30527, padding=_MPNET_PADDING)
+    return _network(build, settings, blocks, head, masked=_ROBERTA_MASKED, vocab_size=30527, padding=_MPNET_PADDING)
 
 
 def _relative_bias(build: Builder, heads: int) -> Tensor:
@@ -140,6 +160,28 @@ def _head(build: Builder, settings: EncoderSettings, dense: str, activation: str
     return build.head(classifier, settings.width, build.dense(dense, settings.width, settings.width, activation))
 
 
+def _token_heads(build: Builder, settings: EncoderSettings, masked: _Masked, table: Matrix) -> TokenHeads:
+    width, (names, activation) = settings.width, masked
+
+    def tagger() -> TokenHead:
+        head = build.head("classifier", width)
+        return TokenHead(head.classifier, labels=head.labels)
+
+    def filler() -> TokenHead:
+        dense = build.dense(names.dense, width, width, activation or settings.activation)
+        norm = build.float32.layer_norm(names.norm, width, settings.eps)
+        return TokenHead(vocabulary_projection(build, names, table, _TOKEN_TABLE), dense, norm)
+
+    readers: dict[str, Callable[[], TokenHead]] = {}
+    if has_class(build, "ForTokenClassification") and "classifier.weight" in build.weights:
+        readers["tag"] = tagger
+    if "qa_outputs.weight" in build.weights:
+        readers["answer"] = lambda: TokenHead(build.dense("qa_outputs", 2, width, None))
+    if f"{names.dense}.weight" in build.weights:
+        readers["fill_mask"] = filler
+    return TokenHeads(readers)
+
+
 def _network(
     build: Builder,
     settings: EncoderSettings,
@@ -147,6 +189,7 @@ def _network(
     head: Head | None,
     *,
     vocab_size: int,
+    masked: _Masked = _BERT_MASKED,
     types: int = 0,
     padding: int | None = None,
 ) -> TextNetwork:
@@ -158,9 +201,16 @@ def _network(
     if types == 1:  # every token gains the same row, which needs no lookup of its own
         positions = positions + build.weights.take(type_name, (1, width))
     embedding = Embedding(
-        build.tensor("embeddings.word_embeddings.weight", config.integer("vocab_size", vocab_size), width),
+        build.tensor(_TOKEN_TABLE, config.integer("vocab_size", vocab_size), width),
         build.upload(position_name, positions),
         build.tensor(type_name, types, width) if types > 1 else None,
         build.layer_norm("embeddings.LayerNorm", width, settings.eps),
     )
-    return TextNetwork(embedding=embedding, blocks=blocks, head=head, max_tokens=rows - first, padding_position=padding)
+    return TextNetwork(
+        embedding=embedding,
+        blocks=blocks,
+        head=head,
+        token_heads=_token_heads(build, settings, masked, embedding.tokens),
+        max_tokens=rows - first,
+        padding_position=padding,
+    )

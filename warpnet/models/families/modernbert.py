@@ -1,19 +1,23 @@
 """ModernBERT: norms first, rotary positions, a gated MLP, and local attention in most blocks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from warpnet.checkpoint import Config
 from warpnet.core.operands import Norm, Scores
 from warpnet.core.tensor import Tensor
 from warpnet.models.builder import Builder
-from warpnet.models.layers import Embedding, Forward, Head, Mlp, SelfAttention, normalize, rope
+from warpnet.models.layers import Embedding, Forward, Head, Mlp, Projection, SelfAttention, normalize, rope
 from warpnet.models.networks import TextNetwork
 from warpnet.models.settings import FULL, SLIDING, layer_type, read_activation, read_heads
+from warpnet.models.token_heads import MaskedNames, TokenHead, TokenHeads, has_class, vocabulary_projection
 
 MAX_POSITIONS = 1 << 18  # no stored tensor bounds this setting, and the rotary tables grow with it
 
 _THETAS = {FULL: ("global_rope_theta", 160_000.0), SLIDING: ("local_rope_theta", 10_000.0)}
 _POOLING = {"cls": "first", "mean": "mean"}
+_TOKEN_TABLE = "embeddings.tok_embeddings.weight"
+_HEAD = MaskedNames("head.dense", "head.norm", "decoder")
 
 
 @dataclass(frozen=True)
@@ -66,12 +70,13 @@ def modernbert(build: Builder) -> TextNetwork:
         )
 
     blocks = tuple(map(block, range(layers)))
-    tokens = build.tensor("embeddings.tok_embeddings.weight", config.integer("vocab_size", 50368), width)
+    tokens = build.tensor(_TOKEN_TABLE, config.integer("vocab_size", 50368), width)
     return TextNetwork(
         embedding=Embedding(tokens, norm=build.layer_norm("embeddings.norm", width, eps, bias=norm_bias)),
         blocks=blocks,
         final_norm=build.layer_norm("final_norm", width, eps, bias=norm_bias),
         head=_head(build, width, eps, norm_bias) if build.classifies() else None,
+        token_heads=_token_heads(build, tokens, eps, norm_bias),
         max_tokens=max_tokens,
     )
 
@@ -94,11 +99,40 @@ def _theta(config: Config, kind: str) -> float:
     return config.number(key, default, minimum=1)
 
 
-def _head(build: Builder, width: int, eps: float, norm_bias: bool) -> Head:
+def _head_start(build: Builder, width: int, eps: float, norm_bias: bool) -> tuple[Projection, Norm]:
+    """The layer and the norm with which every head begins."""
     config = build.config
     activation, bias = read_activation(config, "classifier_activation"), config.flag("classifier_bias", False)
-    return replace(
-        build.head("classifier", width, build.dense("head.dense", width, width, activation, bias=bias)),
-        norm=build.float32.layer_norm("head.norm", width, eps, bias=norm_bias),
-        pooling=_POOLING[config.choice("classifier_pooling", _POOLING, "cls")],
-    )
+    dense = build.dense(_HEAD.dense, width, width, activation, bias=bias)
+    return dense, build.float32.layer_norm(_HEAD.norm, width, eps, bias=norm_bias)
+
+
+def _head(build: Builder, width: int, eps: float, norm_bias: bool) -> Head:
+    dense, norm = _head_start(build, width, eps, norm_bias)
+    pooling = _POOLING[build.config.choice("classifier_pooling", _POOLING, "cls")]
+    return replace(build.head("classifier", width, dense), norm=norm, pooling=pooling)
+
+
+def _token_heads(build: Builder, table: Tensor, eps: float, norm_bias: bool) -> TokenHeads:
+    width = table.shape[1]
+
+    def ending_in(out: Projection, labels: tuple[str, ...] = ()) -> TokenHead:
+        return TokenHead(out, *_head_start(build, width, eps, norm_bias), labels)
+
+    def tagger() -> TokenHead:
+        head = build.head("classifier", width)
+        return ending_in(head.classifier, head.labels)
+
+    def filler() -> TokenHead:
+        bias = build.config.flag("decoder_bias", True)
+        return ending_in(vocabulary_projection(build, _HEAD, table, _TOKEN_TABLE, bias=bias))
+
+    readers: dict[str, Callable[[], TokenHead]] = {}
+    if "classifier.weight" not in build.weights:
+        if f"{_HEAD.dense}.weight" in build.weights:
+            readers["fill_mask"] = filler
+    elif has_class(build, "ForTokenClassification"):
+        readers["tag"] = tagger
+    elif has_class(build, "ForQuestionAnswering"):
+        readers["answer"] = lambda: ending_in(build.dense("classifier", 2, width, None))
+    return TokenHeads(readers)

@@ -102,6 +102,14 @@ def _inputs(limit: Callable[[Call], int], *, pairs: bool) -> PlainValidator:
     return PlainValidator(check, json_schema_input_type=text_forms | _Ids | list[_Ids])
 
 
+def _texts(value: Any, info: ValidationInfo) -> list[Any]:
+    """Gives a list of texts. One alone becomes a list of one."""
+    texts = [value] if isinstance(value, str) else value
+    if not isinstance(texts, list) or not texts:
+        raise ValueError("no inputs")
+    return _TEXTS.check(str(info.field_name), check_length(texts, info))
+
+
 def _not_empty(text: str) -> str:
     if not text:
         raise MustBe("a string that is not empty")
@@ -112,4 +120,9 @@ _DESCRIBED = Field(description="a string, token ids, or a list of either")
 Inputs = Annotated[list[Any], _inputs(_max_inputs, pairs=False), _DESCRIBED]
 InputsOrPairs = Annotated[list[Any], _inputs(_max_inputs, pairs=True), _DESCRIBED]
 Prompts = Annotated[list[Any], _inputs(max_prompts, pairs=False), _DESCRIBED]
+Texts = Annotated[
+    list[str],
+    PlainValidator(_texts, json_schema_input_type=_Filled | list[_Filled]),
+    Field(description="a string, or a list of them"),
+]
 Query = Annotated[str, AfterValidator(_not_empty), Field(description="a string")]

@@ -236,6 +236,54 @@ class DetokenizeResponse(_Object):
     prompt: str
 
 
+class _Span(_Object):
+    score: float
+    start: int = Field(description="Counted in Unicode code points, as is end")
+    end: int
+
+
+class Entity(_Span):
+    label: str
+    text: str
+
+
+class TaggedText(_Object):
+    index: int
+    entities: list[Entity]
+
+
+class Answer(_Span):
+    index: int
+    answer: str
+
+
+class FilledText(_Object):
+    index: int
+    masks: list[dict[str, float]] = Field(description="For each mask, the probabilities of its likeliest tokens")
+
+
+class _HeadResponse(_Object):
+    model: str
+    usage: Usage
+
+
+class TagResponse(_HeadResponse):
+    data: list[TaggedText]
+
+
+class AnswerResponse(_HeadResponse):
+    data: list[Answer]
+
+
+class FillMaskResponse(_HeadResponse):
+    data: list[FilledText]
+
+
+class TeiSparseValue(_Object):
+    index: int
+    value: float
+
+
 class TeiRank(_Object):
     index: int
     score: float

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from warpnet.serve.api import completions, encoders, response_types, tei, tokens
+from warpnet.serve.api import completions, encoders, heads, response_types, tei, tokens
 from warpnet.serve.api.completion_bodies import ChatRequest, CompletionRequest
 from warpnet.serve.api.encoder_bodies import ClassifyRequest, EmbeddingsRequest, RerankRequest
 from warpnet.serve.api.responses_bodies import ResponsesRequest
-from warpnet.serve.api.tei_bodies import TeiEmbedRequest, TeiPredictRequest, TeiRerankRequest
+from warpnet.serve.api.tei_bodies import TeiEmbedRequest, TeiPredictRequest, TeiRerankRequest, TeiTokensRequest
 from warpnet.serve.http.endpoint import Operation
 
 _Predictions = list[response_types.TeiPrediction] | list[list[response_types.TeiPrediction]]
+_SparseVectors = list[list[response_types.TeiSparseValue]]
 
 _EMBED = Operation("/embed", "embed", TeiEmbedRequest, tei.embed, list[list[float]], tei=True)
 _RERANK = Operation("/rerank", "rerank", TeiRerankRequest, tei.rerank, list[response_types.TeiRank], tei=True)
@@ -25,11 +26,16 @@ OPERATIONS = (
     Operation("/v1/rerank", "rerank", RerankRequest, encoders.rerank, response_types.RerankResponse),
     Operation("/v2/rerank", "rerank", RerankRequest, encoders.rerank, response_types.RerankResponse),
     Operation("/classify", "classify", ClassifyRequest, encoders.classify, response_types.ClassifyResponse),
+    Operation("/tag", "tag", heads.TagRequest, heads.tag, response_types.TagResponse),
+    Operation("/answer", "answer", heads.AnswerRequest, heads.answer, response_types.AnswerResponse),
+    Operation("/fill_mask", "fill_mask", heads.FillMaskRequest, heads.fill_mask, response_types.FillMaskResponse),
     Operation("/tokenize", "tokenize", tokens.TokenizeRequest, tokens.tokenize, response_types.TokenizeResponse),
     Operation(
         "/detokenize", "tokenize", tokens.DetokenizeRequest, tokens.detokenize, response_types.DetokenizeResponse
     ),
     _EMBED,
+    Operation("/embed_all", "embed", TeiTokensRequest, tei.embed_all, list[list[list[float]]], tei=True),
+    Operation("/embed_sparse", "embed_sparse", TeiTokensRequest, tei.embed_sparse, _SparseVectors, tei=True),
     _RERANK,
     _PREDICT,
 )

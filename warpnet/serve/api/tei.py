@@ -1,5 +1,6 @@
-"""`/embed`, `/rerank`, `/predict` and `/info`, as Hugging Face's text-embeddings-inference (TEI) has them."""
+"""The routes of Hugging Face's text-embeddings-inference (TEI), such as `/embed`, `/rerank` and `/predict`."""
 
+import asyncio
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,15 @@ import numpy as np
 from warpnet import __version__
 from warpnet.core.dtypes import Array
 from warpnet.serve.api import encoding
-from warpnet.serve.api.tei_bodies import TeiEmbedRequest, TeiPredictRequest, TeiRerankRequest
+from warpnet.serve.api.tei_bodies import TeiEmbedRequest, TeiPredictRequest, TeiRerankRequest, TeiTokensRequest
+from warpnet.serve.errors import ApiError
 from warpnet.serve.http.endpoint import Call
 from warpnet.serve.http.wire import to_json
 from warpnet.serve.runtime.served import ServedModel
 from warpnet.serve.settings import Settings
 from warpnet.tasks.encode import scores
+
+_MAX_TOKEN_NUMBERS = 1 << 25  # in a response of /embed_all, at about 12 bytes each
 
 
 def _sigmoid(logits: Array) -> Array:
@@ -32,6 +36,30 @@ async def embed(call: Call, body: TeiEmbedRequest) -> bytes:
         request = request._replace(output="vectors")  # not "unit vectors", which a Normalize module asks for
     result = await encoding.run_inputs(call, instance, request, body.inputs, body.truncate)
     return await encoding.serialize(lambda: encoding.vectors(result, width, normalize=body.normalize), result)
+
+
+async def embed_all(call: Call, body: TeiTokensRequest) -> bytes:
+    """For each input, a vector for each of its tokens."""
+    instance = call.admit()
+    request = await instance.in_thread(lambda: instance.token_request("tokens", body.prompt_name), 0)
+    tokens, most = sum(instance.estimate_tokens(body.inputs)), _MAX_TOKEN_NUMBERS // request.width
+    if tokens > most and len(body.inputs) > 1:
+        message = f"inputs has about {tokens:,} tokens and a response holds {most:,} vectors; send several requests"
+        raise ApiError(400, "too_many_inputs", message, "inputs")
+    result = await encoding.run_inputs(call, instance, request, body.inputs, body.truncate)
+    return await asyncio.to_thread(to_json, list(result.rows))
+
+
+async def embed_sparse(call: Call, body: TeiTokensRequest) -> bytes:
+    """For each input, the token ids that have a weight."""
+    instance = call.admit()
+    request = await instance.in_thread(lambda: instance.token_request("sparse", body.prompt_name), 0)
+    result = await encoding.run_inputs(call, instance, request, body.inputs, body.truncate)
+
+    def build() -> bytes:
+        return to_json([[{"index": token, "value": np.float32(row[token])} for token in row] for row in result.rows])
+
+    return await asyncio.to_thread(build)
 
 
 async def rerank(call: Call, body: TeiRerankRequest) -> bytes:
@@ -79,6 +107,8 @@ def info(served: ServedModel, settings: Settings) -> dict[str, Any]:
             "label2id": {label: index for index, label in enumerate(model.labels)},
         }
         model_type = {"reranker" if "rerank" in instance.tasks else "classifier": names}
+    elif instance.tasks[0] == "embed_sparse":
+        model_type = {"embedding": {"pooling": "splade"}}
     else:
         model_type = {"embedding": {"dimension": model.dimension}}
     return {

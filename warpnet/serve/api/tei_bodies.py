@@ -41,6 +41,16 @@ class TeiEmbedRequest(Schema):
     truncation_direction: _Direction = None
 
 
+class TeiTokensRequest(Schema):
+    """Texts or token ids, to embed token by token or as sparse vectors."""
+
+    model: OptionalText = None
+    inputs: Inputs
+    prompt_name: PromptName = None
+    truncate: Flag = False
+    truncation_direction: _Direction = None
+
+
 class TeiRerankRequest(Schema):
     """Texts to put in order of their relevance to a query."""
 

@@ -2,10 +2,11 @@
 
 import asyncio
 import gc
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -36,6 +37,13 @@ _LARGE_BODY_BYTES = 1 << 17
 T = TypeVar("T")
 
 
+class TokenTask(NamedTuple):
+    """One of "tag", "answer" and "fill_mask", with its one option. Equal ones share batches."""
+
+    name: str
+    option: str | int
+
+
 class Instance:
     """A loaded model with its batcher and its threads.
 
@@ -62,7 +70,11 @@ class Instance:
             "generate": model.can_generate,
             "rerank": not model.takes_images and len(model.labels) == 1,
             "classify": bool(model.labels),
+            "tag": "tag" in self._parts.heads,
+            "answer": "answer" in self._parts.heads,
             "embed": "vectors" in self._parts.requests,
+            "embed_sparse": "fill_mask" in self._parts.heads or self._parts.layout.is_sparse,
+            "fill_mask": "fill_mask" in self._parts.heads,
         }
         self.tasks = tuple(task for task, able in abilities.items() if able)
         """What it can do. The first is what it was made for."""
@@ -119,11 +131,22 @@ class Instance:
             return usual
         return usual._replace(prompt=self.model.prompts[prompt_name], prompt_is_default=False)
 
+    def token_request(self, output: str, prompt_name: str | None) -> Request:
+        """As `request`, for "tokens" or "sparse". The first may read weights, so call it from a thread."""
+        return self._parts.token_requests[output](None, prompt_name, False, None)
+
+    def estimate_tokens(self, inputs: list[Any]) -> list[int]:
+        """About how many tokens each input keeps."""
+        limit = self.model.max_length
+        return [min(_estimate_tokens(item, limit), limit) for item in inputs]
+
     async def run(self, request: Request, inputs: list[Any]) -> Rows:
         """The results of inputs that are either all token ids or none. Equal requests share batches."""
-        key = request, isinstance(inputs[0], list)
-        limit = self.model.max_length
-        return await self.batcher.run(key, inputs, [min(_estimate_tokens(item, limit), limit) for item in inputs])
+        return await self.batcher.run((request, isinstance(inputs[0], list)), inputs, self.estimate_tokens(inputs))
+
+    async def run_task(self, task: TokenTask, inputs: list[Any]) -> Rows:
+        """The results of texts or pairs, which are never cut."""
+        return await self.batcher.run(task, inputs, [_estimate_tokens(item, sys.maxsize) for item in inputs])
 
     def on(self, device: str) -> "Instance":
         """Another instance, from the folder that this one was read from."""
@@ -138,7 +161,10 @@ class Instance:
         del self.model, self._parts
         gc.collect()
 
-    def _compute(self, key: tuple[Request, bool], inputs: list[Any]) -> Rows:
+    def _compute(self, key: tuple[Request, bool] | TokenTask, inputs: list[Any]) -> Rows:
+        if isinstance(key, TokenTask):
+            found = getattr(self._parts.token_tasks(key.name), key.name)(inputs, key.option, False, None)
+            return Rows(found.rows, found.lengths, [False] * len(inputs))
         request, are_ids = key
         model = self.model
         encoder = self._parts.encoder
@@ -160,7 +186,8 @@ class Instance:
                 engine.warm_up()
             model.generate([0], max_new_tokens=2, ignore_eos=True)
             return
-        for request in self._parts.requests.values():
+        sparse = [self.token_request("sparse", None)] if self._parts.layout.is_sparse else []
+        for request in (*self._parts.requests.values(), *sparse):
             with suppress(InputError):  # an image model may refuse to resize
                 self._compute((request, True), [np.zeros((8, 8, 3), np.uint8) if model.takes_images else [0]])
 

@@ -3,10 +3,10 @@
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from warpnet.tasks.encode import threads
 from warpnet.tasks.faults import require_finite
 
 _CPU_WORKERS = 8  # each holds a batch's activations, and they all share the GIL
+_LOGITS_BYTES = 1 << 28  # for a batch's logits over the vocabulary
 _QUIET_SECONDS = 1.0  # a job that ends sooner shows no progress bar unless one is asked for
 
 
@@ -28,6 +29,8 @@ class Job(NamedTuple):
     indices: Array
     settings: Hashable
     array: Array
+    rows: Sequence[int] = ()
+    """How many rows of the output each input has, unless that is one."""
 
 
 class Pipeline:
@@ -40,10 +43,16 @@ class Pipeline:
         self._backend, self._function = backend, function
         self.budget = backend.traits.batch_tokens
         """The most tokens in a batch of several inputs."""
+        self._logits_bytes = _LOGITS_BYTES
         if most_bytes is not None:
             # A GPU has two batches in flight, and keeps the arenas that they have outgrown. The CPU has its workers.
             copies = 8 if self._runs_ahead else 2 * _CPU_WORKERS
             self.budget = max(min(self.budget, most_bytes // (copies * network.scratch_bytes_per_token)), 1)
+            self._logits_bytes = min(_LOGITS_BYTES, most_bytes // (2 * copies))
+
+    def budget_with(self, logits_per_token: int) -> int:
+        """As `budget`, for a batch that also computes this many logits for each token."""
+        return max(min(self.budget, self._logits_bytes // max(4 * logits_per_token, 1)), 1)
 
     def run(self, settings: Hashable, array: Array, count: int, rows_each: int = 1) -> Array:
         """The output of one batch of `count` inputs."""
@@ -54,16 +63,32 @@ class Pipeline:
     def gather(self, jobs: Generator[Job, None, None], count: int, width: int, progress: bool | None) -> Array:
         """One row for each of the `count` inputs in `jobs`, in input order."""
         out = np.empty((count, width), np.float32)
-        results = self._overlapped(jobs) if self._runs_ahead else self._side_by_side(jobs)
-        with closing(jobs), closing(results), _progress_bar(count, progress) as advance:
-            for indices, rows in results:
-                require_finite(rows, self._dtype, indices)
-                out[indices] = rows
-                advance(len(indices))
+        with closing(jobs), closing(self._results(jobs)) as results, progress_bar(count, progress) as advance:
+            for job, rows in results:
+                require_finite(rows, self._dtype, job.indices)
+                out[job.indices] = rows
+                advance(len(job.indices))
         return out
 
-    def _submit(self, job: Job) -> tuple[Array, Pending]:
-        return job.indices, self._start(job.settings, job.array, len(job.indices), len(job.indices))
+    def gather_each(
+        self, jobs: Generator[Job, None, None], count: int, finish: Callable[[Array], Any], progress: bool | None
+    ) -> Array:
+        """As `gather`, for an array of objects: what `finish` makes of each input's rows."""
+        out = np.empty(count, object)
+        with closing(jobs), closing(self._results(jobs)) as results, progress_bar(count, progress) as advance:
+            for job, rows in results:
+                sizes = job.rows or [1] * len(job.indices)
+                require_finite(rows, self._dtype, np.repeat(job.indices, sizes))
+                for index, own in zip(job.indices, np.split(rows, np.cumsum(sizes)[:-1]), strict=True):
+                    out[index] = finish(own)
+                advance(len(job.indices))
+        return out
+
+    def _results(self, jobs: Iterator[Job]) -> Generator[tuple[Job, Array], None, None]:
+        return self._overlapped(jobs) if self._runs_ahead else self._side_by_side(jobs)
+
+    def _submit(self, job: Job) -> tuple[Job, Pending]:
+        return job, self._start(job.settings, job.array, len(job.indices), sum(job.rows) or len(job.indices))
 
     def _start(self, settings: Hashable, array: Array, count: int, rows: int) -> Pending:
         if (tap := TAP.get()) is None:
@@ -71,9 +96,9 @@ class Pipeline:
         with tap.batch(self._backend, self._function, settings, array, count):
             return self._runner.submit(settings, array, rows=rows)
 
-    def _overlapped(self, jobs: Iterator[Job]) -> Generator[tuple[Array, Array], None, None]:
+    def _overlapped(self, jobs: Iterator[Job]) -> Generator[tuple[Job, Array], None, None]:
         """Both of a GPU's lanes stay busy while this thread stores one result and packs the next batch."""
-        running: deque[tuple[Array, Pending]] = deque()
+        running: deque[tuple[Job, Pending]] = deque()
         for job in jobs:
             finished = _finish(*running.popleft()) if len(running) == 2 else None
             running.append(self._submit(job))
@@ -82,10 +107,10 @@ class Pipeline:
         while running:
             yield _finish(*running.popleft())
 
-    def _side_by_side(self, jobs: Iterator[Job]) -> Generator[tuple[Array, Array], None, None]:
+    def _side_by_side(self, jobs: Iterator[Job]) -> Generator[tuple[Job, Array], None, None]:
         """A batch for each core. BLAS's own threads would leave all but one idle outside the matrix products."""
 
-        def compute(job: Job) -> tuple[Array, Array]:
+        def compute(job: Job) -> tuple[Job, Array]:
             return _finish(*self._submit(job))
 
         workers = min(threads.BLAS.threads(), _CPU_WORKERS)
@@ -97,12 +122,12 @@ class Pipeline:
                 yield from threads.ahead(compute, chain(first, jobs), workers, depth=2 * workers)
 
 
-def _finish(indices: Array, pending: Pending) -> tuple[Array, Array]:
-    return indices, pending.result()
+def _finish(job: Job, pending: Pending) -> tuple[Job, Array]:
+    return job, pending.result()
 
 
 @contextmanager
-def _progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int], None]]:
+def progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with each count of finished inputs."""
     on_terminal = wanted is None and sys.stderr is not None and sys.stderr.isatty()
     due = 0 if wanted else time.monotonic() + _QUIET_SECONDS if on_terminal else float("inf")

@@ -1,5 +1,6 @@
 """Hidden states to one vector an input, by sentence-transformers' modules. Everything here is float32."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -48,6 +49,9 @@ class Pooler:
     """Whether the checkpoint ends in a Normalize module, which is left out of `steps`."""
     gives_scores: bool
     """Whether the vectors are a cross-encoder's logits."""
+    token_width: int = 0
+    later_token_modules: tuple[tuple[str, Checkpoint], ...] = ()
+    """Those that change the tokens' states after pooling, and so change no vector."""
 
     def __call__(self, hidden: Tensor, sequences: Sequences, *, normalize: bool = False) -> Tensor:
         for step in self.token_steps:
@@ -58,6 +62,29 @@ class Pooler:
         return _unit_length(x) if normalize else x
 
 
+class TokenModules:
+    """Hidden states to sentence-transformers' token embeddings. What `Pooler` left unread is read on first use."""
+
+    def __init__(self, pooler: Pooler, backend: Backend) -> None:
+        self._steps, self._width = list(pooler.token_steps), pooler.token_width
+        self._unread, self._backend, self._lock = list(pooler.later_token_modules), backend, threading.Lock()
+
+    def width(self) -> int:
+        """Of a token's embedding. Ask for it before the first call."""
+        with self._lock:
+            while self._unread:
+                step, self._width = _step(*self._unread[0], self._backend, self._width)
+                self._steps.append(step)
+                del self._unread[0]
+            return self._width
+
+    def __call__(self, hidden: Tensor, _: Sequences) -> Tensor:
+        hidden = hidden.to(dtype="float32")
+        for step in self._steps:
+            hidden = step(hidden)
+        return hidden
+
+
 def load_pooler(layout: Layout, backend: Backend, network: Network) -> Pooler:
     """The modules that follow `network`. Without any, the mean, or a causal language model's last token."""
     classes, width = layout.transformer.config.texts("architectures"), network.hidden_size
@@ -66,8 +93,9 @@ def load_pooler(layout: Layout, backend: Backend, network: Network) -> Pooler:
     vector_steps: list[Step] = []
     modes: tuple[str, ...] = ("last",) if causal else ("mean",)
     steps, feature, include_prompt = token_steps, _TOKENS, True
+    token_width, later = width, []
     for kind, folder in layout.modules:
-        if kind == "Dropout":
+        if kind in ("Dropout", "SpladePooling"):
             continue
         if kind == "LogitScore":
             if feature != _TOKENS or steps or not network.lm_head:
@@ -85,19 +113,28 @@ def load_pooler(layout: Layout, backend: Backend, network: Network) -> Pooler:
         reads = config.choice("module_input_name", (_TOKENS, _SENTENCE, _SCORES), _SENTENCE)
         writes = config.choice("module_output_name", (reads, _SCORES) if reads == _SENTENCE else (reads,), reads)
         if reads != feature:
+            if reads == _TOKENS:
+                later.append((kind, folder))
             if reads == _TOKENS or kind == "Normalize":
                 continue  # it changes something that no vector is made from
             raise config.invalid("module_input_name", f"{feature!r}, which the module before it gives")
-        step: Step = _unit_length
-        if kind == "Dense":
-            step, width = _dense(folder, backend, width)
-        elif kind == "LayerNorm":
-            step = _layer_norm(folder, backend, width)
+        step, width = _step(kind, folder, backend, width)
+        token_width = width if reads == _TOKENS else token_width
         steps.append(step)
         feature = writes
     normalizes = feature == _SENTENCE and vector_steps[-1:] == [_unit_length]
     final_steps = tuple(vector_steps[:-1] if normalizes else vector_steps)
-    return Pooler(tuple(token_steps), modes, final_steps, width, include_prompt, normalizes, feature == _SCORES)
+    return Pooler(
+        tuple(token_steps),
+        modes,
+        final_steps,
+        width,
+        include_prompt,
+        normalizes,
+        feature == _SCORES,
+        token_width,
+        tuple(later),
+    )
 
 
 def yes_or_no(network: Network, backend: Backend, yes: int, no: int) -> Pooler:
@@ -129,6 +166,12 @@ def _pooling_modes(config: Config) -> tuple[str, ...]:
 def _require_width(config: Config, key: str, width: int) -> None:
     if config.integer(key, width) != width:
         raise config.invalid(key, f"{width}, the width of the module before it")
+
+
+def _step(kind: str, folder: Checkpoint, backend: Backend, width: int) -> tuple[Step, int]:
+    if kind == "Dense":
+        return _dense(folder, backend, width)
+    return _layer_norm(folder, backend, width) if kind == "LayerNorm" else _unit_length, width
 
 
 def _dense(folder: Checkpoint, backend: Backend, width: int) -> tuple[Step, int]:

@@ -27,10 +27,16 @@ class Request(NamedTuple):
     pool_prompt: bool = True
     pairs: bool = False
     reranks: bool = False
+    finish: Callable[[Array], Any] | None = None
+    """Turns an input's rows of the output into its result. The results then form an array of objects."""
+    per_token: bool = False
+    """Whether the output has a row for each token, rather than for each input. It needs a `finish`."""
+    logits_per_token: int = 0
+    """How wide a row the output computes for each token, if that is wide enough to need smaller batches."""
 
 
 class Result(NamedTuple):
-    """One float32 row for each input."""
+    """One float32 row for each input, or one object if the request has a `finish`."""
 
     rows: Array
     single: bool

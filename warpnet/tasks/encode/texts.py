@@ -97,6 +97,12 @@ class TextEncoder:
         single = isinstance(first, _INTEGERS)
         return Result(self._run_ids([items] if single else items, request), single)
 
+    def run_rows(self, rows: list[Encoding], request: Request) -> Array:
+        """The requested output of inputs that are tokenised already, and short enough."""
+        chunks = (Encoded(chunk, list(map(len, chunk)), 0) for chunk in [rows] if chunk)
+        jobs = self._jobs(chunks, lambda _: None, self._takes_types(request), request, 0)
+        return self._gather(jobs, len(rows), request)
+
     def forward(self, inputs: Any) -> tuple[Tensor, int]:
         """One sequence's hidden states or a decoder's logits, and whether it was cut."""
         cut = 0
@@ -140,16 +146,29 @@ class TextEncoder:
             return self._pipeline.run(*self._pack(ids, lengths, None, request.output, 0), len(lengths))
         rows = np.split(ids, np.cumsum(lengths[:-1], dtype=np.intp))
         jobs = (
-            Job(group.indices, *self._pack(np.concatenate(group.rows), group.lengths, None, request.output, 0))
-            for group in batching.groups([(rows, lengths)], self._budget)
+            self._job(group, np.concatenate(group.rows), None, request, 0)
+            for group in batching.groups([(rows, lengths)], self._pipeline.budget_with(request.logits_per_token))
         )
-        return self._pipeline.gather(jobs, len(rows), request.width, request.progress)
+        return self._gather(jobs, len(rows), request)
+
+    def _gather(self, jobs: Generator[Job, None, None], count: int, request: Request) -> Array:
+        if request.finish is None:
+            return self._pipeline.gather(jobs, count, request.width, request.progress)
+        return self._pipeline.gather_each(jobs, count, request.finish, request.progress)
+
+    def _job(self, group: batching.Group[Any], ids: Array, types: Array | None, request: Request, skip: int) -> Job:
+        settings, packed = self._pack(ids, group.lengths, types, request.output, skip)
+        return Job(group.indices, settings, packed, group.lengths if request.per_token else ())
+
+    def _takes_types(self, request: Request) -> bool:
+        tokenizer = self.require_tokenizer()
+        with_types = self._network.type_vocab_size > 1 and tokenizer.options.gives_token_types
+        return with_types and (request.pairs or tokenizer.marks_single_texts)
 
     def _run_texts(self, texts: list[Text], request: Request, *, single: bool) -> Result:
         prompt, limit = request.prompt, request.max_length or self.max_length
         tokenizer = self.require_tokenizer(limit)
-        with_types = self._network.type_vocab_size > 1 and tokenizer.options.gives_token_types
-        with_types &= request.pairs or tokenizer.marks_single_texts
+        with_types = self._takes_types(request)
         messages = self._rerank_messages if request.reranks else self._messages
         if self._rerank_messages and not messages and not request.pairs:
             warn(_PLAIN_TEXTS.format(folder=self._checkpoint.folder))
@@ -166,8 +185,8 @@ class TextEncoder:
                 return Result(rows, single, encoded.cut, encoded.lengths)
             chunks = (chunk for chunk in [encoded])
         tallies: list[tuple[int, list[int]]] = []
-        jobs = self._jobs(chunks, tallies.append, with_types, request.output, skip)
-        rows = self._pipeline.gather(jobs, len(texts), request.width, request.progress)
+        jobs = self._jobs(chunks, tallies.append, with_types, request, skip)
+        rows = self._gather(jobs, len(texts), request)
         return Result(rows, single, sum(cut for cut, _ in tallies), [n for _, lengths in tallies for n in lengths])
 
     def _jobs(
@@ -175,7 +194,7 @@ class TextEncoder:
         chunks: Generator[Encoded, None, None],
         tally: Callable[[tuple[int, list[int]]], None],
         with_types: bool,
-        output: str,
+        request: Request,
         skip: int,
     ) -> Generator[Job, None, None]:
         """Ids leave the library batch by batch, in this thread, so that the work hides behind the GPU's.
@@ -189,9 +208,9 @@ class TextEncoder:
                 yield chunk.rows, chunk.lengths
 
         with closing(chunks):
-            for group in batching.groups(counted(), self._budget):
+            for group in batching.groups(counted(), self._pipeline.budget_with(request.logits_per_token)):
                 ids, types = self._join(group.rows, group.lengths, with_types, group.indices)
-                yield Job(group.indices, *self._pack(ids, group.lengths, types, output, skip))
+                yield self._job(group, ids, types, request, skip)
 
     def _join(
         self, rows: list[Encoding], lengths: list[int], with_types: bool, indices: range | Array
@@ -207,9 +226,15 @@ class TextEncoder:
 
     def _is_one_batch(self, lengths: list[int], request: Request) -> bool:
         """Whether inputs can go as they are, without sorting or a pipeline."""
-        return not request.progress and (
-            len(lengths) == 1
-            or (sum(lengths) <= self._budget and len(lengths) <= batching.most_sequences(max(lengths), self._budget))
+        return (
+            not request.progress
+            and request.finish is None
+            and (
+                len(lengths) == 1
+                or (
+                    sum(lengths) <= self._budget and len(lengths) <= batching.most_sequences(max(lengths), self._budget)
+                )
+            )
         )
 
     def _pack(

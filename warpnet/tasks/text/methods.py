@@ -15,9 +15,19 @@ from warpnet.tasks.text.token_ids import read_ids
 if TYPE_CHECKING:
     from warpnet.tasks.encode.images import ImageEncoder
     from warpnet.tasks.layout import Prompts
+    from warpnet.tasks.text.tokenizer import Tokenizer
 
 # What transformers' `clean_up_tokenization_spaces` joins to the word before it.
 _JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+
+
+def decode_as_transformers(tokenizer: Tokenizer, ids: list[int], *, special_tokens: bool) -> str:
+    """The text of `ids`, with the spaces cleaned up if the tokenizer's settings ask for that."""
+    text = tokenizer.decode(ids, special_tokens=special_tokens)
+    if tokenizer.options.cleans_up_spaces:
+        for spaced in _JOINED:
+            text = text.replace(spaced, spaced.strip())
+    return text
 
 
 class Tokenizing:
@@ -49,11 +59,7 @@ class Tokenizing:
         if not isinstance(items[0], numbers.Number):
             raise InputTypeError(f"decode takes one sequence of token ids, got {token_ids!r:.60}")
         ids = read_ids([items], max(encoder.vocab_size, tokenizer.vocab_size), len(items))[0].tolist()
-        text = tokenizer.decode(ids, special_tokens=keep_special)
-        if tokenizer.options.cleans_up_spaces:
-            for spaced in _JOINED:
-                text = text.replace(spaced, spaced.strip())
-        return text
+        return decode_as_transformers(tokenizer, ids, special_tokens=keep_special)
 
     def split(
         self,

@@ -24,6 +24,21 @@ _PROBE = "a 1 the"  # a text that gives at least one ordinary token
 _LONG = 2000  # characters; 0.2x holds the GIL while it encodes one text, but not a list
 
 
+class Spelling(NamedTuple):
+    """How the vocabulary's tokens relate to a text, as tokenizer.json has it."""
+
+    normalizer: dict[str, Any] | None = None
+    byte_level: bool = False
+    prefix: str = ""
+    """Marks a token that continues a word."""
+    suffix: str = ""
+    """Marks one that ends a word."""
+    unknown: str | int | None = None
+    """The token, or the id, that stands for text which the vocabulary cannot spell."""
+    space: str = " "
+    """What a token has for a space, such as SentencePiece's "▁"."""
+
+
 class TokenizerOptions(NamedTuple):
     """What transformers keeps beside a `tokenizers.Tokenizer`."""
 
@@ -35,6 +50,7 @@ class TokenizerOptions(NamedTuple):
     added_tokens: tuple[str, ...] = ()
     settings: Config = Config({}, "tokenizer_config.json")
     """That file, which may also say how replies are parsed."""
+    spelling: Spelling = Spelling()
 
 
 class Tokens(Protocol):
@@ -210,6 +226,17 @@ class Tokenizer:
         """A token as the vocabulary spells it, if it has that id."""
         token: str | None = self._source.id_to_token(index)
         return token
+
+    def enclose(self, *texts: list[int]) -> Encoding:
+        """The tokens of one text or of a pair, uncut, with the special ones around them."""
+        template = self._single if len(texts) == 1 else self._pair
+        return _Joined(template, list(map(TokenList, texts)), list(map(len, texts)), cut_left=False)
+
+    def text_start(self, first: list[int] | None = None) -> int:
+        """Where `enclose` puts a text alone, or the one that is paired with `first`."""
+        if first is None:
+            return len(self._single.special_ids[0])
+        return len(first) + sum(map(len, self._pair.special_ids[:2]))
 
     def prompt_length(self, prompt: str, max_length: int) -> int:
         """How many leading tokens of a prompted text are special or the prompt's."""

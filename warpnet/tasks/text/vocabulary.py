@@ -7,7 +7,7 @@ from warpnet.checkpoint.vocabularies import check_vocab_size
 from warpnet.errors import CheckpointError, MissingFileError, UnsupportedError, WarpNetError
 from warpnet.tasks.text import tokenizer_json
 from warpnet.tasks.text.added_tokens import LIST_KEYS, AddedTokens
-from warpnet.tasks.text.tokenizer import Tokenizer, TokenizerOptions, is_library_failure
+from warpnet.tasks.text.tokenizer import Spelling, Tokenizer, TokenizerOptions, is_library_failure
 from warpnet.tasks.text.tokenizer_classes import (
     CLASSES,
     GENERIC,
@@ -142,6 +142,7 @@ def _build(
         description = description.updated({"model": {"unk_token": special_tokens.get("unk_token", "[UNK]")}})
     added_tokens = tuple(entry["content"] for entry in description.fields["added_tokens"])
     options = _options(settings, kind, stored, special_tokens)._replace(added_tokens=added_tokens, settings=settings)
+    options = options._replace(spelling=_spelling(description))
     roles = sorted(tokenizer_json.template_roles(template)) if template else []
     for role in roles:
         if role not in special_tokens:
@@ -196,6 +197,16 @@ def _options(
         cleans_up &= settings.flag("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", False)
     cut_left = settings.choice("truncation_side", ("left", "right"), stored_side) == "left"
     return TokenizerOptions(special_tokens, cut_left, gives_token_types, cleans_up)
+
+
+def _spelling(description: Description) -> Spelling:
+    model, kind = description.fields["model"], description.vocabulary
+    prefix, suffix = (model.get(key) or "" for key in ("continuing_subword_prefix", "end_of_word_suffix"))
+    unknown = model.get("unk_id" if kind.endswith("Unigram") else "unk_token")
+    normalizer = description.fields["normalizer"]
+    parts = [*steps(normalizer), *steps(description.fields["pre_tokenizer"])]
+    space = "▁" if any("▁" in (step.get("replacement"), step.get("content")) for step in parts) else " "
+    return Spelling(normalizer, kind.startswith("byte-level"), prefix, suffix, unknown, space)
 
 
 def _require_special_tokens(checkpoint: Checkpoint, file: str, stored: Description, added: AddedTokens) -> None:

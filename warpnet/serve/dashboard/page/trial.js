@@ -5,6 +5,10 @@ const EXAMPLES = {
   embed: "Bears sleep through the winter.\nSome animals hibernate.\nThe stock market fell.",
   rerank: "The stock market fell.\nBears sleep through the winter.\nSwallows fly south in autumn.",
   classify: "A fine film, and over too soon.",
+  tag: "Maria Gonzalez joined Siemens in Munich.",
+  answer: "Swallows fly south in autumn. Bears sleep through the winter.",
+  fill_mask: "Bears sleep through the [MASK].",
+  embed_sparse: "Bears sleep through the winter.",
 };
 const HINTS = {
   chat: "Say something. Enter sends it, and the reply streams in here.",
@@ -12,6 +16,10 @@ const HINTS = {
   embed: "One text on each line. Each is compared with the first.",
   rerank: "A query, then one document on each line.",
   classify: "The likeliest labels appear here.",
+  tag: "The text's entities appear here.",
+  answer: "A question, then a text that holds its answer.",
+  fill_mask: "Write the model's mask token where it should guess.",
+  embed_sparse: "The heaviest tokens of the text's sparse vector appear here.",
 };
 const output = $("trial-output");
 const triedModel = () => state.models[$("trial-model").selectedIndex];
@@ -30,7 +38,7 @@ function chooseTask(task = triedModel().tasks[0]) {
   setRunning(null);
   Object.assign(trial, {task, messages: []});
   refill($("trial-tasks"), ...choices(tasks.map(name => [name, name]), task, chooseTask));
-  $("trial-query").hidden = task !== "rerank";
+  $("trial-query").hidden = task !== "rerank" && task !== "answer";
   // Hidden fields are disabled too, or a bad value in one would block the form unseen.
   $("trial-sampling").hidden = $("trial-sampling").disabled = task !== "chat" && task !== "generate";
   $("trial-schema").hidden = $("trial-sampling").hidden;
@@ -171,6 +179,31 @@ const TASKS = {
     const ranked = Object.entries(answer.data[0].scores).sort((a, b) => b[1] - a[1]);
     output.replaceChildren(...ranked.map(([label, value]) => score(label, value, value)));
     return counted(answer);
+  },
+  async tag(send) {
+    const answer = await answerOf(send("tag", {input: typed("trial-text")})), {entities} = answer.data[0];
+    output.replaceChildren(...entities.map(it => score(`${it.text} (${it.label})`, it.score, it.score)));
+    if (!entities.length) output.append(faint("No entities"));
+    return counted(answer);
+  },
+  async answer(send) {
+    const answer = await answerOf(send("answer", {question: typed("trial-query"), context: typed("trial-text")}));
+    output.replaceChildren(...answer.data.map(it => score(it.answer, it.score, it.score)));
+    return counted(answer);
+  },
+  async fill_mask(send) {
+    const answer = await answerOf(send("fill_mask", {input: typed("trial-text")}));
+    output.replaceChildren(...answer.data[0].masks.flatMap((mask, index) => [
+      faint(`Mask ${index + 1}`),
+      ...Object.entries(mask).sort((a, b) => b[1] - a[1]).map(([token, value]) => score(token, value, value))]));
+    return counted(answer);
+  },
+  async embed_sparse(send) {
+    const [weights] = await answerOf(send("embed_sparse", {inputs: typed("trial-text")}));
+    const heaviest = weights.toSorted((a, b) => b.value - a.value).slice(0, 10);
+    const tokens = await Promise.all(heaviest.map(({index}) => answerOf(send("detokenize", {tokens: [index]}))));
+    output.replaceChildren(...heaviest.map(({value}, place) => score(tokens[place].prompt, value, value / heaviest[0].value)));
+    return `${weights.length} tokens have a weight`;
   },
 };
 

@@ -1,0 +1,75 @@
+"""An encoder's heads that give logits for each token. A head is read on first use, so an embedder never pays for it."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from warpnet.core.operands import Matrix, Norm
+from warpnet.core.tensor import Tensor
+from warpnet.models.builder import Builder
+from warpnet.models.layers import Projection, normalize
+
+
+@dataclass(frozen=True)
+class TokenHead:
+    """An optional float32 layer and its norm, then the projection to logits. `labels` names a tagger's columns."""
+
+    out: Projection
+    dense: Projection | None = None
+    norm: Norm | None = None
+    labels: tuple[str, ...] = ()
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """Float32 logits, a row for each row of `hidden`."""
+        x = hidden.to(dtype="float32")
+        x = normalize(x if self.dense is None else self.dense(x), self.norm)
+        return self.out(x.to(dtype=self.out.weight.dtype), dtype="float32")
+
+
+class TokenHeads:
+    """The heads that a checkpoint has, by task: "tag", "answer" or "fill_mask"."""
+
+    def __init__(self, readers: Mapping[str, Callable[[], TokenHead]]) -> None:
+        self._readers = readers
+        self._heads: dict[str, TokenHead] = {}
+        self._lock = threading.Lock()
+
+    def __contains__(self, task: str) -> bool:
+        return task in self._readers
+
+    def __getitem__(self, task: str) -> TokenHead:
+        with self._lock:
+            if task not in self._heads:
+                self._heads[task] = self._readers[task]()
+            return self._heads[task]
+
+
+class MaskedNames(NamedTuple):
+    """What a checkpoint calls the layers of its masked-language head."""
+
+    dense: str
+    norm: str
+    decoder: str
+    shared_bias: str | None = None
+    """The name under which the decoder's bias may be stored instead of its own."""
+
+
+def has_class(build: Builder, suffix: str) -> bool:
+    """Whether the config names a class such as "ForTokenClassification", whose tensors can look like another's."""
+    return any(name.endswith(suffix) for name in build.config.texts("architectures"))
+
+
+def vocabulary_projection(
+    build: Builder, names: MaskedNames, table: Matrix, table_name: str, *, bias: bool = True
+) -> Projection:
+    """A masked-language head's last layer. It shares the token embedding `table` unless it has weights of its own."""
+    weights, weight_name, bias_name = build.weights, f"{names.decoder}.weight", f"{names.decoder}.bias"
+    if weight_name in weights:
+        tied = weights.equal(weight_name, table_name)
+    else:
+        tied = build.config.flag("tie_word_embeddings", True)
+    if names.shared_bias and bias_name not in weights:
+        bias_name = names.shared_bias
+    weight = table if tied else build.tensor(weight_name, *table.shape)
+    return Projection(weight, build.tensor(bias_name, table.shape[0]) if bias else None)
