@@ -11,7 +11,7 @@ TOLERANCE = {"float32": 2e-5, "float16": 0.03}
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("base", ["bert", "bert-awkward", "modernbert"])
+@pytest.mark.parametrize("base", ["bert", "gte-awkward", "modernbert"])
 def test_the_vocabulary_head(either_backend, tmp_path, base, dtype):
     heads.make_folder(tmp_path, "fill_mask", base)
     exact, model, close = wn.load(tmp_path, "cpu"), wn.load(tmp_path, "cuda", dtype), TOLERANCE[dtype]

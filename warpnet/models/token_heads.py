@@ -9,6 +9,7 @@ from warpnet.core.operands import Matrix, Norm
 from warpnet.core.tensor import Tensor
 from warpnet.models.builder import Builder
 from warpnet.models.layers import Projection, normalize
+from warpnet.models.settings import EncoderSettings
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class TokenHeads:
             return self._heads[task]
 
 
-class MaskedNames(NamedTuple):
+class MaskedLayers(NamedTuple):
     """What a checkpoint calls the layers of its masked-language head."""
 
     dense: str
@@ -53,6 +54,8 @@ class MaskedNames(NamedTuple):
     decoder: str
     shared_bias: str | None = None
     """The name under which the decoder's bias may be stored instead of its own."""
+    activation: str | None = None
+    """That of `dense`, unless it is the blocks' own."""
 
 
 def has_class(build: Builder, suffix: str) -> bool:
@@ -61,15 +64,38 @@ def has_class(build: Builder, suffix: str) -> bool:
 
 
 def vocabulary_projection(
-    build: Builder, names: MaskedNames, table: Matrix, table_name: str, *, bias: bool = True
+    build: Builder, layers: MaskedLayers, table: Matrix, table_name: str, *, bias: bool = True
 ) -> Projection:
     """A masked-language head's last layer. It shares the token embedding `table` unless it has weights of its own."""
-    weights, weight_name, bias_name = build.weights, f"{names.decoder}.weight", f"{names.decoder}.bias"
+    weights, weight_name, bias_name = build.weights, f"{layers.decoder}.weight", f"{layers.decoder}.bias"
     if weight_name in weights:
         tied = weights.equal(weight_name, table_name)
     else:
         tied = build.config.flag("tie_word_embeddings", True)
-    if names.shared_bias and bias_name not in weights:
-        bias_name = names.shared_bias
+    if layers.shared_bias and bias_name not in weights:
+        bias_name = layers.shared_bias
     weight = table if tied else build.tensor(weight_name, *table.shape)
     return Projection(weight, build.tensor(bias_name, table.shape[0]) if bias else None)
+
+
+def bert_style_heads(build: Builder, settings: EncoderSettings, layers: MaskedLayers, table: Matrix) -> TokenHeads:
+    """The heads of a family in which tagging and answering take one linear layer each."""
+    width = settings.width
+
+    def tagger() -> TokenHead:
+        head = build.head("classifier", width)
+        return TokenHead(head.classifier, labels=head.labels)
+
+    def filler() -> TokenHead:
+        dense = build.dense(layers.dense, width, width, layers.activation or settings.activation)
+        norm = build.float32.layer_norm(layers.norm, width, settings.eps)
+        return TokenHead(vocabulary_projection(build, layers, table, "embeddings.word_embeddings.weight"), dense, norm)
+
+    readers: dict[str, Callable[[], TokenHead]] = {}
+    if has_class(build, "ForTokenClassification") and "classifier.weight" in build.weights:
+        readers["tag"] = tagger
+    if "qa_outputs.weight" in build.weights:
+        readers["answer"] = lambda: TokenHead(build.dense("qa_outputs", 2, width, None))
+    if f"{layers.dense}.weight" in build.weights:
+        readers["fill_mask"] = filler
+    return TokenHeads(readers)

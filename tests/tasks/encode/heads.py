@@ -32,7 +32,10 @@ FAMILIES = {
     "mpnet": ("MPNet", _ROBERTA),
     "modernbert": ("ModernBert", ("head.dense", "head.norm", "decoder.bias", "decoder")),
     "modernbert-biased": ("ModernBert", ("head.dense", "head.norm", "decoder.bias", "decoder")),
+    "gte-awkward": ("Gte", ("lm_head.dense", "lm_head.norm", "lm_head.decoder.bias", "lm_head.decoder")),
+    "nomic-bert": ("NomicBert", tuple(name.replace("LayerNorm", "layer_norm") for name in _BERT)),
 }
+READERS = [name for name, (kind, _) in FAMILIES.items() if kind not in ("Gte", "NomicBert")]  # those two have no class
 FILLERS = {name: {"base": name} for name in FAMILIES} | {"untied": {"base": "distilbert", "tied": False}}
 
 _SPARSE = "sentence_transformers.sparse_encoder.models."
@@ -74,12 +77,20 @@ def make_folder(folder, task, base="bert", tied=True, transformer=None, **recipe
     update_json(folder / "config.json", {"id2label": labels, "label2id": {name: key for key, name in labels.items()}})
     if kind in ("XLMRoberta", "Camembert"):
         update_json(folder / "tokenizer.json", descriptions.unigram())
-    elif kind == "ModernBert":
+    elif kind in ("ModernBert", "Gte", "NomicBert"):
         update_json(
             folder / "tokenizer.json",
             descriptions.word_pieces(decoder={"type": "WordPiece", "prefix": "##", "cleanup": True}),
         )
-        update_json(folder / TOKENIZER, {"mask_token": "[MASK]", "pad_token": "[PAD]", "unk_token": "[UNK]"})
+        update_json(
+            folder / TOKENIZER,
+            {
+                "tokenizer_class": "PreTrainedTokenizerFast",
+                "mask_token": "[MASK]",
+                "pad_token": "[PAD]",
+                "unk_token": "[UNK]",
+            },
+        )
     if transformer:
         first, *others = json.loads((folder / "modules.json").read_text())
         (folder / "modules.json").write_text(json.dumps([first | {"type": transformer}, *others]))
@@ -104,4 +115,6 @@ def make_folder(folder, task, base="bert", tied=True, transformer=None, **recipe
 
 def masked(base):
     """`MASKED`, with the family's mask token."""
-    return [text.replace("{}", "[MASK]" if "Bert" in FAMILIES[base][0] else "<mask>") for text in MASKED]
+    return [
+        text.replace("{}", "[MASK]" if FAMILIES[base][0].endswith(("Bert", "Gte")) else "<mask>") for text in MASKED
+    ]

@@ -90,8 +90,8 @@ if __name__ == "__main__":
         def fresh():
             return Path(tempfile.mkdtemp(dir=root))
 
-        for base in heads.FAMILIES:
-            for task in (tag, answer):
+        for task, bases in (tag, heads.FAMILIES), (answer, heads.READERS):
+            for base in bases:
                 answers[f"{task.__name__}/{base}"] = task(heads.make_folder(fresh(), task.__name__, base), base)
         for name, recipe in heads.FILLERS.items():
             answers[f"fill_mask/{name}"] = fill_mask(heads.make_folder(fresh(), "fill_mask", **recipe), recipe["base"])

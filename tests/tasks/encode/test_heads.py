@@ -56,7 +56,7 @@ def test_tag(with_head, device, base):
             assert all(entity["text"] == text[entity["start"] : entity["end"]] for entity in entities)
 
 
-@pytest.mark.parametrize("base", heads.FAMILIES)
+@pytest.mark.parametrize("base", heads.READERS)
 def test_answer(with_head, device, base):
     found = with_head("answer", device, base=base).answer(*zip(*QUESTIONS, strict=True))
     assert found == [

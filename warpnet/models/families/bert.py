@@ -1,18 +1,17 @@
 """BERT, and the families that keep its layout: RoBERTa (with XLM-R and CamemBERT), DistilBERT and MPNet."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from warpnet.core.operands import Matrix, Norm, Scores
+from warpnet.core.operands import Norm, Scores
 from warpnet.core.tensor import Tensor
 from warpnet.models.builder import Builder
 from warpnet.models.layers import Embedding, Forward, Head, Mlp, SelfAttention, normalize
 from warpnet.models.networks import TextNetwork
 from warpnet.models.settings import EncoderSettings, read_activation, read_heads
-from warpnet.models.token_heads import MaskedNames, TokenHead, TokenHeads, has_class, vocabulary_projection
+from warpnet.models.token_heads import MaskedLayers, bert_style_heads
 
 
 @dataclass(frozen=True)
@@ -65,20 +64,14 @@ _DISTILBERT = _Names(
     mlp_norm="output_layer_norm",
 )
 
-_TOKEN_TABLE = "embeddings.word_embeddings.weight"
-# The names of each family's masked-language head, and its activation if that is not the blocks' own.
-_Masked = tuple[MaskedNames, str | None]
-_BERT_MASKED = (
-    MaskedNames(
-        "cls.predictions.transform.dense",
-        "cls.predictions.transform.LayerNorm",
-        "cls.predictions.decoder",
-        "cls.predictions.bias",
-    ),
-    None,
+_BERT_MASKED = MaskedLayers(
+    "cls.predictions.transform.dense",
+    "cls.predictions.transform.LayerNorm",
+    "cls.predictions.decoder",
+    "cls.predictions.bias",
 )
-_ROBERTA_MASKED = MaskedNames("lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "lm_head.bias"), "gelu"
-_DISTILBERT_MASKED = MaskedNames("vocab_transform", "vocab_layer_norm", "vocab_projector"), None
+_ROBERTA_MASKED = MaskedLayers("lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "lm_head.bias", "gelu")
+_DISTILBERT_MASKED = MaskedLayers("vocab_transform", "vocab_layer_norm", "vocab_projector")
 
 # MPNet fixes these whatever its config says.
 _MPNET_PADDING, _MPNET_BUCKETS, _MPNET_REACH = 1, 32, 128
@@ -160,28 +153,6 @@ def _head(build: Builder, settings: EncoderSettings, dense: str, activation: str
     return build.head(classifier, settings.width, build.dense(dense, settings.width, settings.width, activation))
 
 
-def _token_heads(build: Builder, settings: EncoderSettings, masked: _Masked, table: Matrix) -> TokenHeads:
-    width, (names, activation) = settings.width, masked
-
-    def tagger() -> TokenHead:
-        head = build.head("classifier", width)
-        return TokenHead(head.classifier, labels=head.labels)
-
-    def filler() -> TokenHead:
-        dense = build.dense(names.dense, width, width, activation or settings.activation)
-        norm = build.float32.layer_norm(names.norm, width, settings.eps)
-        return TokenHead(vocabulary_projection(build, names, table, _TOKEN_TABLE), dense, norm)
-
-    readers: dict[str, Callable[[], TokenHead]] = {}
-    if has_class(build, "ForTokenClassification") and "classifier.weight" in build.weights:
-        readers["tag"] = tagger
-    if "qa_outputs.weight" in build.weights:
-        readers["answer"] = lambda: TokenHead(build.dense("qa_outputs", 2, width, None))
-    if f"{names.dense}.weight" in build.weights:
-        readers["fill_mask"] = filler
-    return TokenHeads(readers)
-
-
 def _network(
     build: Builder,
     settings: EncoderSettings,
@@ -189,7 +160,7 @@ def _network(
     head: Head | None,
     *,
     vocab_size: int,
-    masked: _Masked = _BERT_MASKED,
+    masked: MaskedLayers = _BERT_MASKED,
     types: int = 0,
     padding: int | None = None,
 ) -> TextNetwork:
@@ -201,7 +172,7 @@ def _network(
     if types == 1:  # every token gains the same row, which needs no lookup of its own
         positions = positions + build.weights.take(type_name, (1, width))
     embedding = Embedding(
-        build.tensor(_TOKEN_TABLE, config.integer("vocab_size", vocab_size), width),
+        build.tensor("embeddings.word_embeddings.weight", config.integer("vocab_size", vocab_size), width),
         build.upload(position_name, positions),
         build.tensor(type_name, types, width) if types > 1 else None,
         build.layer_norm("embeddings.LayerNorm", width, settings.eps),
@@ -210,7 +181,7 @@ def _network(
         embedding=embedding,
         blocks=blocks,
         head=head,
-        token_heads=_token_heads(build, settings, masked, embedding.tokens),
+        token_heads=bert_style_heads(build, settings, masked, embedding.tokens),
         max_tokens=rows - first,
         padding_position=padding,
     )

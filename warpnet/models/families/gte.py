@@ -7,7 +7,9 @@ from warpnet.models.families.bert import Block
 from warpnet.models.layers import Embedding, Mlp, Projection, SelfAttention
 from warpnet.models.networks import TextNetwork
 from warpnet.models.settings import EncoderSettings, read_encoder_rope, require_values
+from warpnet.models.token_heads import MaskedLayers, bert_style_heads
 
+_MASKED = MaskedLayers("lm_head.dense", "lm_head.norm", "lm_head.decoder", activation="gelu")
 # Settings of the authors' own code, which a config may keep.
 _AUTHORS_SETTINGS = {"layer_norm_type": "layer_norm", "logn_attention_scale": False, "pack_qkv": True}
 
@@ -45,4 +47,5 @@ def gte(build: Builder) -> TextNetwork:
     head = None
     if build.classifies():
         head = build.head("classifier", width, build.dense("pooler.dense", width, width, "tanh"))
-    return TextNetwork(embedding=embedding, blocks=blocks, head=head, max_tokens=rope.max_tokens)
+    heads = bert_style_heads(build, settings, _MASKED, embedding.tokens)
+    return TextNetwork(embedding=embedding, blocks=blocks, head=head, token_heads=heads, max_tokens=rope.max_tokens)

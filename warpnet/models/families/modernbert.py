@@ -10,14 +10,14 @@ from warpnet.models.builder import Builder
 from warpnet.models.layers import Embedding, Forward, Head, Mlp, Projection, SelfAttention, normalize, rope
 from warpnet.models.networks import TextNetwork
 from warpnet.models.settings import FULL, SLIDING, layer_type, read_activation, read_heads
-from warpnet.models.token_heads import MaskedNames, TokenHead, TokenHeads, has_class, vocabulary_projection
+from warpnet.models.token_heads import MaskedLayers, TokenHead, TokenHeads, has_class, vocabulary_projection
 
 MAX_POSITIONS = 1 << 18  # no stored tensor bounds this setting, and the rotary tables grow with it
 
 _THETAS = {FULL: ("global_rope_theta", 160_000.0), SLIDING: ("local_rope_theta", 10_000.0)}
 _POOLING = {"cls": "first", "mean": "mean"}
 _TOKEN_TABLE = "embeddings.tok_embeddings.weight"
-_HEAD = MaskedNames("head.dense", "head.norm", "decoder")
+_HEAD = MaskedLayers("head.dense", "head.norm", "decoder")
 
 
 @dataclass(frozen=True)

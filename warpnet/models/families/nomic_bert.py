@@ -6,7 +6,14 @@ from warpnet.models.families.bert import Block
 from warpnet.models.layers import Embedding, Mlp, SelfAttention
 from warpnet.models.networks import TextNetwork
 from warpnet.models.settings import EncoderSettings, read_encoder_rope, require_values
+from warpnet.models.token_heads import MaskedLayers, bert_style_heads
 
+_MASKED = MaskedLayers(
+    "cls.predictions.transform.dense",
+    "cls.predictions.transform.layer_norm",
+    "cls.predictions.decoder",
+    "cls.predictions.bias",
+)
 _THETA = 1000.0
 _GATES = {"silu": "swiglu", "gelu": "geglu"}
 
@@ -40,7 +47,8 @@ def nomic_bert(build: Builder) -> TextNetwork:
     head = None
     if build.classifies():
         head = build.head("classifier", width, build.dense("pooler.dense", width, width, "tanh"))
-    return TextNetwork(embedding=embedding, blocks=blocks, head=head, max_tokens=rope.max_tokens)
+    heads = bert_style_heads(build, settings, _MASKED, embedding.tokens)
+    return TextNetwork(embedding=embedding, blocks=blocks, head=head, token_heads=heads, max_tokens=rope.max_tokens)
 
 
 def _check_authors_settings(config: Config, settings: EncoderSettings, layers: int, max_tokens: int) -> None:
