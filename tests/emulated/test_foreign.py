@@ -11,7 +11,7 @@ from tests.models import tiny
 IDS = list(range(40))
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("gpt2", "float16"), ("qwen3", "bfloat16")])
+@pytest.mark.parametrize(("name", "dtype"), [("gpt2", "float16"), ("llama-3", "bfloat16"), ("qwen3", "bfloat16")])
 def test_a_gguf_of_floats_runs_as_its_original_does(backend, name, dtype):
     model, original = wn.load(FOLDER / f"{name}.gguf", "cuda"), wn.load(tiny.FOLDER / "decoders" / name, "cuda")
     assert model.dtype == dtype

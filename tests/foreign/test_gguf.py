@@ -20,6 +20,7 @@ from warpnet.formats.grouped import Grouped
 
 pytestmark = pytest.mark.filterwarnings("error::warpnet.WarpNetWarning")
 
+CONVERTED = sorted(path.stem for path in FOLDER.glob("*.gguf") if (tiny.FOLDER / "decoders" / path.stem).exists())
 IDS = [index * 7 % 48 for index in range(100)]
 
 
@@ -27,10 +28,11 @@ def logits(path, ids=IDS, device="cpu", **options):
     return wn.load(path, device, "float32", **options).forward(ids).numpy()
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama-3", "phi3-longrope", "qwen2-yarn", "qwen3"])
+@pytest.mark.parametrize("name", CONVERTED)
 def test_a_converted_model_has_the_originals_logits(name, device, tmp_path):
     """A file cannot say which layers have a sliding window, so the original's is turned off."""
-    original = tiny.altered(f"decoders/{name}", tmp_path, drop=("use_sliding_window", "layer_types"))
+    drop = () if name == "granite-4" else ("use_sliding_window", "layer_types", "sliding_window")
+    original = tiny.altered(f"decoders/{name}", tmp_path, drop=drop)
     for ids in IDS[:20], IDS:  # on both sides of LongRoPE's switch
         found = logits(FOLDER / f"{name}.gguf", ids, device)
         np.testing.assert_allclose(found, logits(original, ids, device), atol=1e-4, rtol=0)

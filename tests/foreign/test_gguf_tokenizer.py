@@ -50,6 +50,7 @@ def pieces(tokenizer, text):
         ("smollm", "1 2 1 2 Ġab ' s 1 b a"),
         ("qwen2", "1 2 1 2 Ġab ' s 1 b a"),
         ("dbrx", "12 1 2 Ġab ' s 1 b a"),
+        ("smaug-bpe", "12 1 2 Ġab ' s 1 ba"),
         ("gpt-4o", "12 1 2 Ġ a b' s 1 b a"),
         ("llama-bpe", "<s> 12 1 2 Ġab ' s 1 ba"),
         ("tekken", "<s> 1 2 1 2 Ġab ' s 1 ba"),

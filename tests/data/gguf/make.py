@@ -16,7 +16,11 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 DECODERS = HERE.parent / "tiny" / "decoders"
-TYPES = {"gpt2": "f16", "llama-3": "bf16", "phi3-longrope": "f32", "qwen2-yarn": "f16", "qwen3": "bf16"}
+TYPES = {
+    **{"gpt2": "f16", "llama-3": "bf16", "phi3-longrope": "f32", "qwen2-yarn": "f16", "qwen3": "bf16"},
+    **dict.fromkeys(("granite-4", "granite-awkward", "ministral3-windowed", "smollm3"), "f16"),
+}
+FAMILIES = ("Llama", "Phi3", "Qwen2", "Qwen3", "Granite", "GraniteMoeHybrid", "Ministral3", "SmolLM3")
 # Every type that WarpNet reads, with three different ones among Q, K and V.
 MIXTURE = {
     **{"attn_q": "q4_k", "attn_k": "q5_0", "attn_v": "q6_k", "attn_output": "q5_k"},
@@ -44,7 +48,8 @@ source = Path(sys.argv[1])
 sys.path[:0] = [str(source), str(source / "gguf-py")]
 from conversion import get_model_class  # noqa: E402
 
-for name in ("GPT2LMHeadModel", *(f"{family}ForCausalLM" for family in ("Llama", "Phi3", "Qwen2", "Qwen3"))):
+get_model_class("Ministral3ForCausalLM").Ministral3Model.set_vocab = lambda self: self._set_vocab_none()
+for name in ("GPT2LMHeadModel", *(f"{family}ForCausalLM" for family in FAMILIES)):
     get_model_class(name).set_vocab = lambda self: self._set_vocab_none()
 
 with tempfile.TemporaryDirectory() as scratch:
@@ -53,6 +58,8 @@ with tempfile.TemporaryDirectory() as scratch:
         config = json.loads((folder / "config.json").read_text())
         if name == "gpt2":
             config["n_ctx"] = config["n_positions"]
+        if name == "granite-4":  # as the released models have them
+            config |= {"layer_types": ["attention"] * 2, "num_experts_per_tok": 0, "time_step_limit": None}
         (folder / "config.json").write_text(json.dumps(config))
         convert(folder, HERE / f"{name}.gguf", kind)
     subprocess.run(["llama-gguf-split", "--split-max-tensors", "12", HERE / "llama-3.gguf", HERE / "split"], check=True)

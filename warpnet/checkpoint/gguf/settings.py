@@ -14,10 +14,13 @@ Json = dict[str, Any]
 # Each architecture, and its class in transformers. Mistral's files say "llama".
 ARCHITECTURES = {
     "gpt2": "GPT2LMHeadModel",
+    "granite": "GraniteForCausalLM",
     "llama": "LlamaForCausalLM",
+    "mistral3": "Ministral3ForCausalLM",
     "phi3": "Phi3ForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "smollm3": "SmolLM3ForCausalLM",
 }
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 CONTROL = 3  # the type of a special token
@@ -36,17 +39,33 @@ _KEYS = KeyTable(
         *("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon", "attention.sliding_window"),
         *("rope.dimension_count", "rope.freq_base", "rope.scaling.type", "rope.scaling.factor", "rope.scale_linear"),
         *("rope.scaling.original_context_length", "rope.scaling.attn_factor", *_YARN),
+        "rope.scaling.yarn_log_multiplier",
     ),
     harmless=("vocab_size", "rope.scaling.finetuned", "expert_used_count"),
     refused={
         "expert_count": "it reads no mixture of experts from GGUF",
         "pooling_type": "load an embedder or a reranker from its original checkpoint",
         **dict.fromkeys(
-            ("rope.scaling.yarn_ext_factor", "rope.scaling.yarn_log_multiplier", "rope.dimension_sections"),
+            ("rope.scaling.yarn_ext_factor", "rope.dimension_sections", "deepstack_mapping"),
             "load the original checkpoint",
         ),
     },
 )
+_MULTIPLIERS = {
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
+# Further keys that one architecture accounts for. Granite 4's files size Mamba layers even where there are none.
+_OWN_KEYS = {
+    "granite": (
+        *(*_MULTIPLIERS, "expert_shared_feed_forward_length", "ssm.conv_kernel", "ssm.state_size"),
+        *("ssm.group_count", "ssm.inner_size", "ssm.time_step_rank"),
+    ),
+    "mistral3": ("attention.temperature_scale",),
+    "smollm3": ("attention.rope_pattern",),
+}
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 # A file states one end token even where the original has several, so llama.cpp knows the others by their text.
 _END_TOKENS = (
@@ -66,7 +85,7 @@ def model_config(metadata: Config, tensors: Mapping[str, Stored]) -> Json:
     metadata.choice("general.type", ("model",), "model")
     architecture = metadata.choice("general.architecture", ARCHITECTURES)
     own = section(metadata, f"{architecture}.")
-    _KEYS.check(own)
+    _KEYS._replace(applied=(*_KEYS.applied, *_OWN_KEYS.get(architecture, ()))).check(own)
     if not own.flag("attention.causal", True):
         raise own.unsupported("attention.causal", "load an embedder from its original checkpoint")
     config = {
@@ -80,7 +99,8 @@ def model_config(metadata: Config, tensors: Mapping[str, Stored]) -> Json:
         "max_position_embeddings": own.integer("context_length"),
     }
     if architecture != "gpt2":
-        return config | _llama_style(architecture, own, tensors)
+        config |= _llama_style(architecture, own, tensors)
+        return config | _particular(architecture, own, config)
     # The converter states the usual width of an MLP, whatever the model's is.
     inner = _rows(metadata, tensors, "blk.0.ffn_up.weight")
     return config | {"n_inner": inner, "layer_norm_epsilon": own.number("attention.layer_norm_epsilon")}
@@ -93,7 +113,9 @@ def _rows(metadata: Config, tensors: Mapping[str, Stored], name: str) -> int:
 
 
 def _llama_style(architecture: str, own: Config, tensors: Mapping[str, Stored]) -> Json:
-    heads = own.integer("attention.head_count")
+    heads, kv_heads = own.integer("attention.head_count"), own.values.get("attention.head_count_kv")
+    if isinstance(kv_heads, list) and len(set(kv_heads)) == 1:  # one for each layer
+        own.values["attention.head_count_kv"] = kv_heads[0]
     size = own.integer("attention.key_length", own.integer("embedding_length") // heads)
     if own.integer("attention.value_length", size) != size:
         raise own.unsupported("attention.value_length", f"values must be as wide as keys, {size}")
@@ -118,6 +140,21 @@ def _llama_style(architecture: str, own: Config, tensors: Mapping[str, Stored]) 
     return config
 
 
+def _particular(architecture: str, own: Config, config: Json) -> Json:
+    """The settings that only one family has."""
+    if architecture == "granite":
+        if not own.flag("rope.scaling.finetuned", True):
+            raise own.unsupported("rope.scaling.finetuned", "it runs Granite only with rotary positions")
+        multipliers = {name: own.positive(key) for key, name in _MULTIPLIERS.items() if key in own}
+        inner = own.integer("expert_shared_feed_forward_length", 0, minimum=0) or config["intermediate_size"]
+        return {"attention_multiplier": config["head_dim"] ** -0.5, "intermediate_size": inner} | multipliers
+    if architecture == "mistral3":
+        growth = {"llama_4_scaling_beta": own.number("attention.temperature_scale", 0)}
+        original = {"original_max_position_embeddings": own.values.get("rope.scaling.original_context_length")}
+        return {"model_type": "ministral3", "rope_parameters": config.get("rope_parameters", {}) | growth | original}
+    return {"no_rope_layers": own.values.get("attention.rope_pattern")} if architecture == "smollm3" else {}
+
+
 def _rope_scaling(own: Config, tensors: Mapping[str, Stored]) -> Json:
     kind = own.choice("rope.scaling.type", ("none", "linear", "yarn", "longrope"), "linear")
     factor = 1 if kind == "none" else own.number(own.alias("rope.scaling.factor", "rope.scale_linear"), 1) or 1
@@ -136,6 +173,7 @@ def _rope_scaling(own: Config, tensors: Mapping[str, Stored]) -> Json:
         return {}
     else:
         scaling = {"rope_type": kind, "factor": factor} | {_YARN[key]: own.values[key] for key in _YARN if key in own}
+        scaling |= {"mscale": 1, "mscale_all_dim": own.number("rope.scaling.yarn_log_multiplier", 0)}
     return {"rope_parameters": scaling, "original_max_position_embeddings": original}
 
 

@@ -32,7 +32,7 @@ _GPT2_NAMES = {
 # Each word of a tensor's name in transformers, for the model types that differ from Llama.
 _NAMES = {"gpt2": _GPT2_NAMES, "phi3": _LLAMA_NAMES | {"ffn_up": "mlp.gate_up_proj"}}
 # The model types whose rotary pairs llama.cpp puts side by side, in the rows of Q and K.
-_INTERLEAVED = ("llama", "mistral")
+_INTERLEAVED = ("llama", "mistral", "ministral3", "granite", "smollm3")
 _TRANSPOSED = re.compile(r"h\.\d+\.\w+\.c_\w+\.weight")
 
 

@@ -44,11 +44,12 @@ def _words(pattern: str) -> list[Json]:
 
 _PRE_TOKENIZERS = {
     "gpt-2": _Rules([byte_level_step()]),
-    "smollm": _Rules([{"type": "Digits", "individual_digits": True}, byte_level_step()]),
+    **dict.fromkeys(("smollm", "refact"), _Rules([{"type": "Digits", "individual_digits": True}, byte_level_step()])),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Rules(_words(_LLAMA3_WORDS), None, True, True)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Rules(_words(QWEN2_WORDS), {"type": "NFC"})),
-    "tekken": _Rules(_words(MISTRAL_WORDS), None, True, True),
-    "dbrx": _Rules(_words(_LLAMA3_WORDS)),  # Phi-4's
+    **dict.fromkeys(("tekken", "pixtral"), _Rules(_words(MISTRAL_WORDS), None, True, True)),
+    "dbrx": _Rules(_words(_LLAMA3_WORDS)),  # Phi-4's and Granite 4's
+    "smaug-bpe": _Rules(_words(_LLAMA3_WORDS), ignore_merges=True),  # SmolLM3's
     "gpt-4o": _Rules(_words(_GPT4O_WORDS)),  # Phi-4-mini's
 }
 
