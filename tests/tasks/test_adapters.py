@@ -147,6 +147,12 @@ def test_bad_arguments(model, options, message):
         wn.load(model, "cpu", **options)
 
 
+def test_a_masked_language_head_is_refused_once_its_embedding_is_adapted(tmp_path):
+    model = wn.load(folders.make_folder(tmp_path, "bert-awkward"), "cpu", adapter=ADAPTERS / "bert")
+    with pytest.raises(wn.UnsupportedError, match="masked-language head may share"):
+        model.fill_mask("the [MASK] sat")
+
+
 def test_a_pickled_adapter_is_refused(tmp_path):
     (copied("dora", tmp_path) / WEIGHTS).rename(tmp_path / "adapter_model.bin")
     with pytest.raises(wn.UnsupportedError, match="no pickles"):

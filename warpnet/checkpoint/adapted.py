@@ -142,7 +142,7 @@ class MergedWeights(Weights):
         self._updates = {plain_name(name, self._prefixes): update for name, update in lora.updates.items()}
         self._arrays |= whole
         self._unread |= {*whole, *self._updates}
-        self.computed = self._updates.keys()
+        self.computed = {*whole, *self._updates}
 
     def untie(self, lora: Lora) -> None:
         """Make two tensors of the token embedding and the LM head, since peft updates only the one that it wraps."""

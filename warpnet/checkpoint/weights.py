@@ -102,7 +102,7 @@ class Weights:
     """
 
     computed: Collection[str] = ()
-    """The tensors that do not lie in the file as they are, so that each `claim` has a cost."""
+    """The tensors that an adapter changes, so that each `claim` may have a cost."""
     settings_name = "config.json"
     quantized_by: str | None = None
     """The types or the method in which another program quantised the matrices, if one did."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from warpnet.core.operands import Matrix, Norm
 from warpnet.core.tensor import Tensor
+from warpnet.errors import UnsupportedError
 from warpnet.models.builder import Builder
 from warpnet.models.layers import Projection, normalize
 from warpnet.models.settings import EncoderSettings
@@ -68,6 +69,11 @@ def vocabulary_projection(
 ) -> Projection:
     """A masked-language head's last layer. It shares the token embedding `table` unless it has weights of its own."""
     weights, weight_name, bias_name = build.weights, f"{layers.decoder}.weight", f"{layers.decoder}.bias"
+    if table_name in weights.computed:  # peft would give the head the embedding as it was before
+        raise UnsupportedError(
+            f"{weights.source}: an adapter changes {table_name!r}, which the masked-language head may share; "
+            "merge it with peft's merge_and_unload, and load what that saves"
+        )
     if weight_name in weights:
         tied = weights.equal(weight_name, table_name)
     else:
