@@ -29,13 +29,14 @@ endif
 TOKENIZERS_PATH ?= $(shell $(BASE_PYTHON) -c 'import sys; sys.version_info < (3, 11) or print("build/tokenizers-1")')
 
 .NOTPARALLEL:
-.PHONY: help demo test lint kernels gpu-check $(ALL_PARTS:%=gpu-check-%) clean
+.PHONY: help demo test lint kernels cpu-check gpu-check $(ALL_PARTS:%=gpu-check-%) clean
 
 help:
 	@echo 'make demo       run a semantic search, on the GPU if there is one (QUERY="..." asks your own question)'
-	@echo 'make test       compile the kernels if nvcc is there, then run the linters and pytest'
+	@echo 'make test       compile the kernels (for a GPU too if nvcc is there), then run the linters and pytest'
 	@echo 'make lint       run ruff, mypy and import-linter'
 	@echo 'make kernels    compile what has changed in csrc/'
+	@echo 'make cpu-check  run the CPU kernels under the sanitizers, and their NEON build under qemu'
 	@echo 'make gpu-check  on a GPU, run PARTS="$(ALL_PARTS)"; outcomes go to $(OUTCOMES)/'
 	@echo 'make clean      remove the environments and all that was built'
 
@@ -62,6 +63,9 @@ lint: $(DEV_SETUP)
 kernels: $(BASE_SETUP)
 	$(PYTHON) setup.py --quiet build_ext --inplace
 
+cpu-check:
+	bash tests/native/check.sh
+
 # A part that fails does not stop the next, so that the benchmarks can report each outcome.
 gpu-check: $(DEV_SETUP) $(KERNELS)
 	$(if $(filter-out $(ALL_PARTS),$(or $(PARTS),nothing)),$(error PARTS must name some of: $(ALL_PARTS)))
@@ -81,7 +85,7 @@ gpu-check-memcheck gpu-check-racecheck: gpu-check-%:
 gpu-check-benchmarks: $(BENCH_SETUP) $(TOKENIZERS_PATH:%=%/tokenizers)
 	$(BENCH_PYTHON) -m benchmarks $(TOKENIZERS_PATH:%=--tokenizers-path %)
 
-# Installing compiles nothing; the `kernels` target does, and shows its progress.
+# Installing compiles only the CPU's kernels; the `kernels` target does the rest, and shows its progress.
 INSTALL = WARPNET_CUDA_ARCHS=none $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
 
 .venv/created .venv-bench/created:
@@ -111,4 +115,4 @@ $(TOKENIZERS_PATH)/tokenizers: | $(BENCH_SETUP)
 	$(BENCH_PYTHON) -m pip install --quiet --disable-pip-version-check --no-deps --target $(@D) "tokenizers>=1"
 
 clean:
-	rm -rf .venv .venv-bench .venv-nvcc build dist warpnet.egg-info warpnet/_kernels*.so .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-bench .venv-nvcc build dist warpnet.egg-info warpnet/_cpu*.so warpnet/_kernels*.so .mypy_cache .pytest_cache .ruff_cache

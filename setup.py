@@ -1,14 +1,20 @@
-"""Builds csrc/ into the module warpnet._kernels. Without nvcc the package is built for the CPU alone.
+"""Builds csrc/cpu/ into the module warpnet._cpu, and the rest of csrc/ into warpnet._kernels.
+
+Without nvcc the package is built for the CPU alone. Without g++ as well, it runs on NumPy.
 
 WARPNET_CUDA_ARCHS    architectures to compile for, such as "90a" or "80 89"; "none" builds for the CPU alone.
                       The default is "80 90a". PTX of the oldest is included, for newer cards.
 WARPNET_STRICT_BUILD  "1" makes errors of a missing nvcc, arrays or spills in local memory, serialised wgmma and
-                      an ignored setmaxnreg.
+                      an ignored setmaxnreg, and of CPU kernels that do not build.
+CXX                   the compiler of the CPU kernels. The default is g++.
 """
 
 import hashlib
 import os
+import platform
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -29,6 +35,15 @@ STRICT = os.environ.get("WARPNET_STRICT_BUILD") == "1"
 SLOW_CODE = re.compile(
     r"[1-9]\d* bytes (spill|stack frame)|Potential Performance Loss|is injected|setmaxnreg.* ignored"
 )
+
+CPU_MODULE, CPU_SOURCES = "warpnet._cpu", SOURCES / "cpu"
+CXX = shlex.split(os.environ.get("CXX") or "g++")
+# kernels.cpp is compiled once for each instruction set, and variants.cpp chooses among them at run time.
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+CPU_VARIANTS = {
+    "x86_64": {"avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"], "avx2": AVX2},
+    "aarch64": {"neon": []},
+}
 
 
 def architectures() -> list[str]:
@@ -88,21 +103,46 @@ def with_headers(source: Path) -> list[Path]:
     return found
 
 
-def compile_source(source: Path, compiler_version: str) -> Path:
-    """The object file of `source`, compiled unless one was made from the same text, flags and compiler."""
-    flags = flags_for(source)
-    digest = hashlib.sha256(repr((compiler_version, flags)).encode())
+def compile_object(compiler: list[str], version: str, source: Path, flags: list[str], name: str) -> Path:
+    """The object file `name` of `source`, compiled unless one was made from the same text, flags and compiler."""
+    digest = hashlib.sha256(repr((version, flags)).encode())
     for path in with_headers(source):
         digest.update(path.read_bytes())
-    target = Path("build/objects", source.relative_to(SOURCES)).with_suffix(f".{digest.hexdigest()[:16]}.o")
+    target = Path("build/objects", source.parent.relative_to(SOURCES), f"{name}.{digest.hexdigest()[:16]}.o")
     log = target.with_suffix(".log")  # written last, so it also marks a finished object
     if not (log.exists() and target.exists()):
-        print(f"nvcc {source}", flush=True)
+        print(f"{Path(compiler[0]).name} {source}\n", end="", flush=True)  # one write, since threads share the output
         target.parent.mkdir(parents=True, exist_ok=True)
-        for outdated in target.parent.glob(f"{source.stem}.*"):
+        for outdated in target.parent.glob(f"{name}.*"):
             outdated.unlink()
-        log.write_text(run([NVCC, *flags, "-c", str(source), "-o", str(target)]), encoding="utf-8")
+        log.write_text(run([*compiler, *flags, "-c", str(source), "-o", str(target)]), encoding="utf-8")
     return target
+
+
+def compile_all(compiler: list[str], units: list[tuple[Path, list[str], str]]) -> list[Path]:
+    """The object file of each source, flags and name, compiled on every core."""
+    version = run([*compiler, "--version"])
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with ThreadPoolExecutor(cores) as pool:
+        return list(pool.map(lambda unit: compile_object(compiler, version, *unit), units))
+
+
+def build_cpu_module(module: Path) -> None:
+    import pybind11
+
+    if not shutil.which(CXX[0]):
+        raise CompileError(f"{CXX[0]} was not found")
+    if platform.machine() not in CPU_VARIANTS:
+        raise CompileError(f"there are none for {platform.machine()}")
+    flags = ["-std=c++17", "-O2", f"-I{SOURCES}", "-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-pthread"]
+    python = [f"-I{folder}" for folder in (pybind11.get_include(), sysconfig.get_path("include"))]
+    units = [(CPU_SOURCES / "bindings.cpp", [*flags, *python, "-O1"], "bindings")]
+    for name, options in CPU_VARIANTS[platform.machine()].items():
+        units.append((CPU_SOURCES / "kernels.cpp", [*flags, *options, f"-DWARPNET_VARIANT={name}"], name))
+    units += [(CPU_SOURCES / f"{name}.cpp", flags, name) for name in ("team", "variants")]
+    objects = compile_all(CXX, units)
+    module.parent.mkdir(parents=True, exist_ok=True)
+    run([*CXX, "-shared", "-pthread", "-s", *map(str, objects), "-o", str(module)])
 
 
 def slow_code(log: Path) -> Iterator[str]:
@@ -116,11 +156,24 @@ def slow_code(log: Path) -> Iterator[str]:
 
 class BuildKernels(build_ext):
     def build_extension(self, extension: Extension) -> None:
+        if extension.name == CPU_MODULE:
+            self.build_for_cpu(extension)
+        else:
+            self.build_for_cuda(extension)
+
+    def build_for_cpu(self, extension: Extension) -> None:
+        module = Path(self.get_ext_fullpath(extension.name))
+        module.unlink(missing_ok=True)  # a failed build must not install an older one
+        try:
+            build_cpu_module(module)
+        except CompileError as error:
+            if STRICT:
+                raise
+            print(f"the CPU kernels were not built, so the CPU will run on NumPy: {error}", file=sys.stderr)
+
+    def build_for_cuda(self, extension: Extension) -> None:
         write_interface()
-        version = run([NVCC, "--version"])
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        with ThreadPoolExecutor(cores) as pool:
-            objects = list(pool.map(lambda source: compile_source(Path(source), version), extension.sources))
+        objects = compile_all([NVCC], [(path, flags_for(path), path.stem) for path in map(Path, extension.sources)])
         if STRICT and (slow := [line for path in objects for line in slow_code(path.with_suffix(".log"))]):
             raise CompileError("\n".join(["some kernels compile to slow code:", *slow]))
         module = Path(self.get_ext_fullpath(extension.name))
@@ -133,9 +186,10 @@ class BuildKernels(build_ext):
         run([*link, *map(str, objects), "-o", str(module)])
 
 
-def extensions() -> list[Extension]:
+def cuda_extensions() -> list[Extension]:
     if ARCHITECTURES and NVCC:
         sources = [path for pattern in ("*.cu", "*.cpp") for path in SOURCES.rglob(pattern)]
+        sources = [path for path in sources if path.parent != CPU_SOURCES]
         wanted = [path for path in sources if path.parent.name != "hopper" or "90a" in ARCHITECTURES]
         slowest_first = sorted(wanted, key=lambda path: (path.parent.name != "hopper", path))
         return [Extension("warpnet._kernels", [str(path) for path in slowest_first])]
@@ -147,4 +201,6 @@ def extensions() -> list[Extension]:
     return []
 
 
-setup(ext_modules=extensions(), cmdclass={"build_ext": BuildKernels})
+CPU_EXTENSION = Extension(CPU_MODULE, sorted(map(str, CPU_SOURCES.glob("*.cpp"))), optional=not STRICT)
+
+setup(ext_modules=[CPU_EXTENSION, *cuda_extensions()], cmdclass={"build_ext": BuildKernels})

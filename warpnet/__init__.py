@@ -1,4 +1,4 @@
-"""WarpNet runs Hugging Face safetensors models on hand-written CUDA kernels, or on NumPy."""
+"""WarpNet runs Hugging Face safetensors models on hand-written CUDA and CPU kernels."""
 
 import sys
 from importlib import import_module

@@ -7,6 +7,7 @@ import pytest
 
 import warpnet as wn
 from warpnet.backends.cuda import probe
+from warpnet.backends.native import library
 from warpnet.cli import main
 
 
@@ -33,7 +34,8 @@ def pretend(monkeypatch, driver, capability):
 def test_names_the_version_and_the_kernels_in_use(info, device):
     report = info("--device", device)
     assert wn.__version__ in report
-    endings = ["cpu (NumPy kernels)"] if device == "cpu" else ["cuda:0 (hopper kernels)", "cuda:0 (portable kernels)"]
+    on_cpu = [f"cpu ({[*library.variants(), 'NumPy'][0]} kernels)"]
+    endings = on_cpu if device == "cpu" else ["cuda:0 (hopper kernels)", "cuda:0 (portable kernels)"]
     assert report.rstrip().endswith(tuple(endings))
 
 

@@ -5,6 +5,15 @@ import pytest
 from tests.emulated.device import EmulatedDevice
 from warpnet.backends.cuda import probe
 from warpnet.backends.cuda.backend import CudaBackend
+from warpnet.backends.native import library
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _numpy_on_the_cpu():
+    """What these tests compute on the CPU is their reference, so it comes from the definitions."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(library, "variants", tuple)
+        yield
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from importlib import metadata
 from warpnet import __version__
 from warpnet.backends import get_backend
 from warpnet.backends.cuda import probe
+from warpnet.backends.native import library
 from warpnet.errors import DeviceError
 
 _LIBRARIES = ("numpy", "tokenizers", "cupy-cuda13x", "cupy-cuda12x", "cupy", "pillow")
@@ -20,6 +21,7 @@ def report(options: argparse.Namespace) -> None:
         ("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
         ("Libraries", ", ".join(_libraries())),
         ("Build", _build()),
+        ("CPU", _cpu()),
         ("Driver", _driver()),
         *_gpus(),
         ("Runs on", _choice(options.device)),
@@ -41,6 +43,15 @@ def _build() -> str:
     except DeviceError:
         return "CPU only"
     return f"CUDA {probe.version_text(kernels.cuda_version)}, kernels for {kernels.architectures}"
+
+
+def _cpu() -> str:
+    if not library.extension():
+        return "NumPy, since the native kernels were not built; install g++ and Python's headers, then WarpNet again"
+    if not library.variants():
+        return "NumPy, since the native kernels need AVX2, which this processor lacks"
+    threads = library.threads()
+    return f"native kernels for {', '.join(library.variants())}, on {threads} thread{'s' * (threads > 1)}"
 
 
 def _driver() -> str:

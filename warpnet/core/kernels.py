@@ -3,16 +3,24 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from warpnet.errors import InputError
 
+_CPU_KERNELS = ("numpy", "avx2", "avx512", "neon")
 
-class KernelChoice(NamedTuple):
-    """Whether the Hopper kernels, and dependent launch, may be used where the card has them."""
+
+@dataclass(frozen=True)
+class KernelChoice:
+    """Whether the Hopper kernels, and dependent launch, may be used where the card has them; and the CPU's kernels."""
 
     hopper: bool = True
     dependent_launch: bool = True
+    cpu: str = "auto"
+
+    def __iter__(self) -> Iterator[bool]:
+        """The two choices that concern a GPU."""
+        return iter((self.hopper, self.dependent_launch))
 
 
 KERNEL_CHOICE = ContextVar("warpnet_kernels", default=KernelChoice())  # noqa: B039
@@ -20,14 +28,18 @@ KERNEL_CHOICE = ContextVar("warpnet_kernels", default=KernelChoice())  # noqa: B
 
 @contextmanager
 def use_kernels(kernels: str = "auto", *, dependent_launch: bool = True) -> Iterator[None]:
-    """Choose the GPU kernels for the calls that this thread makes inside the block.
+    """Choose the kernels for the calls that this thread makes inside the block.
 
-    `"auto"` takes the fastest that the card runs. `"portable"` takes those that an A100 or an RTX card would.
+    `"auto"` takes the fastest that the device runs. On a GPU, `"portable"` takes those that an A100 or an RTX card
+    would. On the CPU, `"numpy"` takes the NumPy definitions, and `"avx2"`, `"avx512"` or `"neon"` that instruction set.
     Turning `dependent_launch` off makes each kernel of a graph wait for the last to end; results keep their bits.
     """
-    if kernels not in ("auto", "portable"):
-        raise InputError(f"use_kernels: unknown kernels {kernels!r}; use 'auto' or 'portable'")
-    token = KERNEL_CHOICE.set(KernelChoice(kernels == "auto", kernels == "auto" and dependent_launch))
+    if kernels not in ("auto", "portable", *_CPU_KERNELS):
+        for_cpu = ", ".join(map(repr, _CPU_KERNELS))
+        raise InputError(f"use_kernels: unknown kernels {kernels!r}; use 'auto' or 'portable', or on the CPU {for_cpu}")
+    hopper = kernels != "portable"
+    choice = KernelChoice(hopper, hopper and dependent_launch, kernels if kernels in _CPU_KERNELS else "auto")
+    token = KERNEL_CHOICE.set(choice)
     try:
         yield
     finally:

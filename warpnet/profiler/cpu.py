@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from warpnet.backends.numpy.replay import Replay
+from warpnet.backends.native.library import chosen_variant
+from warpnet.backends.native.lowering import has_kernel
+from warpnet.backends.native.replay import replay_of
 from warpnet.core.dtypes import Array
 from warpnet.profiler.timing import Timing, sample
 from warpnet.profiler.workloads import Workload
@@ -17,7 +19,7 @@ from warpnet.tasks.encode.threads import BLAS
 
 
 class CpuTimer:
-    """NumPy computes in float32 whatever the dtype."""
+    """The CPU computes in float32 whatever the dtype."""
 
     def describe(self) -> str:
         name, threads = platform.processor() or platform.machine(), BLAS.threads()
@@ -37,7 +39,11 @@ class CpuTimer:
         return (256 if BLAS.threads() <= 4 else 1024) << 20
 
     def time(self, workload: Workload) -> Timing:
-        replay, nodes = Replay(workload.program), workload.program.nodes
+        variant, program = chosen_variant(), workload.program
+        replay, in_steps = replay_of(program, variant), replay_of(program, variant, op_by_op=True)
+        kernels: list[tuple[str, ...]] = [
+            (variant if variant and has_kernel(*node) else "numpy",) for node in program.nodes
+        ]
 
         def by_op() -> Array:
             marks = []
@@ -48,7 +54,7 @@ class CpuTimer:
                     yield item
                 marks.append(perf_counter())
 
-            replay(workload.arrays, walk)
+            in_steps(workload.arrays, walk)
             return np.diff(marks)
 
         def whole() -> float:
@@ -56,4 +62,4 @@ class CpuTimer:
             replay(workload.arrays)
             return perf_counter() - started
 
-        return Timing(nodes, [("numpy",)] * len(nodes), *sample(by_op, whole))
+        return Timing(program.nodes, kernels, *sample(by_op, whole))

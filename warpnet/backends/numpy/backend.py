@@ -1,10 +1,14 @@
-"""Host memory, and programs replayed op by op."""
+"""Host memory, and programs replayed on the native kernels or, where there are none, in NumPy."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from warpnet.backends.native import library
+from warpnet.backends.native.lowering import has_kernel
+from warpnet.backends.native.replay import NativeReplay, execute, replay_of
 from warpnet.backends.numpy import dlpack, memory
 from warpnet.backends.numpy.definitions import compute
 from warpnet.backends.numpy.memory import HostReservation
@@ -13,8 +17,10 @@ from warpnet.core import dtypes
 from warpnet.core.backend import DLPACK_CPU, Runner, StepRunner, Traits
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Op
-from warpnet.core.program import Program
+from warpnet.core.program import Program, record
 from warpnet.core.tensor import Shape, Tensor
+
+_MOST_RECORDINGS = 256  # that a runner keeps
 
 
 class CpuBackend:
@@ -35,6 +41,11 @@ class CpuBackend:
         headroom_bytes=0,
     )
 
+    @property
+    def kernel_set(self) -> str:
+        """The name of the kernels that this thread's calls run on."""
+        return library.chosen_variant() or "NumPy"
+
     def upload(self, array: Array, *, lasting: bool = False) -> Tensor:
         return Tensor(array.shape, dtypes.NAMES[array.dtype], self, array.reshape(-1))
 
@@ -45,11 +56,18 @@ class CpuBackend:
         return view(tensor).copy()
 
     def execute(self, op: Op) -> list[Tensor]:
+        if (variant := library.chosen_variant()) and has_kernel(op, specs := op.check()):
+            return [self.upload(execute(op, specs[0], variant))]
         return [self.upload(result) for result in compute(op, view)]
 
     def replayer(self, program: Program) -> Callable[[Sequence[Tensor]], list[Tensor]]:
-        replay = Replay(program)
-        return lambda inputs: [self.upload(output) for output in replay([view(tensor) for tensor in inputs])]
+        replays = cache(partial(replay_of, program))
+
+        def replay(inputs: Sequence[Tensor]) -> list[Tensor]:
+            outputs = replays(library.chosen_variant())([view(tensor) for tensor in inputs])
+            return [self.upload(output) for output in outputs]
+
+        return replay
 
     def runner(self, function: Callable[..., Tensor]) -> Runner:
         return _Runner(self, function)
@@ -89,9 +107,27 @@ class _Finished(NamedTuple):
         return self.output
 
 
-class _Runner(NamedTuple):
-    backend: CpuBackend
-    function: Callable[..., Tensor]
+class _Runner:
+    """Records the function once for each size of batch. NumPy would gain too little from that, so runs it op by op."""
+
+    def __init__(self, backend: CpuBackend, function: Callable[..., Tensor]) -> None:
+        self._backend, self._function = backend, function
+        self._replays = lru_cache(_MOST_RECORDINGS)(partial(_record, backend, function))
 
     def submit(self, settings: Hashable, *arrays: Array, rows: int | None = None) -> _Finished:
-        return _Finished(view(self.function(settings, *map(self.backend.upload, arrays)))[:rows])
+        if variant := library.chosen_variant():
+            inputs = tuple((array.shape, dtypes.NAMES[array.dtype]) for array in arrays)
+            (output,) = self._replays(variant, settings, inputs)(arrays)
+        else:
+            output = view(self._function(settings, *map(self._backend.upload, arrays)))
+        return _Finished(output[:rows])
+
+
+def _record(
+    backend: CpuBackend,
+    function: Callable[..., Tensor],
+    variant: str,
+    settings: Hashable,
+    inputs: Sequence[tuple[Shape, str]],
+) -> Replay | NativeReplay:
+    return replay_of(record(lambda *tensors: [function(settings, *tensors)], backend, inputs), variant)

@@ -4,7 +4,8 @@ from functools import cached_property
 
 import numpy as np
 
-from warpnet.backends.numpy.replay import Replay
+from warpnet.backends.native.library import chosen_variant
+from warpnet.backends.native.replay import replay_of
 from warpnet.backends.planning.arena import peak_bytes
 from warpnet.core import dtypes
 from warpnet.core.dtypes import Array
@@ -12,7 +13,7 @@ from warpnet.core.program import Program
 
 
 class HostStepRunner:
-    """The CPU's `StepRunner`. NumPy frees each temporary as soon as it is dead, so nothing is held between steps."""
+    """The CPU's `StepRunner`. A step frees its temporaries, so nothing is held between steps."""
 
     scratch_bytes = 0
 
@@ -25,11 +26,11 @@ class HostStepRunner:
 
 class _Compiled:
     def __init__(self, program: Program) -> None:
-        self.program, self.replay = program, Replay(program)
+        self.program, self.replay = program, replay_of(program, chosen_variant())
 
     @cached_property
     def scratch_bytes(self) -> int:
-        """NumPy's own temporaries inside an op take about as much again as the results."""
+        """The temporaries inside an op take about as much again as the results."""
         return 2 * peak_bytes(self.program)
 
     def start(self, array: Array) -> "_Pending":

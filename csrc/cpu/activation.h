@@ -1,0 +1,53 @@
+// The exponential and the activations, to a few steps of float32. NaNs flow through.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace warpnet::cpu {
+namespace {
+
+// The coefficients are given highest power first.
+template <class... Lower>
+WARPNET_INLINE Floats polynomial(Floats x, float highest, Lower... lower) {
+  Floats total = splat(highest);
+  ((total = multiply_add(total, x, splat(lower))), ...);
+  return total;
+}
+
+// 2^n * exp(x - n ln 2). At the two ends of the range, the bits of 2^n are those of 0 and of infinity.
+WARPNET_INLINE Floats exponential(Floats x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // a sum with this has n + 127 in its low bits
+  x = x < -88.0f ? splat(-88.0f) : x;
+  x = x > 89.0f ? splat(89.0f) : x;
+  const Floats shifted = multiply_add(x, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
+  const Floats rest = multiply_add(n, splat(1.90465430e-9f), multiply_add(n, splat(-0.693147182f), x));
+  const Floats series = polynomial(rest, 1 / 5040.f, 1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 0.5f, 1.f, 1.f);
+  return series * (Floats)((Words)shifted << 23);
+}
+
+WARPNET_INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (1.0f + exponential(-of)); }
+
+// Both GELUs are x * sigmoid(2x * p(x²)), with the polynomials of warpnet/backends/numpy/activations.py.
+WARPNET_INLINE Floats activate(Floats x, Activation activation) {
+  const Floats square = x * x;
+  switch (activation) {
+    case Activation::kGelu:
+      return times_sigmoid(x, 2.0f * x *
+                                  polynomial(square, 1.75617125e-9f, -1.32263357e-7f, 3.96474462e-6f, -5.53061947e-5f,
+                                             -3.25949734e-5f, 0.0363330846f, 0.797884941f));
+    case Activation::kGeluTanh:
+      return times_sigmoid(x, 2.0f * x * polynomial(square, 0.0356774081f, 0.797884561f));
+    case Activation::kRelu:
+      return larger(x, Floats{});
+    case Activation::kSilu:
+      return times_sigmoid(x, x);
+    case Activation::kTanh:  // near 0 the difference would cancel, so the Taylor series serves there
+      return square < 0.0625f ? x * polynomial(square, 62 / 2835.f, -17 / 315.f, 2 / 15.f, -1 / 3.f, 1.f)
+                              : 1.0f - 2.0f / (1.0f + exponential(2.0f * x));
+    default:
+      return x;
+  }
+}
+
+}  // namespace
+}  // namespace warpnet::cpu

@@ -1,0 +1,15 @@
+// Compiled once for each instruction set, with WARPNET_VARIANT as the name of its table.
+//
+// All else here is private to this file, and uses no template of the standard library. The linker keeps one copy of
+// such a function, which might be the one with instructions that the processor lacks.
+#include "cpu/kernels.h"
+
+#include "cpu/attention.h"
+#include "cpu/linear.h"
+#include "cpu/rows.h"
+
+namespace warpnet::cpu {
+
+extern const Kernels WARPNET_VARIANT = {linear, attention, rotary, normalize, embed};
+
+}  // namespace warpnet::cpu

@@ -1,0 +1,108 @@
+// The kernels that treat each row alone: norms, embeddings and rotation.
+#pragma once
+
+#include "cpu/banded.h"
+#include "cpu/simd.h"
+
+namespace warpnet::cpu {
+namespace {
+
+constexpr long kRowCost = 16;  // an element of such a kernel takes as long as this many multiply-adds of a product
+
+void normalize_row(float* values, long width, const Norm& norm) {
+  if (norm.kind == NormKind::kNone) return;
+  const Data row = floats(values), weight = norm.weight, bias = norm.bias;
+  if (norm.kind == NormKind::kLayer) {
+    Floats total{};
+    for (long i = 0; i < width; i += kLanes) total += load(row, i, width - i);
+    const float mean = sum(total) / width;
+    for (long i = 0; i < width; i += kLanes) store(row, i, width - i, load(row, i, width - i) - mean);
+  }
+  Floats squares{};
+  for (long i = 0; i < width; i += kLanes) {
+    const Floats x = load(row, i, width - i);
+    squares = multiply_add(x, x, squares);
+  }
+  float divisor = __builtin_sqrtf(norm.kind == NormKind::kL2 ? sum(squares) : sum(squares) / width + norm.eps);
+  if (norm.kind == NormKind::kL2 && divisor < norm.eps) divisor = norm.eps;
+  for (long i = 0; i < width; i += kLanes) {
+    Floats y = load(row, i, width - i) / divisor;
+    if (weight.bytes) y *= load(weight, i, width - i);
+    if (bias.bytes) y += load(bias, i, width - i);
+    store(row, i, width - i, y);
+  }
+}
+
+void add_row(float* values, Data other, long index, long width) {
+  const Data row = floats(values);
+  for (long i = 0; i < width; i += kLanes) {
+    store(row, i, width - i, load(row, i, width - i) + load(other, index + i, width - i));
+  }
+}
+
+// As in NumPy, a negative index counts from the end.
+void check_indices(const char* what, Data indices, long count, long size) {
+  for (long i = 0; i < count; ++i) {
+    if (const long index = integer(indices, i); index < -size || index >= size) refuse_index(what, index, size);
+  }
+}
+
+long index_at(Data indices, long i, long size) {
+  const long index = integer(indices, i);
+  return index < 0 ? index + size : index;
+}
+
+// Normalises and rotates the queries and keys of row `row`, whose values these are.
+void rotate_row(float* values, long row, const Heads& heads, const Rotation& rotation) {
+  const long half = rotation.width / 2;
+  const long angles = index_at(rotation.positions, row, rotation.table_rows) * rotation.width;
+  for (long head = 0; head < heads.count + heads.kv_count; ++head, values += heads.size) {
+    normalize_row(values, heads.size, head < heads.count ? rotation.query_norm : rotation.key_norm);
+    const Data x = floats(values);
+    for (long i = 0; i < half; i += kLanes) {
+      const long left = half - i;
+      const Floats cos = load(rotation.table, angles + i, left), sin = load(rotation.table, angles + half + i, left);
+      const Floats low = load(x, i, left), high = load(x, half + i, left);
+      store(x, i, left, low * cos - high * sin);
+      store(x, half + i, left, high * cos + low * sin);
+    }
+  }
+}
+
+void normalize(const NormalizeParams& p, Team& team) {
+  team.reserve(0, p.width);
+  for_each(team, p.rows, kRowCost * p.width, [&](long row, float* values) {
+    copy(p.x, row * p.width, floats(values), 0, p.width);
+    if (p.residual.bytes) add_row(values, p.residual, row * p.width, p.width);
+    normalize_row(values, p.width, p.norm);
+    copy(floats(values), 0, p.out, row * p.width, p.width);
+  });
+}
+
+void embed(const EmbedParams& p, Team& team) {
+  const long width = p.tables[0].columns, room = round_up(width, kTileColumns);
+  for (long i = 0; i < p.lookups; ++i) check_indices("row", p.ids[i], p.rows, p.tables[i].rows);
+  team.reserve(0, 2 * room);
+  for_each(team, p.rows, kRowCost * width, [&](long row, float* total) {
+    for (long i = 0; i < p.lookups; ++i) {
+      read_row(p.tables[i], index_at(p.ids[i], row, p.tables[i].rows), i ? total + room : total);
+      if (i) add_row(total, floats(total), room, width);
+    }
+    normalize_row(total, width, p.norm);
+    copy(floats(total), 0, p.out, row * width, width);
+  });
+}
+
+void rotary(const RotaryParams& p, Team& team) {
+  const long width = (p.heads.count + 2 * p.heads.kv_count) * p.heads.size;
+  check_indices("position", p.rotation.positions, p.rows, p.rotation.table_rows);
+  team.reserve(0, width);
+  for_each(team, p.rows, kRowCost * width, [&](long row, float* values) {
+    copy(p.qkv, row * width, floats(values), 0, width);
+    rotate_row(values, row, p.heads, p.rotation);
+    copy(floats(values), 0, p.out, row * width, width);
+  });
+}
+
+}  // namespace
+}  // namespace warpnet::cpu

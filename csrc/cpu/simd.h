@@ -1,0 +1,197 @@
+// Vectors of the widest kind that this build has. Only conversions and fused products name an instruction set.
+#pragma once
+
+#include <cstring>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#else
+#include <arm_neon.h>
+#endif
+
+#include "cpu/kernels.h"
+
+#define WARPNET_INLINE inline __attribute__((always_inline))
+#define WARPNET_UNROLL _Pragma("GCC unroll 16")
+
+namespace warpnet::cpu {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#else
+constexpr int kLanes = 4, kRegisters = 32;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using FourFloats = float __attribute__((vector_size(16)));
+
+constexpr float kInfinity = __builtin_inff(), kLowest = -__FLT_MAX__;
+
+constexpr long least(long a, long b) { return a < b ? a : b; }
+constexpr long most(long a, long b) { return a > b ? a : b; }
+constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
+constexpr long round_up(long a, long b) { return ceil_div(a, b) * b; }
+constexpr long bytes_of(Type type) { return type == Type::kFloat16 || type == Type::kBfloat16 ? 2 : 4; }
+
+// Calls `body(item, scratch)` for each item, on the team's threads.
+template <class Body>
+void for_each(Team& team, long count, long cost, const Body& body) {
+  const auto task = [](const void* context, long item, float* scratch) {
+    (*static_cast<const Body*>(context))(item, scratch);
+  };
+  team.run(count, cost, task, &body);
+}
+
+// These two need no alignment.
+template <class T>
+WARPNET_INLINE T read(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+WARPNET_INLINE void write(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+// `value`, computed at this point and kept in a register. The compiler would otherwise reload or reorder it.
+template <class Vector>
+WARPNET_INLINE Vector in_register(Vector value) {
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(value));
+#else
+  asm volatile("" : "+w"(value));
+#endif
+  return value;
+}
+
+WARPNET_INLINE long integer(Data data, long index) { return read<int32_t>(data.bytes + 4 * index); }
+WARPNET_INLINE Data floats(const float* values) { return {(char*)values, Type::kFloat32}; }
+WARPNET_INLINE Floats splat(float value) { return value - Floats{}; }
+WARPNET_INLINE Floats larger(Floats a, Floats b) { return b > a ? b : a; }  // `a` if either is NaN
+
+WARPNET_INLINE Ints lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Ints>(kNumbers);
+}
+
+#if defined(__AVX512F__)
+WARPNET_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+WARPNET_INLINE Words zero_extend(Halves x) { return (Words)_mm512_maskz_cvtepu16_epi32(-1, (__m256i)x); }
+WARPNET_INLINE Floats from_float16(Halves x) { return _mm512_maskz_cvtph_ps(-1, (__m256i)x); }
+WARPNET_INLINE Halves to_float16(Floats x) { return (Halves)_mm512_maskz_cvtps_ph(-1, x, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(__AVX2__)
+WARPNET_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+WARPNET_INLINE Words zero_extend(Halves x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
+WARPNET_INLINE Floats from_float16(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
+WARPNET_INLINE Halves to_float16(Floats x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+#else
+WARPNET_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+WARPNET_INLINE Words zero_extend(Halves x) { return (Words)vmovl_u16((uint16x4_t)x); }
+WARPNET_INLINE Floats from_float16(Halves x) { return (Floats)vcvt_f32_f16((float16x4_t)x); }
+WARPNET_INLINE Halves to_float16(Floats x) { return (Halves)vcvt_f16_f32((float32x4_t)x); }
+#endif
+
+// The nearest bfloat16, or the even one of two, in the high half of each word.
+WARPNET_INLINE Words nearest_bfloat16(Floats x) {
+  const Words bits = (Words)x;
+  return (x == x ? bits + 0x7FFF + (bits >> 16 & 1) : bits | 0x400000) & 0xFFFF0000;
+}
+
+WARPNET_INLINE Floats rounded(Floats x, Type type) {
+  if (type == Type::kFloat32) return x;
+  return type == Type::kFloat16 ? from_float16(to_float16(x)) : (Floats)nearest_bfloat16(x);
+}
+
+WARPNET_INLINE Floats widen(const char* from, Type type) {
+  if (type == Type::kFloat32) return read<Floats>(from);
+  return type == Type::kFloat16 ? from_float16(read<Halves>(from)) : (Floats)(zero_extend(read<Halves>(from)) << 16);
+}
+
+WARPNET_INLINE void narrow(char* to, Type type, Floats x) {
+  if (type == Type::kFloat32) return write(to, x);
+  write(to, type == Type::kFloat16 ? to_float16(x) : __builtin_convertvector(nearest_bfloat16(x) >> 16, Halves));
+}
+
+__attribute__((noinline)) Floats widen_some(const char* from, Type type, long count) {
+  char padded[sizeof(Floats)] = {};
+  std::memcpy(padded, from, count * bytes_of(type));
+  return widen(padded, type);
+}
+
+__attribute__((noinline)) void narrow_some(char* to, Type type, Floats x, long count) {
+  char padded[sizeof(Floats)];
+  narrow(padded, type, x);
+  std::memcpy(to, padded, count * bytes_of(type));
+}
+
+// The elements from `index` on. Only `left` of them exist; any further lanes are zeros.
+WARPNET_INLINE Floats load(Data data, long index, long left) {
+  const char* from = data.bytes + index * bytes_of(data.type);
+  return left >= kLanes ? widen(from, data.type) : widen_some(from, data.type, left);
+}
+
+WARPNET_INLINE void store(Data data, long index, long left, Floats x) {
+  char* to = data.bytes + index * bytes_of(data.type);
+  left >= kLanes ? narrow(to, data.type, x) : narrow_some(to, data.type, x, left);
+}
+
+// Copies `count` elements, converting them.
+void copy(Data from, long from_index, Data to, long to_index, long count) {
+  for (long i = 0; i < count; i += kLanes) store(to, to_index + i, count - i, load(from, from_index + i, count - i));
+}
+
+void round_all(float* values, long count, Type type) {
+  if (type == Type::kFloat32) return;
+  const Data data = floats(values);
+  for (long i = 0; i < count; i += kLanes) store(data, i, count - i, rounded(load(data, i, count - i), type));
+}
+
+// Lane i of the result is the sum of the lanes i, i + 4, i + 8 and so on.
+WARPNET_INLINE FourFloats fold(Floats x) {
+  FourFloats total = read<FourFloats>(&x);
+  WARPNET_UNROLL
+  for (int part = 1; part < kLanes / 4; ++part) total += read<FourFloats>((const char*)&x + 16 * part);
+  return total;
+}
+
+WARPNET_INLINE float sum(Floats x) {
+  const FourFloats four = fold(x);
+  return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
+// Interleaving the two halves of the rows, once for each bit of a lane's number, swaps rows and columns.
+WARPNET_INLINE void transpose(Floats (&rows)[kLanes]) {
+  const Ints low = (lane_numbers() >> 1) + (lane_numbers() & 1) * kLanes, high = low + kLanes / 2;
+  WARPNET_UNROLL
+  for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+    Floats mixed[kLanes];
+    WARPNET_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      mixed[2 * i] = __builtin_shuffle(rows[i], rows[i + kLanes / 2], low);
+      mixed[2 * i + 1] = __builtin_shuffle(rows[i], rows[i + kLanes / 2], high);
+    }
+    WARPNET_UNROLL
+    for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+  }
+}
+
+// Transposes a square of `kLanes` rows from one matrix into another.
+void transpose_square(const float* from, long from_stride, float* to, long to_stride) {
+  Floats rows[kLanes];
+  WARPNET_UNROLL
+  for (int i = 0; i < kLanes; ++i) rows[i] = read<Floats>(from + i * from_stride);
+  transpose(rows);
+  WARPNET_UNROLL
+  for (int i = 0; i < kLanes; ++i) write(to + i * to_stride, rows[i]);
+}
+
+}  // namespace
+}  // namespace warpnet::cpu

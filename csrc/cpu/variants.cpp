@@ -1,0 +1,40 @@
+// Finds which builds of kernels.cpp this processor runs. This file is compiled for any processor.
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "cpu/kernels.h"
+
+namespace warpnet::cpu {
+
+extern const Kernels avx512, avx2, neon;
+
+static std::vector<Variant> supported() {
+  std::vector<Variant> found;
+#if defined(__x86_64__)
+  // These also ask whether the operating system saves the registers.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl")) {
+      found.push_back({"avx512", &avx512});
+    }
+    found.push_back({"avx2", &avx2});
+  }
+#elif defined(__aarch64__)
+  found.push_back({"neon", &neon});
+#endif
+  found.push_back({nullptr, nullptr});
+  return found;
+}
+
+const Variant* variants() {
+  static const std::vector<Variant> found = supported();
+  return found.data();
+}
+
+void refuse_index(const char* what, long index, long count) {
+  throw std::out_of_range(std::string(what) + " " + std::to_string(index) + " is out of bounds for size " +
+                          std::to_string(count));
+}
+
+}  // namespace warpnet::cpu

@@ -1,0 +1,54 @@
+"""The ops' properties on the kernels that tests/ops does not reach: it runs only the fastest that the processor has."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import warpnet as wn
+from tests.ops import cases, decoder_cases, test_decoder_properties, test_properties, test_quantized
+from warpnet.backends.native import library
+from warpnet.core.dtypes import FLOATS, NUMPY
+from warpnet.core.operands import ACTIVATIONS
+
+_NATIVE = {
+    test_properties: ("linear", "normalize", "embed", "attention", "packed_attention", "rotary"),
+    test_decoder_properties: ("project", "float32_embed", "rotation", "gather", "cached_attention"),
+    test_quantized: ("project", "lookup"),
+}
+CHECKS = {f"{tests.__name__[15:]}-{op}": tests.CHECKS[op][:2] for tests, names in _NATIVE.items() for op in names}
+OTHERS = [*library.variants(), "numpy"][1:]
+
+
+@pytest.mark.parametrize("op", CHECKS)
+@pytest.mark.parametrize("kernels", OTHERS)
+@settings(report_multiple_bugs=False)
+@given(dtype=st.sampled_from(FLOATS), data=st.data())
+def test_op_matches_its_formula(kernels, op, dtype, data):
+    check, strategy = CHECKS[op]
+    with wn.use_kernels(kernels):
+        check("cpu", dtype, **data.draw(strategy))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_quantised_projections_on_both_sides_of_the_switch_to_panels(variant, dtype, bits):
+    for rows in (1, 2, 3, 4, 5, 49):
+        decoder_cases.check_project("cpu", dtype, rows, 41, 200, "rms", "gated", "silu", bits=bits)
+
+
+def test_more_rows_than_are_transposed_at_a_time(variant):
+    cases.check_linear("cpu", "float32", 1100, 19, 1400, bias=True, residual=True)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_fused_activation_meets_extremes_as_numpy_does(variant, dtype, activation):
+    sizes = np.array([0, 1e-30, 1e-4, 0.249, 0.251, 5, 44.3, 87.5, 88.5, 200, 6e4, 1e30, np.inf, np.nan])
+    with np.errstate(over="ignore"):
+        x = wn.tensor(np.concatenate([sizes, -sizes]).astype(NUMPY[dtype])[:, None], device="cpu")
+    one = wn.tensor([[1.0]], dtype, "cpu")
+    found = wn.ops.linear(x, one, activation=activation).numpy().astype(np.float32)
+    with wn.use_kernels("numpy"):
+        expected = wn.ops.linear(x, one, activation=activation).numpy().astype(np.float32)
+    np.testing.assert_allclose(found, expected, rtol=1e-6 if dtype == "float32" else 2**-7, atol=3e-7)

@@ -1,0 +1,148 @@
+"""Turns an op into a call of a kernel. Params are tuples, in the order in which csrc/cpu/bindings.cpp reads them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from warpnet.core import dtypes, ops
+from warpnet.core.operands import ACTIVATIONS, Heads, Matrix, Norm, Quantized, Rotation
+from warpnet.core.paging import PagedKV
+from warpnet.core.tensor import Tensor
+
+Params = tuple[Any, ...]
+Locate = Callable[[Tensor], tuple[int, int]]
+"""Which of a run's base addresses a tensor's memory is counted from, and how many bytes after it that starts."""
+
+# The values of the enums in csrc/cpu/kernels.h.
+_TYPES = {name: code for code, name in enumerate(dtypes.ALL)}
+_ACTIVATIONS = {name: code for code, name in enumerate((None, *ACTIVATIONS))}
+_NORMS = {"layer": 1, "rms": 2, "l2": 3}
+
+_FORMAT_BITS = {"int8": 8, "int4": 4}
+_MOST_LOOKUPS = 3
+_NO_WINDOW = 1 << 30
+
+
+class Call(NamedTuple):
+    """A kernel's name and its params."""
+
+    kernel: str
+    params: Params
+
+
+def has_kernel(op: ops.Op, results: Sequence[ops.Spec | Tensor]) -> bool:
+    """Whether `lower` takes this op. Empty operands, and formats that have no kernel, are left to NumPy."""
+    if type(op) not in _LOWERINGS or 0 in results[0].shape:
+        return False
+    if isinstance(op, ops.Linear):
+        return _is_readable(op.weight)
+    if isinstance(op, ops.Embed):
+        return len(op.lookups) <= _MOST_LOOKUPS and all(_is_readable(table) for table, _ in op.lookups)
+    if isinstance(op, ops.Attention):
+        return op.qkv[-1].size > 0 and (op.rotation is None or op.cache is not None)
+    return True
+
+
+def lower(op: ops.Op, out: Tensor, locate: Locate) -> Call:
+    """The call that writes the result of `op` to `out`."""
+    return _LOWERINGS[type(op)](op, out, _Describe(locate))
+
+
+def _is_readable(matrix: Matrix) -> bool:
+    return 0 not in matrix.shape and (not isinstance(matrix, Quantized) or matrix.format.name in _FORMAT_BITS)
+
+
+class _Describe(NamedTuple):
+    """Gives the params of each kind of operand, and None for one that is absent."""
+
+    locate: Locate
+
+    def data(self, tensor: Tensor | None) -> Params | None:
+        if tensor is None:
+            return None
+        base, start = self.locate(tensor)
+        return base, start + tensor._offset * dtypes.NUMPY[tensor.dtype].itemsize, _TYPES[tensor.dtype]
+
+    def matrix(self, matrix: Matrix) -> Params:
+        if isinstance(matrix, Quantized):
+            return self.data(matrix.data), *matrix.shape, _FORMAT_BITS[matrix.format.name], _TYPES[matrix.dtype]
+        return self.data(matrix), *matrix.shape, 0, _TYPES[matrix.dtype]
+
+    def norm(self, norm: Norm | None) -> Params | None:
+        if norm is None:
+            return None
+        return _NORMS[norm.kind], float(norm.eps), self.data(norm.weight), self.data(norm.bias)
+
+    def rotation(self, rotation: Rotation | None) -> Params | None:
+        if rotation is None:
+            return None
+        norms = self.norm(rotation.query_norm), self.norm(rotation.key_norm)
+        return self.data(rotation.positions), self.data(rotation.table), *rotation.table.shape, *norms
+
+    def cache(self, cache: PagedKV | None) -> Params | None:
+        if cache is None:
+            return None
+        table = cache.table
+        tensors = map(self.data, (cache.pool, table.lengths, table.first_pages, table.pages))
+        return *tensors, *cache.pool.shape[:2], cache.layer, table.pages.size
+
+
+def _heads(heads: Heads) -> Params:
+    return heads.count, heads.kv_count, heads.size
+
+
+def _linear(op: ops.Linear, out: Tensor, describe: _Describe) -> Call:
+    tensors = map(describe.data, (op.x, op.bias, op.residual, out))
+    operands = describe.matrix(op.weight), describe.norm(op.pre_norm)
+    return Call("linear", (*tensors, *operands, _ACTIVATIONS[op.activation], math.prod(out.shape[:-1]), bool(op.gated)))
+
+
+def _attention(op: ops.Attention, out: Tensor, describe: _Describe) -> Call:
+    scores, sequences = op.scores, op.cache.table.sequences if op.cache else op.sequences
+    params = (
+        *((describe.data(tensor), column, tensor.shape[1]) for tensor, column in op.operands()),
+        *map(describe.data, (sequences.table, scores.bias, out)),
+        _heads(op.heads),
+        out.shape[0],
+        min(tensor.shape[0] for tensor, _ in op.operands()[1:]),
+        sequences.count,
+        min(int(scores.window or _NO_WINDOW), _NO_WINDOW),
+        0 if scores.bias is None else scores.bias.shape[1] // 2,
+        op.scale,
+        bool(scores.causal),
+        describe.rotation(op.rotation),
+        describe.cache(op.cache),
+    )
+    return Call("attention", params)
+
+
+def _rotary(op: ops.Rotary, out: Tensor, describe: _Describe) -> Call:
+    tensors = map(describe.data, (op.qkv, out))
+    return Call("rotary", (*tensors, _heads(op.heads), describe.rotation(op.rotation), out.shape[0]))
+
+
+def _normalize(op: ops.Normalize, out: Tensor, describe: _Describe) -> Call:
+    tensors = map(describe.data, (op.x, op.residual, out))
+    return Call("normalize", (*tensors, describe.norm(op.norm), math.prod(out.shape[:-1]), out.shape[-1]))
+
+
+def _embed(op: ops.Embed, out: Tensor, describe: _Describe) -> Call:
+    unused = [None] * (_MOST_LOOKUPS - len(op.lookups))
+    tables = *(describe.matrix(table) for table, _ in op.lookups), *unused
+    ids = *(describe.data(ids) for _, ids in op.lookups), *unused
+    sizes = len(op.lookups), math.prod(out.shape[:-1])
+    return Call("embed", (*tables, *ids, describe.data(out), describe.norm(op.norm), *sizes))
+
+
+def _gather(op: ops.Gather, out: Tensor, describe: _Describe) -> Call:
+    return _embed(ops.Embed(((op.x, op.rows),)), out, describe)
+
+
+_LOWERINGS: dict[type[ops.Op], Callable[[Any, Tensor, _Describe], Call]] = {
+    ops.Linear: _linear,
+    ops.Attention: _attention,
+    ops.Rotary: _rotary,
+    ops.Normalize: _normalize,
+    ops.Embed: _embed,
+    ops.Gather: _gather,
+}
