@@ -39,7 +39,7 @@ WARPNET_INLINE Ints codes_of(const char* tile, int row, int column) {
 }
 
 template <int kBits>
-void decode_row(const Matrix& matrix, long row, float* out) {
+void decode_banded_row(const Matrix& matrix, long row, float* out) {
   const char* band = band_of(matrix, row / kBandRows);
   const char* tile = band + (kBits == 8 ? kHeaderBytes : 0);
   const Type type = matrix.type;
@@ -54,13 +54,6 @@ void decode_row(const Matrix& matrix, long row, float* out) {
     }
   }
   round_all(out, round_up(matrix.columns, kLanes), type);
-}
-
-// The values of one row of any matrix. `out` needs room for whole tiles.
-void read_row(const Matrix& matrix, long row, float* out) {
-  if (matrix.bits == 8) return decode_row<8>(matrix, row, out);
-  if (matrix.bits == 4) return decode_row<4>(matrix, row, out);
-  copy(matrix.data, row * matrix.columns, floats(out), 0, matrix.columns);
 }
 
 // A vector is *spread* for `band_sums`. For each tile it then has 8 lines, whose elements lie in the lanes where

@@ -22,11 +22,19 @@ struct Data {
   Type type;
 };
 
+// The layout of a grouped format. A `group` of 0 marks any other matrix.
+struct Grouping {
+  long block, group, low, row_bytes;
+  long scales, scale_steps, offsets, offset_steps;  // the byte of a row where each field starts, or 0 if it is absent
+  Type floats;
+};
+
 struct Matrix {
   Data data;
   long rows, columns;
-  long bits;  // 8 or 4 for the banded formats, and 0 for plain values
+  long bits;  // of a code, or 0 for plain values
   Type type;  // of the values
+  Grouping grouping;
 };
 
 struct Norm {

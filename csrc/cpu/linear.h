@@ -84,8 +84,8 @@ Strided float_rows(const Matrix& matrix, long first, long count, float* scratch)
   return {scratch, count, depth, room, 1};
 }
 
-// Whether a scale may be taken out of its sum. It may not if each weight is rounded to 16 bits.
-bool sums_codes(const Matrix& matrix) { return matrix.bits && matrix.type == Type::kFloat32; }
+// Whether `band_sums` serves. It takes each scale out of its sum, so it cannot round each weight to 16 bits.
+bool sums_codes(const Matrix& matrix) { return matrix.bits && !matrix.grouping.group && matrix.type == Type::kFloat32; }
 
 // The sums of `count` rows of the weight with each of `rows` prepared vectors, as `[rows][kBlock]`.
 void vector_sums(const Matrix& weight, long first, long count, const float* x, long x_stride, long rows, float* scratch,

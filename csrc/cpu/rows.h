@@ -2,12 +2,21 @@
 #pragma once
 
 #include "cpu/banded.h"
+#include "cpu/grouped.h"
 #include "cpu/simd.h"
 
 namespace warpnet::cpu {
 namespace {
 
 constexpr long kRowCost = 16;  // an element of such a kernel takes as long as this many multiply-adds of a product
+
+// The values of one row of any matrix. `out` needs room for whole tiles.
+void read_row(const Matrix& matrix, long row, float* out) {
+  if (matrix.grouping.group) return decode_grouped_row(matrix, row, out);
+  if (matrix.bits == 8) return decode_banded_row<8>(matrix, row, out);
+  if (matrix.bits == 4) return decode_banded_row<4>(matrix, row, out);
+  copy(matrix.data, row * matrix.columns, floats(out), 0, matrix.columns);
+}
 
 void normalize_row(float* values, long width, const Norm& norm) {
   if (norm.kind == NormKind::kNone) return;

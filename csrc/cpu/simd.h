@@ -85,16 +85,21 @@ WARPNET_INLINE Ints lane_numbers() {
 #if defined(__AVX512F__)
 WARPNET_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 WARPNET_INLINE Words zero_extend(Halves x) { return (Words)_mm512_maskz_cvtepu16_epi32(-1, (__m256i)x); }
+WARPNET_INLINE Ints widen_bytes(const char* x) { return (Ints)_mm512_maskz_cvtepu8_epi32(-1, read<__m128i>(x)); }
 WARPNET_INLINE Floats from_float16(Halves x) { return _mm512_maskz_cvtph_ps(-1, (__m256i)x); }
 WARPNET_INLINE Halves to_float16(Floats x) { return (Halves)_mm512_maskz_cvtps_ph(-1, x, _MM_FROUND_TO_NEAREST_INT); }
 #elif defined(__AVX2__)
 WARPNET_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 WARPNET_INLINE Words zero_extend(Halves x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
+WARPNET_INLINE Ints widen_bytes(const char* x) { return (Ints)_mm256_cvtepu8_epi32(_mm_loadu_si64(x)); }
 WARPNET_INLINE Floats from_float16(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
 WARPNET_INLINE Halves to_float16(Floats x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 #else
 WARPNET_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 WARPNET_INLINE Words zero_extend(Halves x) { return (Words)vmovl_u16((uint16x4_t)x); }
+WARPNET_INLINE Ints widen_bytes(const char* x) {
+  return (Ints)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(read<uint32_t>(x)))));
+}
 WARPNET_INLINE Floats from_float16(Halves x) { return (Floats)vcvt_f32_f16((float16x4_t)x); }
 WARPNET_INLINE Halves to_float16(Floats x) { return (Halves)vcvt_f16_f32((float32x4_t)x); }
 #endif

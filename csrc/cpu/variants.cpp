@@ -1,4 +1,8 @@
 // Finds which builds of kernels.cpp this processor runs. This file is compiled for any processor.
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -12,8 +16,10 @@ extern const Kernels avx512, avx2, neon;
 static std::vector<Variant> supported() {
   std::vector<Variant> found;
 #if defined(__x86_64__)
+  unsigned eax, ebx, ecx, edx;
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   // These also ask whether the operating system saves the registers.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c")) {
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl")) {
       found.push_back({"avx512", &avx512});

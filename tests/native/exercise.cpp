@@ -34,6 +34,9 @@ class Exercise {
         linear(18, 32, 64, bits);
         embed(bits);
       }
+      for (long bits : {2, 4, 5, 6, 8}) {
+        for (long rows : {1, 9}) grouped_linear(rows, rows == 1 ? 288 : 32, bits);
+      }
       for (long size : {26, 128}) {
         packed_attention(size);
         cached_attention(size);
@@ -115,6 +118,18 @@ class Exercise {
     if (random_() % 2) p.pre_norm = norm(NormKind(1 + random_() % 2), depth);
     p.x = values(rows * depth, p.pre_norm.kind == NormKind::kNone ? type_ : Type::kFloat32);
     call(kernels_.linear, p, rows * outputs);
+  }
+
+  // Every field is present. The scales are small enough for steps of any value.
+  void grouped_linear(long rows, long depth, long bits) {
+    const long codes = bits * depth / 8, field = depth / 16, row_bytes = codes + 4 * field;
+    LinearParams p{};
+    p.rows = rows;
+    p.x = values(rows * depth, type_);
+    p.weight = {{values(19 * row_bytes / 2, Type::kBfloat16, -10 - bits).bytes, Type::kUint8}, 19, depth, bits, type_};
+    p.weight.grouping = {
+        32, 16, -2, row_bytes, codes, codes + field, codes + 2 * field, codes + 3 * field, Type::kBfloat16};
+    call(kernels_.linear, p, rows * 19);
   }
 
   void embed(long bits) {

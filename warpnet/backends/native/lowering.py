@@ -8,6 +8,8 @@ from warpnet.core import dtypes, ops
 from warpnet.core.operands import ACTIVATIONS, Heads, Matrix, Norm, Quantized, Rotation
 from warpnet.core.paging import PagedKV
 from warpnet.core.tensor import Tensor
+from warpnet.formats.int4 import Int4
+from warpnet.formats.int8 import Int8
 
 Params = tuple[Any, ...]
 Locate = Callable[[Tensor], tuple[int, int]]
@@ -18,7 +20,7 @@ _TYPES = {name: code for code, name in enumerate(dtypes.ALL)}
 _ACTIVATIONS = {name: code for code, name in enumerate((None, *ACTIVATIONS))}
 _NORMS = {"layer": 1, "rms": 2, "l2": 3}
 
-_FORMAT_BITS = {"int8": 8, "int4": 4}
+_WIDEST_VECTOR = 16  # floats, which must all lie in one group
 _MOST_LOOKUPS = 3
 _NO_WINDOW = 1 << 30
 
@@ -49,7 +51,27 @@ def lower(op: ops.Op, out: Tensor, locate: Locate) -> Call:
 
 
 def _is_readable(matrix: Matrix) -> bool:
-    return 0 not in matrix.shape and (not isinstance(matrix, Quantized) or matrix.format.name in _FORMAT_BITS)
+    return 0 not in matrix.shape and (not isinstance(matrix, Quantized) or _layout(matrix) is not None)
+
+
+def _layout(matrix: Quantized) -> tuple[int, Params | None] | None:
+    """The bits of a code and, for a grouped format, its `Grouping`. None if no kernel reads the format."""
+    from warpnet.formats import grouped  # which an encoder should not wait for
+
+    form, columns = matrix.format, matrix.shape[1]
+    if type(form) is Int8 or type(form) is Int4:
+        return form.bits, None
+    if type(form) is not grouped.Grouped or getattr(form, "places", None):
+        return None
+    if form.group % _WIDEST_VECTOR or form.block % form.group or columns % form.block:
+        return None
+    bits = (form.high - form.low).bit_length()
+    starts, end = dict.fromkeys(grouped.Fields._fields[1:], 0), bits * columns // 8
+    for field in form.fields:
+        starts[field] = end
+        end += columns // form.group if field.endswith("step") else dtypes.nbytes((columns // form.block,), form.floats)
+    assert end == matrix.data.shape[1]
+    return bits, (form.block, form.group, form.low, end, *starts.values(), _TYPES[form.floats])
 
 
 class _Describe(NamedTuple):
@@ -64,9 +86,10 @@ class _Describe(NamedTuple):
         return base, start + tensor._offset * dtypes.NUMPY[tensor.dtype].itemsize, _TYPES[tensor.dtype]
 
     def matrix(self, matrix: Matrix) -> Params:
-        if isinstance(matrix, Quantized):
-            return self.data(matrix.data), *matrix.shape, _FORMAT_BITS[matrix.format.name], _TYPES[matrix.dtype]
-        return self.data(matrix), *matrix.shape, 0, _TYPES[matrix.dtype]
+        data, layout = (matrix.data, _layout(matrix)) if isinstance(matrix, Quantized) else (matrix, (0, None))
+        assert layout is not None
+        bits, grouping = layout
+        return self.data(data), *matrix.shape, bits, _TYPES[matrix.dtype], grouping
 
     def norm(self, norm: Norm | None) -> Params | None:
         if norm is None:

@@ -1,0 +1,57 @@
+"""The kernels read other programs' formats to exactly the values that `Grouped.decode` defines."""
+
+import numpy as np
+import pytest
+
+from tests.ops import formulas
+from tests.ops.inputs import Inputs
+from warpnet.backends.native.lowering import has_kernel
+from warpnet.backends.numpy import CPU
+from warpnet.checkpoint.gguf.blocks import BLOCK_TYPES
+from warpnet.core import ops
+from warpnet.core.dtypes import FLOATS
+from warpnet.core.operands import Quantized
+from warpnet.formats.grouped import Fields, Grouped
+
+GGUF = [kind.format for kind in BLOCK_TYPES.values()]
+FORMATS = [
+    *GGUF,
+    Grouped.holding(GGUF),
+    Grouped.holding(GGUF[-3:]),
+    Grouped("3 bits", -4, 3, 128, 128, ("scale", "offset"), "bfloat16"),
+    Grouped("2 bits", -2, 1, 16, 16, ("scale", "offset"), "float32"),
+]
+
+
+def random_matrix(make, form, rows, columns):
+    def field(name):
+        if name.endswith("step"):
+            return make.random.integers(-128, 128, (rows, columns // form.group), np.int8)
+        return make.random.normal(0, 2**-12, (rows, columns // form.block))
+
+    codes = make.random.integers(form.low, form.high + 1, (rows, columns), np.int8)
+    data = form.encode(Fields(codes, **{name: field(name) for name in form.fields}))
+    return form.decode(data, columns, make.dtype), Quantized(CPU.upload(data), (rows, columns), form, make.dtype)
+
+
+@pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name)
+def test_lookups_and_products(variant, form):
+    for dtype in FLOATS:
+        for blocks in (1, 11):
+            make, columns = Inputs("cpu", dtype), blocks * form.block
+            values, matrix = random_matrix(make, form, 38, columns)
+            lookup = ops.Embed(((matrix, make.tensor(np.arange(38), "int32")),), dtype="float32")
+            assert has_kernel(lookup, lookup.check())
+            np.testing.assert_array_equal(lookup.run().numpy(), values)
+            for rows in (1, 9):
+                x = make.normal(rows, columns, deviation=0.1)
+                expected = formulas.linear(x, values.astype(np.float64), None, None, None, False, dtype)
+                formulas.assert_matches(ops.Linear(make.tensor(x), matrix).run(), expected, dtype, form.name)
+
+
+def test_groups_narrower_than_a_vector_are_left_to_numpy(variant):
+    make = Inputs("cpu", "float32")
+    values, matrix = random_matrix(make, Grouped("narrow", -8, 7, 8, 8), 5, 32)
+    lookup = ops.Embed(((matrix, make.tensor(np.arange(5), "int32")),), dtype="float32")
+    assert not has_kernel(lookup, lookup.check())
+    np.testing.assert_array_equal(lookup.run().numpy(), values)
