@@ -9,6 +9,7 @@ import pytest
 import warpnet as wn
 from tests.engine import toy
 from tests.engine.toy import PAGE_BYTES, Gpu
+from warpnet.core.kernels import KernelChoice
 
 
 @pytest.fixture
@@ -148,7 +149,7 @@ def test_steps_use_the_callers_choice_of_kernels(start):
     engine = start(gpu := Gpu())
     with wn.use_kernels("portable"):
         run(engine, [[1]], 3)
-    assert {kernels for _, kernels in gpu.graphs} == {(False, False)}
+    assert {kernels for _, kernels in gpu.graphs} == {KernelChoice(False, False)}
 
 
 def test_closing_cancels_and_waits_for_the_step_in_flight(start):

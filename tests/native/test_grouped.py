@@ -49,9 +49,13 @@ def test_lookups_and_products(variant, form):
                 formulas.assert_matches(ops.Linear(make.tensor(x), matrix).run(), expected, dtype, form.name)
 
 
-def test_groups_narrower_than_a_vector_are_left_to_numpy(variant):
+@pytest.mark.parametrize(
+    "form",
+    [Grouped("narrow", -8, 7, 8, 8), Grouped("act-order", -8, 7, 16, 16, places=np.int32(range(31, -1, -1)).tobytes())],
+)
+def test_narrow_groups_and_reordered_columns_are_left_to_numpy(variant, form):
     make = Inputs("cpu", "float32")
-    values, matrix = random_matrix(make, Grouped("narrow", -8, 7, 8, 8), 5, 32)
+    values, matrix = random_matrix(make, form, 5, 32)
     lookup = ops.Embed(((matrix, make.tensor(np.arange(5), "int32")),), dtype="float32")
     assert not has_kernel(lookup, lookup.check())
     np.testing.assert_array_equal(lookup.run().numpy(), values)

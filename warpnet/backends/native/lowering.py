@@ -61,7 +61,7 @@ def _layout(matrix: Quantized) -> tuple[int, Params | None] | None:
     form, columns = matrix.format, matrix.shape[1]
     if type(form) is Int8 or type(form) is Int4:
         return form.bits, None
-    if type(form) is not grouped.Grouped or getattr(form, "places", None):
+    if type(form) is not grouped.Grouped or form.places:
         return None
     if form.group % _WIDEST_VECTOR or form.block % form.group or columns % form.block:
         return None
