@@ -8,6 +8,7 @@ from huggingface_hub import InferenceClient
 from pydantic import BaseModel
 
 from tests.serve.agent import ANSWER, ARGUMENTS, QUESTION, TIDE, TOOLS
+from tests.serve.running import Server
 
 
 class Tide(BaseModel):
@@ -106,3 +107,22 @@ def test_the_hub_s_inference_client(server):
     form = {"type": "json_schema", "json_schema": {"name": "Tide", "schema": TIDE, "strict": True}}
     choice = create(response_format=form, logprobs=True, top_logprobs=2).choices[0]
     assert (json.loads(choice.message.content), len(choice.logprobs.content[0].top_logprobs)) == (ARGUMENTS[0], 2)
+
+
+def test_the_hub_s_inference_client_names_no_model(server, tmp_path, paths):
+    with Server(tmp_path, {"agent": paths["agent"], "bert": paths["bert"]}) as lone:
+        for url in (lone.url, f"{server.url}/models/agent"):
+            client = InferenceClient(base_url=url, api_key="none")
+            reply = client.chat_completion(QUESTION, response_format={"type": "json", "value": TIDE})
+            assert (reply.model, json.loads(reply.choices[0].message.content)) == ("agent", ARGUMENTS[0])
+    assert server.ask("/models/org/ranker/v1/rerank", {"query": "a", "documents": ["b"]}).body["model"] == "org/ranker"
+
+
+def test_a_strict_tool_with_a_stop_string(server):
+    tools = [{"type": "function", "function": tool["function"] | {"strict": True}} for tool in TOOLS]
+    for choice in ("auto", "required"):
+        reply = server.client.chat.completions.parse(
+            model="agent", messages=QUESTION, tools=tools, tool_choice=choice, stop=["Observation:"]
+        ).choices[0]
+        assert [call.function.parsed_arguments for call in reply.message.tool_calls] == ARGUMENTS
+        assert reply.finish_reason == "tool_calls"

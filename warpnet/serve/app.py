@@ -45,7 +45,8 @@ def make_app(state: AppState, monitor: Monitor) -> ASGIApp:
 def _add_model_routes(app: FastAPI, state: AppState) -> None:
     """They are plain ASGI, which spares each request the cost of FastAPI's own parsing."""
     endpoints = {operation.path: Endpoint(state, operation) for operation in OPERATIONS}
-    endpoints |= {_MODEL_URL + operation.path: endpoints[operation.path] for operation in OPERATIONS if operation.tei}
+    # The longest first, or the "/v1" of "/v1/rerank" would be read as the end of a name.
+    endpoints |= {_MODEL_URL + path: endpoints[path] for path in sorted(endpoints, key=len, reverse=True)}
     at_root = Endpoint(state, operation_at_root({}), operation_at_root)
     endpoints |= dict.fromkeys(("/", f"{_MODEL_URL}/", _MODEL_URL), at_root)
     app.router.routes += [Route(path, endpoint, methods=["POST"]) for path, endpoint in endpoints.items()]

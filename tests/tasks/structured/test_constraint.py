@@ -1,5 +1,6 @@
 """A constrained reply that ends is valid, whichever of the allowed tokens are drawn."""
 
+import calendar
 import gc
 import json
 import re
@@ -166,6 +167,30 @@ def test_a_stop_string_that_cuts_a_constrained_reply_does_not_pass_for_its_end(m
     assert reply.finish_reason == "length"
 
 
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, [0, -(2**62), 2**62 + 1], [2**63]),
+        ({"type": "integer", "minimum": 2**60 + 1, "maximum": 2**62}, [2**61], [2**60]),
+        ({"type": "number", "minimum": -0.5, "exclusiveMaximum": 0}, [-0.5, -0.001], ["-0", "-0.0", 0]),
+        ({"type": "integer", "minimum": -3, "exclusiveMaximum": 0}, [-3, -1], ["-0", 0]),
+        ({"type": "array", "uniqueItems": False}, [[1, 1]], [1]),
+        ({"type": "object", "propertyNames": {"type": "string"}, "minProperties": 1}, ['{"a": 1}'], [{}]),
+        ({"const": {"format": "date", "uniqueItems": False}}, ['{"format": "date", "uniqueItems": false}'], [{}]),
+        ({"format": "date"}, ['"0001-12-31"', '"2023-02-28"', 1], ['"0000-01-01"', '"2023-02-30"', '"2023-01"']),
+        ({"format": "date-time"}, ['"2024-02-29T01:02:03Z"'], ['"2023-02-29T01:02:03Z"']),
+    ],
+)
+def test_the_edges_of_a_schema_are_exact(models, schema, valid, invalid):
+    assert [value for value in valid + invalid if accepts(models["qwen"], str(value), json_schema=schema)] == valid
+
+
+def test_only_a_leap_year_has_29_february(models):
+    for year in (*range(1996, 2030), *range(100, 2500, 100)):
+        accepted = accepts(models["qwen"], f'"{year:04}-02-29"', json_schema={"type": "string", "format": "date"})
+        assert accepted == calendar.isleap(year)
+
+
 def test_white_space_is_bounded(models):
     for text, accepted in (('{"a": [1, 2],"b":null}', True), ('{"a":  1}', False), ("{}\n", False)):
         assert accepts(models["qwen"], text, json_schema={}) == accepted
@@ -223,6 +248,13 @@ def test_each_reply_has_its_own_place_and_a_wrong_token_is_an_error(models):
         ({"json_schema": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"json_schema": {"type": "string", "format": "postcode"}}, "Unknown format: postcode$"),
         ({"json_schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "oneOf constraints are not supported$"),
+        ({"json_schema": {"type": "string", "format": "uuid4"}}, "Unknown format: uuid4$"),
+        ({"json_schema": {"properties": {"enum": {"enum": [2**60 + 1]}}}}, "enum is not supported with an integer"),
+        ({"json_schema": {"items": {"const": {"id": [-(2**60)]}}}}, "const is not supported with an integer"),
+        ({"json_schema": {"type": "object", "minProperties": 2}}, "minProperties is not supported"),
+        ({"json_schema": {"minimum": 2**60 + 1, "maximum": 2**60 + 2, "type": "integer"}}, "Unsatisfiable"),
+        ({"json_schema": {"name": "Tide", "schema": TIDE}}, "'name' but no keyword"),
+        ({"json_schema": {"title": "Tide", "port": {"type": "string"}}}, "'port' but no keyword"),
         ({"json_schema": {"$ref": "#/nowhere"}}, "nowhere"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"json_schema": json.loads('{"items":' * 300 + "{}" + "}" * 300)}, "json_schema is not supported"),
@@ -244,7 +276,7 @@ def test_each_reply_has_its_own_place_and_a_wrong_token_is_an_error(models):
             "the schema of the tool 'f' is not supported: .*not",
         ),
     ],
-    ids=range(21),
+    ids=range(28),
 )
 def test_refused_before_any_work(models, options, message):
     with pytest.raises(wn.InputError, match=message):

@@ -23,7 +23,7 @@ class NamedSchema(TypedDict, total=False):
 class NestedForm(TypedDict):
     """A chat's or a completion's `response_format`."""
 
-    type: _Kind
+    type: _Kind | Literal["json"]  # huggingface_hub's manual has this name for "json_object"
     json_schema: NotRequired[NamedSchema | None]
     value: NotRequired[dict[str, Any] | None]  # where huggingface_hub's client puts the schema of a "json_object"
 
@@ -51,10 +51,11 @@ def _schema(kind: str, given: dict[str, Any] | None) -> dict[str, Any] | None:
 
 
 def _read_nested(form: NestedForm) -> dict[str, Any] | None:
-    schema = _schema(form["type"], (form.get("json_schema") or NamedSchema()).get("schema"))
+    kind = "json_object" if form["type"] == "json" else form["type"]
+    schema = _schema(kind, (form.get("json_schema") or NamedSchema()).get("schema"))
     if form.get("value") is None:
         return schema
-    if form["type"] != "json_object":
+    if kind != "json_object":
         raise ValueError("the value does not go with the type")
     return form["value"]
 

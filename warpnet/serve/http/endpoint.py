@@ -17,6 +17,7 @@ from warpnet.serve.runtime.instance import Instance
 from warpnet.serve.runtime.served import ServedModel
 from warpnet.serve.state import AppState
 
+_NO_NAME = ("dummy", "tgi")  # what huggingface_hub's client sends as the model when it has only a base URL
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -151,6 +152,8 @@ class Endpoint:
 
     def _choose_model(self, operation: Operation, values: dict[str, Any], in_path: str | None) -> ServedModel:
         in_body = _ModelField.read({"model": values.get("model")}).model
+        if in_body in _NO_NAME and in_body not in self._state.models:
+            in_body = None
         if in_path is not None:
             if in_body not in (None, in_path):
                 raise invalid("model", f"the URL names the model {shown(in_path)} and the body {shown(in_body)}")

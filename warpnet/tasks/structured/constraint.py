@@ -1,6 +1,7 @@
 """Holds a reply to a grammar: llguidance says which tokens may come next, and the sampler chooses among them."""
 
 import os
+import re
 import threading
 from collections.abc import Collection, Mapping
 from functools import cache, lru_cache, partial
@@ -142,7 +143,7 @@ def _reason(error: str) -> str:
     if error.startswith("NoExtension"):
         return "no text that the model can write fits it"
     error = error.replace("<non-verbose/>", "")
-    message = error.partition(" | ")[0].rstrip("0123456789 \n") if " | " in error else error
+    message = re.split(r"\n *\d+ \| ", error)[0]
     if message.startswith("at "):
         message = message.partition(": ")[2]
     message = message.removeprefix("failed to compile JSON schema: ").partition(". Enable ")[0]

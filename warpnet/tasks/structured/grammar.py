@@ -9,6 +9,7 @@ import llguidance
 from warpnet.tasks.structured.controls import ControlTokens
 from warpnet.tasks.structured.formats import Format
 from warpnet.tasks.structured.options import Json, Structure
+from warpnet.tasks.structured.schemas import enforceable, require_keywords
 
 # At most one space after a separator, or a model could write white space until its reply is cut.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -20,6 +21,7 @@ _JSON_CALL = r'/\s*\{\s*"(name|type)"(?s:.*)/'
 def answer_rule(structure: Structure) -> str:
     """The content that the options allow."""
     if structure.json_schema is not None:
+        require_keywords(structure.json_schema)
         return _json_rule(structure.json_schema)
     if structure.regex is not None:
         return f"/{llguidance.regex_to_lark(structure.regex, 'd')}/" if structure.regex else '""'
@@ -28,6 +30,7 @@ def answer_rule(structure: Structure) -> str:
 
 def arguments_rule(parameters: Json) -> str:
     """A tool's arguments. Those that the schema does not list are ruled out, unless it says that there may be some."""
+    require_keywords(parameters)
     listed, required = parameters.get("properties", {}), parameters.get("required", [])
     complete = isinstance(listed, dict) and isinstance(required, list) and all(str(key) in listed for key in required)
     closed = complete and not _ADD_PROPERTIES & parameters.keys() and ("properties" in parameters or not parameters)
@@ -88,7 +91,7 @@ def _literal(controls: ControlTokens, text: str) -> str:
 
 
 def _json_rule(schema: Json) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': _JSON_STYLE})}"
+    return f"%json {json.dumps({**enforceable(schema), 'x-guidance': _JSON_STYLE})}"
 
 
 def _quoted(text: str) -> str:

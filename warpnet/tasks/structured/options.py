@@ -16,6 +16,7 @@ MAX_REGEX_CHARACTERS = 10_000
 Json = dict[str, Any]
 
 _TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
+_SCHEMA_KEYS = {"parameters", "input_schema", "inputSchema"}  # OpenAI's, Anthropic's and MCP's
 
 
 class Structure(NamedTuple):
@@ -113,6 +114,10 @@ def _tools(tools: Any) -> tuple[Json, ...]:
         parameters = tool["function"].get("parameters") or {}
         if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
             raise InputError(f"the parameters in tools[{place}] must be the JSON schema of an object")
+        if not parameters and (misplaced := _SCHEMA_KEYS & {*tool, *tool["function"].keys() - {"parameters"}}):
+            raise InputError(f"tools[{place}] has {min(misplaced)!r}; put its schema in its function's 'parameters'")
+        if "strict" in tool:
+            tool["function"].setdefault("strict", tool["strict"])
         if not isinstance(strict := tool["function"].get("strict"), bool | None):
             raise InputTypeError(f"strict in tools[{place}] must be true or false, got {strict!r:.60}")
         by_name[name] = tool
