@@ -59,7 +59,7 @@ class Generation:
     """The new tokens, with a final EOS or those that spell a stop string."""
     prompt_ids: list[int] = field(repr=False)
     finish_reason: str
-    """`"stop"`, `"tool_calls"`, or `"length"` at `max_new_tokens` or the end of the context."""
+    """`"stop"`, `"tool_calls"`, or `"length"` if a limit cut the reply, or a stop string cut a constrained one."""
     reused_tokens: int = field(repr=False, compare=False)
     """How many of the prompt's tokens were still in the cache, and so were not computed again."""
     first_token_seconds: float = field(repr=False, compare=False)

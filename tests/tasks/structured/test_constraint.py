@@ -154,7 +154,7 @@ def test_a_strict_tool_is_held_to_its_schema_and_the_rest_is_free(models, name, 
 
 def test_a_strict_tool_is_refused_if_its_calls_cannot_be_constrained(load_puppet):
     fields = {"tool_calls": {"open": "<f>", "close": "</f>", "content": "json"}, "content": {}}
-    model = load_puppet("qwen", response_template={"start_anchor": "<|im_start|>assistant\n", "fields": fields})
+    model = load_puppet("{{ tools }}>", response_template={"start_anchor": ">", "fields": fields})
     with pytest.raises(wn.InputError, match="cannot constrain them"):
         prepare(model, QUESTION, tools=STRICT)
 

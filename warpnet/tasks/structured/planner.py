@@ -111,12 +111,12 @@ class Planner:
             return self._tagged  # as the tools' description asks
         if self._own and (not structure.is_constrained or _reads_what_it_writes(self._own, structure)):
             return self._own
-        if self._own and structure.allows_free_text:
-            raise InputError(
-                "a strict tool is not supported, since WarpNet can read this model's calls but cannot constrain them; "
-                "leave out strict, or pass tool_choice='required'"
-            )
         if structure.tools and structure.allows_free_text and not detect_format(self._template.all_text):
+            if self._own:
+                raise InputError(
+                    "a strict tool is not supported, since WarpNet can read this model's calls but cannot constrain "
+                    "them; leave out strict, or pass tool_choice='required'"
+                )
             warn(
                 "WarpNet does not know how this model writes tool calls, so they may stay in the content; pass "
                 f"tool_choice='required', or add a response_template to {self._settings.source}"
