@@ -6,7 +6,7 @@ begins with the same tokens.
 """
 
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 from warpnet.checkpoint.keys import warn
@@ -44,9 +44,16 @@ class LongTexts:
         self._first_size = _CHARACTERS_PER_TOKEN * (keep + _SPARE_TOKENS)
         self.threshold = 2 * self._first_size + _EXTRA_CHARACTERS
         """The length up to which tokenising a whole text is cheaper."""
-        # A query is paired with every document.
-        self.query_excerpt = lru_cache(maxsize=2)(lambda text: self.excerpts([text])[0])
-        self._count = lru_cache(maxsize=32)(lambda text, bound: count_tokens(encode, text, bound))
+
+    # A query is paired with every document. Making a cache takes longer than tokenising a short text, so it waits.
+    @cached_property
+    def query_excerpt(self) -> Callable[[str], Excerpt]:
+        """As `excerpts`, for one text that comes again and again."""
+        return lru_cache(maxsize=2)(lambda text: self.excerpts([text])[0])
+
+    @cached_property
+    def _count(self) -> Callable[[str, int], int]:
+        return lru_cache(maxsize=32)(partial(count_tokens, self._encode))
 
     def excerpts(self, texts: list[str]) -> list[Excerpt]:
         """For texts longer than `threshold`. The first guess is tried on all of them in one batch."""
