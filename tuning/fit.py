@@ -33,6 +33,8 @@ from warpnet.backends.cuda.target import Target
 from warpnet.core.dtypes import Array
 
 TIMINGS = Path(__file__).with_name("timings")
+# Problems whose winner in the sweep lost in the `gemm` benchmark, which has more samples. They only decide winners.
+_REPEATED = "listed, repeated"
 _HIDDEN, _DECAY, _STEPS = 64, 0.1, 1500
 _NOISE = 0.03  # errors in a time's logarithm count by their square up to here, and linearly beyond
 _CAUTION = 0.5  # a time that is too low costs more than one too high, which favours plans that are never slow
@@ -196,14 +198,15 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("files", nargs="*", type=Path, default=sorted(TIMINGS.glob("*.jsonl.gz")))
     parser.add_argument("--output", type=Path, default=FITTED)
     options = parser.parse_args(arguments)
-    problems = [timed for path in options.files for timed in read(path)]
+    every = sorted((timed for path in options.files for timed in read(path)), key=lambda each: each.group == _REPEATED)
+    problems = [timed for timed in every if timed.group != _REPEATED]
     seen, unseen = ([timed for timed in problems if timed.held_out == held] for held in (False, True))
     if not (seen and unseen):
         parser.error(f"{len(problems)} timed problems are too few; run python -m tuning.sweep gemm encoder")
     report("Unseen problems", unseen, _predictors(fit(seen)))
     model = fit(problems)
     report("All problems, after fitting to all", problems, _predictors(model))
-    save(model, winners(problems, model), options.output)
+    save(model, winners(every, model), options.output)
 
 
 if __name__ == "__main__":

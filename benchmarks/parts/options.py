@@ -34,11 +34,13 @@ _PERSON = {
     "name": {"type": "string", "maxLength": 60},
 }
 # Every value is bounded, so random weights keep moving through the grammar, and no reply is long enough to end it.
-SCHEMA = {
+SCHEMA: dict[str, Any] = {
     "type": "array",
     "minItems": 32,
     "items": {"type": "object", "properties": _PERSON, "required": list(_PERSON), "additionalProperties": False},
 }
+# Without a limit on its length a string's masks are cheap, and random weights seldom leave it. Real use lies between.
+_OPEN_SCHEMA = SCHEMA | {"items": SCHEMA["items"] | {"properties": _PERSON | {"name": {"type": "string"}}}}
 
 
 class _Scale(NamedTuple):
@@ -54,12 +56,20 @@ _SCALES = {"cuda": _Scale(shapes.LLAMA_1B, 64, 256, 8192), "cpu": _Scale(shapes.
 def cases(setup: Setup) -> list[Case]:
     """`score` comes first, while the model holds no scratch memory that it could reuse."""
     scale = _SCALES[setup.device]
-    schema = partial(_speed, options={"json_schema": SCHEMA}, check=_check_schema)
+    schema, open_schema = (
+        partial(_speed, options={"json_schema": each}, check=partial(_check_schema, each))
+        for each in (SCHEMA, _OPEN_SCHEMA)
+    )
     logprobs = partial(_speed, options={"logprobs": _ALTERNATIVES, "ignore_eos": True}, check=_check_logprobs)
     rows = [
         ("Scoring, added GPU memory", f"{scale.scored:,} tokens", _score_memory),
         ("Generation options", "JSON schema, batch 1", partial(schema, sequences=1)),
         ("Generation options", f"JSON schema, batch {scale.sequences}", partial(schema, sequences=scale.sequences)),
+        (
+            "Generation options",
+            f"JSON schema with a string of any length, batch {scale.sequences}",
+            partial(open_schema, sequences=scale.sequences),
+        ),
         (
             "Generation options",
             f"{_ALTERNATIVES} log-probabilities, batch {scale.sequences}",
@@ -100,19 +110,19 @@ def _speed(
     return compare("ms a step", times, f"the first call took {samples[WARPNET][0]:.2f} s")
 
 
-@cache
-def _schema_matcher(folder: Path) -> Any:
+def _schema_matcher(folder: Path, schema: dict[str, Any]) -> Any:
     import llguidance
 
     end = json.loads((folder / "generation_config.json").read_text())["eos_token_id"]
     tokenizer = llguidance.LLTokenizer((folder / "tokenizer.json").read_text(), eos_token=end)
-    return llguidance.LLMatcher(tokenizer, llguidance.LLMatcher.grammar_from_json_schema(SCHEMA), log_level=0)
+    return llguidance.LLMatcher(tokenizer, llguidance.LLMatcher.grammar_from_json_schema(schema), log_level=0)
 
 
-def _check_schema(setup: Setup, replies: list[wn.Generation]) -> None:
+def _check_schema(schema: dict[str, Any], setup: Setup, replies: list[wn.Generation]) -> None:
     """Every reply is cut short, so it must be the start of a valid document."""
+    matcher = _schema_matcher(_folder(setup), schema)
     for reply in replies:
-        if not _schema_matcher(_folder(setup)).deep_copy().consume_tokens(reply.token_ids):
+        if not matcher.deep_copy().consume_tokens(reply.token_ids):
             raise WrongAnswerError(f"a reply does not follow the schema: {reply.text!r:.100}")
 
 

@@ -3,34 +3,28 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-import warpnet as wn
 from benchmarks.harness import accuracy
 from benchmarks.harness.accuracy import WrongAnswerError
 from benchmarks.parts import options
-from warpnet.tasks.generation import Options
 
 
-@pytest.mark.skipif(not hasattr(wn.Model, "score"), reason="this version cannot score")
 def test_the_scoring_row(setup):
     figures = options.cases(setup)[0].measure()
     assert (figures.unit, figures.error) == ("MB", "")
 
 
-@pytest.mark.parametrize(("row", "option"), [("JSON schema", "json_schema"), ("log-probabilities", "logprobs")])
-def test_the_rows_of_an_option(setup, row, option):
-    if option not in Options.__annotations__:
-        pytest.skip(f"this version has no {option}")
+@pytest.mark.parametrize("row", ["JSON schema", "log-probabilities"])
+def test_the_rows_of_an_option(setup, row):
     found = [case.measure() for case in options.cases(setup) if row in case.name]
     assert {(*figures.ratios, figures.error) for figures in found} == {("plain decoding", "")}
 
 
 def test_a_reply_that_ignores_the_schema_is_wrong(setup):
-    pytest.importorskip("llguidance")
     model, _ = options._model(setup)
     start = model.generate('[{"role": "editor", "age": 4', max_new_tokens=9, ignore_eos=True)
-    options._check_schema(setup, [SimpleNamespace(token_ids=start.prompt_ids)])
+    options._check_schema(options.SCHEMA, setup, [SimpleNamespace(token_ids=start.prompt_ids)])
     with pytest.raises(WrongAnswerError, match="schema"):
-        options._check_schema(setup, [start])
+        options._check_schema(options.SCHEMA, setup, [start])
 
 
 @pytest.mark.parametrize("fault", ["a step late", "not normalised", "not the likeliest"])

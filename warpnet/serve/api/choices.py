@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum
 from itertools import groupby
+from typing import Any
 
 from warpnet.serve.api.logprobs import Place, PlaceReader
 from warpnet.tasks.generate.generator import Generator
@@ -33,8 +34,10 @@ class Choice:
         self._unsent_echo, self._reasoning_text = echo or "", ""
         self._places: PlaceReader | None = None
 
-    def shown(self, deltas: Sequence[Delta]) -> list[Delta]:
-        """The deltas to send, with neighbouring texts of one kind joined."""
+    def shown(self, deltas: Sequence[Any]) -> list[Delta]:
+        """The deltas to send, with neighbouring texts of one kind joined. An undivided reply's come as texts."""
+        if self._reasoning is Reasoning.IN_CONTENT:
+            return [Delta(content="".join(deltas))]
         shown: list[Delta] = []
         for kind, run in groupby(deltas, _kind):
             if kind == "call":

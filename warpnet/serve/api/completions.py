@@ -27,8 +27,8 @@ _INTERVAL_PER_REQUEST = 0.001
 _MAX_INTERVAL = 0.1
 _MAX_PROMPT_LOGPROBS = 2_000_000  # in one response; each takes a few hundred bytes until that is written
 
-_Output = tuple[Choice, Delta | None, int]
-"""More of a reply, or None for its end, and the length of its sequence then."""
+_Output = tuple[Choice, Delta | str | None, int]
+"""More of a reply (a str if it is undivided, which is quicker), or None for its end, and its sequence's length."""
 
 
 class _OutputQueue:
@@ -40,10 +40,7 @@ class _OutputQueue:
         self._items: deque[_Output] = deque()
         self._wake_on_text = False
 
-    def put_text(self, choice: Choice, piece: str) -> None:
-        self.put_delta(choice, Delta(piece))
-
-    def put_delta(self, choice: Choice, delta: Delta) -> None:
+    def put_delta(self, choice: Choice, delta: Delta | str) -> None:
         self._items.append((choice, delta, len(choice.reply.request.tokens)))
         if self._wake_on_text:
             self._wake_on_text = False
@@ -135,7 +132,7 @@ def _prepare(
             choice = Choice(len(choices), generator, reasoning, echo)
             on_text = on_delta = None
             if body.stream and reasoning is Reasoning.IN_CONTENT:
-                on_text = partial(outputs.put_text, choice)
+                on_text = partial(outputs.put_delta, choice)
             elif body.stream:
                 on_delta = partial(outputs.put_delta, choice)
             on_done = partial(outputs.put_end, choice)
@@ -173,7 +170,7 @@ async def _collect(call: Call, body: GenerationRequest, outputs: _OutputQueue, c
     events = writer.opening() if body.stream else b""
     interval = 0.0
     while True:
-        deltas: dict[Choice, list[Delta]] = {}
+        deltas: dict[Choice, list[Any]] = {}
         ended = []
         for choice, delta, length in await outputs.take(interval):
             choice.length = length
@@ -193,6 +190,6 @@ async def _collect(call: Call, body: GenerationRequest, outputs: _OutputQueue, c
             interval = min(max(_MIN_INTERVAL, call.served.held * _INTERVAL_PER_REQUEST), _MAX_INTERVAL)
 
 
-def _events(writer: Format, deltas: dict[Choice, list[Delta]], ended: list[Choice]) -> bytes:
+def _events(writer: Format, deltas: dict[Choice, list[Any]], ended: list[Choice]) -> bytes:
     pieces = [writer.piece(choice, choice.shown(new)) for choice, new in deltas.items()]
     return b"".join([*pieces, *map(writer.end, ended)])

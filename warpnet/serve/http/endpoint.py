@@ -151,7 +151,9 @@ class Endpoint:
         return operation, operation.body.read(values, call)
 
     def _choose_model(self, operation: Operation, values: dict[str, Any], in_path: str | None) -> ServedModel:
-        in_body = _ModelField.read({"model": values.get("model")}).model
+        in_body = values.get("model")
+        if in_body is not None and type(in_body) is not str:
+            _ModelField.read({"model": in_body})  # raises the error that any other field would
         if in_body in _NO_NAME and in_body not in self._state.models:
             in_body = None
         if in_path is not None:
