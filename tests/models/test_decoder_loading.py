@@ -288,3 +288,17 @@ def test_shards_beside_a_consolidated_file_are_read_by_their_index(tmp_path):
     (folder / "model-00002-of-00003.safetensors").unlink()
     with pytest.raises(wn.MissingFileError, match="model-00002-of-00003"):
         tiny.load(folder)
+
+
+@pytest.mark.parametrize("row", [0, 2048, 4096, 6144, 9999])
+def test_rounding_to_float16_covers_every_block_and_reports_an_overflow_in_any(row, tmp_path):
+    values = np.random.default_rng(0).standard_normal((10_000, 128), np.float32)
+
+    def rounded():
+        folder = altered("llama", tmp_path / str(values[row, 0]), tensors=lambda tensors: tensors | {"large": values})
+        return Checkpoint.open(folder).weights().join({"large": values.shape}, "float16")
+
+    assert (rounded() == values.astype(np.float16)).all()
+    values[row, 0] = 1e5
+    with pytest.raises(wn.UnsupportedError, match="too large for float16"):
+        rounded()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
@@ -20,7 +21,8 @@ INDEX_FILE = "model.safetensors.index.json"
 
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 _BUFFERS = ("position_ids", "token_type_ids", "inv_freq")  # stored by some versions, and implied by the config
-_BLOCK = 1 << 20  # elements converted or compared at a time
+_BLOCK = 1 << 18  # elements converted or compared at a time
+_THREADS = 4
 
 
 def shard_names(index: Path) -> dict[str, str]:
@@ -139,12 +141,32 @@ class Weights:
         shape = (sum(map(len, parts.values())), *first.shape[1:])
         out, start = np.empty(shape[::-1] if transposed else shape, dtypes.NUMPY[dtype]), 0
         for name, part in parts.items():
-            for block in _blocks(part):
-                (out.T if transposed else out)[start : start + len(block)] = self.convert(name, block, dtype)
-                start += len(block)
-                release(block)
+            self._fill((out.T if transposed else out)[start : start + len(part)], name, part, dtype)
+            start += len(part)
             release(part)  # reading a block can map the end of the one before again
         return out
+
+    def _fill(self, rows: Array, name: str, part: Array, dtype: str) -> None:
+        """NumPy rounds to float16 slowly, so threads share that. An executor would refuse once `main` has returned."""
+        pairs, errors = list(zip(_blocks(rows), _blocks(part), strict=True)), []
+        shares = min(_THREADS, len(pairs)) if dtype == "float16" and part.dtype != np.float16 else 1
+
+        def copy(share: int) -> None:
+            try:
+                for to, block in pairs[share :: shares or 1]:
+                    to[...] = self.convert(name, block, dtype)
+                    release(block)
+            except Exception as error:
+                errors.append(error)
+
+        helpers = [threading.Thread(target=copy, args=[share]) for share in range(1, shares)]
+        for helper in helpers:
+            helper.start()
+        copy(0)
+        for helper in helpers:
+            helper.join()
+        if errors:
+            raise errors[0]
 
     def equal(self, first: str, second: str) -> bool:
         """Whether two tensors hold the same values."""
