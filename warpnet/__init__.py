@@ -64,6 +64,10 @@ else:
             if not (name == "graph" and isinstance(value, ModuleType)):
                 super().__setattr__(name, value)
 
+        def __reduce__(self):
+            """Ray, Dask and Spark pickle the modules that a function uses, but know only plain ones."""
+            return import_module, (self.__name__,)
+
     sys.modules[__name__].__class__ = _Package
 
 

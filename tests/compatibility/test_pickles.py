@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 
+import warpnet as wn
 from tests.compatibility.pickles import Unpickler, describe
 from tests.compatibility.results import DATA, differences, plain
 
@@ -18,3 +19,7 @@ def test_a_released_pickle_opens_whole_and_pickles_again(name):
         value = Unpickler(file).load()
     for opened in (value, pickle.loads(pickle.dumps(value))):
         assert list(differences(plain(describe(opened)), RECORDED[name])) == []
+
+
+def test_the_package_pickles_by_name_as_cloudpickle_needs():
+    assert pickle.loads(pickle.dumps(wn)) is wn
