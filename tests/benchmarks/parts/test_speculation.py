@@ -1,8 +1,5 @@
-import inspect
 from dataclasses import replace
 from types import SimpleNamespace
-
-import pytest
 
 import warpnet as wn
 from benchmarks.checkpoints import decoders, word_tokenizer
@@ -14,7 +11,6 @@ def test_accepted_tokens_cost_no_step():
     assert speculation.decode_steps(SimpleNamespace(token_ids=[0] * 11, accepted_tokens=8)) == 2
 
 
-@pytest.mark.skipif("speculate" not in inspect.signature(wn.load).parameters, reason="this version cannot speculate")
 def test_each_kind_of_row(setup):
     folder = decoders.with_tokenizer(setup.checkpoints, TINY_LLAMA, word_tokenizer.files, setup.scratch / "chat")
     chat, *_, step = speculation.cases(replace(setup, speculation_model=str(folder)))
