@@ -33,10 +33,10 @@ class _Pauses:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Suspend Python's cycle collector, in every thread, for a short while, such as that of a compilation.
+    """Suspend Python's cycle collector, in every thread, for the few milliseconds of a compilation.
 
-    A compilation makes thousands of objects and then drops them all. If the collector saw them, it would take them for
-    lasting ones and soon start a full collection, which stops every thread for up to 0.1 s.
+    That makes thousands of objects and then drops them all. If the collector saw them, it would take them for lasting
+    ones and soon start a full collection, which stops every thread for up to 0.1 s.
     """
     with _Pauses.lock:
         if not _Pauses.count:

@@ -18,6 +18,10 @@ class KernelChoice:
     dependent_launch: bool = True
     cpu: str = "auto"
 
+    def __iter__(self) -> Iterator[bool]:
+        """The two choices that concern a GPU."""
+        return iter((self.hopper, self.dependent_launch))
+
 
 KERNEL_CHOICE = ContextVar("warpnet_kernels", default=KernelChoice())  # noqa: B039
 

@@ -55,8 +55,8 @@ class CudaBackend:
     @property
     def target(self) -> Target:
         """What the card offers and `use_kernels` allows."""
-        choice = KERNEL_CHOICE.get()
-        hopper, dependent_launch = self._hopper and choice.hopper, self._hopper and choice.dependent_launch
+        hopper, dependent_launch = KERNEL_CHOICE.get()
+        hopper, dependent_launch = self._hopper and hopper, self._hopper and dependent_launch
         return Target(self._multiprocessors, hopper, dependent_launch, self._cluster_room)
 
     @property

@@ -11,7 +11,6 @@ from types import ModuleType
 from typing import Any
 
 from warpnet.core.backend import Backend
-from warpnet.core.background import collector_paused
 from warpnet.errors import DeviceError
 
 _OLDEST = (8, 0)
@@ -111,9 +110,8 @@ def _open(index: int) -> Backend:
     if (gpu["major"], gpu["minor"]) < _OLDEST:
         raise DeviceError(f"{card} and WarpNet needs {_OLDEST[0]}.{_OLDEST[1]} or newer; use device='cpu'")
     try:
-        with collector_paused():  # these imports make many objects and no garbage
-            from warpnet.backends.cuda.backend import CudaBackend
-            from warpnet.backends.cuda.runtime.device import Device
+        from warpnet.backends.cuda.backend import CudaBackend
+        from warpnet.backends.cuda.runtime.device import Device
     except ImportError as error:
         raise DeviceError(
             f"CuPy, which manages WarpNet's GPU memory, does not import ({error}); "
