@@ -49,6 +49,18 @@ def test_a_graph_runs_neighbouring_kernels_in_one_call_and_follows_the_choice(va
         np.testing.assert_allclose(ours.numpy(), defined.numpy(), atol=1e-4)
 
 
+def test_a_long_pass_takes_several_calls_so_that_ctrl_c_is_seen(variant, runs):
+    def chain(x):
+        for _ in range(5):
+            x = wn.ops.linear(x, W, activation="tanh")
+        return x
+
+    x = wn.tensor(np.tile(X.numpy(), (8000, 1)), device="cpu")
+    found = wn.graph(chain)(x).numpy()
+    assert runs == [2, 2, 1]
+    np.testing.assert_array_equal(found, chain(x).numpy())
+
+
 def test_a_decoders_step_is_one_call(variant, runs):
     model = wn.load(ROOT / "tests/data/tiny/decoders/llama", "cpu")
     found = model.generate([2, 5, 3], max_new_tokens=3, temperature=0).token_ids

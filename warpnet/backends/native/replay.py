@@ -19,6 +19,7 @@ from warpnet.core.program import Program
 from warpnet.core.tensor import Symbol, Tensor
 
 _CACHE_LINE = 64
+_STRETCH_VALUES = 1 << 22  # a call ends once it has written this many, since Python sees Ctrl-C only between calls
 # A run's base addresses: 0 for constants, whose addresses are known, then the arena, then each input.
 _CONSTANTS, _ARENA, _INPUTS = range(3)
 
@@ -75,12 +76,15 @@ class NativeReplay:
             if not native:
                 self._steps += [_Defined(definition(op, results), op, results) for op, results in nodes]
                 continue
-            start = added
+            start, values = added, 0
             for op, (result,) in nodes:
+                if added > start and (op_by_op or values >= _STRETCH_VALUES):
+                    self._steps.append(_Stretch(start, added))
+                    start, values = added, 0
                 self._calls.add(*lower(op, result, self._locate))
                 added += 1
-            size = 1 if op_by_op else added - start
-            self._steps += [_Stretch(first, first + size) for first in range(start, added, size)]
+                values += result.size
+            self._steps.append(_Stretch(start, added))
 
     def __call__(self, inputs: Sequence[Array], walk: Callable[[list[Any]], Iterator[Any]] = iter) -> list[Array]:
         """`walk` hands out the steps, as it does for `Replay`."""
