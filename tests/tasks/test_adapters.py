@@ -13,6 +13,7 @@ import warpnet as wn
 from tests.models import tiny
 from tests.models.test_families import assert_close
 from tests.tasks import folders
+from tests.tasks.encode import heads
 from warpnet.cli import main
 from warpnet.core import dtypes
 
@@ -151,6 +152,24 @@ def test_a_masked_language_head_is_refused_once_its_embedding_is_adapted(tmp_pat
     model = wn.load(folders.make_folder(tmp_path, "bert-awkward"), "cpu", adapter=ADAPTERS / "bert")
     with pytest.raises(wn.UnsupportedError, match="masked-language head may share"):
         model.fill_mask("the [MASK] sat")
+
+
+def test_an_update_to_a_tied_masked_language_head_is_applied_or_refused(tmp_path):
+    base, adapter = heads.make_folder(tmp_path / "base", "fill_mask"), tmp_path / "adapter"
+    stored, layer, text = load_file(base / "model.safetensors"), "cls.predictions.decoder", "the [MASK] sat"
+    table = next(array for name, array in stored.items() if "word_embeddings" in name).astype(np.float32)
+    a, b = folders.weights(2, table.shape[1]), folders.weights(len(table), 2)
+    adapter.mkdir()
+    (adapter / CONFIG).write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 2}))
+    save_file({f"{layer}.lora_A.weight": a, f"{layer}.lora_B.weight": b}, adapter / WEIGHTS)
+    with pytest.raises(wn.UnsupportedError, match="stored only as the token embedding"):
+        wn.load(base, "cpu", adapter=adapter).fill_mask(text)
+
+    save_file(stored | {f"{layer}.weight": table}, base / "model.safetensors")
+    found = wn.load(base, "cpu", adapter=adapter).fill_mask(text)
+    assert found != pytest.approx(wn.load(base, "cpu").fill_mask(text), rel=1e-3)
+    save_file(stored | {f"{layer}.weight": table + b @ a}, base / "model.safetensors")
+    assert found == pytest.approx(wn.load(base, "cpu").fill_mask(text), rel=1e-4)
 
 
 def test_a_pickled_adapter_is_refused(tmp_path):

@@ -75,7 +75,12 @@ def vocabulary_projection(
             "merge it with peft's merge_and_unload, and load what that saves"
         )
     if weight_name in weights:
-        tied = weights.equal(weight_name, table_name)
+        tied = weight_name not in weights.computed and weights.equal(weight_name, table_name)
+    elif weight_name in weights.computed:
+        raise UnsupportedError(
+            f"{weights.source}: an adapter changes {weight_name!r}, which is stored only as the token embedding; "
+            "save the base model with a copy of the embedding under that name"
+        )
     else:
         tied = build.config.flag("tie_word_embeddings", True)
     if layers.shared_bias and bias_name not in weights:
