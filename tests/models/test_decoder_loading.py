@@ -148,7 +148,7 @@ def test_which_checkpoints_can_generate(name, changes, has_head, tmp_path):
         ("qwen2", {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "'rope_parameters.full_attention'"),
         ("phi3", rope("phi3", rope_type="linear", factor=2), "'rope_parameters.rope_type' is 'linear'"),
         ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "'layer_types'"),
-        ("qwen3", {"head_dim": 256}, "'head_dim' is 256"),
+        ("qwen3", {"head_dim": 1024}, "'head_dim' is 1024"),
         ("qwen3", {"hidden_act": "relu2"}, "'hidden_act' is 'relu2'"),
         ("qwen3", {"model_type": "qwen3_moe"}, "'model_type' is 'qwen3_moe'.*qwen2, qwen3"),
         ("qwen3", {"quantization_config": {"quant_method": "hqq"}}, "'quantization_config'.*hqq"),

@@ -145,7 +145,8 @@ def check_packed_attention(
 ):
     """Sequences of these lengths, then `padding` rows of NaN and room for `spare` more sequences.
 
-    `joined` passes q, k and v as one tensor, and `reach` is that of a relative bias. The rest is as `check_attention`.
+    `joined` passes q, k and v as one tensor, and `reach` is that of a relative bias. `options` may also hold a `cap`,
+    and whether there are `sinks`. The rest is as `check_attention`.
     """
     label = f"packed attention {locals()}"
     make, live = Inputs(device, dtype, seed, layout), sum(lengths)
@@ -154,7 +155,10 @@ def check_packed_attention(
     flat = [with_nan_rows(x.reshape(live, x.shape[1] * size), padding) for x in qkv]
     tensors = tuple(map(make.tensor, [np.concatenate(flat, 1)] if joined else flat))
     sequences, spans = make.packed(lengths, spare)
-    op = ops.Attention(tensors, Heads(*heads, size), sequences, Scores(bias=make.tensor(bias, "float32"), **options))
+    sinks = make.normal(heads[0], deviation=3, dtype="float32") if options.pop("sinks", False) else None
+    scores = Scores(bias=make.tensor(bias, "float32"), sinks=make.tensor(sinks, "float32"), **options)
+    op = ops.Attention(tensors, Heads(*heads, size), sequences, scores)
+    options["sinks"] = sinks
     alone = [formulas.attention(*(x[span] for x in qkv), dtype, relative_bias=bias, **options) for span in spans]
     expected = _join(alone, lambda parts: np.concatenate(parts).reshape(live, heads[0] * size))
     assert_matches(op.run().rows(0, live), expected, dtype, label)

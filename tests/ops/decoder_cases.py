@@ -122,7 +122,19 @@ def check_rotation(device, dtype, tokens, heads, size, fraction=1.0, norms=False
 
 
 def check_cached_attention(
-    device, dtype, spans, heads, size, fraction=None, norms=False, scale=None, window=None, seed=0, **packing
+    device,
+    dtype,
+    spans,
+    heads,
+    size,
+    fraction=None,
+    norms=False,
+    scale=None,
+    window=None,
+    cap=None,
+    sinks=False,
+    seed=0,
+    **packing,
 ):
     """`fraction` is how much of a head is rotated. Places that no sequence has cached hold NaN."""
     label = f"cached attention {locals()}"
@@ -137,7 +149,8 @@ def check_cached_attention(
         before[page, layer, :, row] = history.astype(NUMPY[dtype])
     pool, table = make.tensor(before.reshape(*before.shape[:4], -1)), step.table(window)
     qkv = make.tensor(with_nan_rows(_side_by_side(q, k, v), step.padding))
-    scores, cache = Scores(scale, True, window), PagedKV(pool, layer, table)
+    sinks = make.normal(heads[0], deviation=3, dtype="float32") if sinks else None
+    scores, cache = Scores(scale, True, window, None, cap, make.tensor(sinks, "float32")), PagedKV(pool, layer, table)
     result = Attention((qkv,), Heads(*heads, size), table.sequences, scores, rotation, cache).run()
 
     after = pool.numpy().astype(np.float32).reshape(before.shape)
@@ -151,7 +164,9 @@ def check_cached_attention(
         page, row = step.places(index)
         stored = after[page, layer, :, row].astype(np.float64).swapaxes(0, 1)
         slack = None if rotation is None else queries.slack[rows]
-        alone.append(formulas.attention(queries.values[rows], *stored, dtype, True, scale, window, q_slack=slack))
+        alone.append(
+            formulas.attention(queries.values[rows], *stored, dtype, True, scale, window, None, slack, cap, sinks)
+        )
     expected = Expected(*(np.concatenate(parts).reshape(step.live, -1) for parts in zip(*alone, strict=True)))
     assert_matches(result.rows(0, step.live), expected, dtype, label)
 

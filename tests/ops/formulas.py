@@ -127,12 +127,16 @@ def norm(x, kind, eps, weight=None, bias=None, magnitude=None):
     return _plus(Expected(x * gain, NOISE * magnitude * abs(gain)), bias)
 
 
-def attention(q, k, v, dtype, causal=False, scale=None, window=None, relative_bias=None, q_slack=None):
+def attention(
+    q, k, v, dtype, causal=False, scale=None, window=None, relative_bias=None, q_slack=None, cap=None, sinks=None
+):
     """Over `[..., tokens, heads, size]`. `q_slack` is given where the op computes `q` itself."""
     (queries, heads, size), keys = q.shape[-3:], k.shape[-3]
     q, k, v = (np.repeat(x, heads // x.shape[-2], axis=-2).swapaxes(-2, -3) for x in (q, k, v))
     scaled_keys = k.swapaxes(-1, -2) * (size**-0.5 if scale is None else scale)
     scores = _inexact_matmul(q, None if q_slack is None else q_slack.swapaxes(-2, -3), scaled_keys, dtype)
+    if cap is not None:
+        scores = Expected(cap * np.tanh(scores.values / cap), scores.slack + NOISE * cap)
     key, query = np.meshgrid(np.arange(keys), np.arange(queries) + keys - queries)
     if relative_bias is not None:
         reach = (relative_bias.shape[1] - 1) // 2
@@ -140,7 +144,9 @@ def attention(q, k, v, dtype, causal=False, scale=None, window=None, relative_bi
     visible = key <= query if causal else np.ones_like(key, bool)
     if window is not None:
         visible &= (query - window < key) & (key < query + window)
-    weights = softmax(np.where(visible, scores.values, -np.inf)).values
+    masked = np.where(visible, scores.values, -np.inf)
+    sunk = np.broadcast_to(-np.inf if sinks is None else sinks[:, None, None], (*masked.shape[:-1], 1))
+    weights = softmax(np.concatenate([sunk, masked], -1)).values[..., 1:]
     # Tensor cores read the weights rounded to the dtype; an error in the scores is a relative one in the weights.
     relative = STEP[dtype] + NOISE + 2 * scores.slack.max(-1, keepdims=True, initial=0)
     return Expected((weights @ v).swapaxes(-2, -3), (relative * (weights @ abs(v))).swapaxes(-2, -3))

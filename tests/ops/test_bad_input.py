@@ -55,7 +55,7 @@ REFUSALS = [
     (r"one batch and dim", lambda z: attend(z, QKV, (1, 4, 2, 16))),
     (r"k shaped like v", lambda z: attend(z, QKV, QKV, (1, 5, 2, 8))),
     (r"3 query heads cannot share 2", lambda z: attend(z, (1, 4, 3, 8), QKV)),
-    (r"head size 129", lambda z: attend(z, (1, 4, 1, 129), (1, 4, 1, 129))),
+    (r"head size 513", lambda z: attend(z, (1, 4, 1, 513), (1, 4, 1, 513))),
     (r"window must be a positive integer", lambda z: attend(z, QKV, QKV, window=0)),
     (r"window must be a positive integer", lambda z: attend(z, QKV, QKV, window=2.5)),
     (r"scale must be a finite", lambda z: attend(z, QKV, QKV, scale=float("inf"))),

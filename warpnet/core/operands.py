@@ -7,7 +7,7 @@ from typing import Protocol
 from warpnet.core.dtypes import Array
 from warpnet.core.tensor import Shape, Tensor
 
-MAX_HEAD_SIZE = 128
+MAX_HEAD_SIZE = 512
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "tanh")
 POOLING_MODES = ("first", "last", "max", "mean", "mean_sqrt_len", "weighted_mean")
 
@@ -85,7 +85,7 @@ class Rotation(Operand):
 
 @dataclass(frozen=True)
 class Scores(Operand):
-    """How the products of queries and keys become attention's scores: scaled, biased and masked.
+    """How the products of queries and keys become attention's scores: scaled, capped, biased and masked.
 
     A query sees the keys less than `window` positions away, and only those up to its own position if `causal`.
     """
@@ -94,6 +94,8 @@ class Scores(Operand):
     causal: bool = False
     window: int | None = None
     bias: Tensor | None = None  # float32 [heads, 2R + 1], indexed by R + clip(key - query, -R, R)
+    cap: float | None = None  # a soft cap: a scaled product x becomes cap * tanh(x / cap)
+    sinks: Tensor | None = None  # float32 [heads]: one more score in each softmax, as it is, and with no value
 
 
 class WeightFormat(Hashable, Protocol):

@@ -22,6 +22,7 @@ _NORMS = {"layer": 1, "rms": 2, "l2": 3}
 
 _WIDEST_VECTOR = 16  # floats, which must all lie in one group
 _MOST_LOOKUPS = 3
+_WIDEST_HEAD = 128
 _NO_WINDOW = 1 << 30
 
 
@@ -41,7 +42,8 @@ def has_kernel(op: ops.Op, results: Sequence[ops.Spec | Tensor]) -> bool:
     if isinstance(op, ops.Embed):
         return len(op.lookups) <= _MOST_LOOKUPS and all(_is_readable(table) for table, _ in op.lookups)
     if isinstance(op, ops.Attention):
-        return op.qkv[-1].size > 0 and (op.rotation is None or op.cache is not None)
+        plain = op.heads.size <= _WIDEST_HEAD and op.scores.cap is None and op.scores.sinks is None
+        return plain and op.qkv[-1].size > 0 and (op.rotation is None or op.cache is not None)
     return True
 
 

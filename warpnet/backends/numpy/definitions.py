@@ -10,7 +10,7 @@ import numpy as np
 
 from warpnet.backends.numpy import paged, quantized
 from warpnet.backends.numpy.activations import activate
-from warpnet.backends.numpy.attention import attend, softmax, split_heads
+from warpnet.backends.numpy.attention import Scoring, attend, softmax, split_heads
 from warpnet.backends.numpy.rows import Read, as_rows, linear, normalize, rotate, spans, upcast
 from warpnet.core import dtypes, ops
 from warpnet.core.dtypes import Array
@@ -120,7 +120,7 @@ def _attention(op: ops.Attention, read: Read) -> Array:
         arrays = np.split(arrays[0], np.cumsum(heads.widths[:2]), axis=1)
     q, k, v = map(upcast, arrays)
     out = np.zeros(q.shape, np.float32)
-    settings = op.scale, op.scores.causal, op.scores.window, None if op.scores.bias is None else read(op.scores.bias)
+    scoring = Scoring.of(op, read)
     pairs = zip(spans(op.sequences, len(q), read), spans(op.sequences, len(k), read), strict=True)
     # Neighbours of equal length are attended in one call; batches are sorted by length, so most have some.
     for lengths, equal in groupby(pairs, key=lambda pair: [span.stop - span.start for span in pair]):
@@ -128,7 +128,7 @@ def _attention(op: ops.Attention, read: Read) -> Array:
             run = list(equal)
             queries, keys = (slice(first.start, last.stop) for first, last in zip(run[0], run[-1], strict=True))
             split = partial(split_heads, heads, len(run))
-            attend(split(q[queries]), split(k[keys]), split(v[keys]), split(out[queries]), *settings)
+            attend(split(q[queries]), split(k[keys]), split(v[keys]), split(out[queries]), scoring)
     return out
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warpnet.backends.numpy.attention import attend, attend_in_pieces, split_heads
+from warpnet.backends.numpy.attention import Scoring, attend, attend_in_pieces, split_heads
 from warpnet.backends.numpy.rows import Read, spans, upcast
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Attention
@@ -47,7 +47,7 @@ def attend_through_cache(op: Attention, cache: PagedKV, qkv: Array, read: Read) 
     qkv = qkv.reshape(tokens, -1, heads.size)
     queries, brought = qkv[:, : heads.count], qkv[:, heads.count :].reshape(tokens, 2, heads.kv_count, heads.size)
     stored = read(cache.pool)[:, cache.layer].reshape(-1, 2, PAGE_TOKENS, heads.kv_count, heads.size)
-    out = np.zeros(queries.shape, np.float32)
+    out, scoring = np.zeros(queries.shape, np.float32), Scoring.of(op, read)
     for sequence in live_sequences(cache.table, tokens, read):
         _, span, length, pages = sequence
         cached = sequence.cached
@@ -55,14 +55,14 @@ def attend_through_cache(op: Attention, cache: PagedKV, qkv: Array, read: Read) 
         if cached == length - 1:
             stored[pages[cached // PAGE_TOKENS], :, cached % PAGE_TOKENS] = brought[span.start]
             pieces = [upcast(stored[run, :, places]) for run, places in _runs(pages, oldest, length)]
-            out[span.start] = attend_in_pieces(queries[span.start] * op.scale, pieces, length - oldest)
+            out[span.start] = attend_in_pieces(queries[span.start], pieces, length - oldest, scoring)
         elif cached < length:
             page, place = sequence.locate(cached, length)
             stored[page, :, place] = brought[span]
             page, place = sequence.locate(oldest, length)
             operands = queries[span], upcast(stored[page, 0, place]), upcast(stored[page, 1, place]), out[span]
             q, k, v, result = (split_heads(heads, 1, x) for x in operands)
-            attend(q, k, v, result, op.scale, True, window)
+            attend(q, k, v, result, scoring)
     return out
 
 

@@ -87,7 +87,9 @@ class Attention(Op):
         # A new key or value is read from `qkv` in place of the cache, and written to the cache besides.
         kv_rows = sum(rows for _, rows in seen) + (sum(queries) if self.cache else 0)
         nbytes = dtypes.nbytes((2, sum(queries) * width + kv_rows * kv_width), self.qkv[0].dtype)
-        nbytes += whole_bytes([scores.bias]) + (_rotation_bytes(self.rotation, meter) if self.rotation else 0)
+        nbytes += whole_bytes([scores.bias, scores.sinks]) + (
+            _rotation_bytes(self.rotation, meter) if self.rotation else 0
+        )
         kind = "cached attention" if self.cache else "causal attention" if scores.causal else "attention"
         name = fused_name(self.rotation and "rotary", kind, scores.window and "window", scores.bias is None or "bias")
         counts = heads.count if heads.kv_count == heads.count else f"{heads.count}/{heads.kv_count}"
@@ -127,6 +129,9 @@ def _check_heads_and_scores(heads: Heads, scores: Scores) -> None:
     if scores.bias is not None:
         odd_width = scores.bias.shape[-1] | 1
         checks.optional("attention", "the bias", scores.bias, "float32", (heads.count, odd_width))
+    if scores.cap is not None and not 0 < scores.cap < math.inf:
+        raise InputError(f"attention: the soft cap must be a positive number or None, got {scores.cap!r}")
+    checks.optional("attention", "the sinks", scores.sinks, "float32", (heads.count,))
 
 
 def _check_rotation(op: str, rotation: Rotation, qkv: Tensor, head_size: int) -> None:

@@ -20,13 +20,14 @@ from warpnet.backends.cuda.lowering import Lowering, lowers
 from warpnet.backends.cuda.ops import decode_attention
 from warpnet.backends.cuda.ops.rows import sequence_params
 from warpnet.backends.cuda.target import Target, ceil_div
-from warpnet.core.operands import MAX_HEAD_SIZE, Heads, Rotation
+from warpnet.core.operands import Heads, Rotation
 from warpnet.core.ops import Attention, Rotary
 from warpnet.core.paging import PAGE_TOKENS, BlockTable, PagedKV
 from warpnet.core.tensor import Tensor
 from warpnet.errors import UnsupportedError
 
 TILES = (*attention.WGMMA_TILES, *attention.MMA_TILES, *attention.SIMT_TILES)
+_WIDEST_HEAD = 128
 _TYPICAL_CHUNK = 1024  # tokens; a step's graph does not know how many of its sequences are chunks
 _LEAST_SCALE = 1e-30  # the kernels without a bias need a positive one
 
@@ -89,13 +90,15 @@ def attention_blocks(tile: AttentionTile, problem: Attend, target: Target) -> in
 
 @lowers(Rotary)
 def _rotary(lowering: Lowering, op: Rotary, out: Tensor) -> None:
-    if op.rotation.norms and op.heads.size > MAX_HEAD_SIZE:
-        raise UnsupportedError(f"rotary: the GPU normalises heads of up to {MAX_HEAD_SIZE}, not {op.heads.size}")
+    if op.rotation.norms and op.heads.size > _WIDEST_HEAD:
+        raise UnsupportedError(f"rotary: the GPU normalises heads of up to {_WIDEST_HEAD}, not {op.heads.size}")
     lowering.emit(Launch(f"rotary.{out.dtype}", _rotary_params(op.qkv, op.heads, op.rotation, out)))
 
 
 @lowers(Attention)
 def _attention(lowering: Lowering, op: Attention, out: Tensor) -> None:
+    if op.heads.size > _WIDEST_HEAD or op.scores.cap or op.scores.sinks is not None:
+        raise UnsupportedError(f"attention: the GPU has no soft caps, sinks or heads wider than {_WIDEST_HEAD}")
     if op.cache:
         return _paged_attention(lowering, op, op.cache, out)
     if op.rotation:
