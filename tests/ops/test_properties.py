@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.ops import cases, test_decoder_properties, test_quantized
+from tests.ops import cases, convolution_cases, test_decoder_properties, test_quantized
 from tests.ops.inputs import VIEW_LAYOUTS
 from warpnet.core import ops
 from warpnet.core.dtypes import FLOATS
@@ -46,7 +46,7 @@ CHECKS = {
 
 def test_every_op_has_a_check():
     found = {name.lower() for name, value in inspect.getmembers(ops, inspect.isclass) if ops.Op in value.__bases__}
-    checked = *CHECKS, *test_decoder_properties.CHECKS, *test_quantized.CHECKS
+    checked = *CHECKS, *convolution_cases.CHECKS, *test_decoder_properties.CHECKS, *test_quantized.CHECKS
     assert found and found <= {name.replace("_", "") for names in checked for name in names.split("_and_")}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from warpnet.backends.numpy import paged, quantized
+from warpnet.backends.numpy import convolution, paged, quantized
 from warpnet.backends.numpy.activations import activate
 from warpnet.backends.numpy.attention import Scoring, attend, softmax, split_heads
 from warpnet.backends.numpy.rows import Read, as_rows, linear, normalize, rotate, spans, upcast
@@ -58,6 +58,8 @@ def _register_generation() -> None:
 
 
 _compute.register(linear)
+_compute.register(convolution.convolve)
+_compute.register(convolution.pool_windows)
 
 
 @_compute.register

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from warpnet.core.ops.attention import Attention, Rotary
 from warpnet.core.ops.base import Op, Spec
+from warpnet.core.ops.convolve import Convolve, PoolWindows
 from warpnet.core.ops.elementwise import Map, Patches
 from warpnet.core.ops.linear import Linear, Matmul
 from warpnet.core.ops.quantize import Quantize
@@ -27,6 +28,7 @@ else:
 __all__ = [
     "Accept",
     "Attention",
+    "Convolve",
     "Embed",
     "Feed",
     "Gather",
@@ -39,6 +41,7 @@ __all__ = [
     "Op",
     "Patches",
     "Pool",
+    "PoolWindows",
     "Quantize",
     "Rewind",
     "Rotary",
