@@ -46,7 +46,7 @@ def _build() -> argparse.ArgumentParser:
         sub.set_defaults(run=run, parser=sub)
         sub.add_argument("--device", default="auto", help="auto (default: a GPU if there is one), cpu, cuda or cuda:N")
         sub.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), help="default: what suits the device")
-        sub.add_argument("--quantize", choices=("int8", "int4"), help="store a decoder's weights in fewer bits")
+        sub.add_argument("--quantize", choices=("int8", "int4", "fp8"), help="store the weights in fewer bits")
         if name != "info":
             sub.add_argument("--adapter", help="a LoRA adapter's hub name or folder, to merge into the model")
         return sub
