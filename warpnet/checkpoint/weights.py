@@ -191,6 +191,14 @@ class Weights:
             raise CheckpointError(f"{self.source}: tensor {name!r} is {array.dtype}, not uint8; save the model again")
         return array
 
+    def divide(self, name: str, pieces: Mapping[str, Array]) -> None:
+        """Put these pieces in the place of a tensor that has been claimed."""
+        if twice := next(filter(self.__contains__, pieces), None):
+            raise CheckpointError(f"{self.source} holds tensor {twice!r} by itself and in {name!r}; save it again")
+        del self._arrays[name]
+        self._arrays |= pieces
+        self._unread |= pieces.keys()
+
     def unread(self) -> list[Array]:
         """The tensors not yet taken or ignored."""
         return [self._arrays[name] for name in self._unread]

@@ -50,7 +50,11 @@ class Network:
     @cached_property
     def scratch_bytes_per_token(self) -> int:
         """A bound on a pass's temporaries: the widest projection's input and output, and the residual, in float32."""
+        from warpnet.models.layers.experts import Mixture
+
         widest = max(sum(projection.weight.shape) for projection in _parts(self.blocks, Projection))
+        for mixture in _parts(self.blocks, Mixture):
+            widest = max(widest, mixture.router.active * (2 * self.hidden_size + mixture.down.shape[1]))
         return 4 * (widest + 2 * self.hidden_size)
 
 

@@ -51,7 +51,7 @@ class WeightSource:
         computed = any(name in self.weights.computed for name in wanted.parts)
         if not (computed or wanted.transposed or self.backend.traits.shares_host_memory):
             parts = [self.weights.claim(name, shape) for name, shape in wanted.parts.items()]
-            if all(part.dtype == NUMPY[wanted.dtype] for part in parts):  # straight from the file, with no joined copy
+            if all(part.dtype == NUMPY[wanted.dtype] and part.flags.c_contiguous for part in parts):  # no joined copy
                 return self.backend.upload_parts(wanted.shape, wanted.dtype, _released_after_use(parts))
         return self.upload(self.weights.join(wanted.parts, wanted.dtype, transposed=wanted.transposed))
 

@@ -15,6 +15,7 @@ from safetensors.numpy import save_file
 
 VOCAB_SIZE = 48
 KEPT_ROWS = 24  # of the hidden states, evenly spread, which keeps the stored answers small
+EXPERTS_SPREAD = 0.02
 LABELS = {"id2label": {0: "red", 1: "green", 2: "blue"}}
 BODY = {"hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 64, "num_hidden_layers": 2}
 TEXT = {**BODY, "vocab_size": VOCAB_SIZE, "max_position_embeddings": 40}
@@ -105,6 +106,7 @@ LLAMA = {
     "max_position_embeddings": 256,
 }
 SMALL = {**LLAMA, "hidden_size": 32, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 1}
+ONE_HEAD = {**LLAMA, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64}
 GPT2 = {"vocab_size": VOCAB_SIZE, "n_positions": 200, "n_layer": 2, "bos_token_id": 1, "eos_token_id": 1}
 ORIGINAL = "original_max_position_embeddings"
 
@@ -138,6 +140,18 @@ DECODERS = {
         "GraniteForCausalLM",
         {**SMALL, **GRANITE, "attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01},
     ),
+    "gpt-oss": (
+        "GptOssForCausalLM",
+        {
+            **ONE_HEAD,
+            **rope("yarn", factor=4.0, truncate=False, **{ORIGINAL: 64}),
+            "num_local_experts": 3,
+            "num_experts_per_tok": 2,
+            "sliding_window": 20,
+            "swiglu_limit": 0.8,
+        },
+    ),
+    "granite-moe": ("GraniteMoeForCausalLM", {**SMALL, **GRANITE, "num_local_experts": 5, "num_experts_per_tok": 3}),
     "granite-4": (
         "GraniteMoeHybridForCausalLM",
         {
@@ -180,6 +194,7 @@ DECODERS = {
         {"text_config": {**MINISTRAL, "model_type": "ministral3"}, "vision_config": PIXTRAL},
     ),
     "mistral": ("MistralForCausalLM", {**LLAMA, "num_attention_heads": 2, "head_dim": 64, "sliding_window": 70}),
+    "mixtral-windowed": ("MixtralForCausalLM", {**SMALL, "num_local_experts": 3, "sliding_window": 70}),
     "mistral-bidirectional": ("MistralModel", {**SMALL, "is_causal": False, "sliding_window": 9}),
     "qwen2": ("Qwen2ForCausalLM", {**LLAMA, "num_attention_heads": 7, "num_key_value_heads": 1, "head_dim": 64}),
     "qwen2-yarn": (
@@ -198,6 +213,23 @@ DECODERS = {
     ),
     "qwen3-embedder": ("Qwen3Model", {**SMALL, "head_dim": 24, "attention_bias": True}),
     "qwen3-classifier": ("Qwen3ForSequenceClassification", {**SMALL, "head_dim": 8, "num_labels": 1}),
+    "qwen3-moe": (
+        "Qwen3MoeForCausalLM",
+        {**ONE_HEAD, "moe_intermediate_size": 64, "num_experts": 4, "num_experts_per_tok": 3, "norm_topk_prob": True},
+    ),
+    "qwen3-moe-awkward": (
+        "Qwen3MoeForCausalLM",
+        {
+            **SMALL,
+            "num_hidden_layers": 4,
+            "decoder_sparse_step": 2,
+            "mlp_only_layers": [3],
+            "moe_intermediate_size": 9,
+            "num_experts": 7,
+            "num_experts_per_tok": 4,
+            "hidden_act": "gelu",
+        },
+    ),
     "smollm3": (
         "SmolLM3ForCausalLM",
         {
@@ -239,6 +271,9 @@ def randomise(model):
         values = torch.randn_like(parameter)
         if parameter.ndim == 1:
             values = 0.3 * values + (("norm" in name.lower() or ".ln_" in name) and name.endswith("weight"))
+        elif "experts." in name:
+            # Rounding can tip the choice between two experts, so they differ by only a little.
+            values = (values[:1] + EXPERTS_SPREAD * torch.randn_like(parameter)) * gain / parameter.shape[-1] ** 0.5
         elif ".c_" in name:  # GPT-2's matrices are (in, out)
             values *= gain / len(parameter) ** 0.5
         elif "embeddings" not in name or "projection" in name:
@@ -262,7 +297,7 @@ def make(folder, class_name, settings, sizes):
     torch.manual_seed(0)
     random = np.random.default_rng(0)
     model_class = getattr(transformers, class_name)
-    config = model_class.config_class(**settings, attn_implementation="eager")
+    config = model_class.config_class(**settings, attn_implementation="eager", experts_implementation="eager")
     model = model_class(config).eval()
     randomise(model)
     if config.model_type == "vit":

@@ -47,8 +47,9 @@ def _compute(op: ops.Op, read: Read) -> Array | tuple[Array, ...]:
 @cache
 def _register_generation() -> None:
     """These are imported on first use, so that an encoder does not wait for them."""
-    from warpnet.backends.numpy import speculation, tokens
+    from warpnet.backends.numpy import experts, speculation, tokens
 
+    _compute.register(experts.experts)
     _compute.register(tokens.feed)
     _compute.register(tokens.sample)
     _compute.register(tokens.log_probs)
