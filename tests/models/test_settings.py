@@ -37,7 +37,6 @@ def test_other_spellings_give_the_same(name, config, drop, tmp_path):
         (GRANITE, {"position_embedding_type": "nope"}),
         (GRANITE, {"residual_multiplier": 0}),
         (GRANITE, {"embedding_multiplier": 1e30}),
-        (GRANITE, {"model_type": "granitemoe"}),
         (MULTIMODAL, {"text_config": {"model_type": "mistral4"}}),
         ("nomic-bert", {"prenorm": True}),
         ("nomic-bert", {"rotary_emb_base": 10_000}),

@@ -16,12 +16,14 @@ from warpnet.core.backend import Backend
 from warpnet.core.batch import pack, unpack
 from warpnet.core.dtypes import Array
 from warpnet.core.operands import Norm, Quantized, Sequences
+from warpnet.core.ops.experts import Experts
 from warpnet.core.program import evaluate, record
 from warpnet.core.sampling import Sampling
 from warpnet.core.tensor import Tensor
 from warpnet.engine import Engine, Request
 from warpnet.errors import NumericError
 from warpnet.models import DecoderNetwork
+from warpnet.quantize.experts import hidden_importance
 from warpnet.quantize.sources import QuantizingSource
 
 Passages = Callable[[], Sequence[Sequence[int]]]
@@ -70,19 +72,26 @@ def _encode(
 
 
 def _observe(source: QuantizingSource, op: ops.Op) -> Sequence[Tensor]:
-    """Run `op`. A `Linear` first has its weight fitted to its input, and then runs with the original."""
-    if not (isinstance(op, ops.Linear) and isinstance(op.weight, Quantized)):
-        return op.run_all()
-    original = source.originals[op.weight]
-    importance = _mean_squares(op)
+    """Run `op`. Its quantised weights are first fitted to their inputs, and it then runs with the originals."""
+    if isinstance(op, ops.Linear) and isinstance(op.weight, Quantized):
+        op = replace(op, weight=_fit(source, op.weight, _mean_squares(op)))
+    elif isinstance(op, Experts) and isinstance(op.up, Quantized) and isinstance(op.down, Quantized):
+        up = _fit(source, op.up, _mean_squares(op))
+        op = replace(op, up=up, down=_fit(source, op.down, hidden_importance(op, up)))
+    return op.run_all()
+
+
+def _fit(source: QuantizingSource, matrix: Quantized, importance: Array) -> Tensor:
+    """Returns the original values."""
+    original = source.originals[matrix]
     if not np.isfinite(importance).all():
-        raise _not_finite(f"the input of {original.name!r} is", op.weight.dtype, "the weights before it")
+        raise _not_finite(f"the input of {original.name!r:.200} is", matrix.dtype, "the weights before it")
     values = original.read()
-    source.fit(op.weight, values, importance + _FLOOR)
-    return replace(op, weight=values).run_all()
+    source.fit(matrix, values, importance + _FLOOR)
+    return values
 
 
-def _mean_squares(op: ops.Linear) -> Array:
+def _mean_squares(op: ops.Linear | Experts) -> Array:
     """The mean square of each column that the weight multiplies.
 
     Each token counts alike: a few have inputs thousands of times the others', and would otherwise decide alone.

@@ -66,7 +66,21 @@ class QuantizingSource(WrappingSource):
         return matrix
 
     def fit(self, matrix: Quantized, values: Tensor, importance: Array | None = None) -> None:
-        """Give `matrix` the data that is closest to `values`. Without an `importance`, all columns count alike."""
+        """Give `matrix` the data that is closest to `values`. Without an `importance`, all columns count alike.
+
+        For a stack of experts, `importance` may have a row for each.
+        """
+        if importance is not None and importance.ndim == 2:
+            rows = matrix.shape[0] // len(importance)
+            if rows % matrix.format.block_rows:
+                return self.fit(matrix, values, importance.mean(0))
+            parts = (
+                Quantize(values.rows(index * rows, (index + 1) * rows), matrix.format, self.backend.upload(own))
+                for index, own in enumerate(importance)
+            )
+            data = self.backend.upload_parts(matrix.data.shape, "uint8", (part.run().numpy() for part in parts))
+            matrix.data._memory = data._memory
+            return
         costs = None
         if matrix.format.calibrated:
             costs = self.backend.upload(np.ones(matrix.shape[1], np.float32) if importance is None else importance)
@@ -74,9 +88,11 @@ class QuantizingSource(WrappingSource):
 
     def needed_bytes(self, dtype: str) -> int:
         """The result, and the largest tensor before it is quantised."""
-        sizes, bits = [array.size for array in self.weights.unread()], self.format.bits_per_weight
-        largest = max(sizes, default=0)
-        return int(sum(size * (8 if size == largest else bits) for size in sizes) / 8) + largest * NUMPY[dtype].itemsize
+        arrays, bits = self.weights.unread(), self.format.bits_per_weight
+        sizes = [array.size for array in arrays]
+        table = max((array.size for array in arrays if array.ndim == 2), default=0)  # stacks of experts have three axes
+        result = sum(size * (8 if size == table else bits) for size in sizes) / 8
+        return int(result) + max(sizes, default=0) * NUMPY[dtype].itemsize
 
 
 class KeepingSource(WrappingSource):

@@ -19,7 +19,7 @@ def experts(op: Experts, read: Read) -> Array:
     results = np.empty((*ids.shape, width), np.float32)
     for expert in np.unique(ids).tolist():
         rows, slots = np.nonzero(ids == expert)
-        hidden = _gated(_project(x[rows], op.up, op.up_bias, expert, 2 * op.inner, read), op.activation)
+        hidden = gated(_project(x[rows], op.up, op.up_bias, expert, 2 * op.inner, read), op.activation)
         results[rows, slots] = _project(rounded(hidden, op.up.dtype), op.down, op.down_bias, expert, width, read)
     out: Array = (results * shares[..., None]).sum(1)
     if op.shared is not None:
@@ -50,7 +50,8 @@ def _project(x: Array, stack: Matrix, bias: Tensor | None, expert: int, rows: in
     return y if bias is None else y + upcast(read(bias)[own])
 
 
-def _gated(both: Array, activation: str | Clamp) -> Array:
+def gated(both: Array, activation: str | Clamp) -> Array:
+    """An expert's hidden layer, from its gate and its up projection side by side."""
     gate, up = np.split(both, 2, axis=1)
     if isinstance(activation, Clamp):
         limit, alpha = activation
