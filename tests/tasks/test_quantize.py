@@ -4,7 +4,7 @@ import json
 import os
 import pickle
 import shutil
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 
 import numpy as np
 import pytest
@@ -21,6 +21,8 @@ from tests.tasks import folders, scripted
 from warpnet.backends import get_backend
 from warpnet.checkpoint import Checkpoint
 from warpnet.cli import main
+from warpnet.core.operands import Quantized
+from warpnet.models.layers import Projection
 from warpnet.quantize import calibration
 from warpnet.tasks.loading import load_network
 
@@ -51,14 +53,16 @@ def test_a_quantised_decoder_is_the_plain_one_with_nearby_weights(name, form, de
         assert np.linalg.norm(values - exact) < 8 / 12**0.5 / (2**bits - 1) * np.linalg.norm(exact)
         return wn.tensor(values)
 
-    def layer(packed, exact, *names):
-        pairs = {name: (getattr(packed, name), getattr(exact, name)) for name in names}
-        assert {projection.weight.format.name for projection, _ in pairs.values()} == {form}
-        return replace(exact, **{key: replace(b, weight=unpacked(a.weight, b.weight)) for key, (a, b) in pairs.items()})
-
     def block(packed, exact):
-        attention = layer(packed.attention, exact.attention, "qkv", "out")
-        return replace(exact, attention=attention, mlp=layer(packed.mlp, exact.mlp, "up", "down"))
+        """`exact`, with the values of each quantised matrix that `packed` has anywhere in it."""
+        if isinstance(packed, Quantized):
+            assert packed.format.name == form
+            return unpacked(packed, exact)
+        if not is_dataclass(exact):
+            return exact
+        assert not isinstance(packed, Projection) or isinstance(packed.weight, Quantized)
+        names = [field.name for field in fields(exact)]
+        return replace(exact, **{name: block(getattr(packed, name), getattr(exact, name)) for name in names})
 
     embedding = replace(plain.embedding, tokens=unpacked(network.embedding.tokens, plain.embedding.tokens))
     plain = replace(plain, embedding=embedding, blocks=tuple(map(block, network.blocks, plain.blocks)))
