@@ -12,7 +12,7 @@ from typing import Any
 from tuning.sweep_decode import PROJECTIONS, PROMPT, SHORT, Step
 from tuning.synthetic_network import SHAPES, RandomDecoder, RandomSource, Shape, entries, pages_of
 from warpnet.backends import get_backend
-from warpnet.backends.cuda.ops.linear.quantized import quantized_plans
+from warpnet.backends.cuda.ops.linear.banded import quantized_plans
 from warpnet.formats import FORMATS
 
 _BATCHES = (1, 16)
@@ -22,7 +22,7 @@ _OTHER_BATCHES = (2, 4, 8, 32)
 def sweep(shape: Shape, tune: bool, log: list[Any]) -> None:
     source, pages = RandomSource(get_backend("cuda")), max(pages_of(max(_OTHER_BATCHES), SHORT), pages_of(1, PROMPT))
     baseline, to_tune = [], []
-    for form in ("bf16", *FORMATS):
+    for form in ("bf16", "int8", "int4"):
         start = time.perf_counter()
         model = RandomDecoder(source, shape, pages, FORMATS.get(form))
         print(f"\n{form}: made in {time.perf_counter() - start:.2f} s")

@@ -9,7 +9,7 @@ from tuning.synthetic_network import RandomSource
 from warpnet.backends.cuda.compiler import arena_of
 from warpnet.backends.cuda.launch import Launch, address
 from warpnet.backends.cuda.ops import attention, decode_attention, rows
-from warpnet.backends.cuda.ops.linear import gemm, project, quantized
+from warpnet.backends.cuda.ops.linear import banded, gemm, project
 from warpnet.backends.cuda.target import Target
 from warpnet.core.dtypes import Array
 from warpnet.core.program import Program
@@ -18,7 +18,7 @@ from warpnet.core.tensor import Tensor
 _CHOOSERS = (
     (gemm, "choose_gemm"),
     (project, "choose_project"),
-    (quantized, "choose_quantized"),
+    (banded, "choose_quantized"),
     (attention, "choose_attention"),
     (decode_attention, "choose_decode"),
     (rows, "choose_rows"),

@@ -10,8 +10,8 @@ from tests.cuda.decoding import ENDINGS
 from tests.cuda.random_decoder import Decoder
 from tests.ops import quantized_cases
 from tests.ops.decoder_cases import check_project
-from warpnet.backends.cuda.ops.linear import quantized
-from warpnet.backends.cuda.ops.linear.quantized import quantized_plans
+from warpnet.backends.cuda.ops.linear import banded
+from warpnet.backends.cuda.ops.linear.banded import quantized_plans
 from warpnet.core.dtypes import FLOATS
 from warpnet.core.sampling import Sampling
 
@@ -43,7 +43,7 @@ def forced(variant, blocks, bands):
         used.append(plan.kernel)
         return plan
 
-    with mock.patch.object(quantized, "choose_quantized", choose):
+    with mock.patch.object(banded, "choose_quantized", choose):
         yield used
 
 

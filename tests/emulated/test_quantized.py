@@ -15,9 +15,9 @@ from tests.ops.decoder_cases import check_project
 from tuning import sweep_decode, sweep_quantized
 from tuning.synthetic_network import SHAPES, Shape
 from warpnet.backends.cuda.interface.common import HALF_SHARED_BYTES
-from warpnet.backends.cuda.ops.linear import lower as lower_quantized
+from warpnet.backends.cuda.ops.linear import banded
+from warpnet.backends.cuda.ops.linear.banded import choose_quantized, layout
 from warpnet.backends.cuda.ops.linear.project import Projection
-from warpnet.backends.cuda.ops.linear.quantized import choose_quantized, layout
 from warpnet.core.operands import Heads
 from warpnet.formats import FORMATS
 from warpnet.quantize import calibration
@@ -48,7 +48,7 @@ def test_a_decoding_step_unpacks_nothing_to_memory(backend, bits, lengths, each)
 
 
 def test_a_large_head_is_never_unpacked(backend, monkeypatch):
-    monkeypatch.setattr(lower_quantized, "_MOST_DEQUANTIZED_HEAD_WEIGHTS", 1000)
+    monkeypatch.setattr(banded, "_MOST_DEQUANTIZED_HEAD_WEIGHTS", 1000)
     with quantized.forced(0, None, 0) as used:
         check_project("cuda", "bfloat16", 70, 20, 64, "rms", "float32", bits=8)
     assert used[-5:] == 4 * ["project_int8_16"] + ["project_int8_8"]

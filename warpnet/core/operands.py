@@ -128,6 +128,7 @@ class Quantized(Operand):
     shape: Shape
     format: WeightFormat
     dtype: str
+    order: Tensor | None = None  # int32, on a GPU: if the data holds the columns in another order, which comes where
 
     @property
     def device(self) -> str:

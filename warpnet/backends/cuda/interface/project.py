@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from warpnet.backends.cuda.interface.common import Activation, NormKind, OverlapParams
 from warpnet.backends.cuda.interface.structs import FloatsIn, In, IntsIn, Out, Struct
-from warpnet.formats import banded
+from warpnet.backends.cuda.interface.tiles import Lookahead, TileFormat
 
 PROJECT_MAX_ROWS = 16
 PROJECT_MAX_STAGES = 16
@@ -16,8 +16,6 @@ SUMS_OFFSET = 512  # in shared memory, after the ring's barriers and the norm's 
 SUM_PITCH = 8 * NORM_WARPS + 8  # floats for each row of x, with a 16-bit weight; the padding avoids bank conflicts
 # With a quantised weight and no norm, the tiles of x that a warp has room for: with up to 8 rows, and with more.
 X_SLOTS_FEW_ROWS, X_SLOTS_MANY_ROWS = 6, 3
-
-BAND_ROWS, TILE_COLUMNS, HEADER_BYTES = banded.BAND_ROWS, banded.TILE_COLUMNS, banded.HEADER_BYTES
 
 
 @dataclass(kw_only=True)
@@ -65,6 +63,8 @@ class ProjectParams(Struct):
     bulk: bool = False  # fetch with the bulk copies of sm_90
     evict_first: bool = False  # the weight's lines are the first to leave L2
     layout: ProjectLayout = field(default_factory=ProjectLayout)
+    format: TileFormat = field(default_factory=TileFormat)  # of a weight of integer codes
+    ahead: Lookahead = field(default_factory=Lookahead)
 
 
 @dataclass(kw_only=True)

@@ -3,21 +3,15 @@
 import math
 from dataclasses import replace
 
-from warpnet.backends.cuda.interface.project import PROJECT_MAX_ROWS
 from warpnet.backends.cuda.launch import is_aligned
 from warpnet.backends.cuda.lowering import Lowering, lowers
 from warpnet.backends.cuda.ops.elementwise import broadcast
-from warpnet.backends.cuda.ops.linear import gemm, project, quantized
+from warpnet.backends.cuda.ops.linear import banded, gemm, project, quantized
 from warpnet.backends.cuda.ops.linear.fold import FoldedLinear
 from warpnet.backends.cuda.ops.linear.project import Projection
 from warpnet.core.operands import Quantized
 from warpnet.core.ops import Linear, Matmul
 from warpnet.core.tensor import Tensor
-
-# Up to this many rows, a quantised projection for each slice of 16 moves fewer bytes than dequantising for a GEMM.
-_MOST_SLICED_ROWS = 4 * PROJECT_MAX_ROWS
-# A larger LM head is sliced for any number of rows: dequantised, it would take much of the memory that was saved.
-_MOST_DEQUANTIZED_HEAD_WEIGHTS = 1 << 28
 
 
 @lowers(Linear, FoldedLinear)
@@ -38,47 +32,22 @@ def _dense_linear(lowering: Lowering, op: Linear, weight: Tensor, out: Tensor) -
     if op.pre_norm:
         if (
             suits
-            and _norm_is_aligned(op)
+            and project.norm_is_aligned(op)
             and (plan := project.choose_project(problem._replace(normed=True), lowering.target))
         ):
-            return project.emit_projection(lowering, op, out, plan, project.layout(problem, plan))
-        op = _after_its_norm(lowering, op)
+            project.emit_projection(lowering, op, out, plan, project.layout(problem, plan))
+            return
+        op = project.after_its_norm(lowering, op)
     if suits and is_aligned(op.x) and (plan := project.choose_project(problem, lowering.target)):
-        return project.emit_projection(lowering, op, out, plan, project.layout(problem, plan))
+        project.emit_projection(lowering, op, out, plan, project.layout(problem, plan))
+        return
     gemm.emit_gemm(lowering, op, gemm.operand(lowering, op.x, 1, m, k), gemm.operand(lowering, weight, 1, rows, k), out)
 
 
 def _quantized_linear(lowering: Lowering, op: Linear, weight: Quantized, out: Tensor) -> None:
-    (m, n), target = out.shape, lowering.target
-    problem = Projection(m, n, weight.shape[1], op.gated, format=weight.format)
-    large_head = op.pre_norm and out.dtype == "float32" and n * problem.k > _MOST_DEQUANTIZED_HEAD_WEIGHTS
-    if weight.dtype != "float32" and (m <= _MOST_SLICED_ROWS or large_head) and is_aligned(weight.data):
-        if op.pre_norm:
-            normed = problem._replace(normed=True)
-            if _norm_is_aligned(op) and (plan := quantized.choose_quantized(normed, target)):
-                return project.emit_projection(lowering, op, out, plan, quantized.layout(normed, plan))
-            op = _after_its_norm(lowering, op)
-        spans = [(start, min(start + PROJECT_MAX_ROWS, m)) for start in range(0, m, PROJECT_MAX_ROWS)]
-        slices = [problem._replace(m=stop - start) for start, stop in spans]
-        plans = [plan for part in slices if (plan := quantized.choose_quantized(part, target))]
-        if len(plans) == len(slices) and is_aligned(op.x):
-            for span, part, plan in zip(spans, slices, plans, strict=True):
-                residual = None if op.residual is None else op.residual.rows(*span)
-                sliced = replace(op, x=op.x.rows(*span), residual=residual)
-                project.emit_projection(lowering, sliced, out.rows(*span), plan, quantized.layout(part, plan))
-            return
-    values = quantized.dequantize(lowering, weight)
-    _dense_linear(lowering, replace(op, weight=values), values, out)
-
-
-def _norm_is_aligned(op: Linear) -> bool:
-    return op.pre_norm is not None and all(map(is_aligned, (op.x, *op.pre_norm.vectors)))
-
-
-def _after_its_norm(lowering: Lowering, op: Linear) -> Linear:
-    """Emit the norm as a launch of its own, and return what is left of `op`."""
-    assert op.pre_norm
-    return replace(op, x=project.pre_norm(lowering, op.x, op.pre_norm, op.weight.dtype), pre_norm=None)
+    if rest := banded.multiply(lowering, op, weight, out):
+        values = quantized.dequantize(lowering, weight)
+        _dense_linear(lowering, replace(rest, weight=values), values, out)
 
 
 @lowers(Matmul)

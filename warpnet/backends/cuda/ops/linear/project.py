@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import product
 from typing import NamedTuple
@@ -83,6 +84,17 @@ def pre_norm(lowering: Lowering, x: Tensor, norm: Norm, dtype: str) -> Tensor:
         return out
     gain, shift = (None if v is None else converted(lowering, v, "float32") for v in (norm.weight, norm.bias))
     return converted(lowering, lowering.compute(Normalize(x, Norm(norm.kind, norm.eps, gain, shift))), dtype)
+
+
+def norm_is_aligned(op: Linear) -> bool:
+    """Whether `op` has a norm that a projection can read."""
+    return op.pre_norm is not None and all(map(is_aligned, (op.x, *op.pre_norm.vectors)))
+
+
+def after_its_norm(lowering: Lowering, op: Linear) -> Linear:
+    """Emit the norm as a launch of its own, and return what is left of `op`."""
+    assert op.pre_norm
+    return replace(op, x=pre_norm(lowering, op.x, op.pre_norm, op.weight.dtype), pre_norm=None)
 
 
 def kernel_for(
@@ -186,7 +198,9 @@ def choose_project(problem: Projection, target: Target) -> ProjectPlan | None:
     return best or schedule(problem, target, 8, 16 << 10, sms)
 
 
-def emit_projection(lowering: Lowering, op: Linear, out: Tensor, plan: ProjectPlan, sizes: ProjectLayout) -> None:
+def emit_projection(
+    lowering: Lowering, op: Linear, out: Tensor, plan: ProjectPlan, sizes: ProjectLayout
+) -> ProjectParams:
     """`op` as one launch, on a weight of either kind."""
     weight = op.weight.data if isinstance(op.weight, Quantized) else op.weight
     params = ProjectParams(
@@ -215,6 +229,7 @@ def emit_projection(lowering: Lowering, op: Linear, out: Tensor, plan: ProjectPl
         _set_norm(params, op.pre_norm)
         prefetches += op.pre_norm.vectors
     lowering.emit(Launch(f"{plan.kernel}.{op.weight.dtype}", params, prefetches=prefetches))
+    return params
 
 
 def _set_norm(params: ProjectParams, norm: Norm) -> None:
