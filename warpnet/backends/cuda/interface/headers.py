@@ -14,7 +14,7 @@ from types import ModuleType
 
 from warpnet.backends.cuda.interface.structs import Struct, fields_of, layout_of
 
-MODULES = ("common", "attention", "elementwise", "fp8", "gemm", "project", "rows", "tiles", "tokens")
+MODULES = ("common", "attention", "elementwise", "fp8", "gemm", "mma_gemm", "project", "rows", "tiles", "tokens")
 
 
 def headers() -> dict[str, str]:
