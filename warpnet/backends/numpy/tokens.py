@@ -29,7 +29,7 @@ def sample(op: Sample, read: Read) -> Array:
     logits, tokens = read(op.logits), read(op.history.tokens)
     parameters, out = records(read(op.parameters), PARAMETERS), np.zeros(len(logits), np.int32)
     drawn = []
-    for index, sequence, length, target in _output_rows(op.history.table, op.outputs, len(logits), read):
+    for index, sequence, length, target in output_rows(op.history.table, op.outputs, len(logits), read):
         if not np.isfinite(logits[index]).all():
             out[index] = -1
         elif target != DRAW:
@@ -55,7 +55,7 @@ def log_probs(op: LogProbs, read: Read) -> tuple[Array, Array, Array]:
     logits, tokens, parameters = read(op.logits), read(op.tokens), records(read(op.parameters), PARAMETERS)
     chosen, shape = np.zeros(len(logits), np.float32), (len(logits), MOST_TOP_LOGPROBS)
     top_ids, top_values = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
-    for index, sequence, _, _ in _output_rows(op.table, op.outputs, len(logits), read):
+    for index, sequence, _, _ in output_rows(op.table, op.outputs, len(logits), read):
         row, count = logits[index], min(parameters[sequence.number]["top_logprobs"], logits.shape[1])
         if count < 0 or tokens[index] < 0:
             continue
@@ -68,7 +68,7 @@ def log_probs(op: LogProbs, read: Read) -> tuple[Array, Array, Array]:
     return chosen, top_ids, top_values
 
 
-def _output_rows(
+def output_rows(
     table: BlockTable, outputs: Outputs | None, count: int, read: Read
 ) -> Iterator[tuple[int, LiveSequence, int, int]]:
     """For each live row of the logits: its index, its sequence, the tokens up to and including it, and its target."""

@@ -68,7 +68,7 @@ class Sample(Op):
 
     def check(self) -> list[Spec]:
         table = self.history.table
-        rows, vocab = _check_logits("sample", self.logits, table, self.parameters, self.outputs)
+        rows, vocab = check_logits("sample", self.logits, table, self.parameters, self.outputs)
         checks.optional("sample", "masks", self.masks, "int32", (table.sequences.count, mask_words(vocab)))
         if self.biases:
             entries = self.biases.entries
@@ -80,7 +80,7 @@ class Sample(Op):
         return [self.history.tokens]
 
     def cost(self, meter: Meter) -> Cost:
-        return _pass_over_logits("sample", self.logits, meter)
+        return pass_over_logits("sample", self.logits, meter)
 
 
 @dataclass(frozen=True)
@@ -98,18 +98,19 @@ class LogProbs(Op):
     outputs: Outputs | None = None
 
     def check(self) -> list[Spec]:
-        rows, _ = _check_logits("logprobs", self.logits, self.table, self.parameters, self.outputs)
+        rows, _ = check_logits("logprobs", self.logits, self.table, self.parameters, self.outputs)
         checks.optional("logprobs", "tokens", self.tokens, "int32", (rows,))
         top = rows, MOST_TOP_LOGPROBS
         return [Spec((rows,), "float32"), Spec(top, "int32"), Spec(top, "float32")]
 
     def cost(self, meter: Meter) -> Cost:
-        return _pass_over_logits("logprobs", self.logits, meter)
+        return pass_over_logits("logprobs", self.logits, meter)
 
 
-def _check_logits(
+def check_logits(
     op: str, logits: Tensor, table: BlockTable, parameters: Tensor, outputs: Outputs | None
 ) -> tuple[int, int]:
+    """Refuse logits that do not suit a step. Returns their rows and the size of the vocabulary."""
     rows, vocab = checks.tensor(op, "logits", logits, ("float32",), min_ndim=2).shape[:2]
     checks.optional(op, "logits", logits, "float32", (rows, vocab or 1))
     checks.block_table(op, table, rows)
@@ -120,6 +121,7 @@ def _check_logits(
     return rows, vocab
 
 
-def _pass_over_logits(name: str, logits: Tensor, meter: Meter) -> Cost:
+def pass_over_logits(name: str, logits: Tensor, meter: Meter) -> Cost:
+    """The cost of reading each live row once."""
     rows, vocab = meter.shape[0], logits.shape[1]
     return Cost(name, shape_text(rows, vocab), "float32", rows * vocab, meter.live_bytes(logits, *meter.results))

@@ -14,7 +14,19 @@ from types import ModuleType
 
 from warpnet.backends.cuda.interface.structs import Struct, fields_of, layout_of
 
-MODULES = ("common", "attention", "elementwise", "fp8", "gemm", "mma_gemm", "project", "rows", "tiles", "tokens")
+MODULES = (
+    "common",
+    "attention",
+    "elementwise",
+    "fp8",
+    "gemm",
+    "mma_gemm",
+    "project",
+    "rows",
+    "speech",
+    "tiles",
+    "tokens",
+)
 
 
 def headers() -> dict[str, str]:

@@ -18,6 +18,7 @@ from warpnet.backends.cuda.ops.attention import paging_params, tensors_of
 from warpnet.backends.cuda.ops.rows import sequence_params
 from warpnet.backends.cuda.target import ceil_div
 from warpnet.core.ops import Accept, Feed, LogProbs, NgramDraft, Rewind, Sample
+from warpnet.core.ops.speech import TranscriptRules
 from warpnet.core.paging import BlockTable
 from warpnet.core.tensor import Tensor
 
@@ -34,7 +35,7 @@ def _feed(lowering: Lowering, op: Feed, out: Tensor) -> None:
 def _sample(lowering: Lowering, op: Sample, out: Tensor) -> None:
     (rows, vocab), table = op.logits.shape, op.history.table
     scan = SampleParams(
-        source=_logit_params(op, table),
+        source=logit_params(op, table),
         tokens=op.history.tokens,
         adjusted=scratch(op.logits, (rows, vocab)),
         peaks=scratch(out, (rows, ceil_div(vocab, SAMPLE_GROUP), 2)),
@@ -50,12 +51,13 @@ def _sample(lowering: Lowering, op: Sample, out: Tensor) -> None:
 
 @lowers(LogProbs)
 def _log_probs(lowering: Lowering, op: LogProbs, chosen: Tensor, top_ids: Tensor, top_values: Tensor) -> None:
-    source = _logit_params(op, op.table)
+    source = logit_params(op, op.table)
     params = LogProbParams(source=source, tokens=op.tokens, chosen=chosen, top_ids=top_ids, top_values=top_values)
     lowering.emit(Launch("log_probs", params))
 
 
-def _logit_params(op: Sample | LogProbs, table: BlockTable) -> LogitParams:
+def logit_params(op: Sample | LogProbs | TranscriptRules, table: BlockTable) -> LogitParams:
+    """The op's logits, and the sequences that they belong to."""
     rows, vocab = op.logits.shape
     return LogitParams(
         logits=op.logits,
