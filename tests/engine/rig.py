@@ -94,4 +94,5 @@ class Rig:
             assert request.logprobs == (expected if finished else expected[: len(request.logprobs)])
         if isinstance(error, wn.OutOfMemoryError) and not self.gpu.token_bytes:
             whole = pages_for(len(tokens) + 1)
-            assert sum(min(whole, pages_for(w - 1) + 1) if w else whole for w in self.gpu.windows) > self.pages
+            pages = sum(min(whole, pages_for(w - 1) + 1) if w else whole for w in self.gpu.windows)
+            assert pages + self.gpu.recurrent > self.pages

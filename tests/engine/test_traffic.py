@@ -27,6 +27,7 @@ class Traffic(RuleBasedStateMachine):
         short=st.sampled_from([toy.CONTEXT, 64, 66, 128]),
         speculation=st.sampled_from([None, Speculation(), *(Speculation(None, depth) for depth in (1, 2, 7))]),
         runs_ahead=st.sampled_from([True, True, False]),
+        recurrent=st.booleans(),
         most_kept=st.integers(0, 3),
         cache_growth_bytes=st.sampled_from([0, 4 * toy.PAGE_BYTES]),
     )
@@ -77,8 +78,12 @@ class Traffic(RuleBasedStateMachine):
     @invariant()
     def only_running_requests_hold_pages(self):
         running = self.rig.scheduler.running.values()
-        for group, pager in enumerate(self.rig.cache.pagers):
+        for group, pager in enumerate(self.rig.cache.pagers[: len(self.rig.cache.layout.windows)]):
             assert pager.held == len({page for sequence in running for page in sequence.pages.tables[group]} - {-1})
+        if self.rig.gpu.recurrent:
+            assert self.rig.cache.pagers[-1].held == len(
+                {slot for each in running for slot in each.pages.slots.next[:2]}
+            )
 
     def teardown(self):
         if hasattr(self, "rig"):

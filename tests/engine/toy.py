@@ -14,6 +14,7 @@ from warpnet.backends import get_backend
 from warpnet.core.kernels import KERNEL_CHOICE
 from warpnet.core.operands import STARTS, Heads
 from warpnet.core.paging import PAGE_TOKENS, KVState
+from warpnet.core.recurrence import DeltaHeads, RecurrentState
 from warpnet.core.sampling import DRAW, PARAMETERS, SKIP, Sampling, records
 from warpnet.engine import Constraint, Engine, Request, loop
 from warpnet.engine.program import StepResults
@@ -77,7 +78,7 @@ class Program:
     """Stands for `StepProgram`. What it records is only the shape and the choice of kernels."""
 
     def __init__(self, network, draft, layout, tensors):
-        self.draft = draft
+        self.draft, self.layout = draft, layout
 
     def record(self, shape):
         return (shape, KERNEL_CHOICE.get()), list(StepResults._fields)
@@ -96,12 +97,14 @@ class Reservation:
 
     def release(self):
         self.committed, self.gpu.corrupt = 0, False
-        for pages in self.gpu.keys:
+        for pages in *self.gpu.keys, self.gpu.slots:
             pages.clear()
 
 
 class Gpu:
     """A backend and its step runner, for a model that has one layer for each of `windows`.
+
+    With `recurrent`, it has recurrent layers too, whose slot is about as large as a page.
 
     `log` has each start and each result, and `faults` has the error, if any, for each of these events or a resumption.
     `steps` has the count of each sequence's rows in each step, with 0 for a decode.
@@ -109,7 +112,8 @@ class Gpu:
 
     name = "cuda:0"
 
-    def __init__(self, free=1 << 40, windows=(None,), short=CONTEXT, token_bytes=0, **traits):
+    def __init__(self, free=1 << 40, windows=(None,), short=CONTEXT, token_bytes=0, recurrent=False, **traits):
+        self.recurrent, self.slots = recurrent, {}
         self.free, self.refuses_over, self.windows, self.token_bytes = free, free, windows, token_bytes
         self.position_offset = lambda length: short if length > short else 0
         usual = {"runs_ahead": True, "step_tokens": 4096, "shared_step_tokens": 1024, "step_sequences": 128}
@@ -125,6 +129,7 @@ class Gpu:
             position_offset=self.position_offset,
             embedding=SimpleNamespace(tokens=None),
         )
+        network.states += [RecurrentState(DeltaHeads(12, 1, 128, 128, 4), "float32")] * self.recurrent
         with mock.patch.object(loop, "StepProgram", Program):
             engine = kind(network, self, speculation, most_bytes)
         self.cache = engine._cache
@@ -204,7 +209,8 @@ class _Step:
         ints = [np.zeros(count, np.int32) for count in counts]
         self.results = StepResults(*ints, np.zeros(counts[0]), *np.zeros((2, counts[0], 0)))
         if not gpu.corrupt:
-            for memory, pager in zip([gpu.history, *gpu.keys], gpu.cache.pagers[:1] + gpu.cache.pagers, strict=True):
+            memories = [gpu.history, *gpu.keys, gpu.slots]
+            for memory, pager in zip(memories, gpu.cache.pagers[:1] + gpu.cache.pagers, strict=False):
                 for page in memory.keys() & pager._free:
                     del memory[page]
             self._forward(unpack(shape, len(gpu.keys), _CPU.upload(packed)))
@@ -224,6 +230,7 @@ class _Step:
             targets = {row: target for row, target in outputs if target != SKIP}
         gpu.steps.append([])
         rejected, ends, self.written = {}, [*firsts[1 : len(lengths)], None], set()
+        self.slots_read = set()
         for index, planned in enumerate(lengths):
             rows = range(starts[index], starts[index + 1])
             tables = [own[firsts[index] : ends[index]] for own in pages]
@@ -241,6 +248,8 @@ class _Step:
                 wanted = [(place, DRAW) for place in range(start, len(tokens))]
             keys = digests(tokens, offset)
             self._attend(tables, keys, start)
+            if gpu.recurrent:
+                self._recur(inputs.slots.numpy()[index].tolist(), keys, start)
             poison = tokens.index(POISON) if POISON in tokens else len(tokens)
             self.rows += [(index, tables[0], place, keys[place], target, place >= poison) for place, target in wanted]
         gpu.rejected = rejected or gpu.rejected
@@ -256,9 +265,25 @@ class _Step:
         self.results.accepted[index] = accepted
         return self.shape.drafts - accepted
 
+    def _recur(self, row, keys, start):
+        """A slot holds its settled place, and the digests from the last one before that place on."""
+        gpu, (own, source, *snapshots) = self.gpu, row
+        assert ("slot", source) not in self.written
+        if start:
+            settled, held = gpu.slots[source]
+            assert settled <= start and held[start - settled] == keys[start - 1]
+        for place, slot in (len(keys) - self.shape.drafts, own), *zip(snapshots[::2], snapshots[1::2], strict=True):
+            if place:
+                assert start < place <= len(keys) and ("slot", slot) not in self.written and slot not in self.slots_read
+                assert (slot + 1) * gpu.cache.layout.pools[-1].page_bytes <= gpu.reservations[-1].committed
+                self.written.add(("slot", slot))
+                gpu.slots[slot] = place, keys[place - 1 : place + self.shape.drafts]
+        self.slots_read.add(source)
+
     def _attend(self, tables, keys, start):
         gpu = self.gpu
-        for pool, reservation in zip(gpu.cache.layout.pools, gpu.reservations, strict=True):
+        pools = gpu.cache.layout.pools[: -1 if gpu.recurrent else None]
+        for pool, reservation in zip(pools, gpu.reservations, strict=False):
             table, window = tables[pool.group], gpu.cache.layout.windows[pool.group]
             first = max(start - window + 1, 0) if window else 0
             seen = table[first // PAGE_TOKENS : (len(keys) - 1) // PAGE_TOKENS + 1]

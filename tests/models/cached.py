@@ -11,6 +11,7 @@ from warpnet.core.batch import pack, unpack
 from warpnet.core.dtypes import NUMPY
 from warpnet.core.paging import PAGE_TOKENS, pages_for
 from warpnet.core.program import record
+from warpnet.core.recurrence import Slots
 from warpnet.engine import step
 from warpnet.engine.cache import CacheLayout, CacheTensors
 from warpnet.engine.program import StepProgram
@@ -78,7 +79,8 @@ class Stepper:
         for index, ids in new.items():
             length = self.done[index] = self.done[index] + (len(ids) or 1)
             pages = [self._pages[index][: pages_for(length + 1)]] * self._groups
-            entries.append(step.Entry(length, pages, position_offset=self._offsets[index], ids=ids))
+            slots = Slots(pages[0][0], pages[0][0]) if self.program.layout.recurrent else None
+            entries.append(step.Entry(length, pages, position_offset=self._offsets[index], ids=ids, slots=slots))
         shape = step.shape_of(entries).bucket()
         pending = self._compiled(shape).start(step.pack(entries, shape))
         return lambda: dict(zip(new, pending.results()[0][: len(new)].copy(), strict=True))

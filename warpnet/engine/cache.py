@@ -3,6 +3,8 @@
 Layers with the same window form a *group*, which has its own pager and block table, so that a sliding window can free
 the pages behind it. Group 0 keeps whole sequences, even if no layer does, since its pages also hold the token ids.
 Within a group, layers whose keys have the same width and dtype share a *pool*.
+
+Recurrent layers form one last group, whose pager deals out slots in place of pages.
 """
 
 import weakref
@@ -18,6 +20,7 @@ import numpy as np
 from warpnet.core import dtypes
 from warpnet.core.backend import Backend
 from warpnet.core.paging import PAGE_TOKENS, BlockTable, KVState, PagedKV, pages_for
+from warpnet.core.recurrence import SNAPSHOTS, RecurrentState, SlotState
 from warpnet.core.tensor import Shape, Tensor
 from warpnet.engine.pager import Pager
 from warpnet.errors import OutOfMemoryError
@@ -50,29 +53,45 @@ class CacheTensors(NamedTuple):
 
 
 class CacheLayout:
-    """Sorts the layers' states into groups and pools."""
+    """Sorts the layers' states into groups and pools, for steps with up to `most_drafts` drafts."""
 
-    def __init__(self, states: Sequence[KVState]) -> None:
-        self.windows = list(dict.fromkeys([None, *(state.window for state in states)]))
-        layers: Counter[tuple[int, int, str]] = Counter()
-        self._places: dict[KVState, tuple[int, int]] = {}
+    def __init__(self, states: Sequence[KVState | RecurrentState], most_drafts: int = 0) -> None:
+        self.windows = list(dict.fromkeys([None, *(state.window for state in states if isinstance(state, KVState))]))
+        self.recurrent, self._most_drafts = any(isinstance(state, RecurrentState) for state in states), most_drafts
+        layers: Counter[tuple[int, Shape, str]] = Counter()
+        self._places: dict[KVState | RecurrentState, tuple[int, int]] = {}
         for state in states:
-            kind = self.windows.index(state.window), state.heads.widths[1], state.dtype
+            kind = self._kind(state)
             layers[kind] += 1
             self._places[state] = list(layers).index(kind), layers[kind] - 1
-        self.pools = [
-            Pool(group, (count, 2, PAGE_TOKENS, width), dtype) for (group, width, dtype), count in layers.items()
-        ]
+        self.pools = [Pool(group, (count, *shape), dtype) for (group, shape, dtype), count in layers.items()]
+
+    def _kind(self, state: KVState | RecurrentState) -> tuple[int, Shape, str]:
+        """The layer's group, and the shape and dtype of its part of a page."""
+        if isinstance(state, RecurrentState):
+            return len(self.windows), (state.heads.count, state.heads.record_size(self._most_drafts)), "float32"
+        return self.windows.index(state.window), (2, PAGE_TOKENS, state.heads.widths[1]), state.dtype
 
     def page_bytes(self, group: int) -> int:
         """The keys and values in one page of a group."""
         return sum(pool.page_bytes for pool in self.pools if pool.group == group)
 
     def caches(self, tensors: CacheTensors, tables: Sequence[BlockTable]) -> dict[KVState, PagedKV]:
-        """Each layer's view of the cache, for a step with these block tables."""
+        """Each attention layer's view of the cache, for a step with these block tables."""
         return {
             state: PagedKV(tensors.pools[pool], layer, tables[self.pools[pool].group])
             for state, (pool, layer) in self._places.items()
+            if isinstance(state, KVState)
+        }
+
+    def slots(
+        self, tensors: CacheTensors, lengths: Tensor, slots: Tensor, drafts: int
+    ) -> dict[RecurrentState, SlotState]:
+        """Each recurrent layer's view of it; see `SlotState`."""
+        return {
+            state: SlotState(tensors.pools[pool], layer, self._most_drafts, lengths, slots, drafts)
+            for state, (pool, layer) in self._places.items()
+            if isinstance(state, RecurrentState)
         }
 
 
@@ -83,12 +102,16 @@ class Cache:
         self, layout: CacheLayout, backend: Backend, max_tokens: int, sequences: int, room: Callable[[int], int]
     ) -> None:
         self.layout, self._backend, self._room = layout, backend, room
-        groups = range(len(layout.windows))
+        groups, paged = range(len(layout.windows) + layout.recurrent), len(layout.windows)
         self._page_bytes = [layout.page_bytes(group) for group in groups]
-        most_kept = min(_KEPT_BYTES // sum(self._page_bytes), _KEPT_TOKENS // PAGE_TOKENS)
-        wanted = min(sequences * (pages_for(max_tokens) + 1) + most_kept, _MOST_PAGES)
+        sizes = [sum(self._page_bytes[:paged])] * paged + self._page_bytes[paged:]
+        most_kept = [min(_KEPT_BYTES // max(nbytes, 1), _KEPT_TOKENS // PAGE_TOKENS) for nbytes in sizes]
+        each = [pages_for(max_tokens) + 1 if group < paged else 2 + SNAPSHOTS for group in groups]
+        wanted = [min(sequences * each[group] + most_kept[group], _MOST_PAGES) for group in groups]
         addresses = backend.reservable_bytes() // sum(map(bool, self._page_bytes))
-        self._capacities = [max(min(wanted, addresses // max(nbytes, 1)), 1) for nbytes in self._page_bytes]
+        self._capacities = [
+            max(min(wanted[group], addresses // max(self._page_bytes[group], 1)), 1) for group in groups
+        ]
         self._reservations = [
             backend.reserve((self._capacities[pool.group], *pool.page_shape), pool.dtype) for pool in layout.pools
         ]
@@ -96,16 +119,16 @@ class Cache:
         tokens, rejected = (backend.upload(np.zeros(shape, np.int32), lasting=True) for shape in shapes)
         self.tensors = CacheTensors(tokens, rejected, [reservation.tensor for reservation in self._reservations])
         # A cycle of references would keep the memory until the next collection.
-        self.pagers = [Pager(partial(Cache._grow, weakref.proxy(self), group), most_kept) for group in groups]
+        self.pagers = [Pager(partial(Cache._grow, weakref.proxy(self), group), most_kept[group]) for group in groups]
 
     @property
     def nbytes(self) -> int:
-        """The memory that keys and values have been given."""
+        """The memory that keys, values and recurrent state have been given."""
         return sum(pager.total * nbytes for pager, nbytes in zip(self.pagers, self._page_bytes, strict=True))
 
     @property
     def held_pages(self) -> int:
-        """The pages of keys and values that sequences hold."""
+        """The pages of keys and values, and the slots, that sequences hold."""
         return sum(pager.held for pager, nbytes in zip(self.pagers, self._page_bytes, strict=True) if nbytes)
 
     def could_hold(self, tokens: int) -> bool:
@@ -148,7 +171,8 @@ class Cache:
     def _least_pages(self, tokens: int) -> list[int]:
         """What a sequence needs in each group. A window may begin in the middle of a page."""
         whole = pages_for(tokens)
-        return [whole if window is None else min(whole, pages_for(window - 1) + 1) for window in self.layout.windows]
+        pages = [whole if window is None else min(whole, pages_for(window - 1) + 1) for window in self.layout.windows]
+        return pages + [1] * self.layout.recurrent
 
     def _least_bytes(self, tokens: int) -> int:
         return sum(map(mul, self._least_pages(tokens), self._page_bytes))

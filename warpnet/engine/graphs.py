@@ -83,6 +83,8 @@ class StepGraphs:
     def _key(self, shape: StepShape, kernels: KernelChoice) -> _Key:
         if self._program.draft:  # whose context may be the shorter, so that its positions need a bound
             shape = shape._replace(rewinds=True)
+        if self._program.layout.recurrent and not shape.recurrent:  # it was forecast
+            shape = shape._replace(recurrent=True)
         return shape.bucket() if self._pads else shape, kernels
 
     def _work(self) -> None:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from warpnet.core.backend import Backend, PendingStep
 from warpnet.core.dtypes import Array
 from warpnet.core.kernels import KERNEL_CHOICE
+from warpnet.core.ops.speculate import MOST_DRAFTS
 from warpnet.core.sampling import DRAW
 from warpnet.core.tap import OPEN, TAP
 from warpnet.engine.budget import Budget
@@ -83,7 +84,8 @@ class Engine:
         traits, draft, kernels = backend.traits, speculation.draft if speculation else None, KERNEL_CHOICE.get()
         self._traits, self._runner = traits, backend.step_runner()
         self._budget = budget = Budget(backend, self._runner, most_bytes)
-        layout = CacheLayout([*network.states, *(draft.states if draft else ())])
+        most_drafts = speculation.depth or MOST_DRAFTS if speculation else 0
+        layout = CacheLayout([*network.states, *(draft.states if draft else ())], most_drafts)
         self._cache = Cache(layout, backend, network.max_tokens, budget.sequences, budget.room)
         self._program = StepProgram(network, draft, layout, self._cache.tensors)
         self._graphs = graphs = StepGraphs(self._program, self._runner, pads=traits.pads_to_buckets)

@@ -6,6 +6,7 @@ from hashlib import sha256
 
 from warpnet.core.paging import PAGE_TOKENS, pages_for
 from warpnet.engine.pager import Pager
+from warpnet.engine.slots import SequenceSlots
 
 _NO_PAGE = array("i", [-1])
 
@@ -14,13 +15,15 @@ class SequencePages:
     """`tables` has the pages of each group, with -1 for those that a window has left behind or not yet reached.
 
     A full page is known by a key that stands for all the tokens up to its end, and for the offset of their positions.
+    With recurrent layers, `pagers` ends in that of their slots.
     """
 
     def __init__(self, pagers: Sequence[Pager], windows: Sequence[int | None], offset: int) -> None:
-        self._pagers, self._windows, self._seed = pagers, windows, offset.to_bytes(32, "little")
-        self.tables = tuple(array("i") for _ in pagers)
-        self._spans = [range(0) for _ in pagers]  # the numbers of the pages that it holds in each group
+        self._pagers, self._windows, self._seed = pagers[: len(windows)], windows, offset.to_bytes(32, "little")
+        self.tables = tuple(array("i") for _ in windows)
+        self._spans = [range(0) for _ in windows]  # the numbers of the pages that it holds in each group
         self._keys: list[bytes] = []
+        self.slots = SequenceSlots(pagers[-1], self._keys) if len(pagers) > len(windows) else None
         self.published = 0
         """Its leading pages that others can find, or could."""
         self.room = 0
@@ -32,9 +35,11 @@ class SequencePages:
         Returns the tokens in that prefix, at most `most_reused`; or None, holding nothing, if there are too few pages.
         """
         keys = self._keys_up_to(tokens, most_reused // PAGE_TOKENS)
-        count = len(self._pagers[0].find(keys))
+        count = known = len(self._pagers[0].find(keys))
         for group in range(1, len(self._pagers)):
             count = self._usable(group, keys, count)
+        if self.slots:
+            count = self.slots.usable(count)
         spans = [range(self._first_seen(group, count * PAGE_TOKENS), count) for group in range(len(self._pagers))]
         shared = [pager.find(keys[span.start : count]) for pager, span in zip(self._pagers, spans, strict=True)]
         if any(len(pages) < len(span) for pages, span in zip(shared, spans, strict=True)):
@@ -43,10 +48,13 @@ class SequencePages:
         for pager, window, found in zip(self._pagers, self._windows, shared, strict=True):
             stop = pages_for(min(length, max(count * PAGE_TOKENS + 1, window or length)))
             if (pages := pager.take(stop - count, found)) is None:
-                for earlier, held in zip(self._pagers, taken, strict=False):
-                    earlier.release(held)
-                return None
+                break
             taken.append(pages)
+        paged = len(taken) == len(self._pagers)
+        if not paged or (self.slots and not self.slots.open(count, known, len(tokens))):
+            for pager, held in zip(self._pagers, taken, strict=False):
+                pager.release(held)
+            return self.open(tokens, 0, length) if paged and count else None  # the snapshot may be in the only slot
         self._spans = [range(span.start, span.start + len(pages)) for span, pages in zip(spans, taken, strict=True)]
         for table, span, pages in zip(self.tables, self._spans, taken, strict=True):
             table.extend(_NO_PAGE * len(taken[0]))
@@ -88,11 +96,15 @@ class SequencePages:
         """Stop its pages from being found, from the one that has this place on."""
         for pager, table, span in zip(self._pagers, self.tables, self._spans, strict=True):
             pager.forget(table[max(span.start, first_place // PAGE_TOKENS) : span.stop])
+        if self.slots:
+            self.slots.forget(first_place)
 
     def release(self) -> None:
         """Let go of every page."""
         for pager, table, span in zip(self._pagers, self.tables, self._spans, strict=True):
             pager.release(table[span.start : span.stop])
+        if self.slots:
+            self.slots.release()
 
     def _first_seen(self, group: int, place: int) -> int:
         """The number of the first page that a query at this place sees."""

@@ -34,6 +34,8 @@ class _Rows(NamedTuple):
 
     tables: list[BlockTable]
     positions: Tensor
+    drafts: int = 0
+    """This many places at the end of each sequence hold drafts."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +117,7 @@ class StepProgram:
             drafts,
             queries,
         ).run_all()
-        return _Rows([replace(table, lengths=lengths) for table in inputs.tables], positions)
+        return _Rows([replace(table, lengths=lengths) for table in inputs.tables], positions, drafts)
 
     def _history(self, rows: _Rows) -> TokenHistory:
         return TokenHistory(self.cache.tokens, rows.tables[0])
@@ -126,4 +128,6 @@ class StepProgram:
         outputs = inputs.outputs
         keep = None if outputs is None else lambda x: ops.Gather(x, outputs.rows).run()
         caches = self.layout.caches(self.cache, rows.tables)
-        return network.stream(ids, Forward(sequences, rows.positions, caches, keep))
+        lengths = rows.tables[0].lengths
+        slots = {} if inputs.slots is None else self.layout.slots(self.cache, lengths, inputs.slots, rows.drafts)
+        return network.stream(ids, Forward(sequences, rows.positions, caches, keep, slots))

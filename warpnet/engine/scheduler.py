@@ -162,7 +162,8 @@ class Scheduler:
                 continue
             if length + drafts < pages.room or self._cover(step, sequence, surely - 1, length + drafts + 1):
                 previous = sequence.index if sequence.drafts else -1
-                entries.append(Entry(length, pages.tables, request.sampling, sequence.offset, previous))
+                slots = pages.slots.next if pages.slots else None
+                entries.append(Entry(length, pages.tables, request.sampling, sequence.offset, previous, slots=slots))
                 sequence.length = length + 1 + drafts
                 if drafts:
                     sequence.drafts, sequence.index = sequence.drafts + drafts, len(planned)
@@ -185,6 +186,9 @@ class Scheduler:
             room -= chunks.add(sequence, room)
             if not (room and chunks.outputs):
                 break
+        for sequence in chunks.indices:
+            if sequence.pages.slots:
+                sequence.pages.slots.settle()
 
     def _next_callers(self, step: Step, most: int) -> list[Caller]:
         """Up to `most` that could each start a sequence: those with the fewest running, and then the oldest."""
@@ -310,9 +314,10 @@ class _Chunks:
                 return 0
         draws = stop == len(request.tokens)
         targets = request.tokens[max(first, sequence.first_output) + 1 : stop + 1] + [DRAW] * draws
-        entry = Entry(
-            stop, sequence.pages.tables, request.sampling, sequence.offset, -1, request.tokens[first:stop], targets
-        )
+        pages, ids = sequence.pages, request.tokens[first:stop]
+        pages.publish(request.tokens, stop)
+        slots = pages.slots.reach(start, stop) if pages.slots else None
+        entry = Entry(stop, pages.tables, request.sampling, sequence.offset, -1, ids, targets, slots)
         if index is None:
             self.indices[sequence] = len(step.entries)
             step.entries.append(entry)
@@ -320,7 +325,6 @@ class _Chunks:
         else:
             step.entries[index] = entry
         self.outputs -= max(stop - max(start, sequence.first_output), 0)
-        sequence.pages.publish(request.tokens, stop)
         sequence.unread -= stop - start
         if not sequence.unread:
             sequence.length += 1

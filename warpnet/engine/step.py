@@ -6,7 +6,7 @@ Packing runs once for each generated token, so it works on `array.array`, whose 
 from array import array
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from warpnet.core.dtypes import Array
 from warpnet.core.operands import STARTS, Sequences
 from warpnet.core.ops.sample import Biases, Outputs
 from warpnet.core.paging import SHORT_PAGES, BlockTable
+from warpnet.core.recurrence import SLOT_COLUMNS, Slots
 from warpnet.core.sampling import BIAS_COLUMNS, DRAW, PARAMETER_COLUMNS, SKIP, Sampling
 from warpnet.core.tensor import Tensor
 
@@ -38,6 +39,8 @@ class Entry(NamedTuple):
     """A chunk's tokens. A decode has none: the device knows its last token."""
     targets: Sequence[int] = (DRAW,)
     """What follows each of its last few rows, which are those that get logits."""
+    slots: Slots | None = None
+    """In a model with recurrent layers."""
 
 
 class StepShape(NamedTuple):
@@ -56,6 +59,8 @@ class StepShape(NamedTuple):
     masked: bool = False
     long: bool = False
     """Whether any sequence has over `SHORT_PAGES` pages. The bucket then has room for more than that for each."""
+    recurrent: bool = False
+    """Whether its entries have slots."""
 
     @property
     def rows(self) -> int:
@@ -97,13 +102,15 @@ def _power_of_eight(count: int, unit: int) -> int:
 
 def shape_of(entries: Sequence[Entry], drafts: int = 0) -> StepShape:
     """The least shape that holds these entries."""
-    _, pages, samplings, _, previous, ids, targets = zip(*entries, strict=True)
+    _, pages, samplings, _, previous, ids, targets, slots = zip(*entries, strict=True)
     count, tokens = len(entries), 0
     if ids[-1]:
         count, tokens = max(count, sum(map(len, targets))), sum(len(own) or 1 for own in ids)
     rewinds = drafts > 0 or max(previous) >= 0
     sizes = [len(own[0]) for own in pages]
-    shape = StepShape(count, sum(sizes), tokens, drafts, rewinds, long=max(sizes) > SHORT_PAGES)
+    shape = StepShape(
+        count, sum(sizes), tokens, drafts, rewinds, long=max(sizes) > SHORT_PAGES, recurrent=bool(slots[0])
+    )
     if special := [sampling for sampling in samplings if not sampling.is_plain]:
         return shape._replace(
             biases=sum(len(sampling.biases) or sampling.adjusts for sampling in special),
@@ -128,6 +135,8 @@ def _layout(shape: StepShape, groups: int) -> tuple[dict[str, slice], int]:
         sizes |= {"ids": shape.tokens, "table": STARTS + count + 1, "decodes": 1, "outputs": count, "targets": count}
     if shape.rewinds:
         sizes["previous"] = count
+    if shape.recurrent:
+        sizes["slots"] = count * SLOT_COLUMNS
     if shape.biases:
         sizes |= {"bias starts": count + 1, "biases": shape.biases * BIAS_COLUMNS}
     starts = [0, *accumulate(size + -size % 4 for size in sizes.values())]
@@ -142,7 +151,7 @@ def packed_size(shape: StepShape, groups: int) -> int:
 
 def pack(entries: Sequence[Entry], shape: StepShape) -> Array:
     """The inputs of a step, in a `shape` that holds it. Padding is zeros."""
-    lengths, pages, samplings, offsets, previous, _, _ = zip(*entries, strict=True)
+    lengths, pages, samplings, offsets, previous, _, _, slots = zip(*entries, strict=True)
     groups = len(pages[0])
     parts = {
         "lengths": array("i", lengths),
@@ -157,6 +166,8 @@ def pack(entries: Sequence[Entry], shape: StepShape) -> Array:
         parts["positions"] = array("i", [length + offset - 1 for length, offset in zip(lengths, offsets, strict=True)])
     if shape.rewinds:
         parts["previous"] = array("i", previous)
+    if shape.recurrent:
+        parts["slots"] = array("i", chain.from_iterable([own.row for own in slots]))
     if shape.biases:
         parts["bias starts"] = array("i", accumulate([len(sampling.biases) for sampling in samplings], initial=0))
         parts["biases"] = array("i", b"".join([sampling.bias_rows for sampling in samplings]))
@@ -204,6 +215,7 @@ class StepInputs(NamedTuple):
     outputs: Outputs | None
     previous: Tensor | None
     biases: Biases | None
+    slots: Tensor | None
 
 
 def unpack(shape: StepShape, groups: int, packed: Tensor) -> StepInputs:
@@ -222,4 +234,5 @@ def unpack(shape: StepShape, groups: int, packed: Tensor) -> StepInputs:
         Outputs(parts["outputs"], parts["targets"]) if shape.tokens else None,
         parts.get("previous"),
         Biases(parts["bias starts"], parts["biases"].reshape(-1, BIAS_COLUMNS)) if shape.biases else None,
+        parts["slots"].reshape(-1, SLOT_COLUMNS) if shape.recurrent else None,
     )

@@ -12,6 +12,7 @@ from warpnet.core.batch import Batch
 from warpnet.core.dtypes import NUMPY, Array
 from warpnet.core.operands import Matrix, Norm
 from warpnet.core.paging import KVState
+from warpnet.core.recurrence import RecurrentState
 from warpnet.core.tensor import Tensor
 from warpnet.errors import OutOfMemoryError, WarpNetWarning
 from warpnet.models.builder import Builder
@@ -33,7 +34,7 @@ class DecoderNetwork(TextNetwork):
     needs_special_tokens = False
 
     @property
-    def states(self) -> list[KVState]:
+    def states(self) -> list[KVState | RecurrentState]:
         """What each layer keeps between steps."""
         return [block.attention.state for block in self.blocks]
 

@@ -17,8 +17,10 @@ from warpnet.core.backend import Backend
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Attention, Op
 from warpnet.core.ops.cost import Cost, Live, Meter
+from warpnet.core.ops.delta import GatedDelta
 from warpnet.core.paging import PAGE_TOKENS
 from warpnet.core.program import Node, Program, record
+from warpnet.core.recurrence import Slots
 from warpnet.core.tensor import Shape, Symbol, Tensor, stand_in
 from warpnet.engine.cache import CacheTensors
 from warpnet.engine.program import StepProgram
@@ -67,8 +69,8 @@ def graph(program: Program, arrays: Sequence[Array]) -> Workload:
 def batch(backend: Backend, function: Callable[..., Tensor], settings: Hashable, inputs: Array, count: int) -> Workload:
     """A forward pass over `count` texts or images."""
     program = _recorded(backend, partial(function, settings), inputs)
-    attention = next(op for op, _ in program.nodes if isinstance(op, Attention))
-    rows = spans(attention.sequences, attention.qkv[0].shape[0], partial(view, flat=inputs.reshape(-1)))
+    attention = next(op for op, _ in program.nodes if isinstance(op, Attention | GatedDelta))
+    rows = spans(attention.sequences, attention.reads()[0].shape[0], partial(view, flat=inputs.reshape(-1)))
     lengths = [span.stop - span.start for span in rows[:count]]
     return Workload("forward pass", backend, program, [inputs], Live(lengths, lengths))
 
@@ -77,7 +79,8 @@ def step(program: StepProgram, entries: Sequence[Entry], drafts: int) -> Workloa
     """A decoder's step, on a cache of its own that has only the step's pages, in the same order, full of noise."""
     backend, layout = program.cache.tokens._backend, program.layout
     used = [sorted({page for entry in entries for page in entry.pages[group]}) for group in range(len(layout.windows))]
-    needed = sum(len(pages) * layout.page_bytes(group) for group, pages in enumerate(used))
+    counts = [*map(len, used), len(entries)]  # and each sequence has a slot, if the model has any
+    needed = sum(count * layout.page_bytes(group) for group, count in enumerate(counts))
     if needed > (free := backend.free_bytes()):
         raise OutOfMemoryError(
             f"profile: timing a step takes a spare cache of {needed:,} bytes, and {backend.name} has {free:,} free; "
@@ -85,14 +88,15 @@ def step(program: StepProgram, entries: Sequence[Entry], drafts: int) -> Workloa
         )
     shapes = (len(used[0]), PAGE_TOKENS), program.cache.rejected.shape
     tokens, rejected = (backend.upload(np.zeros(shape, np.int32), lasting=True) for shape in shapes)
-    pools = [noise(backend, (len(used[pool.group]), *pool.page_shape), pool.dtype) for pool in layout.pools]
+    pools = [noise(backend, (counts[pool.group], *pool.page_shape), pool.dtype) for pool in layout.pools]
     numbers = [{page: index for index, page in enumerate(pages)} for pages in used]
     moved = [
         entry._replace(
             pages=[array("i", map(own.__getitem__, pages)) for own, pages in zip(numbers, entry.pages, strict=True)],
             sampling=replace(entry.sampling, masked=False),
+            slots=entry.slots and Slots(index, index),
         )
-        for entry in entries
+        for index, entry in enumerate(entries)
     ]
     shape = shape_of(moved, drafts)
     shape = shape.bucket() if backend.traits.pads_to_buckets else shape

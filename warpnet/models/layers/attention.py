@@ -35,13 +35,17 @@ class SelfAttention:
         return KVState(self.heads, self.qkv.weight.dtype, self.scores.window)
 
     def __call__(self, x: Tensor, forward: Forward, *, residual: Tensor, pre_norm: Norm | None = None) -> Tensor:
-        qkv, rotation = self.qkv(x, pre_norm=pre_norm), None
+        mixed = self.mix(self.qkv(x, pre_norm=pre_norm), forward)
+        if forward.keep:
+            mixed, residual = forward.keep(mixed), forward.keep(residual)
+        return self.out(mixed, residual=residual)
+
+    def mix(self, qkv: Tensor, forward: Forward) -> Tensor:
+        """All that lies between the two projections."""
+        rotation = None
         if self.rope is not None and forward.positions is not None:
             rotation = Rotation(forward.positions, self.rope, self.query_norm, self.key_norm)
         cache = forward.caches[self.state] if forward.caches else None
         if rotation and not cache:  # with a cache, the kernel that writes to it rotates as well
             qkv, rotation = ops.Rotary(qkv, self.heads, rotation).run(), None
-        mixed = ops.Attention((qkv,), self.heads, forward.sequences, self.scores, rotation, cache).run()
-        if forward.keep:
-            mixed, residual = forward.keep(mixed), forward.keep(residual)
-        return self.out(mixed, residual=residual)
+        return ops.Attention((qkv,), self.heads, forward.sequences, self.scores, rotation, cache).run()

@@ -11,7 +11,9 @@ from warpnet.core.paging import KVState, PagedKV
 from warpnet.core.tensor import Tensor
 
 if TYPE_CHECKING:
+    from warpnet.core.recurrence import RecurrentState, SlotState
     from warpnet.models.layers.attention import SelfAttention
+    from warpnet.models.layers.delta import DeltaNet
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,15 @@ class Forward:
     """Empty for a pass that keeps nothing."""
     keep: Callable[[Tensor], Tensor] | None = None
     """Picks the rows whose results are wanted. Once the last block has attended, the others need no more work."""
+    slots: Mapping[RecurrentState, SlotState] = field(default_factory=dict)
+    """As `caches`, for recurrent layers."""
 
 
 class Block(Protocol):
     """One layer of a transformer, which each family writes for itself."""
 
     @property
-    def attention(self) -> SelfAttention:
+    def attention(self) -> SelfAttention | DeltaNet:
         """The layer that mixes tokens, and so declares the block's state."""
 
     def __call__(self, x: Tensor, forward: Forward) -> Tensor: ...
