@@ -47,7 +47,7 @@ def _compute(op: ops.Op, read: Read) -> Array | tuple[Array, ...]:
 @cache
 def _register_generation() -> None:
     """These are imported on first use, so that an encoder does not wait for them."""
-    from warpnet.backends.numpy import experts, speculation, speech, tokens
+    from warpnet.backends.numpy import delta, experts, speculation, speech, tokens
 
     _compute.register(experts.experts)
     _compute.register(tokens.feed)
@@ -56,6 +56,9 @@ def _register_generation() -> None:
     _compute.register(speculation.rewind)
     _compute.register(speculation.ngram_draft)
     _compute.register(speculation.accept)
+    _compute.register(delta.gated_delta)
+    _compute.register(delta.drop_gates)
+    _compute.register(delta.apply_gates)
     _compute.register(speech.log_mel)
     _compute.register(speech.store_encoded)
     _compute.register(speech.cross_attention)
