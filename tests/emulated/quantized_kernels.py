@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.emulated.fp8_kernels import fp8
 from tests.emulated.decoder_kernels import check_layout, finish_projection, normalised
 from tests.ops import quantized_cases
 from warpnet.core.dtypes import NUMPY
@@ -20,6 +21,8 @@ def _data(p, address, shape, log=None):
 
 
 def quantize(p):
+    if p.name == "quantize_fp8":
+        return p.write(p.out, FORMATS["fp8"].fit(p.view(p.source, (p.rows, p.columns)), None), "uint8")
     importance = p.view(p.importance, (p.columns,), "float32") if _bits(p) == 4 else None
     assert p.out % 16 == 0
     p.write(p.out, FORMATS[f"int{_bits(p)}"].fit(p.view(p.source, (p.rows, p.columns)), importance), "uint8")
@@ -98,4 +101,4 @@ def banded(p):
     finish_projection(p, y + p.read(p.bias, rows, absent=0))
 
 
-KERNELS = {function.__name__: function for function in (quantize, dequantize, lookup, banded)}
+KERNELS = {function.__name__: function for function in (quantize, dequantize, lookup, fp8, banded)}

@@ -29,6 +29,8 @@ class Linear(Op):
     gated: bool = False
     pre_norm: Norm | None = None
     dtype: str | None = None
+    single_use: bool = False
+    """Only the next `Linear` reads the result, so a backend may store it in the form that that one wants."""
 
     def check(self) -> list[Spec]:
         x = checks.tensor("linear", "x", self.x, min_ndim=1)

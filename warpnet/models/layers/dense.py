@@ -22,12 +22,20 @@ class Projection:
     gated: bool = False
 
     def __call__(
-        self, x: Tensor, *, pre_norm: Norm | None = None, residual: Tensor | None = None, dtype: str | None = None
+        self,
+        x: Tensor,
+        *,
+        pre_norm: Norm | None = None,
+        residual: Tensor | None = None,
+        dtype: str | None = None,
+        single_use: bool = False,
     ) -> Tensor:
         """The result has the dtype of the `residual`, which is float32 in a decoder."""
         if residual is not None and residual.dtype != self.weight.dtype:
             dtype = residual.dtype
-        return ops.Linear(x, self.weight, self.bias, self.activation, residual, self.gated, pre_norm, dtype).run()
+        return ops.Linear(
+            x, self.weight, self.bias, self.activation, residual, self.gated, pre_norm, dtype, single_use
+        ).run()
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ class Mlp:
     down: Projection
 
     def __call__(self, x: Tensor, *, residual: Tensor, pre_norm: Norm | None = None) -> Tensor:
-        return self.down(self.up(x, pre_norm=pre_norm), residual=residual)
+        return self.down(self.up(x, pre_norm=pre_norm, single_use=True), residual=residual)
 
 
 @dataclass(frozen=True)

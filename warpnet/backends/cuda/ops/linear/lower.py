@@ -6,12 +6,13 @@ from dataclasses import replace
 from warpnet.backends.cuda.launch import is_aligned
 from warpnet.backends.cuda.lowering import Lowering, lowers
 from warpnet.backends.cuda.ops.elementwise import broadcast
-from warpnet.backends.cuda.ops.linear import banded, gemm, project, quantized
+from warpnet.backends.cuda.ops.linear import banded, fp8, gemm, project, quantized
 from warpnet.backends.cuda.ops.linear.fold import FoldedLinear
 from warpnet.backends.cuda.ops.linear.project import Projection
 from warpnet.core.operands import Quantized
 from warpnet.core.ops import Linear, Matmul
 from warpnet.core.tensor import Tensor
+from warpnet.formats.fp8 import Fp8
 
 
 @lowers(Linear, FoldedLinear)
@@ -45,8 +46,11 @@ def _dense_linear(lowering: Lowering, op: Linear, weight: Tensor, out: Tensor) -
 
 
 def _quantized_linear(lowering: Lowering, op: Linear, weight: Quantized, out: Tensor) -> None:
-    if rest := banded.multiply(lowering, op, weight, out):
-        values = quantized.dequantize(lowering, weight)
+    multiply, dequantize = (
+        (fp8.multiply, fp8.dequantize) if isinstance(weight.format, Fp8) else (banded.multiply, quantized.dequantize)
+    )
+    if rest := multiply(lowering, op, weight, out):
+        values = dequantize(lowering, weight)
         _dense_linear(lowering, replace(rest, weight=values), values, out)
 
 
