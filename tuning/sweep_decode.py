@@ -21,6 +21,7 @@ from warpnet.backends.cuda.compiler import lower
 from warpnet.backends.cuda.launch import Launch
 from warpnet.backends.cuda.ops.attention import Attend, attention_tiles
 from warpnet.backends.cuda.ops.decode_attention import Decode, decode_plans
+from warpnet.backends.cuda.ops.linear.fp8_plans import Product
 from warpnet.backends.cuda.ops.linear.project import Projection, schedule
 from warpnet.core.ops import Attention, Linear, Sample
 from warpnet.core.program import Node
@@ -66,7 +67,7 @@ class Step:
                 yield node
 
         def choose(problem: Any, usual: Any) -> Any:
-            if not isinstance(problem, Projection | Decode | Attend):
+            if not isinstance(problem, Projection | Product | Decode | Attend):
                 return usual
             self.usual[present_role] = problem, usual
             return usual and chosen.get(present_role, usual)
