@@ -12,16 +12,22 @@ from warpnet.models.settings import DecoderSettings
 class LlamaParts:
     """RMS norms, grouped heads with rotary positions, and gated MLPs. `phi` selects Phi's RoPE settings.
 
-    `longest` ends the context early.
+    `longest` ends the context early, `rotated` is `rope.read`'s, and every norm's weight gains `norm_offset`.
     """
 
     def __init__(
-        self, build: Builder, settings: DecoderSettings, *, phi: bool = False, longest: int | None = None
+        self,
+        build: Builder,
+        settings: DecoderSettings,
+        *,
+        phi: bool = False,
+        longest: int | None = None,
+        rotated: float | None = None,
+        norm_offset: float = 0,
     ) -> None:
-        self._build, self._settings = build, settings
-        self._rope = rope.read(
-            build.config, settings.heads.size, settings.context, settings.defaults.rope_theta, phi=phi, longest=longest
-        )
+        self._build, self._settings, self._norm_offset = build, settings, norm_offset
+        size, theta = settings.heads.size, settings.defaults.rope_theta
+        self._rope = rope.read(build.config, size, settings.context, theta, phi=phi, longest=longest, rotated=rotated)
         self._vocabulary = read_vocabulary(
             build,
             "embed_tokens.weight",
@@ -29,11 +35,17 @@ class LlamaParts:
             settings.width,
             tied=settings.defaults.tie_word_embeddings,
         )
-        self._table = build.float32.upload("the rotary table", self._rope.table)
+        self.table = build.float32.upload("the rotary table", self._rope.table)
 
     def norm(self, index: int, name: str, width: int | None = None) -> Norm:
         """An RMS norm of block `index`, by default as wide as the residual stream."""
-        return self._build.rms_norm(f"layers.{index}.{name}", width or self._settings.width, self._settings.eps)
+        return self._norm(self._build, f"layers.{index}.{name}", width or self._settings.width)
+
+    def _norm(self, build: Builder, name: str, width: int) -> Norm:
+        if not self._norm_offset:
+            return build.rms_norm(name, width, self._settings.eps)
+        weight = build.float32.tensor(f"{name}.weight", width).numpy() + self._norm_offset
+        return Norm("rms", self._settings.eps, build.upload(f"{name}.weight", weight))
 
     def attention(
         self,
@@ -52,19 +64,19 @@ class LlamaParts:
             self._build.linear(_names(index, "self_attn", rows), width, bias=qkv_bias),
             self._build.linear(_names(index, "self_attn", {"o": width}), heads.widths[0], bias=out_bias),
             self._settings.scores(window, self._rope.max_tokens),
-            self._table,
+            self.table,
         )
 
-    def mlp(self, index: int, *, bias: bool = False, joined: bool = False) -> Mlp:
+    def mlp(self, index: int, *, bias: bool = False, joined: bool = False, module: str = "mlp") -> Mlp:
         """A gated MLP."""
         width, inner, activation = self._settings.width, self._settings.intermediate_size, self._settings.activation
         rows = {"gate_up": 2 * inner} if joined else {"gate": inner, "up": inner}
-        up = self._build.linear(_names(index, "mlp", rows), width, bias=bias, activation=activation, gated=True)
-        return Mlp(up, self._build.linear(_names(index, "mlp", {"down": width}), inner, bias=bias))
+        up = self._build.linear(_names(index, module, rows), width, bias=bias, activation=activation, gated=True)
+        return Mlp(up, self._build.linear(_names(index, module, {"down": width}), inner, bias=bias))
 
     def network(self, blocks: Sequence[Block], *, logit_scale: float = 1.0) -> DecoderNetwork:
         """The blocks, between the token embedding and the final norm."""
-        norm = self._build.float32.rms_norm("norm", self._settings.width, self._settings.eps)
+        norm = self._norm(self._build.float32, "norm", self._settings.width)
         _, max_tokens, short_tokens = self._rope
         return assemble(
             self._build, self._vocabulary, blocks, norm, max_tokens, short_tokens=short_tokens, logit_scale=logit_scale

@@ -124,6 +124,21 @@ MINISTRAL = {
     "max_position_embeddings": 1024,
 }
 PIXTRAL = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8, "num_hidden_layers": 1, "patch_size": 2}
+QWEN_VISION = {
+    "depth": 1,
+    "hidden_size": 8,
+    "num_heads": 1,
+    "intermediate_size": 8,
+    "patch_size": 2,
+    "out_hidden_size": 32,
+    "num_position_embeddings": 4,
+}
+
+
+def delta_heads(count, key_count, size, key_size):
+    names = ("num_value_heads", "num_key_heads", "value_head_dim", "key_head_dim")
+    return {f"linear_{name}": value for name, value in zip(names, (count, key_count, size, key_size), strict=True)}
+
 
 # folder in decoders/: class, config. Those named for a family alone have shapes that the GPU's fastest kernels take.
 DECODERS = {
@@ -230,6 +245,38 @@ DECODERS = {
             "hidden_act": "gelu",
         },
     ),
+    "qwen3.5": ("Qwen3_5ForCausalLM", {**ONE_HEAD, **delta_heads(4, 1, 128, 128), "full_attention_interval": 2}),
+    "qwen3.5-moe": (
+        "Qwen3_5MoeForCausalLM",
+        {
+            **SMALL,
+            **delta_heads(2, 2, 8, 16),
+            "head_dim": 32,
+            "layer_types": ["full_attention", "linear_attention"],
+            "moe_intermediate_size": 16,
+            "shared_expert_intermediate_size": 24,
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+        },
+    ),
+    "qwen3.5-multimodal": (
+        "Qwen3_5ForConditionalGeneration",
+        {
+            "text_config": {
+                **SMALL,
+                **delta_heads(6, 2, 5, 10),
+                **rope("yarn", factor=4.0, partial_rotary_factor=0.5, mrope_section=[2, 2, 2], **{ORIGINAL: 64}),
+                "num_hidden_layers": 3,
+                "full_attention_interval": 2,
+                "head_dim": 24,
+                "linear_conv_kernel_dim": 3,
+                "attention_bias": True,
+                "rms_norm_eps": 0.01,
+            },
+            "vision_config": QWEN_VISION,
+            "tie_word_embeddings": True,
+        },
+    ),
     "smollm3": (
         "SmolLM3ForCausalLM",
         {
@@ -269,7 +316,11 @@ def randomise(model):
     )  # a gate multiplies two layers' gains, and errors
     for name, parameter in model.named_parameters():
         values = torch.randn_like(parameter)
-        if parameter.ndim == 1:
+        if name.endswith("A_log"):  # heads that forget within a few tokens, and within a hundred
+            values = torch.linspace(-4, 0, len(values))
+        elif name.endswith("norm.weight") and not parameter.any():  # the model adds the 1
+            values *= 0.3
+        elif parameter.ndim == 1:
             values = 0.3 * values + (("norm" in name.lower() or ".ln_" in name) and name.endswith("weight"))
         elif "experts." in name:
             # Rounding can tip the choice between two experts, so they differ by only a little.

@@ -4,13 +4,12 @@ Its queries grow by a step after every `original_max_position_embeddings` tokens
 context here ends before the first step.
 """
 
-from dataclasses import replace
 
-from warpnet.checkpoint import Config
 from warpnet.models.builder import Builder
 from warpnet.models.decoder import DecoderNetwork
 from warpnet.models.families.llama import Block
 from warpnet.models.llama_style import LlamaParts
+from warpnet.models.multimodal import text_model
 from warpnet.models.settings import DecoderSettings, Defaults
 
 _DEFAULTS = Defaults(131072, 4096, 14336, 262144, num_key_value_heads=8, head_dim=128, rms_norm_eps=1e-5, layers=34)
@@ -36,9 +35,5 @@ def ministral3(build: Builder) -> DecoderNetwork:
 
 def mistral3(build: Builder) -> DecoderNetwork:
     """The multimodal checkpoint, whose vision tower is left unread."""
-    config, text = build.config, build.config.section("text_config")
-    text.choice("model_type", ("ministral3",), "mistral")
-    tied = config.flag("tie_word_embeddings", text.flag("tie_word_embeddings", True))
-    values = text.values | {"architectures": config.texts("architectures"), "tie_word_embeddings": tied}
-    build.weights.ignore("vision_tower.", "multi_modal_projector.")
-    return ministral3(replace(build, config=Config(values, config.source, "text_config.")))
+    build.config.section("text_config").choice("model_type", ("ministral3",), "mistral")
+    return ministral3(text_model(build, "ministral3", ("vision_tower.", "multi_modal_projector."), tied=True))

@@ -55,14 +55,16 @@ def read(
     *,
     phi: bool,
     longest: int | None = None,
+    rotated: float | None = None,
 ) -> Rope:
     """The table for either layout of the settings. It serves at most `longest` tokens, whatever they allow.
 
-    Only `phi` may rotate part of a head: transformers ignores that setting in the other families.
+    Only `phi` may rotate part of a head, and a family whose default part is `rotated`: transformers ignores that
+    setting in the others. The latter may also share pairs among an image's axes, which changes nothing for text.
     """
     scaling = config.section("rope_scaling" if config.section("rope_scaling").values else "rope_parameters")
     for key, value in scaling.values.items():
-        if isinstance(value, dict) or key in ("mrope_section", "long_mscale", "short_mscale"):
+        if isinstance(value, dict) or key in ("long_mscale", "short_mscale", *(() if rotated else ["mrope_section"])):
             raise scaling.unsupported(key, "it needs one plain set of rotary settings for all layers")
     kinds = _PHI_TYPES if phi else _TYPES
     kind = kinds[scaling.choice("rope_type" if "rope_type" in scaling else "type", kinds, "default")]
@@ -70,8 +72,8 @@ def read(
     if (theta := holder.positive("rope_theta", default_theta)) <= 1:
         raise holder.invalid("rope_theta", "above 1")
     holder = scaling if "partial_rotary_factor" in scaling else config
-    fraction = holder.positive("partial_rotary_factor", 1.0)
-    if fraction != 1 and not phi:
+    fraction = holder.positive("partial_rotary_factor", rotated or 1.0)
+    if fraction != 1 and not (phi or rotated):
         raise holder.unsupported("partial_rotary_factor", "this family rotates whole heads")
     width = int(head_size * fraction)
     if width % 2 or not 0 < width <= head_size:
