@@ -128,7 +128,8 @@ class Quantized(Operand):
     shape: Shape
     format: WeightFormat
     dtype: str
-    order: Tensor | None = None  # int32, on a GPU: if the data holds the columns in another order, which comes where
+    order: Tensor | None = None
+    """On a GPU, if the data holds the columns in another order: int32 `[2, columns]`, that order and its inverse."""
 
     @property
     def device(self) -> str:
