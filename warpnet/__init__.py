@@ -29,13 +29,16 @@ if TYPE_CHECKING:
     from warpnet.profiler import profile
     from warpnet.tasks import Model, TruncationWarning, load
     from warpnet.tasks.generation import Generation, ToolCall
+    from warpnet.tasks.transcription import Segment, Transcription
 else:
     _SUBMODULES = ("nn", "ops")
     _DEFINED_IN = {
         "Generation": "warpnet.tasks.generation",
         "Model": "warpnet.tasks",
+        "Segment": "warpnet.tasks.transcription",
         "Tensor": "warpnet.core.tensor",
         "ToolCall": "warpnet.tasks.generation",
+        "Transcription": "warpnet.tasks.transcription",
         "TruncationWarning": "warpnet.tasks",
         "from_dlpack": "warpnet.convert",
         "graph": "warpnet.graph",
@@ -83,8 +86,10 @@ __all__ = [
     "Model",
     "NumericError",
     "OutOfMemoryError",
+    "Segment",
     "Tensor",
     "ToolCall",
+    "Transcription",
     "TruncationWarning",
     "UnsupportedError",
     "WarpNetError",

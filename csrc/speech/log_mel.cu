@@ -94,9 +94,10 @@ __global__ void __launch_bounds__(kThreads) mel_scale(const MelParams p) {
     peak = max_or_nan(peak, p.peaks[frames.clip * frames.blocks_per_clip + i]);
   }
   const float floor = block_max(peak) - 8;
+  const int kept = p.frames[frames.clip] - frames.first;
   for (int i = threadIdx.x; i < frames.count * p.mels; i += kThreads) {
     const int64_t at = frames.offset(p) + i;
-    static_cast<T*>(p.out)[at] = T(max_or_nan(p.logs[at], floor) / 4 + 1);
+    static_cast<T*>(p.out)[at] = T(i < kept * p.mels ? max_or_nan(p.logs[at], floor) / 4 + 1 : 0);
   }
 }
 

@@ -20,7 +20,8 @@ def mel(p):
         p.write(p.peaks, np.broadcast_to(logs.max((1, 2))[:, None], blocks), "float32")
     else:
         floors = p.read(p.peaks, *blocks, dtype="float32").max(1)[:, None, None] - 8
-        p.write(p.out, np.maximum(p.read(p.logs, p.clips, frames, p.mels, dtype="float32"), floors) / 4 + 1)
+        scaled = np.maximum(p.read(p.logs, p.clips, frames, p.mels, dtype="float32"), floors) / 4 + 1
+        p.write(p.out, scaled * (np.arange(frames)[:, None] < _ints(p, p.frames, p.clips)[:, None, None]))
 
 
 def _slot(p, index, log=None):

@@ -77,8 +77,8 @@ def request(prompt, new, on_end=id, end_ids=(), **options):
 class Program:
     """Stands for `StepProgram`. What it records is only the shape and the choice of kernels."""
 
-    def __init__(self, network, draft, layout, tensors):
-        self.draft, self.layout = draft, layout
+    def __init__(self, network, draft, layout, tensors, hearing):
+        self.draft, self.layout, self.hearing = draft, layout, hearing
 
     def record(self, shape):
         return (shape, KERNEL_CHOICE.get()), list(StepResults._fields)

@@ -21,10 +21,12 @@ def check_log_mel(device, dtype, clips, length, mels, loudness=1.0, seed=0):
     samples = ((make.normal(clips, length, deviation=3e-3) + tone) * loudness).astype(np.float32)
     samples[0, 2 * length // 3 :] = 0
     filters = np.abs(make.normal(201, mels)) * (np.abs(np.arange(201)[:, None] - np.linspace(0, 200, mels)) < 4)
-    found = LogMel(make.tensor(samples), make.tensor(filters), dtype).run()
+    frames = [length // 160] * (clips - 1) + [length // 160 - seed % 3 * length // 400]
+    found = LogMel(make.tensor(samples), make.tensor(frames, "int32"), make.tensor(filters), dtype).run()
     # In float32 the tone's rounding errors leak into the bands of the noise, at a thousandth of their size.
     tolerance = TOLERANCES[dtype] + 3e-4
     expected = formulas.log_mel(samples.astype(np.float64), filters)
+    expected[-1, frames[-1] :] = 0
     np.testing.assert_allclose(found.numpy().astype(np.float64), expected, rtol=0, atol=tolerance)
 
 
@@ -34,7 +36,7 @@ def check_cross_attention(device, dtype, spans, heads, keys, size, spare=0, padd
     step, inputs = Step(make, spans, spare, padding), min(len(spans), 3)
     pool, slots = make.tensor(np.full((4, 2, 2, heads, keys, size), np.nan)), make.random.permutation(4)[:inputs]
     kv = make.normal(inputs, keys, 2, heads, size).clip(-3.5, 3.5)
-    StoreEncoded(make.tensor(kv.reshape(inputs * keys, -1)), EncodedKV(pool, make.tensor(slots, "int32")), 1).run_all()
+    StoreEncoded(make.tensor(kv.reshape(inputs * keys, -1)), pool, make.tensor(slots, "int32"), 1).run_all()
     expected = np.full(pool.shape, np.nan)
     expected[slots, 1] = kv.transpose(0, 2, 3, 1, 4)
     np.testing.assert_array_equal(pool.numpy().astype(np.float64), expected)
@@ -42,7 +44,7 @@ def check_cross_attention(device, dtype, spans, heads, keys, size, spare=0, padd
     own = np.pad(make.random.choice(slots, len(spans)), (0, spare))
     queries = make.normal(step.live, heads, size, deviation=2)
     rows = make.tensor(with_nan_rows(queries.reshape(step.live, -1), step.padding))
-    found = CrossAttention(rows, EncodedKV(pool, make.tensor(own, "int32")), 1, step.table()).run().numpy()
+    found = CrossAttention(rows, EncodedKV(pool, make.tensor(own, "int32"), step.table()), 1).run().numpy()
     for slot, span in zip(own, step.rows_of, strict=False):
         wanted = [formulas.cross_attention(query, *expected[slot, 1]).ravel() for query in queries[span]]
         np.testing.assert_allclose(found[span].astype(np.float64), wanted, rtol=0, atol=TOLERANCES[dtype])

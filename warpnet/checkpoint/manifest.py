@@ -33,7 +33,7 @@ TEMPLATE_FILES = {
 }
 TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *TEMPLATE_FILES)
 VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt")
-_IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 class Manifest(NamedTuple):
@@ -67,6 +67,9 @@ class Manifest(NamedTuple):
                 if any(name.endswith(GENERATING_CLASSES) for name in config.texts("architectures")):
                     for name in GENERATION_FILES:
                         self.fetch(prefix + name)
+                if config.text("model_type", "") == "whisper":
+                    for name in (*GENERATION_FILES, *_PROCESSOR_FILES):
+                        self.fetch(prefix + name)
                 if modules:
                     self._first(prefix, *SETTINGS_FILES)
             if kind in _WITH_WEIGHTS and (missing := self._weights(prefix)):
@@ -80,7 +83,7 @@ class Manifest(NamedTuple):
         if self.fetch(f"{prefix}config.json") and self.vet:
             self.vet(Config.read(self._path(f"{prefix}config.json")))
         self._preprocessing(prefix, images=False)
-        for name in (*_IMAGE_FILES, *GENERATION_FILES, SETTINGS_FILES[0]):
+        for name in (*_PROCESSOR_FILES, *GENERATION_FILES, SETTINGS_FILES[0]):
             self.fetch(prefix + name)
         missing = self._weights(prefix)
         return None if missing == prefix + SINGLE_FILE else missing
@@ -103,7 +106,7 @@ class Manifest(NamedTuple):
         return modules
 
     def _preprocessing(self, prefix: str, *, images: bool) -> None:
-        names = list(_IMAGE_FILES if images else TOKENIZER_FILES)
+        names = list(_PROCESSOR_FILES if images else TOKENIZER_FILES)
         if not images and not self.fetch(f"{prefix}tokenizer.json"):
             names += VOCABULARY_FILES
         for name in names:

@@ -85,6 +85,8 @@ class StepGraphs:
             shape = shape._replace(rewinds=True)
         if self._program.layout.recurrent and not shape.recurrent:  # it was forecast
             shape = shape._replace(recurrent=True)
+        if self._program.hearing:  # as all its requests are, so that the shapes compiled ahead serve them
+            shape = shape._replace(encoded=True, logprobs=True)
         return shape.bucket() if self._pads else shape, kernels
 
     def _work(self) -> None:

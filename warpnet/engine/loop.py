@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from warpnet.core.backend import Backend, PendingStep
 from warpnet.core.dtypes import Array
@@ -32,6 +32,9 @@ from warpnet.engine.speculation import Speculation, depth_chooser
 from warpnet.engine.step import pack, shape_of
 from warpnet.errors import DeviceError, NumericError
 from warpnet.models import DecoderNetwork
+
+if TYPE_CHECKING:
+    from warpnet.engine.hearing import Hearing
 
 _CLOSING_SECONDS = 10
 
@@ -71,7 +74,7 @@ def _not_finite(dtype: str) -> NumericError:
 class Engine:
     """Continues sequences with one network until it is closed. Any thread may call it.
 
-    `most_bytes` bounds its cache and scratch together.
+    `most_bytes` bounds its cache and scratch together. A speech model has a `hearing`, whose slots its requests name.
     """
 
     def __init__(
@@ -80,6 +83,7 @@ class Engine:
         backend: Backend,
         speculation: Speculation | None = None,
         most_bytes: int | None = None,
+        hearing: "Hearing | None" = None,
     ) -> None:
         traits, draft, kernels = backend.traits, speculation.draft if speculation else None, KERNEL_CHOICE.get()
         self._traits, self._runner = traits, backend.step_runner()
@@ -87,7 +91,7 @@ class Engine:
         most_drafts = speculation.depth or MOST_DRAFTS if speculation else 0
         layout = CacheLayout([*network.states, *(draft.states if draft else ())], most_drafts)
         self._cache = Cache(layout, backend, network.max_tokens, budget.sequences, budget.room)
-        self._program = StepProgram(network, draft, layout, self._cache.tensors)
+        self._program = StepProgram(network, draft, layout, self._cache.tensors, hearing)
         self._graphs = graphs = StepGraphs(self._program, self._runner, pads=traits.pads_to_buckets)
         budget.fit(lambda shape: graphs.get(shape, kernels).compiled.scratch_bytes)
         depths = speculation and depth_chooser(network, speculation, traits.ridge_rows, budget.sequences)
@@ -198,6 +202,8 @@ class Engine:
     def _release(self) -> None:
         self._cache.clear()
         self._runner.release()
+        if self._program.hearing:
+            self._program.hearing.release()
 
     def _advance(self) -> None:
         """Start a step, and collect the one before it; a GPU is thus never left waiting for the host.

@@ -1,5 +1,6 @@
 """The pages of one running sequence, in each group of the cache."""
 
+import os
 from array import array
 from collections.abc import Sequence
 from hashlib import sha256
@@ -15,11 +16,15 @@ class SequencePages:
     """`tables` has the pages of each group, with -1 for those that a window has left behind or not yet reached.
 
     A full page is known by a key that stands for all the tokens up to its end, and for the offset of their positions.
+    A `private` sequence's pages depend on more than that, such as audio, so no other finds them.
     With recurrent layers, `pagers` ends in that of their slots.
     """
 
-    def __init__(self, pagers: Sequence[Pager], windows: Sequence[int | None], offset: int) -> None:
-        self._pagers, self._windows, self._seed = pagers[: len(windows)], windows, offset.to_bytes(32, "little")
+    def __init__(
+        self, pagers: Sequence[Pager], windows: Sequence[int | None], offset: int, *, private: bool = False
+    ) -> None:
+        self._pagers, self._windows = pagers[: len(windows)], windows
+        self._seed = os.urandom(32) if private else offset.to_bytes(32, "little")
         self.tables = tuple(array("i") for _ in windows)
         self._spans = [range(0) for _ in windows]  # the numbers of the pages that it holds in each group
         self._keys: list[bytes] = []

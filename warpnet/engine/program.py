@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from warpnet.core import ops
 from warpnet.core.dtypes import Array
 from warpnet.core.operands import Sequences
+from warpnet.core.ops.cross_attention import EncodedKV
+from warpnet.core.ops.speech import TranscriptRules
 from warpnet.core.paging import BlockTable, TokenHistory
 from warpnet.core.program import Program, record
 from warpnet.core.sampling import mask_words
@@ -15,6 +17,9 @@ from warpnet.engine.cache import CacheLayout, CacheTensors
 from warpnet.engine.step import StepInputs, StepShape, packed_size, unpack
 from warpnet.models import DecoderNetwork
 from warpnet.models.layers import Forward
+
+if TYPE_CHECKING:
+    from warpnet.engine.hearing import Hearing
 
 
 class StepResults(NamedTuple):
@@ -46,6 +51,7 @@ class StepProgram:
     draft: DecoderNetwork | None
     layout: CacheLayout
     cache: CacheTensors
+    hearing: "Hearing | None" = None
 
     def record(self, shape: StepShape) -> tuple[Program, list[str]]:
         """The program, and the field of `StepResults` that each of its outputs is. Masks are its second input."""
@@ -71,6 +77,9 @@ class StepProgram:
         if self.draft and not shape.drafts:  # its cache must keep up
             self._stream(self.draft, ids, self._rows(inputs, self.draft), inputs)
         logits = self.network.logits_of(self._stream(self.network, ids, rows, inputs))
+        if hearing := self.hearing:
+            rules = hearing.suppressed, hearing.marks
+            logits = TranscriptRules(logits, history, inputs.parameters, inputs.outputs, *rules).run()
         tokens = results["tokens"] = ops.Sample(
             logits, history, inputs.parameters, inputs.outputs, inputs.biases, masks
         ).run()
@@ -130,4 +139,7 @@ class StepProgram:
         caches = self.layout.caches(self.cache, rows.tables)
         lengths = rows.tables[0].lengths
         slots = {} if inputs.slots is None else self.layout.slots(self.cache, lengths, inputs.slots, rows.drafts)
-        return network.stream(ids, Forward(sequences, rows.positions, caches, keep, slots))
+        encoded = None
+        if self.hearing and inputs.encoded is not None:
+            encoded = EncodedKV(self.hearing.pool, inputs.encoded, rows.tables[0])
+        return network.stream(ids, Forward(sequences, rows.positions, caches, keep, slots, encoded))

@@ -51,6 +51,8 @@ class Request:
     """Needs `sampling.masked`."""
     score_from: int | None = None
     """The place, from 1, of the first token whose log-probability is wanted. Needs `sampling.top_logprobs`."""
+    encoded: int = -1
+    """With a speech model, the slot of the audio that it attends to."""
     context: Context = field(default_factory=copy_context)
     """The caller's, which holds its profile."""
     kernels: KernelChoice = field(default_factory=KERNEL_CHOICE.get)

@@ -163,7 +163,8 @@ class Scheduler:
             if length + drafts < pages.room or self._cover(step, sequence, surely - 1, length + drafts + 1):
                 previous = sequence.index if sequence.drafts else -1
                 slots = pages.slots.next if pages.slots else None
-                entries.append(Entry(length, pages.tables, request.sampling, sequence.offset, previous, slots=slots))
+                sampling, offset, encoded = request.sampling, sequence.offset, request.encoded
+                entries.append(Entry(length, pages.tables, sampling, offset, previous, slots=slots, encoded=encoded))
                 sequence.length = length + 1 + drafts
                 if drafts:
                     sequence.drafts, sequence.index = sequence.drafts + drafts, len(planned)
@@ -216,7 +217,7 @@ class Scheduler:
         cache, length, reused = self.cache, len(request.tokens), None
         offset = self.rules.position_offset(length)
         first_output = length - 1 if request.score_from is None else request.score_from + len(request.logprobs) - 1
-        pages = SequencePages(cache.pagers, cache.layout.windows, offset)
+        pages = SequencePages(cache.pagers, cache.layout.windows, offset, private=request.encoded >= 0)
         if cache.could_hold(length + 1):
             reused = pages.open(request.tokens, first_output, length + 1)
             if reused is None and self.running:
@@ -317,7 +318,7 @@ class _Chunks:
         pages, ids = sequence.pages, request.tokens[first:stop]
         pages.publish(request.tokens, stop)
         slots = pages.slots.reach(start, stop) if pages.slots else None
-        entry = Entry(stop, pages.tables, request.sampling, sequence.offset, -1, ids, targets, slots)
+        entry = Entry(stop, pages.tables, request.sampling, sequence.offset, -1, ids, targets, slots, request.encoded)
         if index is None:
             self.indices[sequence] = len(step.entries)
             step.entries.append(entry)

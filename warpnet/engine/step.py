@@ -41,6 +41,8 @@ class Entry(NamedTuple):
     """What follows each of its last few rows, which are those that get logits."""
     slots: Slots | None = None
     """In a model with recurrent layers."""
+    encoded: int = -1
+    """As `Request`'s."""
 
 
 class StepShape(NamedTuple):
@@ -61,6 +63,8 @@ class StepShape(NamedTuple):
     """Whether any sequence has over `SHORT_PAGES` pages. The bucket then has room for more than that for each."""
     recurrent: bool = False
     """Whether its entries have slots."""
+    encoded: bool = False
+    """Whether they attend to encoded audio."""
 
     @property
     def rows(self) -> int:
@@ -102,15 +106,14 @@ def _power_of_eight(count: int, unit: int) -> int:
 
 def shape_of(entries: Sequence[Entry], drafts: int = 0) -> StepShape:
     """The least shape that holds these entries."""
-    _, pages, samplings, _, previous, ids, targets, slots = zip(*entries, strict=True)
+    _, pages, samplings, _, previous, ids, targets, slots, encoded = zip(*entries, strict=True)
     count, tokens = len(entries), 0
     if ids[-1]:
         count, tokens = max(count, sum(map(len, targets))), sum(len(own) or 1 for own in ids)
     rewinds = drafts > 0 or max(previous) >= 0
     sizes = [len(own[0]) for own in pages]
-    shape = StepShape(
-        count, sum(sizes), tokens, drafts, rewinds, long=max(sizes) > SHORT_PAGES, recurrent=bool(slots[0])
-    )
+    long, attends = max(sizes) > SHORT_PAGES, encoded[0] >= 0
+    shape = StepShape(count, sum(sizes), tokens, drafts, rewinds, long=long, recurrent=bool(slots[0]), encoded=attends)
     if special := [sampling for sampling in samplings if not sampling.is_plain]:
         return shape._replace(
             biases=sum(len(sampling.biases) or sampling.adjusts for sampling in special),
@@ -135,6 +138,8 @@ def _layout(shape: StepShape, groups: int) -> tuple[dict[str, slice], int]:
         sizes |= {"ids": shape.tokens, "table": STARTS + count + 1, "decodes": 1, "outputs": count, "targets": count}
     if shape.rewinds:
         sizes["previous"] = count
+    if shape.encoded:
+        sizes["encoded"] = count
     if shape.recurrent:
         sizes["slots"] = count * SLOT_COLUMNS
     if shape.biases:
@@ -151,7 +156,7 @@ def packed_size(shape: StepShape, groups: int) -> int:
 
 def pack(entries: Sequence[Entry], shape: StepShape) -> Array:
     """The inputs of a step, in a `shape` that holds it. Padding is zeros."""
-    lengths, pages, samplings, offsets, previous, _, _, slots = zip(*entries, strict=True)
+    lengths, pages, samplings, offsets, previous, _, _, slots, encoded = zip(*entries, strict=True)
     groups = len(pages[0])
     parts = {
         "lengths": array("i", lengths),
@@ -166,6 +171,8 @@ def pack(entries: Sequence[Entry], shape: StepShape) -> Array:
         parts["positions"] = array("i", [length + offset - 1 for length, offset in zip(lengths, offsets, strict=True)])
     if shape.rewinds:
         parts["previous"] = array("i", previous)
+    if shape.encoded:
+        parts["encoded"] = array("i", encoded)
     if shape.recurrent:
         parts["slots"] = array("i", chain.from_iterable([own.row for own in slots]))
     if shape.biases:
@@ -216,6 +223,7 @@ class StepInputs(NamedTuple):
     previous: Tensor | None
     biases: Biases | None
     slots: Tensor | None
+    encoded: Tensor | None
 
 
 def unpack(shape: StepShape, groups: int, packed: Tensor) -> StepInputs:
@@ -235,4 +243,5 @@ def unpack(shape: StepShape, groups: int, packed: Tensor) -> StepInputs:
         parts.get("previous"),
         Biases(parts["bias starts"], parts["biases"].reshape(-1, BIAS_COLUMNS)) if shape.biases else None,
         parts["slots"].reshape(-1, SLOT_COLUMNS) if shape.recurrent else None,
+        parts.get("encoded"),
     )

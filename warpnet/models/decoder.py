@@ -32,6 +32,8 @@ class DecoderNetwork(TextNetwork):
     """With LongRoPE, the longest sequence that uses the short factors."""
 
     needs_special_tokens = False
+    hears = False
+    """Whether it is a `SpeechNetwork`, whose module other models need not import."""
 
     @property
     def states(self) -> list[KVState | RecurrentState]:
@@ -63,7 +65,7 @@ def read_vocabulary(build: Builder, name: str, vocab_size: int, width: int, *, t
     name, head = _sources(build, name, build.config.flag("tie_word_embeddings", tied))
     if _LM_HEAD not in (name, head):
         build.weights.ignore(_LM_HEAD)
-    _require_room(build)
+    require_room(build)
     embedding = build.matrix({name: (vocab_size, width)}, table=True)
     if head is None or head == name:
         return Vocabulary(embedding, None if head is None else embedding)
@@ -135,7 +137,8 @@ def _sources(build: Builder, embedding: str, tied: bool) -> tuple[str, str | Non
     return embedding, _LM_HEAD
 
 
-def _require_room(build: Builder) -> None:
+def require_room(build: Builder) -> None:
+    """Refuse weights that could not fit, before any is read."""
     source = build.source
     needed, room = source.needed_bytes(build.dtype), source.backend.free_bytes()
     limit = f"{source.backend.name} has {room:,} free; free some"

@@ -58,6 +58,7 @@ _FAMILIES = {
     "roberta": _ROBERTA,
     "smollm3": _Family("smollm3.smollm3", "model.", decoder=True),
     "vit": _Family("vit.vit", "vit.", ("decoder.",)),
+    "whisper": _Family("whisper.whisper", "model."),
     "xlm-roberta": _ROBERTA,
 }
 _COMMON_HEADS = ("pooler.", "qa_outputs.")

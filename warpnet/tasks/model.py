@@ -33,6 +33,7 @@ from warpnet.tasks.generate.methods import Generating
 from warpnet.tasks.layout import Layout, Prompts, optional_config
 from warpnet.tasks.loading import adapted, default_dtype, load_network
 from warpnet.tasks.recipe import Recipe, open_adapter, pinned, read_max_memory, read_speculate
+from warpnet.tasks.speech.methods import Transcribing
 from warpnet.tasks.text.vocabulary import load_tokenizer
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from warpnet.tasks.encode.images import ImageEncoder
     from warpnet.tasks.encode.token_tasks import TokenTasks
     from warpnet.tasks.generate.generator import Generator
+    from warpnet.tasks.speech.transcriber import Transcriber
 
 # sentence-transformers lets users leave out these owners.
 _OWNERS = {
@@ -93,7 +95,7 @@ def load(
     return Model(recipe, adapted(checkpoint, lora), backend)
 
 
-class Model(Generating, TokenLevel):
+class Model(Generating, TokenLevel, Transcribing):
     """A loaded checkpoint; make one with `warpnet.load`.
 
     Any number of threads may call one model. It pickles as the arguments that load it, not as its weights.
@@ -141,13 +143,20 @@ class Model(Generating, TokenLevel):
             if not self._labels and (verdicts := self._encoder.verdict_tokens()):
                 outputs["logits"], self._labels = yes_or_no(network, backend, *verdicts), ("LABEL_0",)
                 self._always_reranks = True
-        if network.lm_head:
+        if isinstance(network, DecoderNetwork) and network.hears:
+            from warpnet.models.speech import SpeechNetwork
+            from warpnet.tasks.speech.transcriber import Transcriber
+
+            assert isinstance(network, SpeechNetwork)
+            words = self._text_encoder().require_tokenizer()
+            self._transcriber = Transcriber(layout.transformer, network, words, backend, spare_bytes)
+        elif network.lm_head:
             from warpnet.tasks.generate.generator import Generator  # which an encoder should not wait for
 
             assert isinstance(network, DecoderNetwork) and isinstance(self._encoder, TextEncoder)
             tokenizer = self._encoder.tokenizer
             self._generator = Generator(layout.transformer, network, tokenizer, backend, recipe, spare_bytes)
-        elif recipe.speculate:
+        if recipe.speculate and not self._generator:
             raise UnsupportedError(f"{recipe.name_or_folder} cannot generate, so it cannot speculate; leave that out")
         self._plain_embedding = self._embedding_request(pooler.normalizes, None, None, None, None)
 
@@ -363,18 +372,21 @@ class Parts(NamedTuple):
     token_tasks: Callable[[str], TokenTasks]
     token_requests: Mapping[str, Callable[..., Request]]
     """What makes the requests for "tokens" and "sparse"."""
+    transcriber: Transcriber | None
 
 
 def parts_of(model: Model) -> Parts:
     """The model's own, not copies."""
-    dense = not (model._pooler.gives_scores or model._layout.is_sparse)
+    dense = not (model._pooler.gives_scores or model._layout.is_sparse or model.can_transcribe)
     requests = {"vectors": model._plain_embedding._replace(progress=False)} if dense else {}
     if model.labels:
         requests["logits"] = model._logits_request("classify", False, None)
         if not model.takes_images:
             requests["rerank"] = model._logits_request("rerank", False, None)
     for_tokens = model._heads, model._tasks_for, {"tokens": model._tokens_request, "sparse": model._sparse_request}
-    return Parts(model._encoder, requests, model._pooler.width, model._layout, model._generator, *for_tokens)
+    return Parts(
+        model._encoder, requests, model._pooler.width, model._layout, model._generator, *for_tokens, model._transcriber
+    )
 
 
 def load_again(model: Model, device: str) -> Model:

@@ -30,12 +30,13 @@ def log_mel(op: LogMel, read: Read) -> Array:
     spectrum = np.fft.rfft(frames * np.hanning(FRAME_SAMPLES + 1)[:-1].astype(np.float32))
     logs = np.log10(np.maximum((spectrum.real**2 + spectrum.imag**2) @ read(op.filters), 1e-10))
     scaled: Array = np.maximum(logs, logs.max((1, 2), keepdims=True) - 8) / 4 + 1
+    scaled[np.arange(scaled.shape[1]) >= read(op.frames)[:, None]] = 0
     return scaled
 
 
 def store_encoded(op: StoreEncoded, read: Read) -> tuple[()]:
     """Each head's keys lie together, as do its values."""
-    pool, slots = read(op.encoded.pool), read(op.encoded.slots)
+    pool, slots = read(op.pool), read(op.slots)
     heads, keys, size = pool.shape[3:]
     pool[slots, op.layer] = read(op.kv).reshape(len(slots), keys, 2, heads, size).transpose(0, 2, 3, 1, 4)
     return ()
@@ -47,7 +48,7 @@ def cross_attention(op: CrossAttention, read: Read) -> Array:
     heads, _, size = pool.shape[3:]
     queries = upcast(read(op.queries)).reshape(-1, heads, size) * np.float32(size**-0.5)
     out = np.zeros(queries.shape, np.float32)
-    for sequence in live_sequences(op.table, len(queries), read):
+    for sequence in live_sequences(op.encoded.table, len(queries), read):
         keys, values = upcast(pool[slots[sequence.number], op.layer])
         weights = softmax(queries[sequence.rows].swapaxes(0, 1) @ keys.swapaxes(1, 2))
         out[sequence.rows] = (weights @ values).swapaxes(0, 1)

@@ -7,7 +7,7 @@ from warpnet.core.operands import Operand
 from warpnet.core.ops.base import Op, Spec
 from warpnet.core.ops.cost import Cost, Meter, shape_text
 from warpnet.core.paging import BlockTable
-from warpnet.core.tensor import Tensor
+from warpnet.core.tensor import Shape, Tensor
 from warpnet.errors import InputError, UnsupportedError
 
 MAX_CROSS_HEAD_SIZE = 128
@@ -15,38 +15,30 @@ MAX_CROSS_HEAD_SIZE = 128
 
 @dataclass(frozen=True)
 class EncodedKV(Operand):
-    """The keys and values of encoded inputs, and each sequence's slot among them. Only slots in use need memory."""
+    """The keys and values of encoded inputs, and the slot of each of a step's sequences. Only those need memory."""
 
     pool: Tensor  # the model's dtype, [slots, layers, 2, heads, keys, size]
     slots: Tensor  # int32 [sequences]
-
-    def check(self, op: str, layer: int, dtype: str) -> tuple[int, int, int]:
-        """Refuse a pool that lacks this layer or dtype. Returns its heads, keys and head size."""
-        checks.tensor(op, "the slots", self.slots, ("int32",), min_ndim=1)
-        shape = checks.tensor(op, "the pool", self.pool, (dtype,)).shape
-        if len(shape) != 6 or shape[2] != 2 or 0 in shape or not 0 <= layer < shape[1]:
-            raise InputError(f"{op}: a pool of shape {shape} has no keys and values for layer {layer}")
-        if shape[5] > MAX_CROSS_HEAD_SIZE:
-            raise UnsupportedError(f"{op}: head size {shape[5]} is outside the supported 1 to {MAX_CROSS_HEAD_SIZE}")
-        return shape[3], shape[4], shape[5]
+    table: BlockTable
 
 
 @dataclass(frozen=True)
 class StoreEncoded(Op):
-    """Writes one layer of each input's slot. `kv` has the inputs end to end, with keys and values side by side."""
+    """Writes one layer of some `slots`. `kv` has their inputs end to end, with keys and values side by side."""
 
     kv: Tensor
-    encoded: EncodedKV
+    pool: Tensor
+    slots: Tensor
     layer: int
 
     def check(self) -> list[Spec]:
-        kv = checks.tensor("store", "kv", self.kv)
-        heads, keys, size = self.encoded.check("store", self.layer, kv.dtype)
-        checks.optional("store", "kv", kv, kv.dtype, (self.encoded.slots.size * keys, 2 * heads * size))
+        kv, slots = checks.tensor("store", "kv", self.kv), checks.tensor("store", "slots", self.slots, ("int32",))
+        heads, keys, size = _check_pool("store", self.pool, self.layer, kv.dtype)
+        checks.optional("store", "kv", kv, kv.dtype, (slots.size * keys, 2 * heads * size))
         return []
 
     def writes(self) -> list[Tensor]:
-        return [self.encoded.pool]
+        return [self.pool]
 
     def cost(self, meter: Meter) -> Cost:
         return Cost("store keys", shape_text(*self.kv.shape), self.kv.dtype, 0, 2 * self.kv.nbytes)
@@ -62,21 +54,30 @@ class CrossAttention(Op):
     queries: Tensor
     encoded: EncodedKV
     layer: int
-    table: BlockTable
 
     def check(self) -> list[Spec]:
-        op = "cross-attention"
+        op, table = "cross-attention", self.encoded.table
         queries = checks.tensor(op, "q", self.queries, min_ndim=2)
-        heads, _, size = self.encoded.check(op, self.layer, queries.dtype)
+        heads, _, size = _check_pool(op, self.encoded.pool, self.layer, queries.dtype)
         checks.optional(op, "q", queries, queries.dtype, (queries.shape[0], heads * size))
-        checks.optional(op, "the slots", self.encoded.slots, "int32", (self.table.sequences.count,))
-        checks.block_table(op, self.table, queries.shape[0])
+        checks.optional(op, "the slots", self.encoded.slots, "int32", (table.sequences.count,))
+        checks.block_table(op, table, queries.shape[0])
         return [Spec(queries.shape, queries.dtype)]
 
     def cost(self, meter: Meter) -> Cost:
         pool, rows = self.encoded.pool, meter.shape[0]
         heads, keys, size = pool.shape[3:]
-        sequences = len(meter.live.lengths) if meter.live else self.table.sequences.count
+        sequences = len(meter.live.lengths) if meter.live else self.encoded.slots.size
         nbytes = dtypes.nbytes((2, sequences * keys + rows, heads, size), pool.dtype)
         flops = 4 * rows * keys * heads * size
         return Cost("cross-attention", shape_text(rows, keys, heads, size), pool.dtype, flops, nbytes)
+
+
+def _check_pool(op: str, pool: Tensor, layer: int, dtype: str) -> Shape:
+    """Returns its heads, keys and head size."""
+    shape = checks.tensor(op, "the pool", pool, (dtype,)).shape
+    if len(shape) != 6 or shape[2] != 2 or 0 in shape or not 0 <= layer < shape[1]:
+        raise InputError(f"{op}: a pool of shape {shape} has no keys and values for layer {layer}")
+    if shape[5] > MAX_CROSS_HEAD_SIZE:
+        raise UnsupportedError(f"{op}: head size {shape[5]} is outside the supported 1 to {MAX_CROSS_HEAD_SIZE}")
+    return shape[3:]

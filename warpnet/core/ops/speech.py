@@ -26,9 +26,11 @@ class LogMel(Op):
 
     Frames are centred on each hop, with the clip's ends reflected, under a periodic Hann window. Their power goes
     through `filters` to `log10(max(x, 1e-10))`, which is raised to the clip's maximum less 8, and then to `x / 4 + 1`.
+    Past its first `frames`, a clip's result is zeros.
     """
 
     samples: Tensor
+    frames: Tensor  # int32 [clips]
     filters: Tensor  # float32 [FREQUENCIES, mels]
     dtype: str
 
@@ -36,6 +38,7 @@ class LogMel(Op):
         shape = checks.tensor("log-mel", "samples", self.samples, ("float32",)).shape
         if len(shape) != 2 or shape[1] < FRAME_SAMPLES:
             raise InputError(f"log-mel: samples must have shape (clips, at least {FRAME_SAMPLES}), got {shape}")
+        checks.optional("log-mel", "frames", self.frames, "int32", shape[:1])
         mels = checks.tensor("log-mel", "filters", self.filters, ("float32",), min_ndim=2).shape[1]
         checks.optional("log-mel", "filters", self.filters, "float32", (FREQUENCIES, mels))
         return [Spec((shape[0], shape[1] // HOP_SAMPLES, mels), self.dtype)]

@@ -11,6 +11,7 @@ from warpnet.core.paging import KVState, PagedKV
 from warpnet.core.tensor import Tensor
 
 if TYPE_CHECKING:
+    from warpnet.core.ops.cross_attention import EncodedKV
     from warpnet.core.recurrence import RecurrentState, SlotState
     from warpnet.models.layers.attention import SelfAttention
     from warpnet.models.layers.delta import DeltaNet
@@ -28,6 +29,8 @@ class Forward:
     """Picks the rows whose results are wanted. Once the last block has attended, the others need no more work."""
     slots: Mapping[RecurrentState, SlotState] = field(default_factory=dict)
     """As `caches`, for recurrent layers."""
+    encoded: EncodedKV | None = None
+    """What cross-attention reads."""
 
 
 class Block(Protocol):

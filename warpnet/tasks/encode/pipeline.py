@@ -127,7 +127,7 @@ def _finish(job: Job, pending: Pending) -> tuple[Job, Array]:
 
 
 @contextmanager
-def progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int], None]]:
+def progress_bar(total: int | None, wanted: bool | None, unit: str = " inputs") -> Iterator[Callable[[int], None]]:
     """Yields a function to call with each count of finished inputs."""
     on_terminal = wanted is None and sys.stderr is not None and sys.stderr.isatty()
     due = 0 if wanted else time.monotonic() + _QUIET_SECONDS if on_terminal else float("inf")
@@ -141,7 +141,7 @@ def progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int], No
         elif time.monotonic() >= due:
             from tqdm import tqdm
 
-            bar = tqdm(total=total, initial=done, unit=" inputs", leave=bool(wanted))
+            bar = tqdm(total=total, initial=done, unit=unit, leave=bool(wanted))
 
     try:
         advance(0)

@@ -213,6 +213,7 @@ CLASSES = {
     "Qwen2": TokenizerClass(
         "byte-level BPE", _qwen2, _tokens(eos=_END, unk=_END, pad=_END), resets_special_tokens=True
     ),
+    "Whisper": _GPT2,
     "XLMRoberta": TokenizerClass("Unigram", _xlm_roberta, _ROBERTA_TOKENS, "xlm-roberta"),
 }
 # The class of a folder that names none. Any other model type has the generic one.
@@ -226,6 +227,7 @@ _DEFAULT_CLASSES = {
     "nomic_bert": "Bert",
     "qwen3": "Qwen2",
     "roberta": "Roberta",
+    "whisper": "Whisper",
     "xlm-roberta": "XLMRoberta",
 }
 # For these model types, transformers disregards the class that the folder names.

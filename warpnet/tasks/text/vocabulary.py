@@ -37,6 +37,8 @@ TOKENIZER_KEYS = KeyTable(
         *("merges_file", "init_inputs", "backend", "is_local", "local_files_only", "files_loaded", "from_slow"),
         *("use_fast", "trust_remote_code", "cache_dir", "revision", "verbose", "processor_class", "vocab_size"),
         *("unsloth_version", "fast", "errors", "trim_offsets"),
+        # Whisper's, for the labels of training. A transcript's prompt comes from generation_config.json.
+        *("language", "task", "predict_timestamps", "return_attention_mask", "normalizer_file"),
         # Options of the Python tokenizers, which transformers no longer runs for these classes.
         *("do_basic_tokenize", "never_split", "sp_model_kwargs", "spaces_between_special_tokens", "keep_accents"),
         *("use_default_system_prompt", "suffix_first"),

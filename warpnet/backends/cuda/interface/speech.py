@@ -21,6 +21,7 @@ class MelParams(Struct):
     filters: FloatsIn = None
     logs: FloatsOut  # [clips, frames, mels], from mel_power to mel_scale
     peaks: FloatsOut  # likewise: the largest of each block's logs
+    frames: IntsIn = None
     out: Out = None
     clips: int
     length: int

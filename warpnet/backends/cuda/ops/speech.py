@@ -17,7 +17,7 @@ from warpnet.backends.cuda.ops.rows import sequence_params
 from warpnet.backends.cuda.ops.tokens import logit_params
 from warpnet.backends.cuda.target import Target, ceil_div
 from warpnet.core import dtypes
-from warpnet.core.ops.cross_attention import CrossAttention, EncodedKV, StoreEncoded
+from warpnet.core.ops.cross_attention import CrossAttention, StoreEncoded
 from warpnet.core.ops.speech import FORBIDDEN, LogMel, TranscriptRules
 from warpnet.core.tensor import Tensor
 
@@ -33,30 +33,31 @@ def _log_mel(lowering: Lowering, op: LogMel, out: Tensor) -> None:
         mels=mels,
     )
     lowering.emit(Launch("mel_power", replace(shared, samples=op.samples, filters=op.filters)))
-    lowering.emit(Launch(f"mel_scale.{out.dtype}", replace(shared, out=out)))
+    lowering.emit(Launch(f"mel_scale.{out.dtype}", replace(shared, frames=op.frames, out=out)))
 
 
 @lowers(StoreEncoded)
 def _store_encoded(lowering: Lowering, op: StoreEncoded) -> None:
-    pool, encoded = _layer(op.encoded, op.layer, op.kv)
-    params = StoreEncodedParams(kv=op.kv, pool=pool, encoded=encoded, inputs=op.encoded.slots.size)
+    pool, encoded = _layer(op.pool, op.slots, op.layer, op.kv)
+    params = StoreEncodedParams(kv=op.kv, pool=pool, encoded=encoded, inputs=op.slots.size)
     lowering.emit(Launch(f"store_encoded.{pool.dtype}", params))
 
 
 @lowers(CrossAttention)
 def _cross_attention(lowering: Lowering, op: CrossAttention, out: Tensor) -> None:
-    rows, (pool, encoded) = out.shape[0], _layer(op.encoded, op.layer, op.queries)
+    rows, table = out.shape[0], op.encoded.table
+    pool, encoded = _layer(op.encoded.pool, op.encoded.slots, op.layer, op.queries)
     params = CrossAttentionParams(
         q=op.queries,
         pool=pool,
         out=out,
         encoded=encoded,
-        sequences=sequence_params(op.table.sequences, rows),
-        paging=paging_params(op.table),
+        sequences=sequence_params(table.sequences, rows),
+        paging=paging_params(table),
         rows=rows,
         warps=choose_cross_warps(rows * encoded.heads, lowering.target),
     )
-    reads_early = [*tensors_of(op.table), op.encoded.slots, op.encoded.pool]
+    reads_early = [*tensors_of(table), op.encoded.slots, op.encoded.pool]
     lowering.emit(Launch(f"cross_attention.{out.dtype}", params, reads_early=reads_early))
 
 
@@ -78,12 +79,11 @@ def _transcript_rules(lowering: Lowering, op: TranscriptRules, out: Tensor) -> N
     lowering.emit(Launch("transcript_rules", params))
 
 
-def _layer(encoded: EncodedKV, layer: int, rows: Tensor) -> tuple[Tensor, EncodedParams]:
+def _layer(pool: Tensor, slots: Tensor, layer: int, rows: Tensor) -> tuple[Tensor, EncodedParams]:
     """Where the layer starts, and its layout. `rows` is what the kernel reads beside it."""
-    pool = encoded.pool
     _, layers, _, heads, keys, size = pool.shape
     layer_size = 2 * heads * keys * size
     aligned = dtypes.nbytes((size,), pool.dtype) % 16 == 0 and is_aligned(pool) and is_aligned(rows)
     return shifted(pool, layer * layer_size), EncodedParams(
-        slots=encoded.slots, slot_size=layers * layer_size, heads=heads, keys=keys, head_size=size, aligned=aligned
+        slots=slots, slot_size=layers * layer_size, heads=heads, keys=keys, head_size=size, aligned=aligned
     )

@@ -1,0 +1,1 @@
+"""Transcription: recordings, cut into windows, through a speech model."""
