@@ -2,8 +2,6 @@
 
 import re
 
-import numpy as np
-
 from tests.emulated.decoder_kernels import check_layout, finish_projection, normalised
 from tests.ops import formulas, fp8_cases
 from warpnet.backends.cuda.interface.common import HOPPER_SHARED_BYTES, NormKind

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from tests.emulated import decoder_kernels, quantized_kernels, speech_kernels, token_kernels
+from tests.emulated import decoder_kernels, expert_kernels, quantized_kernels, speech_kernels, token_kernels
 from tests.ops import formulas
 from warpnet.backends.cuda.interface.common import HOPPER_SHARED_BYTES, Activation, Dtype, NormKind
 from warpnet.backends.cuda.interface.elementwise import Combine
@@ -240,7 +240,7 @@ _KERNELS = {"gemv": _gemm, "norm": _rows, "sumnorm": _rows, "softmax": _rows} | 
     function.__name__[1:]: function for function in (_gemm, _attention, _pool, _map, _copy, _repack, _clear, _patches)
 }
 _KERNELS |= decoder_kernels.KERNELS | quantized_kernels.KERNELS | token_kernels.KERNELS
-_KERNELS |= speech_kernels.KERNELS
+_KERNELS |= speech_kernels.KERNELS | expert_kernels.KERNELS
 
 
 def _overlap(some, others):
@@ -254,7 +254,8 @@ def run(find, launches, *, dependent):
         call = Call(find, kernel, params)
         just_written = [] if call.serial else just_written
         with np.errstate(all="ignore"):
-            _KERNELS["banded" if "project_int" in kernel else call.name.partition("_")[0]](call)
+            family = call.name if call.name in _KERNELS else call.name.partition("_")[0]
+            _KERNELS["banded" if "project_int" in kernel else family](call)
         assert not _overlap(call.writes, call.reads + call.early_reads), f"{kernel} overwrites its own input"
         assert not _overlap(just_written, call.early_reads), f"{kernel} reads too early what another is writing"
         just_written = call.writes + (just_written if call.early else []) if dependent else []

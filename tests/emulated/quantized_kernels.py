@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests.emulated.fp8_kernels import fp8
 from tests.emulated.decoder_kernels import check_layout, finish_projection, normalised
+from tests.emulated.fp8_kernels import fp8
 from tests.ops import quantized_cases
 from warpnet.core.dtypes import NUMPY
 from warpnet.formats import FORMATS

@@ -4,7 +4,6 @@ Its queries grow by a step after every `original_max_position_embeddings` tokens
 context here ends before the first step.
 """
 
-
 from warpnet.models.builder import Builder
 from warpnet.models.decoder import DecoderNetwork
 from warpnet.models.families.llama import Block

@@ -18,6 +18,7 @@ MODULES = (
     "common",
     "attention",
     "elementwise",
+    "experts",
     "fp8",
     "gemm",
     "mma_gemm",
