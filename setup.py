@@ -40,9 +40,10 @@ CPU_MODULE, CPU_SOURCES = "warpnet._cpu", SOURCES / "cpu"
 CXX = shlex.split(os.environ.get("CXX") or "g++")
 # kernels.cpp is compiled once for each instruction set, and variants.cpp chooses among them at run time.
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 CPU_VARIANTS = {
-    "x86_64": {"avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"], "avx2": AVX2},
-    "aarch64": {"neon": []},
+    "x86_64": {"avx512_vnni": [*AVX512, "-mavx512vnni"], "avx512": AVX512, "avx2": AVX2},
+    "aarch64": {"neon_dotprod": ["-march=armv8.2-a+dotprod"], "neon": []},
 }
 
 

@@ -3,8 +3,7 @@
 #pragma once
 
 #include "cpu/activation.h"
-#include "cpu/linear.h"
-#include "cpu/panel.h"
+#include "cpu/float_products.h"
 #include "cpu/rows.h"
 
 namespace warpnet::cpu {
@@ -21,7 +20,7 @@ struct Queries {
   long origin;             // the row of its first key or, with a cache, where its pages are listed
 };
 
-enum Part { kKeys, kValues };
+enum Half { kKeys, kValues };
 
 long first_seen(const AttentionParams& p, const Queries& queries) { return most(queries.place + 1 - p.window, 0); }
 
@@ -32,14 +31,14 @@ long end_of_seen(const AttentionParams& p, const Queries& queries) {
 long end_of_page(long place, long stop) { return least(place - place % kPageTokens + kPageTokens, stop); }
 
 // Where the keys or values of a place start in the cache's pool.
-long cache_index(const AttentionParams& p, const Queries& queries, Part part, long place) {
+long cache_index(const AttentionParams& p, const Queries& queries, Half part, long place) {
   const long page = integer(p.cache.pages, queries.origin + place / kPageTokens);
   const long row = ((page * p.cache.layers + p.cache.layer) * 2 + part) * kPageTokens + place % kPageTokens;
   return row * p.heads.kv_count * p.heads.size;
 }
 
 // A head's keys or values at `count` places of one page, as float32 rows.
-Strided page_rows(const AttentionParams& p, const Queries& queries, Part part, long head, long place, long count,
+Strided page_rows(const AttentionParams& p, const Queries& queries, Half part, long head, long place, long count,
                   float* scratch) {
   const long size = p.heads.size;
   Columns from = part == kKeys ? p.k : p.v;

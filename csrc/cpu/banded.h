@@ -1,7 +1,7 @@
 // Reads int8 and int4 matrices. warpnet/formats/banded.py describes their layout, and names g, r, j and t.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/dots.h"
 
 namespace warpnet::cpu {
 namespace {
@@ -11,10 +11,13 @@ constexpr long kLineWords = 16;  // a line of 64 bytes holds codes of the two ro
 
 constexpr long tile_bytes(long bits) { return bits == 8 ? 1024 : kHeaderBytes + 512; }
 
-const char* band_of(const Matrix& matrix, long band) {
-  const long tiles = ceil_div(matrix.columns, kTileColumns);
-  return matrix.data.bytes + band * (tiles * tile_bytes(matrix.bits) + (matrix.bits == 8 ? kHeaderBytes : 0));
+// These two also serve a grouped matrix.
+long band_bytes(const Matrix& matrix) {
+  if (matrix.grouping.group) return matrix.grouping.band_bytes;
+  return ceil_div(matrix.columns, kTileColumns) * tile_bytes(matrix.bits) + (matrix.bits == 8 ? kHeaderBytes : 0);
 }
+
+const char* band_of(const Matrix& matrix, long band) { return matrix.data.bytes + band * band_bytes(matrix); }
 
 // A header has one word for each row.
 WARPNET_INLINE Floats scales_of(Words header) { return (Floats)(header << 16); }
@@ -56,91 +59,79 @@ void decode_banded_row(const Matrix& matrix, long row, float* out) {
   round_all(out, round_up(matrix.columns, kLanes), type);
 }
 
-// A vector is *spread* for `band_sums`. For each tile it then has 8 lines, whose elements lie in the lanes where
-// their codes will be found, and a line that starts with the tile's sum.
-constexpr long kSpreadLines = 8, kSpreadFloats = (kSpreadLines + 1) * kLineWords;
-
-// A code is multiplied where it lies in its half of a word, so its element is divided by that power of two.
+// The offsets that go with codes which count from 0, less their `code_bias`.
 template <int kBits>
-void spread(const float* x, long tiles, float* out) {
-  for (long tile = 0; tile < tiles; ++tile, x += kTileColumns, out += kSpreadFloats) {
+WARPNET_INLINE Floats uncentred_offsets(Words header) {
+  return multiply_add(scales_of(header), splat(code_bias(kBits) - (1 << (kBits - 1))), offsets_of(header));
+}
+
+// A tile makes two lines of quads for each g. In int8 they are those of each j, and in int4 the low and high nibbles.
+template <int kBits>
+WARPNET_INLINE Words tile_quads(const char* codes, int half, int g, int lane) {
+  if (kBits == 8) return read<Words>(codes + 512 * half + 64 * g + 4 * lane);
+  return read<Words>(codes + 64 * g + 4 * lane) >> 4 * half & 0x0F0F0F0F;
+}
+
+constexpr RunOrder kNibbleOrder = {0, 4, 1, 5, 2, 6, 3, 7};
+
+// Which of a tile's 16 quads of columns a lane of `tile_quads` holds.
+constexpr int quad_at(int bits, int half, int lane) {
+  return bits == 8 ? 8 * half + lane / 4 * 2 + lane % 2 : 8 * (lane / 2 % 2) + lane / 4 * 2 + half;
+}
+
+// A tile's columns of a rounded vector, with each quad's words in the lanes where its codes will be found.
+struct SpreadTile {
+  uint32_t words[2][2][kLineWords];
+  alignas(64) BlockFactors factors;
+};
+
+template <int kBits>
+void spread(const float* x, long tiles, SpreadTile* out) {
+  for (; tiles > 0; --tiles, x += kTileColumns, ++out) {
+    alignas(64) uint32_t words[2 * kLineWords];
+    out->factors = round_block(x, kTileColumns, kBits == 8 ? kInOrder : kNibbleOrder, (char*)words);
     WARPNET_UNROLL
-    for (int line = 0; line < kSpreadLines; ++line) {
-      const float factor = 1.0f / (1 << line * kBits % 16);
+    for (int line = 0; line < 4; ++line) {
       WARPNET_UNROLL
       for (int lane = 0; lane < kLineWords; ++lane) {
-        const int column = kBits == 8 ? line / 4 * 32 + lane / 4 * 8 + lane % 2 * 4 + line % 4
-                                      : lane / 2 % 2 * 32 + lane / 4 * 8 + line % 4 * 2 + line / 4;
-        out[line * kLineWords + lane] = x[column] * factor;
-      }
-    }
-    Floats total{};
-    for (int column = 0; column < kTileColumns; column += kLanes) total += read<Floats>(x + column);
-    out[kSpreadLines * kLineWords] = sum(total);
-  }
-}
-
-constexpr int kLinesAtOnce = 4;  // whose sums do not wait for one another
-
-// Adds the products of some lines of codes with a spread vector to each line's total. Under the exponent of 2^23 a
-// code's bits read as 2^23 plus the code, so one exact subtraction both converts and centres it.
-template <int kBits>
-WARPNET_INLINE void add_lines(const char* codes, const float* x, Floats* totals) {
-  constexpr long kAhead = 4096;
-  WARPNET_UNROLL
-  for (int lane = 0; lane < kLineWords; lane += kLanes) {
-    Words words[kLinesAtOnce];
-    WARPNET_UNROLL
-    for (int line = 0; line < kLinesAtOnce; ++line) {
-      if (lane == 0) __builtin_prefetch(codes + 64 * line + kAhead);
-      words[line] = in_register(read<Words>(codes + 64 * line + 4 * lane));
-    }
-    WARPNET_UNROLL
-    for (int code = 0; code < 32 / kBits; ++code) {
-      const int shift = code * kBits % 16;
-      const Floats elements = read<Floats>(x + code * kLineWords + lane);
-      WARPNET_UNROLL
-      for (int line = 0; line < kLinesAtOnce; ++line) {
-        if (code * kBits == 16) words[line] >>= 16;
-        const Floats biased = (Floats)((words[line] & (((1u << kBits) - 1) << shift)) | 0x4B000000);
-        const Floats centred = biased - (0x1p23f + (1 << (kBits - 1 + shift)));
-        totals[line] = in_register(multiply_add(centred, elements, totals[line]));
+        out->words[line / 2][line % 2][lane] = words[2 * quad_at(kBits, line / 2, lane) + line % 2];
       }
     }
   }
 }
 
-// The products of a band's 16 rows of float32 values with a spread vector. The codes never leave the registers.
+// The products of a band's 16 rows with a spread vector. The codes never leave the registers.
 template <int kBits>
-void band_sums(const Matrix& matrix, long band, const float* x, float* out) {
+void banded_sums(const Matrix& matrix, long band, const SpreadTile* x, float* out) {
   using Pairs = uint64_t __attribute__((vector_size(sizeof(Words))));
   const char* header = band_of(matrix, band);
   const char* codes = header + kHeaderBytes;
   Floats totals[kBandRows / 2] = {}, offsets[kBandRows / kLanes] = {};
-  for (long tile = ceil_div(matrix.columns, kTileColumns); tile > 0; --tile) {
+  for (long tile = ceil_div(matrix.columns, kTileColumns); tile > 0; --tile, ++x, codes += tile_bytes(kBits)) {
     if (kBits == 4) header = codes - kHeaderBytes;
+    if (kBits == 4) prefetch(header + kPrefetchBytes);
     WARPNET_UNROLL
-    for (int g = 0; g < kBandRows / 2; g += kLinesAtOnce) {
-      if constexpr (kBits == 8) {
-        add_lines<8>(codes + 64 * g, x, totals + g);
-        add_lines<8>(codes + 64 * g + 512, x + 4 * kLineWords, totals + g);
-      } else {
-        Floats unscaled[kLinesAtOnce] = {};
-        add_lines<4>(codes + 64 * g, x, unscaled);
+    for (int g = 0; g < kBandRows / 2; ++g) {
+      WARPNET_UNROLL
+      for (int line = 0; line < kBits / 4; ++line) prefetch(codes + 64 * (kBits / 4 * g + line) + kPrefetchBytes);
+      WideDots dots;
+      WARPNET_UNROLL
+      for (int lane = 0; lane < kLineWords; lane += kLanes) {
         WARPNET_UNROLL
-        for (int line = 0; line < kLinesAtOnce; ++line) {
-          const Floats scales = scales_of((Words)(read<uint64_t>(header + 8 * (g + line)) + Pairs{}));
-          totals[g + line] = multiply_add(unscaled[line], scales, totals[g + line]);
+        for (int half = 0; half < 2; ++half) {
+          dots.add<kBits>(tile_quads<kBits>(codes, half, g, lane), read<Words>(x->words[half][0] + lane),
+                          read<Words>(x->words[half][1] + lane));
         }
       }
+      Floats scales = splat(x->factors.scale);
+      if (kBits == 4) scales *= scales_of((Words)(read<uint64_t>(header + 8 * g) + Pairs{}));
+      totals[g] = multiply_add(dots.total(), scales, totals[g]);
     }
     WARPNET_UNROLL
     for (int part = 0; part < kBandRows / kLanes; ++part) {
-      const Floats offset = offsets_of(read<Words>(header + part * sizeof(Words)));
-      offsets[part] = multiply_add(offset, splat(x[kSpreadLines * kLineWords]), offsets[part]);
+      const Floats offset = uncentred_offsets<kBits>(read<Words>(header + part * sizeof(Words)));
+      offsets[part] = multiply_add(offset, splat(x->factors.sum), offsets[part]);
     }
-    codes += tile_bytes(kBits);
-    x += kSpreadFloats;
   }
   WARPNET_UNROLL
   for (int g = 0; g < kBandRows / 2; ++g) {

@@ -57,11 +57,14 @@ class Reader {
   }
 
   void fields(py::handle from, Grouping& to) {
-    all(from, to.block, to.group, to.low, to.row_bytes, to.scales, to.scale_steps, to.offsets, to.offset_steps,
-        to.floats);
+    all(from, to.block, to.group, to.low, to.band_bytes, to.scale_steps, to.offsets, to.offset_steps, to.codes,
+        to.floats, to.places);
   }
 
-  void fields(py::handle from, Matrix& to) { all(from, to.data, to.rows, to.columns, to.bits, to.type, to.grouping); }
+  void fields(py::handle from, Matrix& to) {
+    all(from, to.data, to.rows, to.columns, to.bits, to.type, to.input_bits, to.grouping);
+  }
+
   void fields(py::handle from, Norm& to) { all(from, to.kind, to.eps, to.weight, to.bias); }
   void fields(py::handle from, Heads& to) { all(from, to.count, to.kv_count, to.size); }
   void fields(py::handle from, Columns& to) { all(from, to.data, to.first, to.stride); }

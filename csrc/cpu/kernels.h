@@ -24,16 +24,18 @@ struct Data {
 
 // The layout of a grouped format. A `group` of 0 marks any other matrix.
 struct Grouping {
-  long block, group, low, row_bytes;
-  long scales, scale_steps, offsets, offset_steps;  // the byte of a row where each field starts, or 0 if it is absent
+  long block, group, low, band_bytes;
+  long scale_steps, offsets, offset_steps, codes;  // the byte of a band where each starts, or 0 if it is absent
   Type floats;
+  Data places;  // of act-order
 };
 
 struct Matrix {
   Data data;
   long rows, columns;
-  long bits;  // of a code, or 0 for plain values
-  Type type;  // of the values
+  long bits;        // of a code, or 0 for plain values
+  Type type;        // of the values, to which plain ones may be widened
+  long input_bits;  // the fewest to which a product with codes may round its input, or 0
   Grouping grouping;
 };
 
@@ -119,6 +121,9 @@ struct Variant {
 
 // The variants that this processor runs, fastest first, and then one whose name is null.
 const Variant* variants();
+
+// Whether the processor has dot products of bfloat16 pairs that beat two fused multiply-adds.
+bool has_fast_bfloat16();
 
 // Throws std::out_of_range. A kernel checks its indices before it shares out any work.
 [[noreturn]] void refuse_index(const char* what, long index, long count);

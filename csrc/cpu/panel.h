@@ -18,7 +18,18 @@ struct Strided {
   long rows, depth, row_stride, depth_stride;
 };
 
-template <int kVectors>
+#if defined(__AVX512VNNI__)
+constexpr bool kBfloatDots = true;  // where `has_fast_bfloat16`
+WARPNET_INLINE Floats add_pair_products(Floats a, Floats b, Floats totals) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(totals) : "v"(a), "v"(b));
+  return totals;
+}
+#else
+constexpr bool kBfloatDots = false;
+WARPNET_INLINE Floats add_pair_products(Floats, Floats, Floats) { __builtin_trap(); }
+#endif
+
+template <int kVectors, bool kPairs>
 void multiply_vectors(const Strided& a, const float* panel, float* out, bool add, const float* upcoming) {
   constexpr int kRows = kMostRowsAtOnce * kVectors < kRegisters ? kMostRowsAtOnce : kMostRowsAtOnce / 2;
   constexpr int kWidth = kVectors * kLanes;
@@ -30,15 +41,18 @@ void multiply_vectors(const Strided& a, const float* panel, float* out, bool add
     WARPNET_UNROLL
     for (int r = 0; r < kRows; ++r) rows[r] = a.values + least(first + r, a.rows - 1) * a.row_stride;
     for (long k = 0; k < depth; ++k, upcoming += upcoming_step) {
-      __builtin_prefetch(upcoming, 0, 2);
+      prefetch(upcoming);
       Floats tokens[kVectors];
       WARPNET_UNROLL
       for (int v = 0; v < kVectors; ++v) tokens[v] = read<Floats>(panel + k * kWidth + v * kLanes);
       WARPNET_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Floats element = splat(read<float>(rows[r] + k * step));
+        const Floats element = (Floats)splat_word(rows[r] + k * step);
         WARPNET_UNROLL
-        for (int v = 0; v < kVectors; ++v) totals[r][v] = multiply_add(element, tokens[v], totals[r][v]);
+        for (int v = 0; v < kVectors; ++v) {
+          Floats& total = totals[r][v];
+          total = kPairs ? add_pair_products(element, tokens[v], total) : multiply_add(element, tokens[v], total);
+        }
       }
     }
     WARPNET_UNROLL
@@ -54,10 +68,12 @@ void multiply_vectors(const Strided& a, const float* panel, float* out, bool add
 
 // Writes or adds `a @ panel` to `out`. The panel and `out` are `width` wide, and `out` needs rows up to a multiple of
 // `kMostRowsAtOnce`. Meanwhile as many floats as `a` has are prefetched from `upcoming`, if that is given.
+// With `kPairs`, each element of both operands is two bfloat16 numbers.
+template <bool kPairs = false>
 void multiply(const Strided& a, const float* panel, long width, float* out, bool add, const float* upcoming = nullptr) {
-  if (width == kLanes) return multiply_vectors<1>(a, panel, out, add, upcoming);
-  if (width == 2 * kLanes) return multiply_vectors<2>(a, panel, out, add, upcoming);
-  multiply_vectors<3>(a, panel, out, add, upcoming);
+  if (width == kLanes) return multiply_vectors<1, kPairs>(a, panel, out, add, upcoming);
+  if (width == 2 * kLanes) return multiply_vectors<2, kPairs>(a, panel, out, add, upcoming);
+  multiply_vectors<3, kPairs>(a, panel, out, add, upcoming);
 }
 
 }  // namespace

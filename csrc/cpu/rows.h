@@ -10,7 +10,7 @@ namespace {
 
 constexpr long kRowCost = 16;  // an element of such a kernel takes as long as this many multiply-adds of a product
 
-// The values of one row of any matrix. `out` needs room for whole tiles.
+// The values of one row of any matrix, in the order in which its columns are stored. `out` needs room for whole tiles.
 void read_row(const Matrix& matrix, long row, float* out) {
   if (matrix.grouping.group) return decode_grouped_row(matrix, row, out);
   if (matrix.bits == 8) return decode_banded_row<8>(matrix, row, out);
@@ -91,10 +91,13 @@ void normalize(const NormalizeParams& p, Team& team) {
 void embed(const EmbedParams& p, Team& team) {
   const long width = p.tables[0].columns, room = round_up(width, kTileColumns);
   for (long i = 0; i < p.lookups; ++i) check_indices("row", p.ids[i], p.rows, p.tables[i].rows);
-  team.reserve(0, 2 * room);
+  team.reserve(0, 3 * room);
   for_each(team, p.rows, kRowCost * width, [&](long row, float* total) {
     for (long i = 0; i < p.lookups; ++i) {
-      read_row(p.tables[i], index_at(p.ids[i], row, p.tables[i].rows), i ? total + room : total);
+      const Data places = p.tables[i].grouping.places;
+      float *values = i ? total + room : total, *stored = places.bytes ? total + 2 * room : values;
+      read_row(p.tables[i], index_at(p.ids[i], row, p.tables[i].rows), stored);
+      for (long column = 0; places.bytes && column < width; ++column) values[column] = stored[integer(places, column)];
       if (i) add_row(total, floats(total), room, width);
     }
     normalize_row(total, width, p.norm);

@@ -72,9 +72,14 @@ WARPNET_INLINE Vector in_register(Vector value) {
   return value;
 }
 
+// Weights are asked for this far ahead, since the processor's own prefetcher stops at the end of each page.
+constexpr long kPrefetchBytes = 4096;
+WARPNET_INLINE void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
+
 WARPNET_INLINE long integer(Data data, long index) { return read<int32_t>(data.bytes + 4 * index); }
 WARPNET_INLINE Data floats(const float* values) { return {(char*)values, Type::kFloat32}; }
 WARPNET_INLINE Floats splat(float value) { return value - Floats{}; }
+WARPNET_INLINE Words splat_word(const void* from) { return read<uint32_t>(from) + Words{}; }
 WARPNET_INLINE Floats larger(Floats a, Floats b) { return b > a ? b : a; }  // `a` if either is NaN
 
 WARPNET_INLINE Ints lane_numbers() {

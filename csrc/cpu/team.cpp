@@ -180,24 +180,31 @@ Team::Team(int threads) : threads_(std::max(threads, 1)) { ++pool->callers; }
 
 Team::~Team() {
   --pool->callers;
-  std::free(memory_);
+  std::free(reserved_.values);
+  std::free(held_.values);
+}
+
+float* Team::Memory::make_room(long floats) {
+  if (floats > capacity) {
+    std::free(values);
+    values = static_cast<float*>(std::aligned_alloc(kLineFloats * sizeof(float), floats * sizeof(float)));
+    capacity = values ? floats : 0;
+    if (!values) throw std::bad_alloc();
+  }
+  return values;
 }
 
 float* Team::reserve(long shared, long each) {
   shared_ = whole_lines(shared);
   each_ = whole_lines(each);
-  if (const long floats = shared_ + threads_ * each_; floats > capacity_) {
-    std::free(memory_);
-    memory_ = static_cast<float*>(std::aligned_alloc(kLineFloats * sizeof(float), floats * sizeof(float)));
-    capacity_ = memory_ ? floats : 0;
-    if (!memory_) throw std::bad_alloc();
-  }
-  return memory_;
+  return reserved_.make_room(shared_ + threads_ * each_);
 }
+
+float* Team::hold(long floats) { return held_.make_room(whole_lines(floats)); }
 
 void Team::run(long count, long cost, Task task, const void* context) {
   const long least_items = std::max(kLeastShare / std::max(cost, 1L), 1L);
-  float* scratch = memory_ + shared_;
+  float* scratch = reserved_.values + shared_;
   if (count > least_items && pool->share({task, context, count, least_items, threads_, scratch, each_})) return;
   for (long item = 0; item < count; ++item) task(context, item, scratch);
 }

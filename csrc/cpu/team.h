@@ -17,13 +17,22 @@ class Team {
   // Makes room for `shared` floats, which it returns, and `each` for every thread. What was there is lost.
   float* reserve(long shared, long each);
 
+  // As `reserve`, for memory that outlasts calls of that.
+  float* hold(long floats);
+
   // Runs `task` on the items from 0 to `count`, each of about `cost` multiply-adds. A task must not throw.
   void run(long count, long cost, Task task, const void* context);
 
  private:
+  struct Memory {
+    float* values = nullptr;
+    long capacity = 0;
+    float* make_room(long floats);
+  };
+
   int threads_;
-  float* memory_ = nullptr;
-  long capacity_ = 0, shared_ = 0, each_ = 0;
+  Memory reserved_, held_;
+  long shared_ = 0, each_ = 0;
 };
 
 }  // namespace warpnet::cpu

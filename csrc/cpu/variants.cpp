@@ -1,6 +1,8 @@
 // Finds which builds of kernels.cpp this processor runs. This file is compiled for any processor.
 #if defined(__x86_64__)
 #include <cpuid.h>
+#else
+#include <sys/auxv.h>
 #endif
 
 #include <stdexcept>
@@ -11,7 +13,7 @@
 
 namespace warpnet::cpu {
 
-extern const Kernels avx512, avx2, neon;
+extern const Kernels avx512_vnni, avx512, avx2, neon_dotprod, neon;
 
 static std::vector<Variant> supported() {
   std::vector<Variant> found;
@@ -22,11 +24,13 @@ static std::vector<Variant> supported() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl")) {
+      if (__builtin_cpu_supports("avx512vnni")) found.push_back({"avx512_vnni", &avx512_vnni});
       found.push_back({"avx512", &avx512});
     }
     found.push_back({"avx2", &avx2});
   }
 #elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back({"neon_dotprod", &neon_dotprod});
   found.push_back({"neon", &neon});
 #endif
   found.push_back({nullptr, nullptr});
@@ -36,6 +40,15 @@ static std::vector<Variant> supported() {
 const Variant* variants() {
   static const std::vector<Variant> found = supported();
   return found.data();
+}
+
+// Intel's cores issue the instruction more seldom than the multiply-adds that it stands for.
+bool has_fast_bfloat16() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
 }
 
 void refuse_index(const char* what, long index, long count) {

@@ -70,11 +70,11 @@ def test_any_blocks_keep_their_values_alone_or_stacked(names, blocks, seed):
     form = Grouped.holding([kind.format for kind in kinds])
     for name, kind in zip(names, kinds, strict=True):
         size = columns // kind.format.block * kind.size
-        rows = np.random.default_rng(seed).integers(0, 256, (5, size), np.uint8)
+        rows = np.random.default_rng(seed).integers(0, 256, (16, size), np.uint8)
         with np.errstate(invalid="ignore"):  # some scales are not finite
             expected, data = gguf.dequantize(rows, Type[name]), form.encode(kind.read(rows))
             np.testing.assert_array_equal(form.decode(data, columns, "float32"), expected)
-        assert data.shape == form.data_shape((5, columns))
+        assert data.shape == form.data_shape((16, columns))
         assert len(set(names)) > 1 or data.nbytes <= 1.03 * rows.nbytes
 
 

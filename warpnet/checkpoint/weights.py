@@ -203,6 +203,10 @@ class Weights:
         """The tensors not yet taken or ignored."""
         return [self._arrays[name] for name in self._unread]
 
+    def stored_dtype(self, name: str) -> str:
+        """The name of the tensor's dtype, or nothing if there is no such tensor."""
+        return self._arrays[name].dtype.name if name in self._arrays else ""
+
     def mostly(self, dtype: str) -> bool:
         """Whether most elements are stored in `dtype`."""
         return sum(x.size if x.dtype.name == dtype else -x.size for x in self._arrays.values()) > 0

@@ -41,6 +41,8 @@ class Traits:
     """The least that a cache grows by."""
     headroom_bytes: int
     """The memory that a cache leaves free for everything else, or a sixteenth of the free memory if that is less."""
+    widens_weights: bool = False
+    """Whether a float32 model runs as fast on matrices that stay in their checkpoint's 16 bits."""
 
 
 class Pending(Protocol):

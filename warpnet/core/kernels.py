@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from warpnet.errors import InputError
 
-_CPU_KERNELS = ("numpy", "avx2", "avx512", "neon")
+_CPU_KERNELS = ("numpy", "avx2", "avx512", "avx512_vnni", "neon", "neon_dotprod")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def use_kernels(kernels: str = "auto", *, dependent_launch: bool = True) -> Iter
     """Choose the kernels for the calls that this thread makes inside the block.
 
     `"auto"` takes the fastest that the device runs. On a GPU, `"portable"` takes those that an A100 or an RTX card
-    would. On the CPU, `"numpy"` takes the NumPy definitions, and `"avx2"`, `"avx512"` or `"neon"` that instruction set.
+    would. On the CPU, `"numpy"` takes the NumPy definitions, and a name such as `"avx2"` that instruction set.
     Turning `dependent_launch` off makes each kernel of a graph wait for the last to end; results keep their bits.
     """
     if kernels not in ("auto", "portable", *_CPU_KERNELS):

@@ -1,7 +1,7 @@
 """Records that describe how an op should read its tensors."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from warpnet.core.dtypes import Array
@@ -130,6 +130,8 @@ class Quantized(Operand):
     dtype: str
     order: Tensor | None = None
     """On a GPU, if the data holds the columns in another order: int32 `[2, columns]`, that order and its inverse."""
+    input_bits: int | None = field(default=None, compare=False)
+    """8 or 16 lets the CPU's kernels round what it multiplies to such integers, with a scale for every 64 columns."""
 
     @property
     def device(self) -> str:

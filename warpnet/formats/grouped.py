@@ -5,14 +5,16 @@
 A row has a scale and an offset, both floats, for each *block* of columns, and their steps, small integers, for each
 *group*. A format stores only the fields that its source has: an absent step is 1, and an absent offset 0.
 
-A row's bytes are its codes and then each field. Codes count from `low`, and are split into planes of 8, 4, 2 or 1 bits,
-lowest first. A plane of 4 bits has the first half of the row in its low nibbles, and so on for narrower ones.
+A band of 16 rows is each field, as `[blocks or groups, rows]`, and then its codes, in *slices* of 32 columns.
+Codes count from `low`, and are split into planes of 8, 4, 2 or 1 bits, lowest first. A plane of
+w bits takes w lines of a slice. A line has four bytes for each row, and columns `4q` to `4q + 3` lie in those of line
+`q % w`, from bit `q // w * w` up.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +23,10 @@ import numpy as np
 from warpnet.core.dtypes import NUMPY, Array, rounded
 from warpnet.core.tensor import Shape
 from warpnet.errors import UnsupportedError
+
+BAND_ROWS, SLICE_COLUMNS = 16, 32
+_LINE_BYTES = 64
+_PLANES = {4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 
 
 class Fields(NamedTuple):
@@ -36,6 +42,17 @@ class Fields(NamedTuple):
 def _product(factor: Array, step: Array | None) -> Array:
     factor = factor.astype(np.float32)
     return factor if step is None else factor.repeat(step.shape[1] // factor.shape[1], axis=1) * step
+
+
+def _stacked(pieces: Sequence[Fields]) -> Fields:
+    codes, scale, *others = zip(*pieces, strict=True)
+    rest = (None if field[0] is None else np.concatenate(field) for field in others)
+    return Fields(np.concatenate(codes), np.concatenate(scale), *rest)
+
+
+def _mask(width: int) -> int:
+    """The lowest bits of each byte of a word."""
+    return ((1 << width) - 1) * 0x01010101
 
 
 @dataclass(unsafe_hash=True)
@@ -54,12 +71,12 @@ class Grouped:
     places: bytes = b""
     """If the columns are stored sorted by group, the int32 place of each."""
     calibrated = False
-    block_rows = 1
+    block_rows = BAND_ROWS
 
     def __post_init__(self) -> None:
-        bits = (self.high - self.low).bit_length()
-        self._planes = [width for width in (8, 4, 2, 1) if bits & width]
-        self.bits_per_weight = 8 * self.data_shape((1, 8 * self.block))[1] / (8 * self.block)
+        self.bits = min(bits for bits in _PLANES if self.high - self.low < 2**bits)
+        fields = sum(count * dtype.itemsize for _, count, dtype in self._stored(self.block))
+        self.bits_per_weight = self.bits + 8 * fields / self.block
 
     @classmethod
     def holding(cls, formats: Sequence[Grouped]) -> Grouped:
@@ -75,23 +92,31 @@ class Grouped:
             formats[0].places,
         )
 
+    def starts(self, columns: int) -> dict[str, int]:
+        """The byte of a band at which each stored field starts, and the codes."""
+        starts, end = {}, 0
+        for field, count, kind in self._stored(columns):
+            starts[field], end = end, end + BAND_ROWS * count * kind.itemsize
+        return starts | {"codes": end}
+
     def data_shape(self, shape: Shape) -> Shape:
-        fields = sum(count * dtype.itemsize for _, count, dtype in self._stored(shape[1]))
-        return shape[0], sum(self._planes) * shape[1] // 8 + fields
+        code_bytes = -(-shape[1] // SLICE_COLUMNS) * self.bits * _LINE_BYTES
+        return -(-shape[0] // BAND_ROWS), self.starts(shape[1])["codes"] + code_bytes
 
     def decode(self, data: Array, columns: int, dtype: str) -> Array:
-        codes, start, shift = np.zeros((len(data), columns), np.uint8), 0, 0
-        for width in self._planes:
-            size = width * columns // 8
-            plane = data[:, start : start + size]
-            for index in range(8 // width):
-                codes[:, index * size : (index + 1) * size] |= (plane >> index * width & 2**width - 1) << shift
-            start, shift = start + size, shift + width
+        starts, rows = self.starts(columns), len(data) * BAND_ROWS
+        lines = data[:, starts["codes"] :].view(np.uint32).reshape(len(data), -1, self.bits, BAND_ROWS)
+        quads, done = np.zeros((*lines.shape[:2], SLICE_COLUMNS // 4, BAND_ROWS), np.uint32), 0
+        for width in _PLANES[self.bits]:
+            for shift in range(0, 8, width):
+                quads[:, :, shift : shift + width] |= (lines[:, :, done : done + width] >> shift & _mask(width)) << done
+            done += width
+        codes = np.ascontiguousarray(np.moveaxis(quads, 3, 1)).view(np.uint8).reshape(rows, -1)[:, :columns]
         codes += self.low % 256
         fields = {}
         for field, count, kind in self._stored(columns):
-            fields[field] = data[:, start : start + count * kind.itemsize].view(kind)
-            start += count * kind.itemsize
+            stored = data[:, starts[field] :][:, : BAND_ROWS * count * kind.itemsize].view(kind)
+            fields[field] = stored.reshape(len(data), count, BAND_ROWS).swapaxes(1, 2).reshape(rows, count)
         return rounded(self.values(Fields(codes.view(np.int8), **fields)), dtype)
 
     def values(self, source: Fields) -> Array:
@@ -105,20 +130,49 @@ class Grouped:
 
     def encode(self, source: Fields) -> Array:
         """The data of rows that come in this format, or in one that it is `holding`."""
-        rows, columns = source.codes.shape
-        codes, parts = (source.codes - np.int8(self.low)).view(np.uint8), []
-        for width in self._planes:
-            runs = (codes & 2**width - 1).reshape(rows, 8 // width, -1)
-            parts.append(np.bitwise_or.reduce(runs << np.arange(0, 8, width, dtype=np.uint8)[:, None], axis=1))
-            codes >>= width
-        for field, count, kind in self._stored(columns):
-            if (values := getattr(source, field)) is None:
-                values = np.full((rows, 1), field != "offset")
-            parts.append(values.astype(kind).repeat(count // values.shape[1], axis=1).view(np.uint8))
-        return np.concatenate(parts, axis=1)
+        (rows, columns), source = source.codes.shape, self._conformed(source)
+        starts, data = self.starts(columns), np.zeros(self.data_shape((rows, columns)), np.uint8)
+
+        def by_bands(values: Array) -> Array:
+            whole = np.pad(values, ((0, -rows % BAND_ROWS), (0, 0))) if rows % BAND_ROWS else values
+            return np.ascontiguousarray(whole.reshape(len(data), BAND_ROWS, -1).swapaxes(1, 2))
+
+        for field in self.fields:
+            stored = by_bands(getattr(source, field)).view(np.uint8).reshape(len(data), -1)
+            data[:, starts[field] :][:, : stored.shape[1]] = stored
+        codes = np.zeros((rows, columns + -columns % SLICE_COLUMNS), np.int8)
+        np.subtract(source.codes, np.int8(self.low), out=codes[:, :columns])
+        quads, done = by_bands(codes.view(np.uint32)).reshape(len(data), -1, SLICE_COLUMNS // 4, BAND_ROWS), 0
+        lines = data[:, starts["codes"] :].view(np.uint32).reshape(len(data), -1, self.bits, BAND_ROWS)
+        for width in _PLANES[self.bits]:
+            for shift in range(0, 8, width):
+                lines[:, :, done : done + width] |= (quads[:, :, shift : shift + width] >> done & _mask(width)) << shift
+            done += width
+        return data
+
+    def whole_bands(self, pieces: Iterable[Fields]) -> Iterator[Fields]:
+        """The same rows, in pieces of which only the last may end within a band."""
+        waiting: list[Fields] = []
+        for piece in pieces:
+            waiting.append(self._conformed(piece))
+            if sum(len(each.codes) for each in waiting) % BAND_ROWS == 0:
+                yield _stacked(waiting)
+                waiting = []
+        if waiting:
+            yield _stacked(waiting)
 
     def fit(self, weight: Array, importance: Array | None) -> Array:
         raise UnsupportedError(f"WarpNet reads {self.name}, but does not quantise to it; use 'int8' or 'int4'")
+
+    def _conformed(self, source: Fields) -> Fields:
+        """With exactly the fields that this format stores."""
+        (rows, columns), fields = source.codes.shape, {}
+        for field, count, kind in self._stored(columns):
+            if (values := getattr(source, field)) is None:
+                values = np.full((rows, 1), field != "offset")
+            values = values.astype(kind, copy=False)
+            fields[field] = values if values.shape[1] == count else values.repeat(count // values.shape[1], axis=1)
+        return Fields(source.codes, **fields)
 
     def _stored(self, columns: int) -> list[tuple[str, int, np.dtype[np.generic]]]:
         """Each field, with the number and dtype of its values in a row."""

@@ -9,10 +9,10 @@ import numpy as np
 
 from warpnet.checkpoint import Config, Weights
 from warpnet.core.dtypes import Array
-from warpnet.core.operands import Matrix, Norm
+from warpnet.core.operands import Matrix, Norm, Quantized
 from warpnet.core.tensor import Shape, Tensor
 from warpnet.models.layers import Head, Projection
-from warpnet.models.sources import Wanted, WeightSource
+from warpnet.models.sources import Wanted, WeightSource, is_wide
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,11 @@ class Builder:
 
     def matrix(self, parts: Mapping[str, Shape], *, transposed: bool = False, table: bool = False) -> Matrix:
         """A matrix that may be quantised; see `Wanted`."""
-        return self.source.matrix(Wanted(parts, self.dtype, transposed, table))
+        matrix = self.source.matrix(Wanted(parts, self.dtype, transposed, table))
+        if not (isinstance(matrix, Quantized) and is_wide(matrix.shape)):
+            return matrix
+        # A few channels of a last hidden state can be hundreds of times the others, as GPT-2's are.
+        return replace(matrix, input_bits=16 if table else 8)
 
     def layer_norm(self, name: str, width: int, eps: float, *, bias: bool = True) -> Norm:
         """A layer norm."""

@@ -3,12 +3,22 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from warpnet.checkpoint import Weights
 from warpnet.checkpoint.mapped import release
 from warpnet.core.backend import Backend
-from warpnet.core.dtypes import NUMPY, Array
-from warpnet.core.operands import Matrix, WeightFormat
+from warpnet.core.dtypes import NUMPY, Array, nbytes
+from warpnet.core.operands import Matrix, Quantized, WeightFormat
 from warpnet.core.tensor import Shape, Tensor
+from warpnet.formats.halves import Halves
+
+_WIDEST_NARROW = 256
+
+
+def is_wide(shape: Shape) -> bool:
+    """Whether a matrix, or each in a stack, is large enough for the CPU to gain from reading it in fewer bits."""
+    return len(shape) > 1 and min(shape[-2:]) > _WIDEST_NARROW
 
 
 class Wanted(NamedTuple):
@@ -57,11 +67,25 @@ class WeightSource:
 
     def matrix(self, wanted: Wanted) -> Matrix:
         """A weight that another source may quantise."""
-        return self.tensor(wanted)
+        kind, *others = {self.weights.stored_dtype(name) for name in wanted.parts}
+        if others or not is_wide(wanted.shape) or not self._keeps(kind, wanted.dtype):
+            return self.tensor(wanted)
+        values = self.weights.join(wanted.parts, kind, transposed=wanted.transposed)
+        return Quantized(self.upload(values.view(np.uint8)), wanted.shape, Halves(kind), wanted.dtype)
+
+    def _keeps(self, stored: str, dtype: str) -> bool:
+        """Whether a matrix of `dtype` stays in the narrower dtype in which it is `stored`."""
+        widens = self.backend.traits.widens_weights and not self.weights.computed
+        return widens and dtype == "float32" and stored in ("float16", "bfloat16")
 
     def needed_bytes(self, dtype: str) -> int:
         """The memory that loading the unread tensors will take."""
-        return sum(array.size for array in self.weights.unread()) * NUMPY[dtype].itemsize
+        return sum(
+            array.nbytes
+            if is_wide(array.shape) and self._keeps(array.dtype.name, dtype)
+            else nbytes(array.shape, dtype)
+            for array in self.weights.unread()
+        )
 
     def upload(self, array: Array) -> Tensor:
         """`array` on the device. If it lay in a file, the pages that were read are let go."""

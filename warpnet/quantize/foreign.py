@@ -50,7 +50,7 @@ class ForeignSource(WrappingSource):
             )
         format = banded or grouped
         data, start = np.empty(format.data_shape(wanted.shape), np.uint8), 0
-        for fields in (fields for part in parts for fields in part.pieces()):
+        for fields in grouped.whole_bands(fields for part in parts for fields in part.pieces()):
             piece = banded.encode(fields.codes, fields.scale) if banded else grouped.encode(fields)
             data[start : start + len(piece)] = piece
             start += len(piece)

@@ -9,6 +9,7 @@ import numpy as np
 
 from warpnet.backends.native import library
 from warpnet.backends.native.lowering import has_kernel, lower
+from warpnet.backends.native.operands import CONSTANTS
 from warpnet.backends.numpy.definitions import Definition, definition
 from warpnet.backends.numpy.replay import Replay, view
 from warpnet.backends.planning.arena import plan_arena
@@ -21,7 +22,7 @@ from warpnet.core.tensor import Symbol, Tensor
 _CACHE_LINE = 64
 _STRETCH_VALUES = 1 << 22  # a call ends once it has written this many, since Python sees Ctrl-C only between calls
 # A run's base addresses: 0 for constants, whose addresses are known, then the arena, then each input.
-_CONSTANTS, _ARENA, _INPUTS = range(3)
+_ARENA, _INPUTS = CONSTANTS + 1, CONSTANTS + 2
 
 
 def execute(op: Op, spec: Spec, variant: str) -> Array:
@@ -121,7 +122,7 @@ class NativeReplay:
 def _locate_constant(tensor: Tensor) -> tuple[int, int]:
     memory: Array = tensor._memory
     assert memory.flags.c_contiguous and memory.size >= tensor._offset + tensor.size
-    return _CONSTANTS, memory.ctypes.data
+    return CONSTANTS, memory.ctypes.data
 
 
 def _aligned_bytes(count: int) -> Array:

@@ -39,6 +39,7 @@ class CpuBackend:
         ridge_rows=8,
         cache_growth_bytes=0,
         headroom_bytes=0,
+        widens_weights=bool(library.variants()),
     )
 
     @property

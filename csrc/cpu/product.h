@@ -1,0 +1,230 @@
+// The matrix product under linear layers, experts and convolutions, with its bias, activation, gate and residual.
+//
+// First the input's rows are *prepared* for the method that suits their number. Then threads share the blocks of
+// outputs.
+#pragma once
+
+#include "cpu/activation.h"
+#include "cpu/float_products.h"
+#include "cpu/integer_products.h"
+
+namespace warpnet::cpu {
+namespace {
+
+// More rows than these fill enough of a panel to be faster there.
+constexpr long kMostFloatVectors = kLanes == 16 ? 4 : 3, kMostIntegerVectors = kByteDots ? 8 : 3;
+constexpr long kPartFloats = 1 << 17;  // of the panels that meet each block: they stay in the L2 cache
+constexpr long kMostPartRows = 8 * 48;
+constexpr long kSlabFloats = 1 << 20, kSlabParts = 64;  // prepared at a time, which bounds the scratch
+
+// Rows of the input and the output that meet the same weights: those of one expert, say.
+struct Span {
+  long row, rows;
+  long weight_row;  // where the weights start, and their biases. Those of an up projection follow the gate's
+  long column;      // of the output
+};
+
+struct Product {
+  Matrix weight;
+  long outputs, out_stride;
+  bool gated, residual_first;  // the residual is otherwise added after the activation
+  Activation activation;
+  Data bias, residual, out;
+  const void* source;
+  void (*read_input)(const void* source, const Span& span, long row, float* values);
+};
+
+enum class Method { kFloatVectors, kIntegerVectors, kFloatPanels, kBfloatPanels, kIntegerPanels };
+
+// Some of a span's rows, few enough to stay in the cache.
+struct Part : Span {
+  Method method;
+  long input, row_floats;  // where its prepared rows start, and what each takes
+  long first_vector;       // of the slab's vectors of tokens
+
+  bool has_panels() const { return method >= Method::kFloatPanels; }
+  long width_at(long token) const { return least(kPanelTokens, round_up(rows - token, kLanes)); }
+};
+
+class Multiplication {
+ public:
+  explicit Multiplication(const Product& product)
+      : p_(product), weight_(product.weight), layout_(weight_), room_(round_up(weight_.columns, kTileColumns)) {}
+
+  void run(const Span* spans, long count, Team& team) {
+    for (const Span* span = spans; span < spans + count; ++span) {
+      Part part{*span, method_for(*span)};
+      part.row_floats = row_floats(part.method);
+      const long panels = most(least(kPartFloats / part.row_floats, kMostPartRows) / kPanelTokens, 2);
+      const long step =
+          round_up(ceil_div(span->rows, ceil_div(most(span->rows, 1), panels * kPanelTokens)), kPanelTokens);
+      for (long done = 0; done < span->rows; done += step) {
+        part.row = span->row + done;
+        part.rows = least(step, span->rows - done);
+        add(part);
+        if (count_ == kSlabParts || floats_ >= kSlabFloats) run_slab(team);
+      }
+    }
+    if (count_) run_slab(team);
+  }
+
+ private:
+  Method method_for(const Span& span) const {
+    const bool whole_bands = span.weight_row % kBandRows == 0 && !(p_.gated && p_.outputs % kBandRows);
+    if (weight_.bits && weight_.input_bits && whole_bands) {
+      if (span.rows <= kMostIntegerVectors) return Method::kIntegerVectors;
+      if (kIntegerPanels && weight_.input_bits <= kPanelBits) return Method::kIntegerPanels;
+    }
+    if (span.rows <= kMostFloatVectors) return Method::kFloatVectors;
+    const bool pairs = weight_.type == Type::kBfloat16 && !weight_.bits && weight_.columns % 2 == 0;
+    return kBfloatDots && pairs && has_fast_bfloat16() ? Method::kBfloatPanels : Method::kFloatPanels;
+  }
+
+  long row_floats(Method method) const {
+    if (method == Method::kIntegerVectors) return rounded_vector_floats(weight_);
+    if (method == Method::kIntegerPanels) return layout_.token_floats();
+    return method == Method::kBfloatPanels ? room_ / 2 : room_;
+  }
+
+  void add(Part part) {
+    part.input = floats_;
+    part.first_vector = vectors_;
+    floats_ += round_up((part.has_panels() ? round_up(part.rows, kLanes) : part.rows) * part.row_floats, kLineWords);
+    vectors_ += ceil_div(part.rows, kLanes);
+    rows_ += part.rows;
+    parts_[count_++] = part;
+  }
+
+  void run_slab(Team& team) {
+    const long blocks = ceil_div(p_.outputs, kBlock);
+    float* inputs = team.reserve(floats_, 2 * kBlock * room_);
+    for_each(team, vectors_, kRowCost * room_ * rows_ / vectors_, [&](long vector, float* scratch) {
+      const Part* part = parts_ + count_ - 1;
+      while (part->first_vector > vector) --part;
+      prepare(*part, (vector - part->first_vector) * kLanes, scratch, inputs + part->input);
+    });
+    for_each(team, count_ * blocks, rows_ / count_ * kBlock * room_, [&](long item, float* scratch) {
+      const Part& part = parts_[item / blocks];
+      const long first = item % blocks * kBlock;
+      part.has_panels() ? multiply_panels(part, first, inputs + part.input, scratch)
+                        : multiply_few(part, first, inputs + part.input, scratch);
+    });
+    count_ = floats_ = vectors_ = rows_ = 0;
+  }
+
+  // A row of the input, in the order of the weight's columns and with zeros up to `room_`. It uses twice that room.
+  void read_row_of(const Part& part, long token, float* out) const {
+    const Data places = weight_.grouping.places;
+    const long depth = weight_.columns;
+    float* values = places.bytes ? out + room_ : out;
+    p_.read_input(p_.source, part, part.row + token, values);
+    for (long column = 0; places.bytes && column < depth; ++column) out[integer(places, column)] = values[column];
+    std::memset(out + depth, 0, (room_ - depth) * sizeof(float));
+  }
+
+  // Prepares a vector's worth of a part's rows, from `token` on.
+  void prepare(const Part& part, long token, float* scratch, float* input) const {
+    const long live = least(kLanes, part.rows - token), size = part.row_floats;
+    for (long i = 0; i < live; ++i) {
+      float* row = scratch + i * room_;
+      read_row_of(part, token + i, row);
+      if (part.method == Method::kFloatVectors) std::memcpy(input + (token + i) * size, row, size * sizeof(float));
+      if (part.method == Method::kIntegerVectors) round_vector(weight_, row, input + (token + i) * size);
+      if (part.method == Method::kBfloatPanels) copy(floats(row), 0, {(char*)row, Type::kBfloat16}, 0, room_);
+    }
+    if (!part.has_panels()) return;
+    std::memset(scratch + live * room_, 0, (kLanes - live) * room_ * sizeof(float));
+    const long lane = token % kPanelTokens, width = part.width_at(token - lane);
+    float* panel = input + (token - lane) * size + lane;
+    if (kIntegerPanels && part.method == Method::kIntegerPanels) {
+      return round_tokens(layout_, scratch, room_, panel, width);
+    }
+    for (long k = 0; k < size; k += kLanes) transpose_square(scratch + k, room_, panel + k * width, width);
+  }
+
+  // A few rows, as in a decoder's step: the time goes to reading the weights.
+  void multiply_few(const Part& part, long first, const float* x, float* scratch) const {
+    alignas(64) float sums[2][most(kMostFloatVectors, kMostIntegerVectors) * kBlock];
+    for (long half = 0; half <= p_.gated; ++half) {
+      const long row = part.weight_row + half * p_.outputs + first, count = least(kBlock, p_.outputs - first);
+      if (part.method == Method::kIntegerVectors) {
+        integer_vector_sums(weight_, row / kBandRows, x, part.row_floats, part.rows, scratch, sums[half]);
+      } else {
+        float_vector_sums(weight_, row, count, x, part.row_floats, part.rows, scratch, sums[half]);
+      }
+    }
+    finish(part, 0, part.rows, first, sums[0], sums[1]);
+  }
+
+  // Many rows: the time goes to arithmetic. A block of weights is decoded once for all of a part's panels.
+  void multiply_panels(const Part& part, long first, const float* panels, float* scratch) const {
+    const long count = least(kBlock, p_.outputs - first), depth = weight_.columns;
+    const bool integers = kIntegerPanels && part.method == Method::kIntegerPanels;
+    const bool pairs = kBfloatDots && part.method == Method::kBfloatPanels;
+    const long rows[2] = {part.weight_row + first, part.weight_row + first + p_.outputs};
+    Strided weights[2];
+    for (long half = 0; half <= p_.gated; ++half, scratch += kBlock * room_) {
+      if (integers) {
+        unpack_band(weight_, layout_, rows[half] / kBandRows, scratch);
+        weights[half].values = scratch;
+      } else if (pairs) {
+        weights[half] = {(const float*)weight_.data.bytes + rows[half] * depth / 2, count, depth / 2, depth / 2, 1};
+      } else {
+        weights[half] = float_rows(weight_, rows[half], count, scratch);
+      }
+    }
+    for (long token = 0; token < part.rows; token += kPanelTokens) {
+      alignas(64) float tile[kBlock * kPanelTokens], sums[2][kPanelTokens * kBlock];
+      const float* panel = panels + token * part.row_floats;
+      const long width = part.width_at(token);
+      for (long half = 0; half <= p_.gated; ++half) {
+        const long next = token == 0 ? rows[half] + kBlock : 0;  // the row from which to prefetch
+        if (integers) {
+          integer_panel_sums(weight_, layout_, weights[half].values, panel, width, next / kBandRows, tile);
+        } else {
+          const char* upcoming = weight_.data.bytes + next * depth * bytes_of(weight_.data.type);
+          const auto sums_of = pairs ? float_panel_sums<kBfloatDots> : float_panel_sums<false>;
+          sums_of(weights[half], panel, width, next && !weight_.bits ? (const float*)upcoming : nullptr, tile);
+        }
+        for (long lane = 0; lane < width; lane += kLanes) {
+          for (long i = 0; i < kBlock; i += kLanes) {
+            transpose_square(tile + i * width + lane, width, sums[half] + lane * kBlock + i, kBlock);
+          }
+        }
+      }
+      finish(part, token, least(kPanelTokens, part.rows - token), first, sums[0], sums[1]);
+    }
+  }
+
+  // Turns the sums of a block, `[rows][kBlock]`, into results. With a gate, `ups` are the up projection's sums.
+  void finish(const Part& part, long token, long rows, long first, const float* sums, const float* ups) const {
+    const Data residual = p_.residual, out = p_.out;
+    const Activation activation = p_.activation;
+    const bool gated = p_.gated, early = residual.bytes && p_.residual_first, late = residual.bytes && !early;
+    const long stride = p_.out_stride;
+    for (long i = 0; i < least(kBlock, p_.outputs - first); i += kLanes) {
+      const long left = p_.outputs - first - i, weight_row = part.weight_row + first + i;
+      const Floats bias = p_.bias.bytes ? load(p_.bias, weight_row, left) : Floats{};
+      const Floats up_bias = p_.bias.bytes && gated ? load(p_.bias, weight_row + p_.outputs, left) : Floats{};
+      long index = (part.row + token) * stride + part.column + first + i;
+      for (long row = 0; row < rows; ++row, index += stride) {
+        Floats y = read<Floats>(sums + row * kBlock + i) + bias;
+        if (early) y += load(residual, index, left);
+        y = activate(y, activation);
+        if (gated) y *= read<Floats>(ups + row * kBlock + i) + up_bias;
+        if (late) y += load(residual, index, left);
+        store(out, index, left, y);
+      }
+    }
+  }
+
+  const Product& p_;
+  const Matrix& weight_;
+  const IntegerLayout layout_;
+  const long room_;
+  Part parts_[kSlabParts];
+  long count_ = 0, floats_ = 0, vectors_ = 0, rows_ = 0;  // of the slab's parts
+};
+
+}  // namespace
+}  // namespace warpnet::cpu

@@ -1,0 +1,86 @@
+"""Products in integers, of a matrix that has `input_bits`, miss the exact ones by no more than the rounding allows."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.native import test_grouped
+from tests.ops import quantized_cases
+from tests.ops.inputs import Inputs
+from warpnet.core import ops
+
+FORMATS = [4, 8, *test_grouped.FORMATS]
+ROWS = (1, 3, 4, 8, 9, 17, 40, 53)
+
+
+def rounding_matrix(make, form, rows):
+    if isinstance(form, int):
+        values, matrix = quantized_cases.random_matrix(make, rows, 459, form)
+    else:
+        columns = max(416 // form.block, 2) * form.block
+        values, matrix = test_grouped.random_matrix(make, form, rows, 96 if form.places else columns)
+    return values.astype(np.float64), replace(matrix, input_bits=8)
+
+
+def name_of(form):
+    return getattr(form, "name", f"int{form}")
+
+
+def product(make, x, matrix, **options):
+    return ops.Linear(make.tensor(x), matrix, **options).run().numpy()
+
+
+def slack(x, weight, limit):
+    """Each element moves by half a step at most, and its step is set by the largest of its 64 columns."""
+    tiles = np.split(abs(x), range(64, x.shape[1], 64), axis=1)
+    peaks = np.concatenate([tile.max(1, keepdims=True) + 0 * tile for tile in tiles], axis=1)
+    return 0.51 / limit * peaks @ abs(weight).T
+
+
+@pytest.fixture
+def make():
+    return Inputs("cpu", "float32")
+
+
+@pytest.mark.parametrize("form", [form for form in FORMATS if not getattr(form, "places", b"")], ids=name_of)
+def test_inputs_that_8_bits_hold_are_multiplied_to_16(variant, make, form):
+    weight, matrix = rounding_matrix(make, form, 38)
+    for rows in ROWS:
+        x = make.random.integers(-127, 128, (rows, weight.shape[1])).astype(np.float64)
+        x[:, ::16] = make.random.choice([-127, 127], x[:, ::16].shape)
+        x *= (2.0 ** make.random.integers(-9, -6, (rows, 8))).repeat(64, axis=1)[:, : x.shape[1]]
+        assert (abs(product(make, x, matrix) - x @ weight.T) <= slack(x, weight, 32_000)).all(), rows
+
+
+@pytest.mark.parametrize("form", FORMATS, ids=name_of)
+def test_a_few_rows_keep_16_bits_and_more_keep_8(variant, make, form):
+    weight, matrix = rounding_matrix(make, form, 32)
+    for rows in ROWS:
+        x = make.normal(rows, weight.shape[1])
+        if getattr(form, "places", b""):
+            x[:, ::32] = 5  # the blocks are of the stored columns
+        assert (abs(product(make, x, matrix) - x @ weight.T) <= slack(x, weight, 127 if rows > 3 else 32_000)).all()
+        assert (abs(product(make, x, replace(matrix, input_bits=16)) - x @ weight.T) <= slack(x, weight, 32_000)).all()
+
+
+@pytest.mark.parametrize("outputs", [32, 24])
+@pytest.mark.parametrize("form", FORMATS[:4], ids=name_of)
+def test_a_gate_meets_its_own_up_projection(variant, make, form, outputs):
+    weight, matrix = rounding_matrix(make, form, 2 * outputs)
+    for rows in (2, 20):
+        x = make.normal(rows, weight.shape[1])
+        gate, up = np.split(x @ weight.T, 2, axis=1)
+        error = product(make, x, matrix, gated=True) - gate * up
+        assert np.linalg.norm(error) < 0.02 * np.linalg.norm(gate * up)
+
+
+@pytest.mark.parametrize("rows", [3, 20])
+@pytest.mark.parametrize("form", FORMATS[:4], ids=name_of)
+def test_zeros_stay_zeros_and_what_is_not_finite_spoils_its_row_alone(variant, make, form, rows):
+    weight, matrix = rounding_matrix(make, form, 20)
+    for bad in (np.nan, np.inf):
+        x = make.normal(rows, weight.shape[1])
+        x[0], x[1, 70] = 0, bad
+        found = product(make, x, matrix)
+        assert not found[0].any() and not np.isfinite(found[1]).any() and np.isfinite(found[2:]).all()
