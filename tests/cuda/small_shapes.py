@@ -8,7 +8,7 @@ from functools import partial
 
 import cupy
 
-from tests.cuda import decoding, quantized
+from tests.cuda import decoding, delta, quantized
 from tests.cuda.folding import Chain
 from tests.cuda.forcing import ATTENTION_KERNELS, GEMM_KERNELS, ROW_KERNELS, folds_norms, forced, needs_hopper, tile_of
 from tests.ops import cases
@@ -65,7 +65,10 @@ def main(words):
         (gemm, GEMM_KERNELS),
         (attention, ATTENTION_KERNELS),
         (rows, ROW_KERNELS),
-        *((partial(check, small=True), kernels) for check, kernels in decoding.CHECKS + quantized.CHECKS),
+        *(
+            (partial(check, small=True), kernels)
+            for check, kernels in decoding.CHECKS + delta.CHECKS + quantized.CHECKS
+        ),
         (others, [("others", t) for t in FLOATS]),
     )
     jobs = {f"{kernel}.{dtype}": partial(run, kernel, dtype) for run, pairs in groups for kernel, dtype in pairs}

@@ -5,7 +5,14 @@ import re
 
 import numpy as np
 
-from tests.emulated import decoder_kernels, expert_kernels, quantized_kernels, speech_kernels, token_kernels
+from tests.emulated import (
+    decoder_kernels,
+    delta_kernels,
+    expert_kernels,
+    quantized_kernels,
+    speech_kernels,
+    token_kernels,
+)
 from tests.ops import formulas
 from warpnet.backends.cuda.interface.common import HOPPER_SHARED_BYTES, Activation, Dtype, NormKind
 from warpnet.backends.cuda.interface.elementwise import Combine
@@ -239,6 +246,7 @@ def _patches(p):
 _KERNELS = {"gemv": _gemm, "norm": _rows, "sumnorm": _rows, "softmax": _rows} | {
     function.__name__[1:]: function for function in (_gemm, _attention, _pool, _map, _copy, _repack, _clear, _patches)
 }
+_KERNELS |= delta_kernels.KERNELS
 _KERNELS |= decoder_kernels.KERNELS | quantized_kernels.KERNELS | token_kernels.KERNELS
 _KERNELS |= speech_kernels.KERNELS | expert_kernels.KERNELS
 

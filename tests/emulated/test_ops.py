@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.cuda import decoding, quantized
-from tests.ops import test_decoder_properties, test_properties, test_quantized
+from tests.cuda import decoding, delta, quantized
+from tests.ops import test_decoder_properties, test_delta, test_properties, test_quantized
 from warpnet.backends.cuda import probe
 from warpnet.core import dtypes
 
-OP_CHECKS = test_properties.CHECKS | test_decoder_properties.CHECKS
+OP_CHECKS = test_properties.CHECKS | test_decoder_properties.CHECKS | test_delta.CHECKS
 OP_CHECKS |= {f"quantized_{op}": check for op, check in test_quantized.CHECKS.items()}
-KERNEL_CHECKS = decoding.CHECKS + quantized.CHECKS
+KERNEL_CHECKS = decoding.CHECKS + delta.CHECKS + quantized.CHECKS
 
 
 @pytest.mark.parametrize("op", OP_CHECKS)

@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from tests.ops.formulas import Expected, assert_matches
+from tests.ops.formulas import NOISE, Expected, assert_matches
 from tests.ops.inputs import Inputs, with_nan_rows
 from warpnet.core.operands import Heads, Norm, Sequences
 from warpnet.core.ops.delta import GatedDelta
@@ -142,12 +142,12 @@ def check_gates(device, dtype, rows, heads, size, seed=0):
     assert_matches(DropGates(projected, heads).run(), Expected(np.hstack([queries, rest]), 0), dtype, label)
     gated = ApplyGates(projected, heads, make.tensor(mixed)).run()
     wanted = mixed * _sigmoid(gates)
-    assert_matches(gated, Expected(wanted, 2e-6 * np.abs(wanted)), dtype, label)
+    assert_matches(gated, Expected(wanted, NOISE * np.abs(wanted)), dtype, label)
 
 
 _HEADS = st.builds(
     lambda counts, sizes, taps, tiled: (*counts, *sizes, taps, tiled),
-    st.sampled_from([(1, 1), (2, 1), (4, 2), (3, 1)]),
+    st.sampled_from([(1, 1), (4, 1), (4, 2), (3, 1)]),
     st.sampled_from([(128, 128), (128, 128), (16, 32), (24, 10), (7, 13)]),
     st.sampled_from([4, 4, 1, 2, 3]),
     st.booleans(),

@@ -25,4 +25,4 @@ def test_op_matches_its_formula(device, op, dtype, data):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_heads_of_the_released_models(device, dtype):
     cases.check_gated_delta(device, dtype, [300, 5, 70], (4, 2, 128, 128, 4), padding=9, spare=1, alike=True)
-    cases.check_delta_steps(device, dtype, (2, 1, 128, 128, 4), 62, 75, drafts=2, accepted=1)
+    cases.check_delta_steps(device, dtype, (4, 2, 128, 128, 4), 62, 75, drafts=2, accepted=1)

@@ -23,7 +23,7 @@ SETTINGS_FILES = [
     for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
 _WITH_WEIGHTS = ("Transformer", "Dense", "LayerNorm")
-GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "DoubleHeadsModel", "Mistral3ForConditionalGeneration")
+GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "DoubleHeadsModel", "ForConditionalGeneration")
 GENERATION_FILES = ("generation_config.json",)
 # The chat templates that are ever chosen, by name. Where two files have one name, the later wins.
 TEMPLATE_FILES = {

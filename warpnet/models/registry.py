@@ -26,6 +26,7 @@ class _Family(NamedTuple):
 
 
 _ROBERTA = _Family("bert.roberta", "roberta.", ("lm_head.",))
+_QWEN3_5 = _Family("qwen3_5.dense", "model.language_model.", decoder=True, other_prefixes=("language_model.",))
 _FAMILIES = {
     "bert": _Family("bert.bert", "bert.", ("cls.",)),
     "camembert": _ROBERTA,
@@ -54,6 +55,8 @@ _FAMILIES = {
     "phi3": _Family("phi3.phi3", "model.", decoder=True),
     "qwen2": _Family("qwen.qwen2", "model.", decoder=True),
     "qwen3": _Family("qwen.qwen3", "model.", decoder=True),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text"), _QWEN3_5),
+    **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), _QWEN3_5._replace(build="qwen3_5.moe")),
     "qwen3_moe": _Family("qwen3_moe.qwen3_moe", "model.", decoder=True),
     "roberta": _ROBERTA,
     "smollm3": _Family("smollm3.smollm3", "model.", decoder=True),

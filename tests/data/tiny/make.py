@@ -136,6 +136,7 @@ QWEN_VISION = {
 
 
 def delta_heads(count, key_count, size, key_size):
+    """Random heads can give next to nothing, whose rounding their norm magnifies unless its epsilon is large."""
     names = ("num_value_heads", "num_key_heads", "value_head_dim", "key_head_dim")
     return {f"linear_{name}": value for name, value in zip(names, (count, key_count, size, key_size), strict=True)}
 
@@ -245,13 +246,17 @@ DECODERS = {
             "hidden_act": "gelu",
         },
     ),
-    "qwen3.5": ("Qwen3_5ForCausalLM", {**ONE_HEAD, **delta_heads(4, 1, 128, 128), "full_attention_interval": 2}),
+    "qwen3.5": (
+        "Qwen3_5ForCausalLM",
+        {**ONE_HEAD, **delta_heads(4, 1, 128, 128), "full_attention_interval": 2, "rms_norm_eps": 1e-4},
+    ),
     "qwen3.5-moe": (
         "Qwen3_5MoeForCausalLM",
         {
             **SMALL,
             **delta_heads(2, 2, 8, 16),
             "head_dim": 32,
+            "rms_norm_eps": 1e-3,
             "layer_types": ["full_attention", "linear_attention"],
             "moe_intermediate_size": 16,
             "shared_expert_intermediate_size": 24,

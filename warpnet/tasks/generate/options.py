@@ -119,7 +119,8 @@ class Defaults:
         if saved := checkpoint.read_config("generation_config.json"):
             GENERATION_KEYS.check(saved)
         saved = _without_off_values(saved or checkpoint.config)
-        self.end_ids = _end_ids(saved if "eos_token_id" in saved else checkpoint.config)
+        holders = saved, checkpoint.config, checkpoint.config.section("text_config")
+        self.end_ids = _end_ids(next((config for config in holders if "eos_token_id" in config), saved))
         self._vocab_size = vocab_size
         self._samples = saved.flag("do_sample", False)
         self._max_length = saved.integer("max_length") if "max_length" in saved else 0

@@ -5,6 +5,7 @@ normaliser, pre-tokenizer and decoder around it, according to tokenizer_config.j
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from warpnet.checkpoint import Config
@@ -15,6 +16,7 @@ Json = dict[str, Any]
 QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN3_5_WORDS = QWEN2_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")  # marks too
 MISTRAL_WORDS = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
@@ -127,10 +129,10 @@ def _gpt_neox(settings: Config, stored: Json) -> Json:
     return _roberta(settings, stored) | {"normalizer": {"type": "NFC"}}
 
 
-def _qwen2(settings: Config, stored: Json) -> Json:
+def _qwen2(settings: Config, stored: Json, pattern: str = QWEN2_WORDS) -> Json:
     if settings.flag("add_prefix_space", False):
         raise settings.unsupported("add_prefix_space", "with this class, it would put a space before every word")
-    words = [split_step(QWEN2_WORDS), byte_level_step(use_regex=False)]
+    words = [split_step(pattern), byte_level_step(use_regex=False)]
     return _gpt_neox(settings, stored) | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": words}}
 
 
@@ -214,6 +216,9 @@ CLASSES = {
         "byte-level BPE", _qwen2, _tokens(eos=_END, unk=_END, pad=_END), resets_special_tokens=True
     ),
     "Whisper": _GPT2,
+    "Qwen3_5": TokenizerClass(
+        "byte-level BPE", partial(_qwen2, pattern=QWEN3_5_WORDS), _tokens(eos=_END, unk=_END, pad=_END)
+    ),
     "XLMRoberta": TokenizerClass("Unigram", _xlm_roberta, _ROBERTA_TOKENS, "xlm-roberta"),
 }
 # The class of a folder that names none. Any other model type has the generic one.
@@ -226,6 +231,7 @@ _DEFAULT_CLASSES = {
     "mpnet": "MPNet",
     "nomic_bert": "Bert",
     "qwen3": "Qwen2",
+    "qwen3_5_text": "Qwen3_5",
     "roberta": "Roberta",
     "whisper": "Whisper",
     "xlm-roberta": "XLMRoberta",
@@ -235,6 +241,7 @@ _FORCED_CLASSES = {
     **dict.fromkeys(("granite", "granitemoehybrid", "ministral3", "mistral", "mistral3"), "PreTrained"),
     **dict.fromkeys(("modernbert", "phi3"), "PreTrained"),
     "qwen2": "Qwen2",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5"),
 }
 
 

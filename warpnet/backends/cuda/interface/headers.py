@@ -17,6 +17,7 @@ from warpnet.backends.cuda.interface.structs import Struct, fields_of, layout_of
 MODULES = (
     "common",
     "attention",
+    "delta",
     "elementwise",
     "experts",
     "fp8",

@@ -1,0 +1,230 @@
+// Gated DeltaNet token by token, from the convolution to the gated norm. A block takes one value head of one sequence,
+// and holds its matrix in registers, which it fills while the projection before it still runs.
+#include "decode/overlap.cuh"
+#include "delta/layer.cuh"
+
+namespace warpnet {
+namespace {
+
+constexpr int kThreads = 256, kTile = kDeltaStepRows, kBefore = kMaxTaps - 1;
+static_assert(kTile == kThreads / 32 && 2 * kDeltaSize == kThreads);
+
+// Eight lanes share four rows of the matrix, each the memory of one value.
+struct Matrix {
+  Vector<float> parts[4][4];
+
+  static DEVICE int row(int r) { return threadIdx.x / 8 * 4 + r; }
+  static DEVICE int column(int c) { return c * 32 + threadIdx.x % 8 * 4; }
+
+  template <class Visit>
+  DEVICE void each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) visit(parts[i / 4][i % 4], row(i / 4), column(i % 4));
+  }
+
+  DEVICE void load(const DeltaParams& p, const float* from) {
+    if (p.size == kDeltaSize && p.key_size == kDeltaSize)
+      return each([&](auto& part, int r, int c) { part = load_fresh(from + r * kDeltaSize + c); });
+    each([&](auto& part, int r, int c) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        part.words[i] = load_word_if(r < p.size && c + i < p.key_size, from + r * p.key_size + c + i);
+    });
+  }
+
+  DEVICE void store(const DeltaParams& p, float* to) {
+    if (p.size == kDeltaSize && p.key_size == kDeltaSize)
+      return each([&](auto& part, int r, int c) { part.store(to + r * kDeltaSize + c); });
+    each([&](auto& part, int r, int c) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (r < p.size && c + i < p.key_size) to[r * p.key_size + c + i] = part[i];
+      }
+    });
+  }
+
+  // The products of its rows with `vector`. Returns what scales that vector to unit length.
+  DEVICE float multiply(const float* vector, float eps, float (&products)[4]) const {
+    float squares = 0;
+#pragma unroll
+    for (int r = 0; r < 4; ++r) products[r] = 0;
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      const auto four = Vector<float>::load(vector + column(c));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        squares += four[i] * four[i];
+#pragma unroll
+        for (int r = 0; r < 4; ++r) products[r] += parts[r][c][i] * four[i];
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < 4; ++r) products[r] = lanes_sum<8>(products[r]);
+    return rsqrtf(lanes_sum<8>(squares) + eps);
+  }
+
+  // Takes in one token, and puts its results in the place of its values.
+  DEVICE void advance(const DeltaParams& p, float (&token)[4][kDeltaSize]) {
+    const float beta = token[kGates][0], decay = token[kGates][1];
+    const auto values = Vector<float>::load(token[kValues] + row(0));
+    float products[4];
+    const float unit = multiply(token[kKeys], p.l2_eps, products);
+#pragma unroll
+    for (int r = 0; r < 4; ++r) products[r] = beta * (values[r] - decay * unit * products[r]) * unit;
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      const auto key = Vector<float>::load(token[kKeys] + column(c));
+#pragma unroll
+      for (int i = 0; i < 16; ++i)
+        parts[i / 4][c].words[i % 4] = __float_as_uint(parts[i / 4][c][i % 4] * decay + products[i / 4] * key[i % 4]);
+    }
+    const float scale = multiply(token[kQueries], p.l2_eps, products) * rsqrtf(p.key_size);
+#pragma unroll
+    for (int r = 0; r < 4; ++r) products[r] *= scale;
+    __syncwarp();
+    if (threadIdx.x % 8 == 0) Vector<float>::from(products).store(token[kValues] + row(0));
+  }
+};
+
+struct Shared {
+  float tokens[kTile][4][kDeltaSize];
+  float filters[kMaxTaps][kGates][kDeltaSize];
+  float latest[kBefore][4][kDeltaSize];  // each channel's inputs before the next place
+  float gain[kDeltaSize];
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2) delta_step(const __grid_constant__ DeltaStepParams step) {
+  extern __shared__ uint4 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const DeltaParams& p = step.delta;
+  begin_overlap(step.overlap);
+  const int index = blockIdx.x / p.heads;
+  if (index >= Sequences{p.sequences}.count()) return wait_for_previous_kernel();
+  const DeltaSequence sequence(p, index);
+  if (!sequence.rows() || sequence.rows() > step.most_rows) return wait_for_previous_kernel();
+
+  const DeltaHead head{p, int(blockIdx.x % p.heads)};
+  const int channels = head.channels(), settled = sequence.length - p.drafts, missing_taps = kMaxTaps - p.taps;
+  const int element = threadIdx.x % kDeltaSize, first_part = threadIdx.x / kDeltaSize;  // it has two of the channels
+  Matrix matrix = {};
+  const float* noted = nullptr;
+  int first = 0;
+  if (sequence.start) {
+    const int source = sequence.slots[kSourceSlot];
+    matrix.load(p, head.matrix(source));
+    noted = head.noted(source);
+    first = min(max(int(head.settled(source)), max(sequence.start - p.most_drafts, 0)), sequence.start);
+  }
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int part = first_part + 2 * i;
+    const bool exists = element < head.width(part);
+#pragma unroll
+    for (int tap = 0; tap < kMaxTaps; ++tap) {
+      const bool used = exists && tap >= missing_taps;
+      if (part != kGates) {
+        const float* filter = p.filters + (tap - missing_taps) * head.convolved() + head.first_column(part);
+        shared.filters[tap][part][element] = used ? filter[element] : 0;
+      }
+      if (tap < kBefore) {
+        const int at = (tap - kBefore) * channels + head.first_channel(part) + element;
+        shared.latest[tap][part][element] = used && noted ? noted[at] : 0;
+      }
+    }
+  }
+  if (first_part) shared.gain[element] = element < p.size ? p.gain[element] : 0;
+  wait_for_previous_kernel();
+
+  const int warp = warp_index(), lane = lane_index();
+  for (int place = first; place < sequence.length;) {
+    // A tile ends wherever the state may have to be kept.
+    const int end = min(place < settled ? settled : sequence.length, (place / kPageTokens + 1) * kPageTokens);
+    const int count = min(end - place, kTile);
+    const bool has_result = warp < count && place + warp >= sequence.start;
+    T z[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const bool wanted = has_result && lane + 32 * i < p.size;
+      z[i] = wanted ? head.z<T>(sequence.row_of(place + warp))[lane + 32 * i] : T(0.f);
+    }
+#pragma unroll 1
+    for (int t = 0; t < count; ++t) {
+      const int at = place + t;
+      float inputs[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int part = first_part + 2 * i;
+        inputs[i] = element >= head.width(part) ? 0
+                    : at < sequence.start       ? noted[(at - first) * channels + head.first_channel(part) + element]
+                                                : float(*head.input<T>(sequence.row_of(at), part, element));
+      }
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int part = first_part + 2 * i;
+        if (element >= head.width(part)) {
+          shared.tokens[t][part][element] = 0;
+          continue;
+        }
+        if (at >= settled)
+          head.noted(sequence.slots[kOwnSlot])[(at - settled) * channels + head.first_channel(part) + element] =
+              inputs[i];
+        float sum = 0, later = inputs[i];
+#pragma unroll
+        for (int tap = kBefore; tap >= 0; --tap) {
+          if (part != kGates) sum += later * shared.filters[tap][part][element];
+          if (tap) {
+            const float earlier = shared.latest[tap - 1][part][element];
+            shared.latest[tap - 1][part][element] = later;
+            later = earlier;
+          }
+        }
+        shared.tokens[t][part][element] = part != kGates ? sum * sigmoid<T>(sum)
+                                          : element      ? expf(head.log_decay(inputs[i]))
+                                                         : sigmoid<T>(inputs[i]);
+      }
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int t = 0; t < count; ++t) matrix.advance(p, shared.tokens[t]);
+    __syncthreads();
+    if (has_result) {
+      const float* results = shared.tokens[warp][kValues];
+      float squares = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) squares += results[lane + 32 * i] * results[lane + 32 * i];
+      const float scale = rsqrtf(lanes_sum<32>(squares) / p.size + p.eps);
+      T* out = head.out<T>(sequence.row_of(place + warp));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int at = lane + 32 * i;
+        if (at < p.size) out[at] = T(results[at] * scale * shared.gain[at] * float(z[i]) * sigmoid<T>(float(z[i])));
+      }
+    }
+    place += count;
+#pragma unroll 1
+    for (int number = 0; p.records && number <= kSnapshots; ++number) {
+      if (sequence.kept_place(p, number) != place) continue;
+      const int slot = sequence.kept_slot(number);
+      matrix.store(p, head.matrix(slot));
+      for (int part = first_part; part < 4; part += 2) {
+        for (int tap = missing_taps; tap < kBefore && element < head.width(part); ++tap)
+          head.noted(slot)[(tap - kBefore) * channels + head.first_channel(part) + element] =
+              shared.latest[tap][part][element];
+      }
+      if (threadIdx.x == 0) head.settled(slot) = place;
+    }
+    __syncthreads();
+  }
+}
+
+const bool registered = for_each_type<float, half, bfloat16>([](auto value) {
+  using T = decltype(value);
+  add_launcher<T>(
+      "delta_step", +[](const DeltaStepParams& p, Queue& queue) {
+        queue.launch(delta_step<T>, {int64_t(p.delta.sequences.count) * p.delta.heads, kThreads, sizeof(Shared)}, p);
+      });
+});
+
+}  // namespace
+}  // namespace warpnet
