@@ -100,7 +100,7 @@ def groups(**changes):
         ("awq", {"quant_method": "gptq"}, {}, "does not fit"),
         ("awq", {"quant_method": "compressed-tensors", "format": "pack-quantized"}, {}, "no layer is packed"),
         ("awq", {}, {"scales": lambda scales: scales[:, 1:]}, "has scales of float16"),
-        ("compressed-w4a16", {"format": "float-quantized"}, {}, "is 'float-quantized'"),
+        ("compressed-w4a16", {"format": "nvfp4-pack-quantized"}, {}, "is 'nvfp4-pack-quantized'"),
         ("compressed-w4a16", groups(input_activations={"num_bits": 8}), {}, "input_activations"),
         ("compressed-w4a16", groups(weights={"symmetric": False}), {}, "has no weight_zero_point"),
         ("compressed-w4a16", groups(weights={"actorder": "group"}), {}, "has no weight_g_idx"),

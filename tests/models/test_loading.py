@@ -84,7 +84,7 @@ def test_other_spellings_load_the_same_model(name, changes, tmp_path):
         ("roberta", {"add_cross_attention": True}, "'add_cross_attention'"),
         ("modernbert", {"is_causal": True}, "'is_causal'"),
         ("bert", {"pruned_heads": {"0": [1]}}, "'pruned_heads'"),
-        ("bert", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "only decoders can be quantised"),
+        ("bert", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "takes only unquantised weights"),
         ("bert", {"hidden_size": 2048}, "1024 wide"),
         ("modernbert", {"rope_scaling": {"type": "linear", "factor": 2}}, "'rope_scaling'"),
         (

@@ -187,7 +187,7 @@ def test_an_unknown_format_is_named(form):
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
-        ({"quant_method": "fp8"}, "fp8"),
+        ({"quant_method": "fbgemm_fp8"}, "fbgemm_fp8"),
         ({"quant_method": "mxfp4"}, "mxfp4"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"load_in_4bit": True}, "bitsandbytes"),
@@ -219,7 +219,7 @@ def test_other_refusals(saved, bert_folder, tmp_path):
     assert json.loads((saved / "config.json").read_text())["quantization_config"] == {"quant_method": "warpnet"}
     with pytest.raises(wn.UnsupportedError, match="was saved in int8"):
         wn.load(saved, "cpu", quantize="int4")
-    with pytest.raises(wn.UnsupportedError, match="only decoders can be quantised, and bert"):
+    with pytest.raises(wn.UnsupportedError, match="bert is an encoder, which takes only"):
         wn.load(bert_folder, "cpu", quantize="int8")
     name = "model.layers.0.self_attn.o_proj.weight"
     spoilt = tiny.altered("decoders/llama", tmp_path, tensors=lambda all_: all_ | {name: all_[name] * np.nan})

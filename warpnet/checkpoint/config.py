@@ -102,6 +102,12 @@ class Config:
             raise self.invalid(key, "a JSON object")
         return Config(value, self.source, f"{self._prefix}{key}.")
 
+    def refuse(self, advice: str, *keys: str) -> None:
+        """Raise if any of these settings, which WarpNet does not implement, is in use."""
+        for key in keys:
+            if self.values.get(key):
+                raise self.unsupported(key, advice)
+
     def alias(self, common: str, own: str) -> str:
         """The key to read where transformers lets the name that other families use override a family's own."""
         return common if common in self else own

@@ -13,6 +13,8 @@ from warpnet.checkpoint.config import Config
 from warpnet.checkpoint.weights import Weights, no_weights
 from warpnet.errors import InputError, InputTypeError, MissingFileError
 
+FP8_FORMATS = ("float-quantized", "naive-quantized")  # of compressed-tensors
+
 
 class Checkpoint:
     """The files of one model. Names of files are relative to `folder`, and may not leave it."""
@@ -95,6 +97,10 @@ class Checkpoint:
 
     def weights(self, prefixes: tuple[str, ...] = ()) -> Weights:
         """The folder's tensors, named without any of `prefixes`."""
+        if self.has("config.json") and is_fp8(self.config):
+            from warpnet.checkpoint.foreign_fp8 import Fp8Weights
+
+            return Fp8Weights(self.folder, self.config, prefixes)
         if self.has("config.json") and is_foreign(self.config):
             from warpnet.checkpoint.foreign import foreign_weights
 
@@ -103,9 +109,16 @@ class Checkpoint:
 
 
 def is_foreign(config: Config) -> bool:
-    """Whether another program quantised the weights, by a method that `foreign_weights` reads."""
+    """Whether another program quantised the weights, by a method that WarpNet reads."""
     method = config.section("quantization_config").text("quant_method", "")
-    return method.lower() in ("gptq", "awq", "compressed-tensors")
+    return method.lower() in ("gptq", "awq", "compressed-tensors", "fp8")
+
+
+def is_fp8(config: Config) -> bool:
+    """Whether that method stores floats."""
+    own = config.section("quantization_config")
+    method = own.text("quant_method", "").lower()
+    return method == "fp8" or (method == "compressed-tensors" and own.text("format", "") in FP8_FORMATS)
 
 
 def _is_gguf(path: Path) -> bool:

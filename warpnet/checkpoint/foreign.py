@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warpnet.checkpoint.config import Config
+from warpnet.checkpoint.folder import FP8_FORMATS
 from warpnet.checkpoint.mapped import release
 from warpnet.checkpoint.packed import Packed, PackedWeights
 from warpnet.checkpoint.weights import map_weights, plain_name
@@ -43,7 +44,7 @@ def read_method(config: Config) -> Method:
         raise config.unsupported("quantization_config", f"for GPT-2, {_ORIGINAL}")
     if (name := own.text("quant_method").lower()) == "compressed-tensors":
         return _compressed_tensors(own)
-    _refuse(own, "dynamic", "is_marlin_format", "rotation", "adapter")
+    own.refuse(_ORIGINAL, "dynamic", "is_marlin_format", "rotation", "adapter")
     schemes = {(_bits(own, "bits", (4, 8) if name == "gptq" else (4,)), own.integer("group_size", 128, minimum=-1))}
     if name == "gptq":
         form = own.choice(own.alias("checkpoint_format", "format"), ("gptq", "gptq_v2"), "gptq")
@@ -56,12 +57,12 @@ def read_method(config: Config) -> Method:
 
 
 def _compressed_tensors(own: Config) -> Method:
-    own.choice("format", ("pack-quantized",))
-    _refuse(own, "kv_cache_scheme", "transform_config")
+    own.choice("format", ("pack-quantized", *FP8_FORMATS))  # the others never come here
+    own.refuse(_ORIGINAL, "kv_cache_scheme", "transform_config")
     own.section("sparsity_config").choice("format", ("dense",), "dense")
     groups, schemes, reordered, symmetric = own.section("config_groups"), set(), True, False
     for group in map(groups.section, groups.values):
-        _refuse(group, "input_activations", "output_activations")
+        group.refuse(_ORIGINAL, "input_activations", "output_activations")
         weights = group.section("weights")
         weights.choice("type", ("int",), "int")
         by_group = weights.choice("strategy", ("group", "channel")) == "group"
@@ -69,12 +70,6 @@ def _compressed_tensors(own: Config) -> Method:
         reordered &= weights.values.get("actorder") in (True, "group", "dynamic")
         symmetric |= weights.flag("symmetric", True)
     return Method("compressed-tensors", schemes, reordered, symmetric)
-
-
-def _refuse(settings: Config, *keys: str) -> None:
-    for key in keys:
-        if settings.values.get(key):
-            raise settings.unsupported(key, _ORIGINAL)
 
 
 def _bits(settings: Config, key: str, supported: tuple[int, ...]) -> int:

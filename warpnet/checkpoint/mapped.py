@@ -7,6 +7,7 @@ A file is an 8-byte length, a JSON header of that length, then the tensors' byte
 import math
 import mmap
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -22,6 +23,7 @@ STORED_DTYPES = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
+_FP8_DTYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
 _MAX_AXES = 32
 _PICKLE_SIGNS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # PyTorch's zip format and its older one
 
@@ -34,12 +36,12 @@ class _Entry(NamedTuple):
     shape: list[int]
 
 
-def map_file(path: Path) -> dict[str, Array]:
-    """Every tensor in the file. A view may be misaligned, which `dtypes.convert` cures."""
+def map_file(path: Path, *, fp8: bool = False) -> dict[str, Array]:
+    """Every tensor in the file, where `fp8` allows 8-bit floats. A view may be misaligned; see `dtypes.convert`."""
     with opened(path) as (file, size):
         header = _read_header(file, size, path)
         base = file.tell()
-        entries = [_entry(name, fields, path) for name, fields in header.items() if name != "__metadata__"]
+        entries = [_entry(name, fields, path, fp8) for name, fields in header.items() if name != "__metadata__"]
         _check_coverage(entries, base, size, path)
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     return {
@@ -96,7 +98,7 @@ def _are_sizes(value: object) -> bool:
     return isinstance(value, list) and all(type(item) is int and item >= 0 for item in value)
 
 
-def _entry(name: str, fields: Any, path: Path) -> _Entry:
+def _entry(name: str, fields: Any, path: Path, fp8: bool) -> _Entry:
     if not isinstance(fields, dict):
         fields = {}
     dtype, shape, offsets = (fields.get(key) for key in ("dtype", "shape", "data_offsets"))
@@ -109,13 +111,16 @@ def _entry(name: str, fields: Any, path: Path) -> _Entry:
         and math.prod(size or 1 for size in shape) < 2**56
     ):
         raise _damaged(path, f"has no valid dtype, shape and offsets for tensor {name!r:.200}")
-    if dtype not in STORED_DTYPES:
+    if dtype in STORED_DTYPES:
+        stored = NUMPY["bfloat16"] if dtype == "BF16" else np.dtype(STORED_DTYPES[dtype])
+    elif fp8 and dtype in _FP8_DTYPES:
+        stored = np.dtype(getattr(import_module("ml_dtypes"), _FP8_DTYPES[dtype]))
+    else:
         raise UnsupportedError(
             f"{path}: tensor {name!r:.200} has dtype {dtype:.40}, which WarpNet cannot read; "
             "use a checkpoint in float32, float16 or bfloat16"
         )
     start, stop = offsets
-    stored = NUMPY["bfloat16"] if dtype == "BF16" else np.dtype(STORED_DTYPES[dtype])
     if stop - start != math.prod(shape) * stored.itemsize:
         raise _damaged(path, f"gives {stop - start} bytes to tensor {name!r:.200}, which is {dtype} {tuple(shape)}")
     return _Entry(start, stop, name, stored, shape)

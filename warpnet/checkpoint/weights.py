@@ -63,7 +63,7 @@ def no_weights(place: object, files: Collection[str]) -> WarpNetError:
     return MissingFileError(f"{place} has no {SINGLE_FILE} or {INDEX_FILE}; WarpNet needs weights in safetensors")
 
 
-def map_weights(path: Path) -> tuple[Path, dict[str, Array]]:
+def map_weights(path: Path, *, fp8: bool = False) -> tuple[Path, dict[str, Array]]:
     """The tensors of a safetensors file, a shard index or a folder that holds either, and the file that lists them."""
     if os.path.isdir(path):
         name = next((name for name in (SINGLE_FILE, INDEX_FILE) if os.path.lexists(path / name)), None)
@@ -71,13 +71,13 @@ def map_weights(path: Path) -> tuple[Path, dict[str, Array]]:
             raise no_weights(path, [file.name for file in path.glob("*")])
         path /= name
     if not path.name.endswith(".index.json"):
-        return path, map_file(path)
+        return path, map_file(path, fp8=fp8)
     files = shard_names(path)
     shards = {}
     for file in dict.fromkeys(files.values()):
         if not os.path.exists(path.parent / file):
             raise MissingFileError(f"{path} names the shard {file}, which is missing; download the model again")
-        shards[file] = map_file(path.parent / file)
+        shards[file] = map_file(path.parent / file, fp8=fp8)
     for name, file in files.items():
         if name not in shards[file]:
             raise CheckpointError(f"{path} puts tensor {name!r} in {file}, which lacks it; download the model again")

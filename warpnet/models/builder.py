@@ -79,7 +79,7 @@ class Builder:
         if norm_bias:
             shift = matrix @ take(f"{norm}.bias", (columns,))
             vector = shift if vector is None else shift + vector
-        weight = self.upload(f"{first}.weight", matrix * take(f"{norm}.weight", (columns,)))
+        weight = self.source.reworked(self.upload(f"{first}.weight", matrix * take(f"{norm}.weight", (columns,))))
         return Projection(weight, None if vector is None else self.upload(f"{first}.bias", vector))
 
     def classifies(self) -> bool:

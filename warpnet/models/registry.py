@@ -84,11 +84,18 @@ def build_network(build: Builder) -> Network:
     return network
 
 
+def is_decoder(config: Config) -> bool:
+    """Whether the config's family is a decoder."""
+    return _FAMILIES[config.text("model_type")].decoder
+
+
 def check_supported(config: Config, quantize: str | None = None) -> None:
     """Refuse other families, and settings that change what a network computes, some without changing its tensors."""
     model_type = config.choice("model_type", sorted(_FAMILIES))
-    if (is_saved(config) or is_foreign(config) or quantize) and not _FAMILIES[model_type].decoder:
-        raise UnsupportedError(f"{config.source}: only decoders can be quantised, and {model_type} is an encoder")
+    if (is_saved(config) or is_foreign(config) or quantize not in (None, "fp8")) and not is_decoder(config):
+        raise UnsupportedError(
+            f"{config.source}: {model_type} is an encoder, which takes only unquantised weights and quantize='fp8'"
+        )
     if config.values.get("pruned_heads"):
         raise config.unsupported("pruned_heads", "use the unpruned checkpoint")
     if _FAMILIES[model_type].decoder:

@@ -73,6 +73,10 @@ class WeightSource:
         values = self.weights.join(wanted.parts, kind, transposed=wanted.transposed)
         return Quantized(self.upload(values.view(np.uint8)), wanted.shape, Halves(kind), wanted.dtype)
 
+    def reworked(self, values: Tensor) -> Matrix:
+        """A matrix that a family has computed from the checkpoint's tensors. Only an encoder's source quantises it."""
+        return values
+
     def _keeps(self, stored: str, dtype: str) -> bool:
         """Whether a matrix of `dtype` stays in the narrower dtype in which it is `stored`."""
         widens = self.backend.traits.widens_weights and not self.weights.computed

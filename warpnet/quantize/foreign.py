@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from warpnet.checkpoint.foreign_fp8 import Fp8Weights
 from warpnet.checkpoint.packed import Packed, PackedWeights
 from warpnet.core.dtypes import NUMPY
 from warpnet.core.operands import Matrix, Quantized
@@ -15,6 +16,7 @@ from warpnet.models import Network
 from warpnet.models.builder import Builder
 from warpnet.models.registry import build_network
 from warpnet.models.sources import Wanted, WeightSource, WrappingSource
+from warpnet.quantize.foreign_fp8 import Fp8Source
 
 
 def build_foreign(plain: Builder, quantize: str | None) -> Network:
@@ -24,7 +26,8 @@ def build_foreign(plain: Builder, quantize: str | None) -> Network:
             f"{plain.weights.source} is in {plain.weights.quantized_by} already; leave quantize out, "
             f"or load unquantised weights for {quantize}"
         )
-    return build_network(replace(plain, source=ForeignSource(plain.source)))
+    source = Fp8Source if isinstance(plain.weights, Fp8Weights) else ForeignSource
+    return build_network(replace(plain, source=source(plain.source)))
 
 
 class ForeignSource(WrappingSource):

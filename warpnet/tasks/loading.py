@@ -14,7 +14,7 @@ from warpnet.errors import OutOfMemoryError, UnsupportedError
 from warpnet.formats import FORMATS
 from warpnet.models import Network
 from warpnet.models.builder import Builder
-from warpnet.models.registry import build_network, check_supported, open_weights
+from warpnet.models.registry import build_network, check_supported, is_decoder, open_weights
 from warpnet.models.sources import WeightSource
 
 
@@ -56,6 +56,10 @@ def load_network(
         from warpnet.quantize.foreign import build_foreign
 
         loaded = Loaded(build_foreign(build, quantize), foreign)
+    elif quantize and not is_decoder(checkpoint.config):
+        from warpnet.quantize.encoders import build_encoder
+
+        loaded = Loaded(build_encoder(build, FORMATS[quantize]), quantize)
     elif name := saved or quantize:
         from warpnet.quantize.loading import build_quantized
 

@@ -71,7 +71,8 @@ def load(
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". Without a `dtype`, the CPU computes in float32, and a GPU in
     bfloat16 if the checkpoint is stored so and otherwise in float16. `revision` is a hub branch, tag or commit.
-    `quantize` stores a decoder's matrices as "int8" or "int4"; a folder from `Model.save` needs no such argument.
+    `quantize` stores a decoder's matrices as "int8", "int4" or "fp8", and on a GPU an encoder's as "fp8".
+    A folder from `Model.save` needs no such argument.
 
     `speculate` is "ngram" or a small draft model, either of which guesses tokens for the model to check several at a
     time; `draft_tokens` fixes how many. `max_memory`, in bytes or such as "6GB", bounds weights, cache and scratch.
@@ -177,7 +178,7 @@ class Model(Generating, TokenLevel, Transcribing):
 
     @property
     def quantize(self) -> str | None:
-        """`"int8"`, `"int4"` or the checkpoint's own types, such as `"Q4_K+Q6_K"`, if the weights are quantised."""
+        """The format's name, or the checkpoint's own types such as `"Q4_K+Q6_K"`, if the weights are quantised."""
         return self._quantize
 
     @property
@@ -308,6 +309,8 @@ class Model(Generating, TokenLevel, Transcribing):
 
         `folder` must be new, empty or an earlier save of this model. A failed save leaves it as it was.
         """
+        if self._recipe.quantize and not self._stored:
+            raise UnsupportedError(f"{self!r} is an encoder, which is quantised as it loads; keep its checkpoint")
         if self._quantize and not self._companions:
             raise UnsupportedError(f"{self!r} is from a GGUF or another program's quantised checkpoint; keep that")
         if not (self._companions and self._quantize):
