@@ -13,6 +13,10 @@ class InputTypeError(InputError, TypeError):
     """An argument has the wrong Python type or dtype."""
 
 
+class InputIndexError(InputError, IndexError):
+    """An index or an axis lies outside a tensor."""
+
+
 class CheckpointError(WarpNetError, ValueError):
     """A model's file is damaged, or disagrees with the model's other files."""
 

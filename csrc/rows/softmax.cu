@@ -3,6 +3,7 @@
 // A row is read once and held in registers as it was stored, kVectors vectors a thread; taking each exponential twice
 // is cheaper than doubling the registers. On sm_90 a cluster of up to eight blocks shares a vocabulary-wide row and
 // exchanges its totals through shared memory. Rows wider still take softmax_streaming, which reads them twice.
+// That kernel also gives the logarithm.
 #include "common/cluster.cuh"
 #include "rows/row.cuh"
 
@@ -75,16 +76,20 @@ DEVICE void load(Vector<T> (&vectors)[kVectors], const RowParams& p, const RowSh
   RaggedRow<T>(row, first, share.width).load(vectors, first, share.step, -INFINITY);
 }
 
-template <class T, int kVectors>
+template <bool kLog = false, class T, int kVectors>
 DEVICE void store(Vector<T> (&vectors)[kVectors], const Total<T>& total, const RowShare<T>& share, int first) {
   const float inverse = total.sum == 0 ? 0 : 1 / total.sum;
+  const float log_sum = total.sum == 0 ? 0 : logf(total.sum);
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     if (first + v * share.step >= share.width) break;
     vectors[v].forget_unpacked();
     float values[Vector<T>::kSize];
 #pragma unroll
-    for (int i = 0; i < Vector<T>::kSize; ++i) values[i] = exponential<T>(vectors[v][i] - total.peak) * inverse;
+    for (int i = 0; i < Vector<T>::kSize; ++i) {
+      const float shifted = vectors[v][i] - total.peak;
+      values[i] = kLog ? shifted - log_sum : exponential<T>(shifted) * inverse;
+    }
     Vector<T>::from(values).store(share.out, first + v * share.step, share.width);
   }
 }
@@ -113,7 +118,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, kVectors < 8 ? 2 : kLargeBlock
   store(vectors, total, share, share.first);
 }
 
-template <class T>
+template <class T, bool kLog>
 __global__ void __launch_bounds__(kMaxRowThreads, 2) softmax_streaming(const RowParams p) {
   const RowShare<T> share(p);
   wait_for_previous_kernel();
@@ -126,7 +131,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2) softmax_streaming(const Row
   total.merge_row(p);
   for (int first = share.first; first < share.width; first += 4 * share.step) {
     load(vectors, p, share, first);
-    store(vectors, total, share, first);
+    store<kLog>(vectors, total, share, first);
   }
 }
 
@@ -140,7 +145,8 @@ const bool registered = for_each_type<float, half, bfloat16>([](auto value) {
 #define ADD(name, ...) add_launcher<T>(name, launch<softmax<T, __VA_ARGS__>>);
   WARPNET_SOFTMAXES(ADD)
 #undef ADD
-  add_launcher<T>("softmax_streaming", launch<softmax_streaming<T>>);
+  add_launcher<T>("softmax_streaming", launch<softmax_streaming<T, false>>);
+  add_launcher<T>("logsoftmax_streaming", launch<softmax_streaming<T, true>>);
 });
 
 }  // namespace

@@ -6,6 +6,7 @@ for. A missing wait, a stale address or a read of something never written theref
 
 import ctypes
 import itertools
+import re
 import threading
 import weakref
 from collections import deque
@@ -36,7 +37,7 @@ def decoded(launches):
         layout, params = layout_of(_STRUCTS[params_name]), {"serial": serial}
         values = iter(layout.format.unpack(data))
         for leaf in layout.leaves:
-            name = leaf.name.replace("layout.", "layout_").rpartition(".")[2]
+            name = re.sub(r"^(layout|down|across)\.", r"\1_", leaf.name).rpartition(".")[2]
             assert name not in params
             params[name] = tuple(itertools.islice(values, leaf.length)) if leaf.length else next(values)
         found.append((kernel, params))

@@ -6,11 +6,13 @@ import re
 import numpy as np
 
 from tests.emulated import (
+    convolution_kernels,
     decoder_kernels,
     delta_kernels,
     expert_kernels,
     quantized_kernels,
     speech_kernels,
+    tensor_kernels,
     token_kernels,
 )
 from tests.ops import formulas
@@ -198,6 +200,8 @@ def _rows(p):
     x = p.sum_of_sources()
     if p.name.startswith("softmax"):
         x = _softmax(x)
+    elif p.name.startswith("logsoftmax"):
+        x -= np.logaddexp.reduce(x, -1, keepdims=True)
     elif p.norm:
         x = formulas.norm(x, NormKind(p.norm).name, p.eps, p.read(p.weight, p.width), p.read(p.bias, p.width)).values
     p.write(p.out, x)
@@ -248,6 +252,7 @@ _KERNELS = {"gemv": _gemm, "norm": _rows, "sumnorm": _rows, "softmax": _rows} | 
 }
 _KERNELS |= delta_kernels.KERNELS
 _KERNELS |= decoder_kernels.KERNELS | quantized_kernels.KERNELS | token_kernels.KERNELS
+_KERNELS |= convolution_kernels.KERNELS | tensor_kernels.KERNELS | {"logsoftmax": _rows}
 _KERNELS |= speech_kernels.KERNELS | expert_kernels.KERNELS
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.ops import cases, convolution_cases, test_decoder_properties, test_quantized
+from tests.ops import cases, convolution_cases, tensor_cases, test_decoder_properties, test_quantized
 from tests.ops.inputs import VIEW_LAYOUTS
 from warpnet.core import ops
 from warpnet.core.dtypes import FLOATS
@@ -41,12 +41,14 @@ CHECKS = {
         cases.PATCHES,
         {"images": 2, "height": 8, "width": 12, "channels": 3, "size": 4, "as_bytes": False},
     ),
+    **convolution_cases.CHECKS,
+    **tensor_cases.CHECKS,
 }
 
 
 def test_every_op_has_a_check():
     found = {name.lower() for name, value in inspect.getmembers(ops, inspect.isclass) if ops.Op in value.__bases__}
-    checked = *CHECKS, *convolution_cases.CHECKS, *test_decoder_properties.CHECKS, *test_quantized.CHECKS
+    checked = *CHECKS, *test_decoder_properties.CHECKS, *test_quantized.CHECKS
     assert found and found <= {name.replace("_", "") for names in checked for name in names.split("_and_")}
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from warpnet.core import dtypes
 from warpnet.core.backend import Backend
@@ -13,6 +16,7 @@ from warpnet.core.dtypes import Array
 from warpnet.errors import InputError, InputTypeError
 
 Shape = tuple[int, ...]
+Axes = int | Sequence[int] | None
 
 
 class Symbol:
@@ -98,10 +102,98 @@ class Tensor:
         offset = self._offset + start * math.prod(self.shape[1:])
         return Tensor((stop - start, *self.shape[1:]), self.dtype, self._backend, self._memory, offset)
 
+    def flatten(self, start: int = 0, end: int = -1) -> Tensor:
+        """The same memory with the axes from `start` to `end` as one."""
+        from warpnet.core.axes import axis_of
+
+        first, last = (axis_of("flatten", axis, self.shape or (1,)) for axis in (start, end))
+        if first > last:
+            raise InputError(f"flatten: start {start} comes after end {end} in shape {self.shape}")
+        return self.reshape(*self.shape[:first], math.prod(self.shape[first : last + 1]), *self.shape[last + 1 :])
+
+    def permute(self, *axes: int | Sequence[int]) -> Tensor:
+        """The tensor with its axes in this order."""
+        from warpnet.core.axes import permute
+
+        order: Any = axes[0] if len(axes) == 1 and isinstance(axes[0], Sequence) else axes
+        return permute(self, order)
+
+    def transpose(self, a: int, b: int) -> Tensor:
+        """The tensor with these two axes swapped."""
+        from warpnet.core.axes import axis_of
+
+        a, b = (axis_of("transpose", axis, self.shape) for axis in (a, b))
+        return self.permute([{a: b, b: a}.get(axis, axis) for axis in range(self.ndim)])
+
+    @property
+    def T(self) -> Tensor:
+        """The tensor with its axes reversed."""
+        return self.permute(range(self.ndim)[::-1])
+
+    def split(self, size: int | Sequence[int], axis: int = 0) -> tuple[Tensor, ...]:
+        """Pieces of `size` along `axis`, of which the last may be smaller; or a piece of each size in a list."""
+        from warpnet.core.axes import split
+
+        return split(self, size, axis)
+
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The sum along one axis, several, or all."""
+        return self._reduced("sum", axis, keepdims)
+
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The mean along one axis, several, or all."""
+        return self._reduced("mean", axis, keepdims)
+
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The largest values along one axis, several, or all. A NaN beats every number."""
+        return self._reduced("max", axis, keepdims)
+
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        """The int32 index of the first largest value along an axis, or among all the elements."""
+        return self._reduced("argmax", axis, keepdims)
+
+    def item(self) -> float:
+        """The one element, as a Python number."""
+        if self.size != 1:
+            raise InputError(f"a tensor of shape {self.shape} is not one number; only a tensor of one element is")
+        number: float = self._host_values().item()
+        return number
+
+    def tolist(self) -> Any:
+        """The elements as nested lists of Python numbers."""
+        return self._host_values().tolist()
+
     def __bool__(self) -> bool:
         if self.size != 1:
             raise InputError(f"a tensor of shape {self.shape} is neither true nor false; only one of one element is")
-        return bool(self.numpy().item())
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        if self.dtype != "int32" or self.shape:
+            raise InputTypeError(f"only an int32 tensor without axes is an index, not {self.dtype} {self.shape}")
+        return int(self)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise InputTypeError("a tensor without axes has no length; .item() gives its number")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[index] for index in range(len(self)))
+
+    def __contains__(self, value: object) -> bool:
+        raise InputTypeError("tensors compare by identity, so 'in' would always be false; search .numpy() instead")
+
+    def __getitem__(self, key: Any) -> Tensor:
+        from warpnet.core.axes import index
+
+        return index(self, key)
 
     def __matmul__(self, other: Tensor) -> Tensor:
         from warpnet.core.ops import Matmul
@@ -109,14 +201,31 @@ class Tensor:
         return Matmul(self, other).run()
 
     def __add__(self, other: Tensor | float) -> Tensor:
-        from warpnet.core.ops import Map
+        return self._combined("add", other)
 
-        return Map(self, "add", other).run()
+    def __sub__(self, other: Tensor | float) -> Tensor:
+        return self._combined("subtract", other)
+
+    def __rsub__(self, other: float) -> Tensor:
+        return self._combined("subtract", other, reflected=True)
+
+    def __neg__(self) -> Tensor:
+        return self * -1
 
     def __mul__(self, other: Tensor | float) -> Tensor:
-        from warpnet.core.ops import Map
+        return self._combined("multiply", other)
 
-        return Map(self, "multiply", other).run()
+    def __truediv__(self, other: Tensor | float) -> Tensor:
+        return self._combined("divide", other)
+
+    def __rtruediv__(self, other: float) -> Tensor:
+        return self._combined("divide", other, reflected=True)
+
+    def __pow__(self, other: Tensor | float) -> Tensor:
+        return self * self if isinstance(other, numbers.Real) and other == 2 else self._combined("power", other)
+
+    def __rpow__(self, other: float) -> Tensor:
+        return self._combined("power", other, reflected=True)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -139,7 +248,24 @@ class Tensor:
         return tensor, (self.numpy(), self.dtype, self.device)
 
     def __repr__(self) -> str:
-        return f"Tensor(shape={self.shape}, dtype={self.dtype!r}, device={self.device!r})"
+        facts = f"shape={self.shape}, dtype={self.dtype!r}, device={self.device!r}"
+        if isinstance(self._memory, Symbol):
+            return f"Tensor({facts})"
+        return f"Tensor({np.array2string(self._host_values(), precision=4, separator=', ', prefix='Tensor(')}, {facts})"
+
+    def _combined(self, how: str, other: Tensor | float, reflected: bool = False) -> Tensor:
+        from warpnet.core.ops import Map
+
+        return Map(self, how, other, reflected=reflected).run()
+
+    def _reduced(self, mode: str, axis: Axes, keepdims: bool) -> Tensor:
+        from warpnet.core.axes import reduce
+
+        return reduce(self, mode, axis, keepdims)
+
+    def _host_values(self) -> Array:
+        """In a dtype that NumPy knows."""
+        return self.numpy().astype(np.float32) if self.dtype == "bfloat16" else self.numpy()
 
     def _require_values(self, verb: str) -> None:
         if isinstance(self._memory, Symbol):

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from warpnet.backends.numpy import convolution, paged, quantized
-from warpnet.backends.numpy.activations import activate
+from warpnet.backends.numpy import convolution, paged, quantized, tensors
 from warpnet.backends.numpy.attention import Scoring, attend, softmax, split_heads
 from warpnet.backends.numpy.rows import Read, as_rows, linear, normalize, rotate, spans, upcast
 from warpnet.core import dtypes, ops
@@ -68,6 +67,12 @@ def _register_generation() -> None:
 _compute.register(linear)
 _compute.register(convolution.convolve)
 _compute.register(convolution.pool_windows)
+_compute.register(tensors.elementwise)
+_compute.register(tensors.select)
+_compute.register(tensors.concat)
+_compute.register(tensors.reduce)
+_compute.register(tensors.cumsum)
+_compute.register(tensors.rope)
 
 
 @_compute.register
@@ -76,17 +81,8 @@ def _matmul(op: ops.Matmul, read: Read) -> Array:
 
 
 @_compute.register
-def _map(op: ops.Map, read: Read) -> Array:
-    x = upcast(read(op.x)).reshape(op.x.shape or 1)
-    if op.combine is None:
-        return activate(x.copy(), op.activation)
-    other = upcast(read(op.other)) if isinstance(op.other, Tensor) else x.dtype.type(op.other)
-    return activate(x + other if op.combine == "add" else x * other, op.activation)
-
-
-@_compute.register
 def _row_softmax(op: ops.Softmax, read: Read) -> Array:
-    return softmax(as_rows(read(op.x)))
+    return (tensors.log_softmax if op.log else softmax)(as_rows(read(op.x)))
 
 
 @_compute.register

@@ -3,12 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from warpnet.core.ops.arrange import Concat, Select
 from warpnet.core.ops.attention import Attention, Rotary
 from warpnet.core.ops.base import Op, Spec
 from warpnet.core.ops.convolve import Convolve, PoolWindows
-from warpnet.core.ops.elementwise import Map, Patches
+from warpnet.core.ops.elementwise import Map, Patches, Rope
 from warpnet.core.ops.linear import Linear, Matmul
 from warpnet.core.ops.quantize import Quantize
+from warpnet.core.ops.reduce import Cumsum, Reduce
 from warpnet.core.ops.rows import Embed, Gather, Normalize, Pool, Softmax
 
 # The ops that only generation uses are imported on first use, so that an encoder does not wait for them.
@@ -28,7 +30,9 @@ else:
 __all__ = [
     "Accept",
     "Attention",
+    "Concat",
     "Convolve",
+    "Cumsum",
     "Embed",
     "Feed",
     "Gather",
@@ -43,9 +47,12 @@ __all__ = [
     "Pool",
     "PoolWindows",
     "Quantize",
+    "Reduce",
     "Rewind",
+    "Rope",
     "Rotary",
     "Sample",
+    "Select",
     "Softmax",
     "Spec",
 ]

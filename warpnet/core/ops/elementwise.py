@@ -9,21 +9,30 @@ from warpnet.core.ops.cost import Cost, Meter, fused_name, row_bytes, whole_byte
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputTypeError
 
+FUNCTIONS = ("sigmoid", "exp", "log", "sqrt")
+"""What `Map` can apply besides the activations, which other ops can fuse."""
+
 
 @dataclass(frozen=True)
 class Map(Op):
-    """`activation(x <combine> other)` element by element, in `dtype`. `combine` is "add" or "multiply"."""
+    """`activation(x <combine> other)` element by element, in `dtype`; if `reflected`, `other` comes first.
+
+    `combine` is "add", "subtract", "multiply", "divide" or "power".
+    """
 
     x: Tensor
     combine: str | None = None
     other: Tensor | float | None = None
     activation: str | None = None
     dtype: str | None = None
+    reflected: bool = False
 
     def check(self) -> list[Spec]:
         op = self.activation or self.combine or "to"
-        x = checks.tensor(op, "x", self.x, dtypes.FLOATS if self.activation else dtypes.PUBLIC)
-        checks.activation(op, self.activation)
+        needs_floats = self.activation or self.combine in ("divide", "power")
+        x = checks.tensor(op, "x", self.x, dtypes.FLOATS if needs_floats else dtypes.PUBLIC)
+        if self.activation not in FUNCTIONS:
+            checks.activation(op, self.activation)
         shape = x.shape
         if isinstance(self.other, numbers.Real):
             if x.dtype == "int32" and not (isinstance(self.other, numbers.Integral) and abs(self.other) < 2**31):
@@ -38,6 +47,27 @@ class Map(Op):
         name = fused_name(self.combine, self.activation) or "convert"
         flops_each = bool(self.combine) + bool(self.activation)
         return meter.elementwise(name, flops_each, meter.moved(self.reads(), self.x, other))
+
+
+@dataclass(frozen=True)
+class Rope(Op):
+    """Turns element `i` of each half of a head of `x`, `[T, heads, size]`, by `positions[t] * frequencies[i]` radians.
+
+    `Rotary` reads its angles from a table, which a model's limit on positions bounds; this takes any int32.
+    """
+
+    x: Tensor
+    positions: Tensor
+    frequencies: Tensor
+
+    def check(self) -> list[Spec]:
+        x = checks.tensor("rope", "x", self.x, min_ndim=3)
+        checks.optional("rope", "positions", self.positions, "int32", x.shape[:1])
+        checks.optional("rope", "frequencies", self.frequencies, "float32", (x.shape[2] // 2,))
+        return [Spec(x.shape, x.dtype)]
+
+    def cost(self, meter: Meter) -> Cost:
+        return meter.elementwise("rope", 3, meter.moved(self.reads(), self.x, self.positions))
 
 
 @dataclass(frozen=True)

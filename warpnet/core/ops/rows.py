@@ -14,16 +14,22 @@ _SOFTMAX_FLOPS = 5  # for each element
 
 @dataclass(frozen=True)
 class Softmax(Op):
-    """Softmax over the last axis. A row of nothing but -inf gives zeros."""
+    """Softmax over the last axis, or its logarithm. A row of nothing but -inf gives zeros, or their logarithm."""
 
     x: Tensor
+    log: bool = False
+
+    @property
+    def name(self) -> str:
+        """As `warpnet.ops` has it."""
+        return "log_softmax" if self.log else "softmax"
 
     def check(self) -> list[Spec]:
-        x = checks.tensor("softmax", "x", self.x, min_ndim=1)
+        x = checks.tensor(self.name, "x", self.x, min_ndim=1)
         return [Spec(x.shape, x.dtype)]
 
     def cost(self, meter: Meter) -> Cost:
-        return meter.elementwise("softmax", _SOFTMAX_FLOPS, meter.moved(self.reads(), self.x))
+        return meter.elementwise(self.name, _SOFTMAX_FLOPS, meter.moved(self.reads(), self.x))
 
 
 @dataclass(frozen=True)

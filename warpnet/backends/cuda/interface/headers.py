@@ -17,6 +17,7 @@ from warpnet.backends.cuda.interface.structs import Struct, fields_of, layout_of
 MODULES = (
     "common",
     "attention",
+    "convolution",
     "delta",
     "elementwise",
     "experts",
@@ -26,6 +27,7 @@ MODULES = (
     "project",
     "rows",
     "speech",
+    "tensors",
     "tiles",
     "tokens",
 )

@@ -6,13 +6,17 @@ from warpnet.backends.cuda.interface.common import Activation, Dtype
 from warpnet.backends.cuda.interface.elementwise import MAX_RANK, Combine, MapParams, PatchParams
 from warpnet.backends.cuda.launch import Launch, scratch
 from warpnet.backends.cuda.lowering import Lowering, lowers
+from warpnet.backends.cuda.ops.views import map_elements
 from warpnet.core.ops import Map, Patches
+from warpnet.core.ops.elementwise import FUNCTIONS
 from warpnet.core.tensor import Shape, Tensor
 from warpnet.errors import UnsupportedError
 
 
 @lowers(Map)
 def _map(lowering: Lowering, op: Map, out: Tensor) -> None:
+    if op.combine not in (None, "add", "multiply") or op.activation in FUNCTIONS:
+        return map_elements(lowering, op, out)
     other = op.other if isinstance(op.other, Tensor) else op.x
     if op.x.dtype == out.dtype != "int32" and op.x.size == other.size == out.size:
         kernel, params = f"map.{out.dtype}", MapParams(a=op.x, out=out, count=out.size)

@@ -46,14 +46,19 @@ class RowPlan(NamedTuple):
 
 def row_plans(problem: Rows, target: Target) -> list[RowPlan]:
     """For each kernel and cluster size, the plan with the fewest threads that holds a row."""
+    if problem.family == "logsoftmax":  # which only streams, four vectors a thread at a time
+        return [RowPlan(problem.family, 0, min(_row_threads(ceil_div(problem.vectors, 4)), MAX_ROW_THREADS))]
     plans = []
     for cluster in (1, 2, 4, 8) if target.hopper and problem.family == "softmax" else (1,):
         for vectors in (each.vectors for each in _KERNELS if each.family == problem.family):
-            needed = ceil_div(problem.vectors, vectors * cluster)
-            threads = 1 << (needed - 1).bit_length() if needed <= 32 else round_up(needed, 32)
+            threads = _row_threads(ceil_div(problem.vectors, vectors * cluster))
             if threads <= MAX_ROW_THREADS and (cluster == 1 or (threads > 32 and target.cluster_room[cluster])):
                 plans.append(RowPlan(problem.family, vectors, threads, cluster))
     return [*plans, RowPlan(problem.family, 0, MAX_ROW_THREADS)]
+
+
+def _row_threads(needed: int) -> int:
+    return 1 << (needed - 1).bit_length() if needed <= 32 else round_up(needed, 32)
 
 
 def _cost(plan: RowPlan, problem: Rows, target: Target) -> float:
@@ -74,7 +79,7 @@ def choose_rows(problem: Rows, target: Target) -> RowPlan:
 
 @lowers(Softmax)
 def _softmax(lowering: Lowering, op: Softmax, out: Tensor) -> None:
-    _emit_rows(lowering, "softmax", out, (op.x,))
+    _emit_rows(lowering, "logsoftmax" if op.log else "softmax", out, (op.x,))
 
 
 @lowers(Normalize)

@@ -1,0 +1,111 @@
+// What the kernels on whole tensors share: elements of any dtype, and the places of a strided view's.
+#pragma once
+
+#include "common/ptx.cuh"
+#include "interface/tensors.h"
+
+namespace warpnet {
+
+// How elements of type T are stored and computed with. An int32 travels in a vector as the bits of a float.
+template <class T>
+struct Elements {
+  static constexpr bool kWhole = std::is_same_v<T, int>;
+  using Stored = std::conditional_t<kWhole, float, T>;
+  using Number = std::conditional_t<kWhole, int, float>;
+  using Vec = Vector<Stored>;
+  static constexpr int kSize = Vec::kSize;
+
+  static DEVICE Number number(float stored) {
+    if constexpr (kWhole) return __float_as_int(stored);
+    else return stored;
+  }
+
+  static DEVICE float stored(Number number) {
+    if constexpr (kWhole) return __int_as_float(number);
+    else return number;
+  }
+
+  static std::string name() {
+    if constexpr (kWhole) return "int32";
+    else return dtype_name(T{});
+  }
+};
+
+// Integers wrap around, as they do in NumPy.
+DEVICE int plus(int a, int b) { return unsigned(a) + unsigned(b); }
+DEVICE float plus(float a, float b) { return a + b; }
+
+// Stores the first `count` values at `index`, in `dtype`.
+template <class Number, int kCount>
+DEVICE void store_numbers(void* out, Dtype dtype, int64_t index, const Number (&values)[kCount], int count) {
+  constexpr int kPairs = (kCount + 1) / 2;
+  uint32_t words[kCount];
+  if (dtype == Dtype::kFloat16 || dtype == Dtype::kBfloat16) {
+    if (dtype == Dtype::kFloat16) {
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) words[i] = pack<half>(values[2 * i], values[(2 * i + 1) % kCount]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) words[i] = pack<bfloat16>(values[2 * i], values[(2 * i + 1) % kCount]);
+    }
+    uint16_t* to = static_cast<uint16_t*>(out) + index;
+    if (count == kCount && is_aligned(to, 2 * kCount)) {
+      if constexpr (kCount == 8) return void(*reinterpret_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]});
+      if constexpr (kCount == 4) return void(*reinterpret_cast<uint2*>(to) = {words[0], words[1]});
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (i < count) to[i] = words[i / 2] >> i % 2 * 16;
+    }
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) words[i] = dtype == Dtype::kInt32 ? int(values[i]) : __float_as_int(float(values[i]));
+  uint32_t* to = static_cast<uint32_t*>(out) + index;
+  if constexpr (kCount % 4 == 0) {
+    if (count == kCount && is_aligned(to, 16)) {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 4)
+        *reinterpret_cast<uint4*>(to + i) = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+      return;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (i < count) to[i] = words[i];
+  }
+}
+
+// Division by a number that the host knows, as a multiplication whose result is at most one too small.
+struct LongDivisor {
+  uint64_t value, multiplier;
+
+  explicit LongDivisor(int64_t divisor = 1) : value(divisor), multiplier(~0ull / value) {}
+
+  // Leaves the quotient in `number`, and returns the remainder.
+  DEVICE int64_t split(int64_t& number) const {
+    uint64_t quotient = __umul64hi(number, multiplier), rest = number - quotient * value;
+    if (rest >= value) ++quotient, rest -= value;
+    number = quotient;
+    return rest;
+  }
+};
+
+struct Axes {
+  int rank;
+  LongDivisor sizes[kMostAxes];
+
+  Axes(int rank, const int64_t* shape) : rank(rank) {
+    for (int axis = 0; axis < rank; ++axis) sizes[axis] = LongDivisor(shape[axis]);
+  }
+
+  // The offset of the element with this row-major index in the first `count` axes.
+  DEVICE int64_t offset(int64_t index, const int64_t* strides, int count) const {
+    int64_t total = 0;
+#pragma unroll 1
+    for (int axis = count - 1; axis > 0; --axis) total += sizes[axis].split(index) * strides[axis];
+    return count ? total + index * strides[0] : 0;
+  }
+};
+
+}  // namespace warpnet
