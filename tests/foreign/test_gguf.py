@@ -141,7 +141,7 @@ def test_misplaced_parts_are_refused(tmp_path):
     [
         ({"general.architecture": "mamba"}, {}, "'general.architecture' is 'mamba'"),
         ({"general.type": "adapter"}, {}, "'general.type' is 'adapter'"),
-        ({"llama.expert_count": 8}, {}, "'llama.expert_count' is 8"),
+        ({"llama.expert_shared_count": 8}, {}, "'llama.expert_shared_count' is 8"),
         ({"llama.rope.dimension_count": 8}, {}, "rotates whole heads"),
         ({"llama.rope.scaling.factor": 2.0}, {}, "a factor for each frequency"),
         ({"llama.embedding_length": None}, {}, "'llama.embedding_length' is missing"),

@@ -188,7 +188,7 @@ def test_an_unknown_format_is_named(form):
     ("settings", "name"),
     [
         ({"quant_method": "fbgemm_fp8"}, "fbgemm_fp8"),
-        ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "quark"}, "quark"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"load_in_4bit": True}, "bitsandbytes"),
     ],

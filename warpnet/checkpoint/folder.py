@@ -101,6 +101,10 @@ class Checkpoint:
             from warpnet.checkpoint.foreign_fp8 import Fp8Weights
 
             return Fp8Weights(self.folder, self.config, prefixes)
+        if self.has("config.json") and is_mxfp4(self.config):
+            from warpnet.checkpoint.mxfp4 import mxfp4_weights
+
+            return mxfp4_weights(self.folder, prefixes)
         if self.has("config.json") and is_foreign(self.config):
             from warpnet.checkpoint.foreign import foreign_weights
 
@@ -111,7 +115,7 @@ class Checkpoint:
 def is_foreign(config: Config) -> bool:
     """Whether another program quantised the weights, by a method that WarpNet reads."""
     method = config.section("quantization_config").text("quant_method", "")
-    return method.lower() in ("gptq", "awq", "compressed-tensors", "fp8")
+    return method.lower() in ("gptq", "awq", "compressed-tensors", "fp8", "mxfp4")
 
 
 def is_fp8(config: Config) -> bool:
@@ -119,6 +123,11 @@ def is_fp8(config: Config) -> bool:
     own = config.section("quantization_config")
     method = own.text("quant_method", "").lower()
     return method == "fp8" or (method == "compressed-tensors" and own.text("format", "") in FP8_FORMATS)
+
+
+def is_mxfp4(config: Config) -> bool:
+    """Whether that method is gpt-oss's."""
+    return config.section("quantization_config").text("quant_method", "").lower() == "mxfp4"
 
 
 def _is_gguf(path: Path) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from warpnet.checkpoint.weights import Weights, plain_name
 from warpnet.core.dtypes import Array
 from warpnet.formats.grouped import Fields, Grouped
+from warpnet.formats.mxfp4 import Blocks, Mxfp4
 
 _PIECE = 1 << 18  # weights unpacked at a time
 _PIECE_ROWS = 16  # a piece is a multiple of this many rows, so it is whole bands and whole words of any source
@@ -23,9 +24,24 @@ class Packed(NamedTuple):
 
     def pieces(self) -> Iterator[Fields]:
         """All the rows, a few at a time."""
-        rows, columns = self.shape
-        step = max(_PIECE // (columns * _PIECE_ROWS), 1) * _PIECE_ROWS
-        return (self.read(slice(start, min(start + step, rows))) for start in range(0, rows, step))
+        return map(self.read, _slices(*self.shape))
+
+
+class PackedMxfp4(NamedTuple):
+    """The same for a matrix whose codes are not integers."""
+
+    shape: tuple[int, ...]
+    format: Mxfp4
+    read: Callable[[slice], Blocks]
+
+    def pieces(self) -> Iterator[Blocks]:
+        """All the rows, a few at a time."""
+        return map(self.read, _slices(*self.shape))
+
+
+def _slices(rows: int, columns: int) -> Iterator[slice]:
+    step = max(_PIECE // (columns * _PIECE_ROWS), 1) * _PIECE_ROWS
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 class PackedWeights(Weights):
@@ -37,27 +53,27 @@ class PackedWeights(Weights):
     def __init__(
         self,
         source: Path,
-        tensors: Mapping[str, Array | Packed],
+        tensors: Mapping[str, Array | Packed | PackedMxfp4],
         prefixes: tuple[str, ...],
         kind: str | None,
         transposed: Callable[[str], bool] = lambda name: False,
     ) -> None:
         self.quantized_by, self._transposed = kind, transposed
-        self._packed: dict[str, Packed] = {}
+        self._packed: dict[str, Packed | PackedMxfp4] = {}
         stored = {}
         for stored_name, tensor in tensors.items():
             name = plain_name(stored_name, prefixes)
-            if isinstance(tensor, Packed):
+            if isinstance(tensor, Packed | PackedMxfp4):
                 self._packed[name], tensor = tensor, np.broadcast_to(np.uint8(0), tensor.shape)
             stored[stored_name] = tensor.T if transposed(name) else tensor
         super().__init__(source, prefixes, stored)
 
     @property
-    def any_format(self) -> Grouped | None:
+    def any_format(self) -> Grouped | Mxfp4 | None:
         """The format of one of the packed matrices."""
         return next((packed.format for packed in self._packed.values()), None)
 
-    def packed(self, name: str, shape: tuple[int, ...]) -> Packed | None:
+    def packed(self, name: str, shape: tuple[int, ...]) -> Packed | PackedMxfp4 | None:
         """The tensor, if it is quantised."""
         self._find(name, shape)
         return self._packed.get(name)
@@ -65,7 +81,7 @@ class PackedWeights(Weights):
     def claim(self, name: str, shape: tuple[int, ...]) -> Array:
         if (packed := self.packed(name, shape)) is None:
             return super().claim(name, shape)
-        values = np.concatenate([packed.format.values(piece) for piece in packed.pieces()])
+        values = np.concatenate([packed.format.values(piece) for piece in packed.pieces()])  # type: ignore[arg-type]
         return values.T if self._transposed(name) else values
 
     def equal(self, first: str, second: str) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from warpnet.checkpoint.config import Config
 from warpnet.checkpoint.files import opened
-from warpnet.checkpoint.folder import Checkpoint, is_foreign, is_fp8
+from warpnet.checkpoint.folder import Checkpoint, is_foreign, is_fp8, is_mxfp4
 from warpnet.checkpoint.manifest import GENERATION_FILES, Manifest
 from warpnet.checkpoint.mapped import read_metadata
 from warpnet.checkpoint.tensors import write_safetensors
@@ -35,7 +35,7 @@ class Companions(NamedTuple):
 
 def is_saved(config: Config) -> bool:
     """Whether `save_folder` wrote this config. A quantised checkpoint that WarpNet cannot read is refused."""
-    if _KEY not in config:
+    if _KEY not in config or is_mxfp4(config):
         return False
     if is_fp8(config):
         from warpnet.checkpoint.foreign_fp8 import read_blocks

@@ -37,6 +37,7 @@ class Mxfp4:
     name: str = "mxfp4"
     bits_per_weight = 4.25
     calibrated = False
+    block = BLOCK
     block_rows = BAND_ROWS
 
     def data_shape(self, shape: Shape) -> Shape:

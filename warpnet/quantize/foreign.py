@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from warpnet.checkpoint.foreign_fp8 import Fp8Weights
-from warpnet.checkpoint.packed import Packed, PackedWeights
+from warpnet.checkpoint.packed import Packed, PackedMxfp4, PackedWeights
 from warpnet.core.dtypes import NUMPY
 from warpnet.core.operands import Matrix, Quantized
 from warpnet.errors import UnsupportedError
@@ -17,6 +17,7 @@ from warpnet.models.builder import Builder
 from warpnet.models.registry import build_network
 from warpnet.models.sources import Wanted, WeightSource, WrappingSource
 from warpnet.quantize.foreign_fp8 import Fp8Source
+from warpnet.quantize.mxfp4 import mxfp4_data
 
 
 def build_foreign(plain: Builder, quantize: str | None) -> Network:
@@ -41,7 +42,9 @@ class ForeignSource(WrappingSource):
 
     def matrix(self, wanted: Wanted) -> Matrix:
         found = [self.weights.packed(name, shape) for name, shape in wanted.parts.items()]
-        parts = [part for part in found if part is not None]
+        if len(floats := [part for part in found if isinstance(part, PackedMxfp4)]) == len(found) and not wanted.table:
+            return Quantized(self.upload(mxfp4_data(floats)), wanted.shape, floats[0].format, wanted.dtype)
+        parts = [part for part in found if isinstance(part, Packed)]
         if len(parts) < len(found) or len({part.format.places for part in parts}) > 1:
             return self.inner.matrix(wanted)  # only floats hold every part exactly
         grouped = Grouped.holding([part.format for part in parts])

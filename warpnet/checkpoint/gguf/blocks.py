@@ -7,6 +7,7 @@ import numpy as np
 
 from warpnet.core.dtypes import Array
 from warpnet.formats.grouped import Fields, Grouped
+from warpnet.formats.mxfp4 import MXFP4, Blocks, Mxfp4
 
 # Each type's name, by the number that a file gives it.
 TYPE_NAMES = {
@@ -31,6 +32,20 @@ class BlockType(NamedTuple):
         codes, scale, *others = self.unpack(rows.reshape(-1, self.size))
         rest = (None if field is None else field.reshape(len(rows), -1) for field in others)
         return Fields(codes.reshape(len(rows), -1), scale.reshape(len(rows), -1), *rest)
+
+
+class Mxfp4Type(NamedTuple):
+    """A block is a scale, and then 16 bytes, of which byte j holds codes j and j + 16."""
+
+    format: Mxfp4 = MXFP4
+    size: int = 17
+
+    def read(self, rows: Array) -> Blocks:
+        """Some rows of a matrix."""
+        blocks = rows.reshape(len(rows), -1, self.size)
+        even, odd = blocks[..., 1::2], blocks[..., 2::2]
+        pairs = np.concatenate([even & 15 | odd << 4, even >> 4 | odd & 240], axis=2)
+        return Blocks(pairs.reshape(len(rows), -1), blocks[..., 0])
 
 
 def _half(blocks: Array, start: int) -> Array:
@@ -104,4 +119,5 @@ BLOCK_TYPES = {
         BlockType(Grouped("Q6_K", -32, 31, 256, 16, ("scale", "scale_step")), 210, _q6_k),
     )
 }
-READABLE = f"WarpNet reads {', '.join([*FLOAT_TYPES, *BLOCK_TYPES])}"
+QUANTIZED_TYPES: dict[str, BlockType | Mxfp4Type] = {**BLOCK_TYPES, "MXFP4": Mxfp4Type()}
+READABLE = f"WarpNet reads {', '.join([*FLOAT_TYPES, *QUANTIZED_TYPES])}"

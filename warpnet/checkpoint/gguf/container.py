@@ -16,7 +16,7 @@ import numpy as np
 
 from warpnet.checkpoint.config import Config
 from warpnet.checkpoint.files import opened
-from warpnet.checkpoint.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, READABLE, TYPE_NAMES
+from warpnet.checkpoint.gguf.blocks import FLOAT_TYPES, QUANTIZED_TYPES, READABLE, TYPE_NAMES
 from warpnet.core.dtypes import NUMPY, Array
 from warpnet.errors import CheckpointError, MissingFileError, UnsupportedError
 
@@ -109,12 +109,12 @@ def _layout(path: Path, name: str, kind: str, shape: tuple[int, ...]) -> tuple[n
         raise _damaged(path, f"gives tensor {name!r:.200} the shape {shape}")
     if kind in FLOAT_TYPES:
         return NUMPY[FLOAT_TYPES[kind]], shape
-    if kind not in BLOCK_TYPES:
+    if kind not in QUANTIZED_TYPES:
         raise UnsupportedError(f"{path}: tensor {name!r:.200} has type {kind}, but {READABLE}; use such a file")
-    blocks, rest = divmod(shape[-1], BLOCK_TYPES[kind].format.block)
+    blocks, rest = divmod(shape[-1], QUANTIZED_TYPES[kind].format.block)
     if rest:
         raise _damaged(path, f"has rows of {shape[-1]} weights in tensor {name!r:.200}, which {kind} cannot hold")
-    return np.dtype(np.uint8), (*shape[:-1], blocks * BLOCK_TYPES[kind].size)
+    return np.dtype(np.uint8), (*shape[:-1], blocks * QUANTIZED_TYPES[kind].size)
 
 
 class _Header:

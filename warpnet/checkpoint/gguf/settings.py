@@ -6,20 +6,24 @@ from typing import Any
 from warpnet.checkpoint.config import Config
 from warpnet.checkpoint.gguf.blocks import FLOAT_TYPES
 from warpnet.checkpoint.gguf.container import Stored
+from warpnet.checkpoint.gguf.experts import expert_settings
 from warpnet.checkpoint.keys import KeyTable
 from warpnet.errors import CheckpointError
 
 Json = dict[str, Any]
 
-# Each architecture, and its class in transformers. Mistral's files say "llama".
+# Each architecture, and its class in transformers. Mistral's and Mixtral's files say "llama".
 ARCHITECTURES = {
     "gpt2": "GPT2LMHeadModel",
+    "gpt-oss": "GptOssForCausalLM",
     "granite": "GraniteForCausalLM",
+    "granitemoe": "GraniteMoeForCausalLM",
     "llama": "LlamaForCausalLM",
     "mistral3": "Ministral3ForCausalLM",
     "phi3": "Phi3ForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "qwen3moe": "Qwen3MoeForCausalLM",
     "smollm3": "SmolLM3ForCausalLM",
 }
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
@@ -39,11 +43,11 @@ _KEYS = KeyTable(
         *("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon", "attention.sliding_window"),
         *("rope.dimension_count", "rope.freq_base", "rope.scaling.type", "rope.scaling.factor", "rope.scale_linear"),
         *("rope.scaling.original_context_length", "rope.scaling.attn_factor", *_YARN),
-        "rope.scaling.yarn_log_multiplier",
+        *("rope.scaling.yarn_log_multiplier", "expert_count", "expert_used_count", "expert_feed_forward_length"),
     ),
-    harmless=("vocab_size", "rope.scaling.finetuned", "expert_used_count"),
+    harmless=("vocab_size", "rope.scaling.finetuned"),
     refused={
-        "expert_count": "it reads no mixture of experts from GGUF",
+        "expert_shared_count": "it reads no shared experts for this architecture",
         "pooling_type": "load an embedder or a reranker from its original checkpoint",
         **dict.fromkeys(
             ("rope.scaling.yarn_ext_factor", "rope.dimension_sections", "deepstack_mapping"),
@@ -63,6 +67,7 @@ _OWN_KEYS = {
         *(*_MULTIPLIERS, "expert_shared_feed_forward_length", "ssm.conv_kernel", "ssm.state_size"),
         *("ssm.group_count", "ssm.inner_size", "ssm.time_step_rank"),
     ),
+    "granitemoe": tuple(_MULTIPLIERS),
     "mistral3": ("attention.temperature_scale",),
     "smollm3": ("attention.rope_pattern",),
 }
@@ -72,6 +77,7 @@ _END_TOKENS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"),
     "<\uff5cend▁of▁sentence\uff5c>",
 )
+_HARMONY_END_TOKENS = ("<|return|>", "<|call|>", "<|endoftext|>")  # gpt-oss's reply goes on after an <|end|>
 
 
 def section(metadata: Config, prefix: str) -> Config:
@@ -100,7 +106,7 @@ def model_config(metadata: Config, tensors: Mapping[str, Stored]) -> Json:
     }
     if architecture != "gpt2":
         config |= _llama_style(architecture, own, tensors)
-        return config | _particular(architecture, own, config)
+        return config | _particular(architecture, own, config) | expert_settings(architecture, own, config)
     # The converter states the usual width of an MLP, whatever the model's is.
     inner = _rows(metadata, tensors, "blk.0.ffn_up.weight")
     return config | {"n_inner": inner, "layer_norm_epsilon": own.number("attention.layer_norm_epsilon")}
@@ -134,7 +140,7 @@ def _llama_style(architecture: str, own: Config, tensors: Mapping[str, Stored]) 
         **_rope_scaling(own, tensors),
     }
     if window := own.integer("attention.sliding_window", 0, minimum=0):
-        if architecture not in ("llama", "phi3"):
+        if architecture not in ("llama", "phi3", "gpt-oss"):
             raise own.unsupported("attention.sliding_window", "the file does not say which layers have the window")
         config |= {"sliding_window": window, "model_type": "mistral" if architecture == "llama" else architecture}
     return config
@@ -142,7 +148,7 @@ def _llama_style(architecture: str, own: Config, tensors: Mapping[str, Stored]) 
 
 def _particular(architecture: str, own: Config, config: Json) -> Json:
     """The settings that only one family has."""
-    if architecture == "granite":
+    if architecture in ("granite", "granitemoe"):
         if not own.flag("rope.scaling.finetuned", True):
             raise own.unsupported("rope.scaling.finetuned", "it runs Granite only with rotary positions")
         multipliers = {name: own.positive(key) for key, name in _MULTIPLIERS.items() if key in own}
@@ -207,7 +213,8 @@ def generation_config(metadata: Config, vocab_size: int) -> Json:
         raise CheckpointError(f"{metadata.source} has {len(tokens):,} tokens, but embeds only {vocab_size:,}")
     keys = [key for name in ("eos", "eot", "eom") if (key := f"tokenizer.ggml.{name}_token_id") in metadata]
     ends = [metadata.integer(key, minimum=0, maximum=vocab_size - 1) for key in keys]
-    ends += [index for index, kind in enumerate(types) if kind == CONTROL and tokens[index] in _END_TOKENS]
+    known = _HARMONY_END_TOKENS if "<|call|>" in tokens and "<|return|>" in tokens else _END_TOKENS
+    ends += [index for index, kind in enumerate(types) if kind == CONTROL and tokens[index] in known]
     stated = section(metadata, "general.sampling.")
     KeyTable(applied=(*_SAMPLING, "penalty_repeat")).check(stated)
     sampling = {name: stated.values[key] for key, name in _SAMPLING.items() if key in stated}

@@ -4,18 +4,19 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from warpnet.checkpoint.config import Config
-from warpnet.checkpoint.gguf.blocks import BLOCK_TYPES
+from warpnet.checkpoint.gguf import experts
+from warpnet.checkpoint.gguf.blocks import QUANTIZED_TYPES, Mxfp4Type
 from warpnet.checkpoint.gguf.container import Stored
 from warpnet.checkpoint.gguf.settings import ROPE_TENSORS
 from warpnet.checkpoint.mapped import release
-from warpnet.checkpoint.packed import Packed, PackedWeights
+from warpnet.checkpoint.packed import Packed, PackedMxfp4, PackedWeights
 from warpnet.core.dtypes import Array
 from warpnet.errors import CheckpointError
-from warpnet.formats.grouped import Fields
 
 _LLAMA_NAMES = {
     **{"token_embd": "embed_tokens", "output_norm": "norm", "output": "lm_head", "blk": "layers"},
@@ -32,7 +33,7 @@ _GPT2_NAMES = {
 # Each word of a tensor's name in transformers, for the model types that differ from Llama.
 _NAMES = {"gpt2": _GPT2_NAMES, "phi3": _LLAMA_NAMES | {"ffn_up": "mlp.gate_up_proj"}}
 # The model types whose rotary pairs llama.cpp puts side by side, in the rows of Q and K.
-_INTERLEAVED = ("llama", "mistral", "ministral3", "granite", "smollm3")
+_INTERLEAVED = ("llama", "mistral", "ministral3", "granite", "smollm3", "mixtral", "granitemoe")
 _TRANSPOSED = re.compile(r"h\.\d+\.\w+\.c_\w+\.weight")
 
 
@@ -43,17 +44,17 @@ class GgufWeights(PackedWeights):
 
     def __init__(self, source: Path, config: Config, stored: Mapping[str, Stored]) -> None:
         model_type = config.text("model_type")
-        words = _NAMES.get(model_type, _LLAMA_NAMES)
+        words = _NAMES.get(model_type, _LLAMA_NAMES) | experts.NAMES | experts.OWN_NAMES.get(model_type, {})
         self._orders: dict[str, Array] = {}
-        tensors: dict[str, Array | Packed] = {}
+        tensors: dict[str, Array | Packed | PackedMxfp4] = {}
         counts: Counter[str] = Counter()
-        for own_name, tensor in stored.items():
+        for own_name, tensor in experts.by_expert(stored):
             name, order = ".".join(words.get(word, word) for word in own_name.split(".")), None
             if name in tensors:
                 raise CheckpointError(f"{source} holds tensor {name!r:.200} under two names; convert it again")
             if model_type in _INTERLEAVED and re.search(r"\.attn_[qk]\.", own_name):
                 order = _original_order(tensor.shape[0], config.integer("head_dim"))
-            if tensor.type in BLOCK_TYPES:
+            if tensor.type in QUANTIZED_TYPES:
                 if len(tensor.shape) != 2:
                     raise CheckpointError(f"{source}: tensor {own_name!r:.200} is in {tensor.type}, but is no matrix")
                 tensors[name] = _packed(tensor, order)
@@ -80,12 +81,14 @@ def _original_order(rows: int, head_size: int) -> Array | None:
     return np.arange(rows).reshape(-1, head_size // 2, 2).swapaxes(1, 2).reshape(-1)
 
 
-def _packed(tensor: Stored, order: Array | None) -> Packed:
-    kind = BLOCK_TYPES[tensor.type]
+def _packed(tensor: Stored, order: Array | None) -> Packed | PackedMxfp4:
+    kind = QUANTIZED_TYPES[tensor.type]
 
-    def read(rows: slice) -> Fields:
+    def read(rows: slice) -> Any:
         fields = kind.read(tensor.data[rows].copy() if order is None else tensor.data[order[rows]])
         release(tensor.data[: rows.stop])
         return fields
 
+    if isinstance(kind, Mxfp4Type):
+        return PackedMxfp4(tensor.shape, kind.format, read)
     return Packed(tensor.shape, kind.format, read)
