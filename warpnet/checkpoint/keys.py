@@ -15,6 +15,7 @@ _USUAL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 # Files of custom code that transformers has since adopted as its own class for that model type.
 _ADOPTED_CODE = {
     "phi3": ("configuration_phi3", "modeling_phi3"),
+    "new": ("configuration", "modeling"),
     "nomic_bert": ("configuration_hf_nomic_bert", "modeling_hf_nomic_bert"),
 }
 # Keys by which transformers shortens its cache of keys and values, even in the families whose layers ignore them.

@@ -12,7 +12,7 @@ from warpnet.models.settings import DecoderSettings
 class LlamaParts:
     """RMS norms, grouped heads with rotary positions, and gated MLPs. `phi` selects Phi's RoPE settings.
 
-    `longest` ends the context early, `rotated` is `rope.read`'s, and every norm's weight gains `norm_offset`.
+    `rotated` is `rope.read`'s, and every norm's weight gains `norm_offset`.
     """
 
     def __init__(
@@ -21,13 +21,12 @@ class LlamaParts:
         settings: DecoderSettings,
         *,
         phi: bool = False,
-        longest: int | None = None,
         rotated: float | None = None,
         norm_offset: float = 0,
     ) -> None:
         self._build, self._settings, self._norm_offset = build, settings, norm_offset
         size, theta = settings.heads.size, settings.defaults.rope_theta
-        self._rope = rope.read(build.config, size, settings.context, theta, phi=phi, longest=longest, rotated=rotated)
+        self._rope = rope.read(build.config, size, settings.context, theta, phi=phi, rotated=rotated)
         self._vocabulary = read_vocabulary(
             build,
             "embed_tokens.weight",

@@ -26,6 +26,7 @@ class _Family(NamedTuple):
 
 
 _ROBERTA = _Family("bert.roberta", "roberta.", ("lm_head.",))
+_GTE = _Family("gte.gte", "new.", ("lm_head.",), other_prefixes=("gte.",), positions="rope")
 _QWEN3_5 = _Family("qwen3_5.dense", "model.language_model.", decoder=True, other_prefixes=("language_model.",))
 _FAMILIES = {
     "bert": _Family("bert.bert", "bert.", ("cls.",)),
@@ -36,7 +37,7 @@ _FAMILIES = {
     "granite": _Family("granite.granite", "model.", decoder=True),
     "granitemoe": _Family("granite.granite_moe", "model.", decoder=True),
     "granitemoehybrid": _Family("granite.granite_hybrid", "model.", decoder=True),
-    "gte": _Family("gte.gte", "new.", ("lm_head.",), other_prefixes=("gte.",), positions="rope"),
+    "gte": _GTE,
     "llama": _Family("llama.llama", "model.", decoder=True),
     "ministral3": _Family("ministral3.ministral3", "model.", decoder=True),
     "mistral": _Family("llama.mistral", "model.", decoder=True),
@@ -49,6 +50,7 @@ _FAMILIES = {
     "mixtral": _Family("mixtral.mixtral", "model.", decoder=True),
     "modernbert": _Family("modernbert.modernbert", "model.", ("head.", "decoder.")),
     "mpnet": _Family("bert.mpnet", "mpnet.", ("lm_head.",)),
+    "new": _GTE._replace(build="gte.authors_gte"),
     "nomic_bert": _Family(
         "nomic_bert.nomic_bert", "nomic_bert.", ("cls.",), other_prefixes=("bert.",), positions="rope"
     ),

@@ -123,6 +123,7 @@ MINISTRAL = {
     "head_dim": 24,
     "max_position_embeddings": 1024,
 }
+GROWING = rope("yarn", factor=32.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3, **{ORIGINAL: 32})
 PIXTRAL = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8, "num_hidden_layers": 1, "patch_size": 2}
 QWEN_VISION = {
     "depth": 1,
@@ -207,7 +208,7 @@ DECODERS = {
     "ministral3-windowed": ("Ministral3ForCausalLM", {**MINISTRAL, "sliding_window": 70}),
     "mistral3-multimodal": (
         "Mistral3ForConditionalGeneration",
-        {"text_config": {**MINISTRAL, "model_type": "ministral3"}, "vision_config": PIXTRAL},
+        {"text_config": {**MINISTRAL, **GROWING, "model_type": "ministral3"}, "vision_config": PIXTRAL},
     ),
     "mistral": ("MistralForCausalLM", {**LLAMA, "num_attention_heads": 2, "head_dim": 64, "sliding_window": 70}),
     "mixtral-windowed": ("MixtralForCausalLM", {**SMALL, "num_local_experts": 3, "sliding_window": 70}),

@@ -1,7 +1,10 @@
 """GTE: BERT's blocks with rotary positions and a gated MLP."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from warpnet.checkpoint import Config
 from warpnet.models.builder import Builder
 from warpnet.models.families.bert import Block
 from warpnet.models.layers import Embedding, Mlp, Projection, SelfAttention
@@ -12,6 +15,23 @@ from warpnet.models.token_heads import MaskedLayers, bert_style_heads
 _MASKED = MaskedLayers("lm_head.dense", "lm_head.norm", "lm_head.decoder", activation="gelu")
 # Settings of the authors' own code, which a config may keep.
 _AUTHORS_SETTINGS = {"layer_norm_type": "layer_norm", "logn_attention_scale": False, "pack_qkv": True}
+_AUTHORS_DEFAULTS = {"vocab_size": 30528, "max_position_embeddings": 2048}
+
+
+def authors_gte(build: Builder) -> TextNetwork:
+    """The checkpoints as their authors published them, for their own code, with the `model_type` "new".
+
+    Its "ntk" scaling multiplies theta by the factor, and divides each frequency by `factor ** (2 / head size)`.
+    """
+    config, scaling = build.config, build.config.section("rope_scaling")
+    if scaling.values:
+        scaling.choice("type", ("ntk",))
+    if "mixed_b" in scaling:
+        raise scaling.unsupported("mixed_b", "it runs only the fixed form of NTK scaling")
+    factor, size = scaling.number("factor", 1, minimum=1), EncoderSettings.read(config).heads.size
+    theta = factor * config.positive("rope_theta", 10_000.0)
+    rope = {"rope_type": "linear", "rope_theta": theta, "factor": factor ** (2 / size)}
+    return gte(replace(build, config=Config(_AUTHORS_DEFAULTS | config.values | {"rope_scaling": rope}, config.source)))
 
 
 def gte(build: Builder) -> TextNetwork:

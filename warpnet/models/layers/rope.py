@@ -54,10 +54,9 @@ def read(
     default_theta: float = 10_000.0,
     *,
     phi: bool,
-    longest: int | None = None,
     rotated: float | None = None,
 ) -> Rope:
-    """The table for either layout of the settings. It serves at most `longest` tokens, whatever they allow.
+    """The table for either layout of the settings.
 
     Only `phi` may rotate part of a head, and a family whose default part is `rotated`: transformers ignores that
     setting in the others. The latter may also share pairs among an image's axes, which changes nothing for text.
@@ -91,10 +90,7 @@ def read(
         speeds, gain = _yarn(scaling, theta, width, original, factor), _yarn_gain(scaling, factor)
         max_tokens = min(max(max_tokens, int(original * factor)), MAX_POSITIONS)
     elif kind == "longrope":
-        if longest:
-            raise scaling.unsupported(scaling.alias("rope_type", "type"), "this family has no long factors")
         return _longrope(scaling, _periods(theta, width), original, max_tokens)
-    max_tokens = min(max_tokens, longest or max_tokens)
     return Rope(table([(max_tokens, speeds)], gain), max_tokens)
 
 
