@@ -23,6 +23,7 @@ from warpnet.checkpoint import Checkpoint
 from warpnet.cli import main
 from warpnet.core.operands import Quantized
 from warpnet.models.layers import Projection
+from warpnet.models.layers.delta import DeltaNet
 from warpnet.quantize import calibration
 from warpnet.tasks.loading import load_network
 
@@ -58,6 +59,10 @@ def test_a_quantised_decoder_is_the_plain_one_with_nearby_weights(name, form, de
         if isinstance(packed, Quantized):
             assert packed.format.name == form
             return unpacked(packed, exact)
+        if isinstance(exact, DeltaNet):  # whose rows for `b` and `a` stay as they are
+            whole, count = exact.inputs[0].weight, packed.inputs[0].weight.shape[0]
+            large, small = Projection(whole.rows(0, count)), Projection(whole.rows(count, whole.shape[0]))
+            return replace(exact, inputs=(block(packed.inputs[0], large), small), out=block(packed.out, exact.out))
         if not is_dataclass(exact):
             return exact
         assert not isinstance(packed, Projection) or isinstance(packed.weight, Quantized)
