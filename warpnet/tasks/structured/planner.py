@@ -11,9 +11,9 @@ from warpnet.checkpoint import Config
 from warpnet.checkpoint.keys import warn
 from warpnet.errors import CheckpointError, InputError, UnsupportedError
 from warpnet.tasks.generation import Delta
-from warpnet.tasks.structured import conversation
+from warpnet.tasks.structured import conversation, harmony
 from warpnet.tasks.structured.controls import ControlTokens
-from warpnet.tasks.structured.formats import TAGGED, Format, detect_format
+from warpnet.tasks.structured.formats import HARMONY, TAGGED, Format, detect_format
 from warpnet.tasks.structured.options import Structure
 from warpnet.tasks.structured.parser import Parser
 from warpnet.tasks.structured.reader import Reader
@@ -63,8 +63,12 @@ class Planner:
         given = [normalized(message, place, index) for place, message in enumerate(messages)]
         chat = conversation.with_parsed_arguments(given, index)
         shows_tools = bool(structure.tools) and self._template.shows_tools
+        tools = list(structure.tools)
+        if detect_format(self._template.all_text) is HARMONY:
+            given = chat = harmony.fitted(chat)
+            tools = harmony.described(tools)
         if shows_tools:
-            variables = {**variables, "tools": list(structure.tools)}
+            variables = {**variables, "tools": tools}
         describes_tools = bool(structure.tools) and not shows_tools
         if describes_tools or "tool_calls" not in self._template.text(self._template.name_for(variables)):
             uses_tools = any(message.get("tool_calls") for message in chat) or bool(structure.tools)
