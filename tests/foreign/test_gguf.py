@@ -31,7 +31,7 @@ def logits(path, ids=IDS, device="cpu", **options):
 @pytest.mark.parametrize("name", CONVERTED)
 def test_a_converted_model_has_the_originals_logits(name, device, tmp_path):
     """A file cannot say which layers have a sliding window, so the original's is turned off."""
-    drop = () if name == "granite-4" else ("use_sliding_window", "layer_types", "sliding_window")
+    drop = () if name.startswith(("granite-4", "qwen3.5")) else ("use_sliding_window", "layer_types", "sliding_window")
     original = tiny.altered(f"decoders/{name}", tmp_path, drop=drop)
     for ids in IDS[:20], IDS:  # on both sides of LongRoPE's switch
         found = logits(FOLDER / f"{name}.gguf", ids, device)
@@ -57,6 +57,18 @@ def test_llamas_biases_window_and_linear_scaling(tmp_path):
     path = altered("llama-3", tmp_path, {"llama.attention.sliding_window": 9})
     mistral = tiny.altered("decoders/llama-3", tmp_path / "m", config={"model_type": "mistral", "sliding_window": 9})
     np.testing.assert_allclose(logits(path), logits(mistral), atol=1e-4, rtol=0)
+
+
+def test_an_older_qwen3_5_file_with_a_layer_that_drafts(tmp_path):
+    name, tensors = "qwen3.5-multimodal", {"blk.3.nextn.enorm.weight": (np.ones(32, np.float32), Type.F32)}
+    older = {
+        "attention.recurrent_layers": None,
+        "full_attention_interval": 2,
+        "block_count": 4,
+        "nextn_predict_layers": 1,
+    }
+    path = altered(name, tmp_path, {f"qwen35.{key}": value for key, value in older.items()}, tensors)
+    np.testing.assert_array_equal(logits(path), logits(FOLDER / f"{name}.gguf"))
 
 
 def test_type_numbers_are_the_packages():

@@ -14,13 +14,27 @@ import sys
 import tempfile
 from pathlib import Path
 
+from safetensors.numpy import load_file, save_file
+
 HERE = Path(__file__).parent
 DECODERS = HERE.parent / "tiny" / "decoders"
 TYPES = {
     **{"gpt2": "f16", "llama-3": "bf16", "phi3-longrope": "f32", "qwen2-yarn": "f16", "qwen3": "bf16"},
     **dict.fromkeys(("granite-4", "granite-awkward", "ministral3-windowed", "smollm3"), "f16"),
+    **dict.fromkeys(("qwen3.5-moe", "qwen3.5-multimodal"), "f16"),
 }
-FAMILIES = ("Llama", "Phi3", "Qwen2", "Qwen3", "Granite", "GraniteMoeHybrid", "Ministral3", "SmolLM3")
+FAMILIES = (
+    "Llama",
+    "Phi3",
+    "Qwen2",
+    "Qwen3",
+    "Granite",
+    "GraniteMoeHybrid",
+    "Ministral3",
+    "SmolLM3",
+    "Qwen3_5",
+    "Qwen3_5Moe",
+)
 # Every type that WarpNet reads, with three different ones among Q, K and V.
 MIXTURE = {
     **{"attn_q": "q4_k", "attn_k": "q5_0", "attn_v": "q6_k", "attn_output": "q5_k"},
@@ -30,6 +44,7 @@ MIXTURE = {
 
 def convert(folder, target, kind):
     sys.argv = ["convert", str(folder), "--outfile", str(target), "--outtype", kind]
+    sys.argv += ["--no-mtp"] if target.name.startswith("qwen3.5") else []
     runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
 
 
@@ -60,6 +75,9 @@ with tempfile.TemporaryDirectory() as scratch:
             config["n_ctx"] = config["n_positions"]
         if name == "granite-4":  # as the released models have them
             config |= {"layer_types": ["attention"] * 2, "num_experts_per_tok": 0, "time_step_limit": None}
+        if name.startswith("qwen3.5"):  # or the converter would add 1 to the norms in float16
+            tensors = load_file(folder / "model.safetensors")
+            save_file({key: value.astype("float32") for key, value in tensors.items()}, folder / "model.safetensors")
         (folder / "config.json").write_text(json.dumps(config))
         convert(folder, HERE / f"{name}.gguf", kind)
     subprocess.run(["llama-gguf-split", "--split-max-tensors", "12", HERE / "llama-3.gguf", HERE / "split"], check=True)

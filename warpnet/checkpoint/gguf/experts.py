@@ -9,7 +9,13 @@ from warpnet.checkpoint.gguf.container import Stored
 from warpnet.core.ops.experts import MAX_EXPERTS
 
 _STACK = re.compile(r"(blk\.\d+)\.ffn_(gate|up|down|gate_up)_exps\.(weight|bias)")
-_MODEL_TYPES = {"llama": "mixtral", "gpt-oss": "gpt_oss", "granitemoe": "granitemoe", "qwen3moe": "qwen3_moe"}
+_MODEL_TYPES = {
+    "llama": "mixtral",
+    "gpt-oss": "gpt_oss",
+    "granitemoe": "granitemoe",
+    "qwen3moe": "qwen3_moe",
+    "qwen35moe": "qwen3_5_moe_text",
+}
 
 # Each word of a tensor's name in transformers, with the words that `by_expert` brings.
 NAMES = {

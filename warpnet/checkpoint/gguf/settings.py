@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from warpnet.checkpoint.config import Config
+from warpnet.checkpoint.gguf import qwen35
 from warpnet.checkpoint.gguf.blocks import FLOAT_TYPES
 from warpnet.checkpoint.gguf.container import Stored
 from warpnet.checkpoint.gguf.experts import expert_settings
@@ -23,6 +24,8 @@ ARCHITECTURES = {
     "phi3": "Phi3ForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "qwen35": "Qwen3_5ForCausalLM",
+    "qwen35moe": "Qwen3_5MoeForCausalLM",
     "qwen3moe": "Qwen3MoeForCausalLM",
     "smollm3": "SmolLM3ForCausalLM",
 }
@@ -69,6 +72,7 @@ _OWN_KEYS = {
     ),
     "granitemoe": tuple(_MULTIPLIERS),
     "mistral3": ("attention.temperature_scale",),
+    **dict.fromkeys(qwen35.MODEL_TYPES, qwen35.KEYS),
     "smollm3": ("attention.rope_pattern",),
 }
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
@@ -91,7 +95,9 @@ def model_config(metadata: Config, tensors: Mapping[str, Stored]) -> Json:
     metadata.choice("general.type", ("model",), "model")
     architecture = metadata.choice("general.architecture", ARCHITECTURES)
     own = section(metadata, f"{architecture}.")
-    _KEYS._replace(applied=(*_KEYS.applied, *_OWN_KEYS.get(architecture, ()))).check(own)
+    applied = (*_KEYS.applied, *_OWN_KEYS.get(architecture, ()))
+    refused = {key: advice for key, advice in _KEYS.refused.items() if key not in applied}
+    KeyTable(applied, _KEYS.harmless, refused).check(own)
     if not own.flag("attention.causal", True):
         raise own.unsupported("attention.causal", "load an embedder from its original checkpoint")
     config = {
@@ -126,14 +132,14 @@ def _llama_style(architecture: str, own: Config, tensors: Mapping[str, Stored]) 
     if own.integer("attention.value_length", size) != size:
         raise own.unsupported("attention.value_length", f"values must be as wide as keys, {size}")
     turning = own.integer("rope.dimension_count", size, maximum=size)
-    if turning != size and architecture != "phi3":
+    if turning != size and architecture not in ("phi3", *qwen35.MODEL_TYPES):
         raise own.unsupported("rope.dimension_count", f"this family rotates whole heads, of {size}")
     config = {
-        "intermediate_size": own.integer("feed_forward_length"),
+        "intermediate_size": own.integer(own.alias("feed_forward_length", "expert_feed_forward_length")),
         "num_key_value_heads": own.integer("attention.head_count_kv", heads),
         "head_dim": size,
         "rms_norm_eps": own.number("attention.layer_norm_rms_epsilon"),
-        "attention_bias": "blk.0.attn_output.bias" in tensors,
+        "attention_bias": any(name.endswith(".attn_output.bias") for name in tensors),
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
         "rope_theta": own.positive("rope.freq_base", 10_000.0),
         "partial_rotary_factor": min((turning + 0.5) / size, 1),  # the half keeps rounding from losing an element
@@ -154,6 +160,8 @@ def _particular(architecture: str, own: Config, config: Json) -> Json:
         multipliers = {name: own.positive(key) for key, name in _MULTIPLIERS.items() if key in own}
         inner = own.integer("expert_shared_feed_forward_length", 0, minimum=0) or config["intermediate_size"]
         return {"attention_multiplier": config["head_dim"] ** -0.5, "intermediate_size": inner} | multipliers
+    if architecture in qwen35.MODEL_TYPES:
+        return qwen35.settings(architecture, own, config["num_hidden_layers"])
     if architecture == "mistral3":
         growth = {"llama_4_scaling_beta": own.number("attention.temperature_scale", 0)}
         original = {"original_max_position_embeddings": own.values.get("rope.scaling.original_context_length")}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from warpnet.checkpoint.config import Config
-from warpnet.checkpoint.gguf import experts
+from warpnet.checkpoint.gguf import experts, qwen35
 from warpnet.checkpoint.gguf.blocks import QUANTIZED_TYPES, Mxfp4Type
 from warpnet.checkpoint.gguf.container import Stored
 from warpnet.checkpoint.gguf.settings import ROPE_TENSORS
@@ -45,6 +45,8 @@ class GgufWeights(PackedWeights):
     def __init__(self, source: Path, config: Config, stored: Mapping[str, Stored]) -> None:
         model_type = config.text("model_type")
         words = _NAMES.get(model_type, _LLAMA_NAMES) | experts.NAMES | experts.OWN_NAMES.get(model_type, {})
+        if model_type in qwen35.MODEL_TYPES.values():
+            words, stored = words | qwen35.NAMES, dict(qwen35.original_tensors(config, stored))
         self._orders: dict[str, Array] = {}
         tensors: dict[str, Array | Packed | PackedMxfp4] = {}
         counts: Counter[str] = Counter()

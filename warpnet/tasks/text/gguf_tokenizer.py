@@ -12,6 +12,7 @@ from warpnet.tasks.text.tokenizer_classes import (
     MISTRAL_WORDS,
     PLAIN_BPE,
     QWEN2_WORDS,
+    QWEN3_5_WORDS,
     Json,
     byte_level_step,
     llama_components,
@@ -48,6 +49,7 @@ _PRE_TOKENIZERS = {
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Rules(_words(_LLAMA3_WORDS), None, True, True)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Rules(_words(QWEN2_WORDS), {"type": "NFC"})),
     **dict.fromkeys(("tekken", "pixtral"), _Rules(_words(MISTRAL_WORDS), None, True, True)),
+    "qwen35": _Rules(_words(QWEN3_5_WORDS), {"type": "NFC"}),
     "dbrx": _Rules(_words(_LLAMA3_WORDS)),  # Phi-4's and Granite 4's
     "smaug-bpe": _Rules(_words(_LLAMA3_WORDS), ignore_merges=True),  # SmolLM3's
     "gpt-4o": _Rules(_words(_GPT4O_WORDS)),  # Phi-4-mini's
