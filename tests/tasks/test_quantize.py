@@ -54,10 +54,10 @@ def test_a_quantised_decoder_is_the_plain_one_with_nearby_weights(name, form, de
         assert np.linalg.norm(values - exact) < 8 / 12**0.5 / (2**bits - 1) * np.linalg.norm(exact)
         return wn.tensor(values)
 
-    def block(packed, exact):
+    def block(packed, exact, table=False):
         """`exact`, with the values of each quantised matrix that `packed` has anywhere in it."""
         if isinstance(packed, Quantized):
-            assert packed.format.name == form
+            assert packed.format.name == ("int8" if table else form)
             return unpacked(packed, exact)
         if isinstance(exact, DeltaNet):  # whose rows for `b` and `a` stay as they are
             whole, count = exact.inputs[0].weight, packed.inputs[0].weight.shape[0]
@@ -67,10 +67,13 @@ def test_a_quantised_decoder_is_the_plain_one_with_nearby_weights(name, form, de
             return exact
         assert not isinstance(packed, Projection) or isinstance(packed.weight, Quantized)
         names = [field.name for field in fields(exact)]
-        return replace(exact, **{name: block(getattr(packed, name), getattr(exact, name)) for name in names})
+        return replace(
+            exact, **{name: block(getattr(packed, name), getattr(exact, name), name == "tokens") for name in names}
+        )
 
-    embedding = replace(plain.embedding, tokens=unpacked(network.embedding.tokens, plain.embedding.tokens))
-    plain = replace(plain, embedding=embedding, blocks=tuple(map(block, network.blocks, plain.blocks)))
+    embeddings = [name for name in ("embedding", "layer_embeddings") if hasattr(plain, name)]
+    plain = replace(plain, **{name: block(getattr(network, name), getattr(plain, name)) for name in embeddings})
+    plain = replace(plain, blocks=tuple(map(block, network.blocks, plain.blocks)))
     assert_close(tiny.run(network, stored, device)[0], tiny.run(plain, stored)[0], "float32")
     if plain.lm_head:
         unpacked(network.lm_head.weight, plain.lm_head.weight)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -107,6 +107,10 @@ class Config:
         for key in keys:
             if self.values.get(key):
                 raise self.unsupported(key, advice)
+
+    def overridden(self, values: Mapping[str, Any]) -> Config:
+        """The same settings, with these in their place."""
+        return Config({**self.values, **values}, self.source, self._prefix)
 
     def alias(self, common: str, own: str) -> str:
         """The key to read where transformers lets the name that other families use override a family's own."""

@@ -7,10 +7,7 @@ from typing import NamedTuple
 from warpnet.checkpoint.config import Config
 from warpnet.errors import WarpNetWarning
 
-_CONFIG_REFUSED = {
-    "configuration_files": "transformers would read one of those files instead; save the model again",
-    "per_layer_config": "all layers take their settings from the top level",
-}
+_PER_LAYER_TYPES = ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text")
 _USUAL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 # Files of custom code that transformers has since adopted as its own class for that model type.
 _ADOPTED_CODE = {
@@ -53,12 +50,15 @@ def warn(message: str) -> None:
 
 def check_model_config(config: Config) -> None:
     """The keys of config.json that transformers reads whatever the family. Each family checks its own."""
-    for key, advice in _CONFIG_REFUSED.items():
-        if config.values.get(key):
-            raise config.unsupported(key, advice)
+    model_type = config.text("model_type", "")
+    if config.values.get("configuration_files"):
+        advice = "transformers would read one of those files instead; save the model again"
+        raise config.unsupported("configuration_files", advice)
+    for part in config, config.section("text_config"):
+        if part.values.get("per_layer_config") and model_type not in _PER_LAYER_TYPES:
+            raise part.unsupported("per_layer_config", "all of this family's layers take the same settings")
     if config.text("transformers_weights", _USUAL_WEIGHTS[0]) not in _USUAL_WEIGHTS:
         raise config.unsupported("transformers_weights", f"rename that file to {_USUAL_WEIGHTS[0]}, and remove the key")
-    model_type = config.text("model_type", "")
     warn_of_custom_code(config, _ADOPTED_CODE.get(model_type, ()))
     for key, model_types in _CACHE_LIMITS.items():
         if model_type in model_types and key in config and _is_below_context(config, key):

@@ -146,6 +146,7 @@ def _add_engine_options(sub: argparse.ArgumentParser) -> None:
     add = sub.add_argument_group("speed and memory").add_argument
     add("--speculate", metavar="ngram|MODEL", help="guess tokens ahead, from the text so far or with a draft model")
     add("--draft-tokens", type=_at_least(1), metavar="N", help="tokens to guess at a time (default: as many as pay)")
+    add("--cache-dtype", choices=["fp8"], help="keep keys and values in 8 bits, which halves a GPU's cache")
     add("--max-memory", metavar="SIZE", help="a ceiling on a model's weights, cache and scratch, such as 6GB")
 
 

@@ -19,7 +19,17 @@ from warpnet.cli.job import Job, input_file
 from warpnet.cli.outputs import json_line, open_outputs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_LOAD_OPTIONS = ("device", "dtype", "quantize", "revision", "adapter", "speculate", "draft_tokens", "max_memory")
+_LOAD_OPTIONS = (
+    "device",
+    "dtype",
+    "quantize",
+    "revision",
+    "adapter",
+    "speculate",
+    "draft_tokens",
+    "max_memory",
+    "cache_dtype",
+)
 _OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop", "seed")
 _FILE_OPTIONS = ("output", "progress", "column", "id_column", "format", "delimiter", "skip", "no_header", "no_quotes")
 # Prompts given to the engine at a time. It batches as many as fit, and starts the next whenever a reply ends.

@@ -76,6 +76,7 @@ class Rotation(Operand):
     table: Tensor  # float32 [rows, R]
     query_norm: Norm | None = None  # rms, with a weight as wide as a head and no bias
     key_norm: Norm | None = None
+    value_eps: float | None = None  # gives each head of values an RMS norm too, which has no weight
 
     @property
     def norms(self) -> list[Norm]:

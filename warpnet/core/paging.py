@@ -47,11 +47,19 @@ class BlockTable(Operand):
 
 @dataclass(frozen=True)
 class PagedKV(Operand):
-    """One attention layer's keys and values. Only the pages in use need have memory."""
+    """One attention layer's keys and values. Only the pages in use need have memory.
 
-    pool: Tensor  # the model's dtype, [pages, layers, 2, PAGE_TOKENS, kv_count * size]
+    An *FP8 cache* is uint8, and holds the nearest e4m3 number to each element, without a scale: at most ±448.
+    """
+
+    pool: Tensor  # the model's dtype or uint8, [pages, layers, 2, PAGE_TOKENS, kv_count * size]
     layer: int
     table: BlockTable
+
+    @property
+    def fp8(self) -> bool:
+        """Whether it is an FP8 cache."""
+        return self.pool.dtype == "uint8"
 
     @property
     def first_page(self) -> Tensor:

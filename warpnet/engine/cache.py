@@ -26,6 +26,7 @@ from warpnet.engine.pager import Pager
 from warpnet.errors import OutOfMemoryError
 
 _MOST_PAGES = 1 << 16
+_LONG_TOKENS, _LEAST_CHUNK_TOKENS = 32768, 1024
 _KEPT_BYTES, _KEPT_TOKENS = 1 << 30, 32768  # the cache does not grow while it keeps more than this only for reuse
 
 
@@ -53,9 +54,13 @@ class CacheTensors(NamedTuple):
 
 
 class CacheLayout:
-    """Sorts the layers' states into groups and pools, for steps with up to `most_drafts` drafts."""
+    """Sorts the layers' states into groups and pools, for steps with up to `most_drafts` drafts.
 
-    def __init__(self, states: Sequence[KVState | RecurrentState], most_drafts: int = 0) -> None:
+    With `fp8`, keys and values go to an FP8 cache; see `PagedKV`.
+    """
+
+    def __init__(self, states: Sequence[KVState | RecurrentState], most_drafts: int = 0, fp8: bool = False) -> None:
+        self._fp8 = fp8
         self.windows = list(dict.fromkeys([None, *(state.window for state in states if isinstance(state, KVState))]))
         self.recurrent, self._most_drafts = any(isinstance(state, RecurrentState) for state in states), most_drafts
         layers: Counter[tuple[int, Shape, str]] = Counter()
@@ -70,11 +75,27 @@ class CacheLayout:
         """The layer's group, and the shape and dtype of its part of a page."""
         if isinstance(state, RecurrentState):
             return len(self.windows), (state.heads.count, state.heads.record_size(self._most_drafts)), "float32"
-        return self.windows.index(state.window), (2, PAGE_TOKENS, state.heads.widths[1]), state.dtype
+        return (
+            self.windows.index(state.window),
+            (2, PAGE_TOKENS, state.heads.widths[1]),
+            "uint8" if self._fp8 else state.dtype,
+        )
 
     def page_bytes(self, group: int) -> int:
         """The keys and values in one page of a group."""
         return sum(pool.page_bytes for pool in self.pools if pool.group == group)
+
+    def chunk_tokens(self, most: int) -> int:
+        """How many tokens of one prompt a step should take, up to `most`.
+
+        A window's group holds a whole chunk besides the window. Where most layers have one, a full step's chunk would
+        take more memory than a long sequence needs in all.
+        """
+        whole, *windowed = map(self.page_bytes, range(len(self.windows)))
+        needed = whole * _LONG_TOKENS + sum(map(mul, windowed, self.windows[1:]))
+        while whole and most > _LEAST_CHUNK_TOKENS and most * sum(windowed) > needed // 6:
+            most //= 2
+        return most
 
     def caches(self, tensors: CacheTensors, tables: Sequence[BlockTable]) -> dict[KVState, PagedKV]:
         """Each attention layer's view of the cache, for a step with these block tables."""
@@ -201,7 +222,8 @@ class Cache:
         pages, page_bytes, most = self.pagers[group].total, self._page_bytes[group], self._capacities[group]
         if page_bytes and pages < most:
             most = min(most, pages + self._room(self.nbytes) // page_bytes)
-        spare = max(pages // 8, self._backend.traits.cache_growth_bytes // max(page_bytes, 1))
+        share = 32 if len(self.layout.windows) > 1 else 8  # what one group takes ahead of need, another cannot use
+        spare = max(pages // share, self._backend.traits.cache_growth_bytes // max(page_bytes, 1))
         for count in (min(max(wanted, pages + spare), most), least):
             if max(least, pages + 1) <= count <= most and self._commit(group, count):
                 return count

@@ -84,12 +84,13 @@ class Engine:
         speculation: Speculation | None = None,
         most_bytes: int | None = None,
         hearing: "Hearing | None" = None,
+        fp8_cache: bool = False,
     ) -> None:
         traits, draft, kernels = backend.traits, speculation.draft if speculation else None, KERNEL_CHOICE.get()
         self._traits, self._runner = traits, backend.step_runner()
         self._budget = budget = Budget(backend, self._runner, most_bytes)
         most_drafts = speculation.depth or MOST_DRAFTS if speculation else 0
-        layout = CacheLayout([*network.states, *(draft.states if draft else ())], most_drafts)
+        layout = CacheLayout([*network.states, *(draft.states if draft else ())], most_drafts, fp8_cache)
         self._cache = Cache(layout, backend, network.max_tokens, budget.sequences, budget.room)
         self._program = StepProgram(network, draft, layout, self._cache.tensors, hearing)
         self._graphs = graphs = StepGraphs(self._program, self._runner, pads=traits.pads_to_buckets)
@@ -102,7 +103,7 @@ class Engine:
             graphs.order(self._forecast.lone(), kernels)
 
         rules = Rules(budget.step_tokens, traits.shared_step_tokens, budget.sequences, network.position_offset, depths)
-        self._scheduler = Scheduler(self._cache, rules)
+        self._scheduler = Scheduler(self._cache, rules._replace(chunk_tokens=layout.chunk_tokens(budget.step_tokens)))
         self._collector = Collector(self._scheduler, partial(_not_finite, network.states[0].dtype))
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._in_flight: _Started | None = None

@@ -35,6 +35,8 @@ class Rules(NamedTuple):
     """The most that run at once, and the most rows of a step that get logits."""
     position_offset: Callable[[int], int]
     depths: DepthChooser | None = None
+    chunk_tokens: int = 1 << 30
+    """The most tokens of one prompt in a step."""
 
 
 class Scheduler:
@@ -296,7 +298,7 @@ class _Chunks:
     """The chunks of a step as it is planned. One that is added to twice becomes longer."""
 
     def __init__(self, scheduler: Scheduler, step: Step) -> None:
-        self._cover, self._step = scheduler._cover, step
+        self._cover, self._step, self._longest = scheduler._cover, step, scheduler.rules.chunk_tokens
         self.indices: dict[Running, int] = {}
         self.outputs = scheduler.rules.sequences - len(step.entries)
         """How many more rows may get logits."""
@@ -305,8 +307,10 @@ class _Chunks:
         """Add up to `most` tokens of the sequence's prompt, and return how many."""
         request, step, index = sequence.request, self._step, self.indices.get(sequence)
         start = sequence.length - sequence.unread
-        stop = min(sequence.length, start + most, max(start, sequence.first_output) + self.outputs)
         first = start if index is None else start - len(step.entries[index].ids)
+        stop = min(
+            sequence.length, start + most, first + self._longest, max(start, sequence.first_output) + self.outputs
+        )
         if stop <= start or not sequence.live:
             return 0
         if not sequence.pages.cover(first, stop):  # a window's pages are taken chunk by chunk, so a shorter may fit

@@ -60,8 +60,8 @@ class LlamaParts:
         rows = {"qkv": sum(heads.widths)} if joined else dict(zip("qkv", heads.widths, strict=True))
         return SelfAttention(
             heads,
-            self._build.linear(_names(index, "self_attn", rows), width, bias=qkv_bias),
-            self._build.linear(_names(index, "self_attn", {"o": width}), heads.widths[0], bias=out_bias),
+            self._build.linear(projection_names(index, "self_attn", rows), width, bias=qkv_bias),
+            self._build.linear(projection_names(index, "self_attn", {"o": width}), heads.widths[0], bias=out_bias),
             self._settings.scores(window, self._rope.max_tokens),
             self.table,
         )
@@ -70,8 +70,10 @@ class LlamaParts:
         """A gated MLP."""
         width, inner, activation = self._settings.width, self._settings.intermediate_size, self._settings.activation
         rows = {"gate_up": 2 * inner} if joined else {"gate": inner, "up": inner}
-        up = self._build.linear(_names(index, module, rows), width, bias=bias, activation=activation, gated=True)
-        return Mlp(up, self._build.linear(_names(index, module, {"down": width}), inner, bias=bias))
+        up = self._build.linear(
+            projection_names(index, module, rows), width, bias=bias, activation=activation, gated=True
+        )
+        return Mlp(up, self._build.linear(projection_names(index, module, {"down": width}), inner, bias=bias))
 
     def network(self, blocks: Sequence[Block], *, logit_scale: float = 1.0) -> DecoderNetwork:
         """The blocks, between the token embedding and the final norm."""
@@ -82,5 +84,6 @@ class LlamaParts:
         )
 
 
-def _names(index: int, module: str, rows: Mapping[str, int]) -> dict[str, int]:
+def projection_names(index: int, module: str, rows: Mapping[str, int]) -> dict[str, int]:
+    """The layers of a block's `module`, such as `q_proj` for `q`, with their rows."""
     return {f"layers.{index}.{module}.{part}_proj": count for part, count in rows.items()}

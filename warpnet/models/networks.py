@@ -32,6 +32,8 @@ class Network:
     """Gives logits over the vocabulary, in a checkpoint that can generate."""
     logit_scale: float = 1.0
     """What the `lm_head`'s product with a hidden state is multiplied by. `final_norm` includes it."""
+    logit_cap: float | None = None
+    """A soft cap: each of the `lm_head`'s logits x becomes `cap * tanh(x / cap)`."""
     token_heads: TokenHeads = field(default_factory=lambda: TokenHeads({}))
     """An encoder's heads that tag tokens, answer questions or fill masks."""
     causal: bool = False
@@ -41,6 +43,11 @@ class Network:
     def hidden_size(self) -> int:
         """The width of a hidden state."""
         return self.blocks[0].attention.out.weight.shape[0]
+
+    def capped(self, logits: Tensor) -> Tensor:
+        """`logits` after the `logit_cap`, if there is one."""
+        cap = self.logit_cap
+        return logits if cap is None else ops.Map(logits, "multiply", 1 / cap, "tanh").run() * cap
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -115,7 +122,7 @@ class TextNetwork(Network):
         """Float32 logits over the vocabulary for these rows of the residual stream."""
         if self.lm_head is None:
             raise UnsupportedError("this checkpoint has no language-model head (lm_head.weight); use it with embed")
-        return self.lm_head(stream, pre_norm=self.final_norm, dtype="float32")
+        return self.capped(self.lm_head(stream, pre_norm=self.final_norm, dtype="float32"))
 
     def _stream_of(self, batch: Batch) -> Tensor:
         return self.stream(batch.ids, Forward(batch.sequences, batch.positions), batch.types)

@@ -23,6 +23,13 @@ class _Family(NamedTuple):
     """What other checkpoints put there. The first that fits is taken off."""
     positions: str = "absolute"
     """An encoder's `position_embedding_type`."""
+    overflows: bool = False
+    """Whether its released models' values pass float16's range, however they are stored."""
+
+
+def _gemma(build: str) -> _Family:
+    others = "model.language_model.", "language_model."
+    return _Family(build, "language_model.model.", decoder=True, other_prefixes=others, overflows=True)
 
 
 _ROBERTA = _Family("bert.roberta", "roberta.", ("lm_head.",))
@@ -32,6 +39,13 @@ _FAMILIES = {
     "bert": _Family("bert.bert", "bert.", ("cls.",)),
     "camembert": _ROBERTA,
     "distilbert": _Family("bert.distilbert", "distilbert.", ("vocab_", "pre_classifier.")),
+    "gemma2": _gemma("gemma2.gemma2"),
+    "gemma3": _gemma("gemma3.gemma3"),
+    "gemma3_text": _gemma("gemma3.gemma3_text"),
+    "gemma4": _gemma("gemma4.gemma4"),
+    "gemma4_text": _gemma("gemma4.gemma4_text"),
+    "gemma4_unified": _gemma("gemma4.gemma4_unified"),
+    "gemma4_unified_text": _gemma("gemma4.gemma4_unified_text"),
     "gpt2": _Family("gpt2.gpt2", "transformer.", ("multiple_choice_head.",), decoder=True),
     "gpt_oss": _Family("gpt_oss.gpt_oss", "model.", decoder=True),
     "granite": _Family("granite.granite", "model.", decoder=True),
@@ -89,6 +103,11 @@ def build_network(build: Builder) -> Network:
 def is_decoder(config: Config) -> bool:
     """Whether the config's family is a decoder."""
     return _FAMILIES[config.text("model_type")].decoder
+
+
+def overflows_float16(config: Config) -> bool:
+    """Whether the family needs the range of bfloat16."""
+    return _FAMILIES[config.text("model_type")].overflows
 
 
 def check_supported(config: Config, quantize: str | None = None) -> None:

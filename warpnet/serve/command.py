@@ -9,7 +9,7 @@ from warpnet.errors import InputError, UnsupportedError
 from warpnet.serve.settings import Settings
 
 _KEY_VARIABLE = "WARPNET_API_KEY"
-_LOAD_OPTIONS = ("device", "dtype", "quantize", "adapter", "speculate", "draft_tokens", "max_memory")
+_LOAD_OPTIONS = ("device", "dtype", "quantize", "adapter", "speculate", "draft_tokens", "max_memory", "cache_dtype")
 _LIMITS = {
     "max_body": ("BYTES", "the largest request body"),
     "max_inputs": ("N", "the most texts, documents, prompts or messages in a request"),

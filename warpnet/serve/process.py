@@ -32,7 +32,11 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, s
 _STALL_SECONDS_WHEN_STOPPING = 5
 _EXIT_SECONDS = 2
 # One flag serves models of every kind. Each of these is left off, with what depends on it, where a model refuses it.
-_WHERE_THEY_APPLY = {"quantize": ("quantize",), "speculate": ("speculate", "draft_tokens")}
+_WHERE_THEY_APPLY = {
+    "quantize": ("quantize",),
+    "speculate": ("speculate", "draft_tokens"),
+    "cache_dtype": ("cache_dtype",),
+}
 
 
 class _Server(uvicorn.Server):
@@ -78,15 +82,16 @@ def run(
             message = f"anyone who can reach {settings.host} can use the models and the dashboard; add --api-key"
             warnings.warn(message, WarpNetWarning, stacklevel=2)
         gc.freeze()  # so that collections skip the libraries; the models load after it, since a move must free them
-        models, speculating = {}, False
+        models, used = {}, set[str]()
         for name, source in sources.items():
             model, applied = _load(name, source, load_options, list(_WHERE_THEY_APPLY))
             models[name] = _serve(name, model, templates, settings)
-            speculating |= bool(applied["speculate"])
+            used.update(flag for flag in _WHERE_THEY_APPLY if applied[flag])
             _announce(models[name], applied["speculate"])
             del model  # or a move could not free it
-        if load_options["speculate"] and not speculating:
-            raise InputError("--speculate applies to none of these models; leave it out")
+        for flag in "speculate", "cache_dtype":
+            if load_options[flag] and flag not in used:
+                raise InputError(f"--{flag.replace('_', '-')} applies to none of these models; leave it out")
         if templates and not any(served.instance.can("chat") for served in models.values()):
             raise InputError("--chat-template applies to models that generate, and none of these does")
         sys.setswitchinterval(_SWITCH_SECONDS)
@@ -119,7 +124,8 @@ def _load(name: str, source: str, options: Mapping[str, Any], flags: Sequence[st
             raise
         reason = str(error)
     loaded = _load(name, source, {**options, **dict.fromkeys(_WHERE_THEY_APPLY[flag])}, others)
-    warnings.warn(f"--{flag} {options[flag]} does not apply to {name}: {reason}", WarpNetWarning, stacklevel=2)
+    message = f"--{flag.replace('_', '-')} {options[flag]} does not apply to {name}: {reason}"
+    warnings.warn(message, WarpNetWarning, stacklevel=2)
     return loaded
 
 

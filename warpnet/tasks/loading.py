@@ -14,7 +14,7 @@ from warpnet.errors import OutOfMemoryError, UnsupportedError
 from warpnet.formats import FORMATS
 from warpnet.models import Network
 from warpnet.models.builder import Builder
-from warpnet.models.registry import build_network, check_supported, is_decoder, open_weights
+from warpnet.models.registry import build_network, check_supported, is_decoder, open_weights, overflows_float16
 from warpnet.models.sources import WeightSource
 
 
@@ -76,10 +76,11 @@ def load_network(
 
 
 def default_dtype(checkpoint: Checkpoint, backend: Backend) -> str:
-    """Float32 on the CPU. On a GPU, bfloat16 if the config or the files show that the model may need its range."""
+    """Float32 on the CPU. On a GPU, bfloat16 if the family, config or files show that the model may need its range."""
     if not backend.traits.prefers_16_bits:
         return "float32"
     config = checkpoint.config
     check_supported(config)  # a refusal by name says more than one about the files
     stated = config.text("dtype", config.text("torch_dtype", ""))
-    return "bfloat16" if stated == "bfloat16" or checkpoint.weights().mostly("bfloat16") else "float16"
+    wide = stated == "bfloat16" or overflows_float16(config) or checkpoint.weights().mostly("bfloat16")
+    return "bfloat16" if wide else "float16"

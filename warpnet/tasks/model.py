@@ -66,6 +66,7 @@ def load(
     max_memory: int | str | None = None,
     adapter: str | os.PathLike[str] | None = None,
     adapter_revision: str | None = None,
+    cache_dtype: str | None = None,
 ) -> Model:
     """The model in a folder or a GGUF file, or of that name on the Hugging Face hub; "owner/model:Q8_0" names a GGUF.
 
@@ -77,11 +78,14 @@ def load(
     `speculate` is "ngram" or a small draft model, either of which guesses tokens for the model to check several at a
     time; `draft_tokens` fixes how many. `max_memory`, in bytes or such as "6GB", bounds weights, cache and scratch.
     `adapter` is a LoRA adapter's hub name or folder, which is merged into the weights before any quantising.
+    A `cache_dtype` of "fp8" keeps a decoder's keys and values in 8 bits.
     """
     if quantize is not None and not (isinstance(quantize, str) and quantize in FORMATS):
         raise UnsupportedError(
             f"quantize={quantize!r:.60} is not supported; use {', '.join(map(repr, FORMATS))} or None"
         )
+    if cache_dtype is not None and not (isinstance(cache_dtype, str) and cache_dtype == "fp8"):
+        raise UnsupportedError(f"cache_dtype={cache_dtype!r:.60} is not supported; use 'fp8' or None")
     asked = None if dtype is None else dtypes.resolve(dtype, dtypes.FLOATS)
     options = *read_speculate(speculate, draft_tokens), read_max_memory(max_memory)
     backend = get_backend(device)
@@ -89,7 +93,7 @@ def load(
     lora = open_adapter(adapter, adapter_revision)
     checkpoint = Checkpoint.open(name_or_folder, revision, vet=partial(check_supported, quantize=quantize))
     name, commit = pinned(name_or_folder, checkpoint)
-    recipe = Recipe(name, device, asked, quantize, commit, *options)
+    recipe = Recipe(name, device, asked, quantize, commit, *options, cache_dtype=cache_dtype)
     if adapter and lora:
         name, commit = pinned(adapter, lora)
         recipe = recipe._replace(adapter=name, adapter_revision=commit)
@@ -159,6 +163,8 @@ class Model(Generating, TokenLevel, Transcribing):
             self._generator = Generator(layout.transformer, network, tokenizer, backend, recipe, spare_bytes)
         if recipe.speculate and not self._generator:
             raise UnsupportedError(f"{recipe.name_or_folder} cannot generate, so it cannot speculate; leave that out")
+        if recipe.cache_dtype and not self._generator:
+            raise UnsupportedError(f"{recipe.name_or_folder} cannot generate, so it takes no cache_dtype; leave it out")
         self._plain_embedding = self._embedding_request(pooler.normalizes, None, None, None, None)
 
     @property

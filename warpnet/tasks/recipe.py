@@ -27,6 +27,7 @@ class Recipe(NamedTuple):
     max_memory: int | None = None
     adapter: str | None = None
     adapter_revision: str | None = None
+    cache_dtype: str | None = None
 
 
 def pinned(name_or_folder: str | os.PathLike[str], checkpoint: Checkpoint) -> tuple[str, str | None]:

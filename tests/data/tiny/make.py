@@ -124,6 +124,19 @@ MINISTRAL = {
     "max_position_embeddings": 1024,
 }
 GROWING = rope("yarn", factor=32.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3, **{ORIGINAL: 32})
+GEMMA = {**SMALL, "intermediate_size": 32, "sliding_window": 70, "query_pre_attn_scalar": 100}
+AWKWARD_GEMMA = {
+    **GEMMA,
+    "hidden_size": 18,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 10,
+    "query_pre_attn_scalar": 7,
+    "intermediate_size": 21,
+    "attention_bias": True,
+    "rms_norm_eps": 0.01,
+}
+LARGE_GEMMA4 = {**AWKWARD_GEMMA, "attention_k_eq_v": True, "global_head_dim": 20, "num_global_key_value_heads": 1}
 PIXTRAL = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8, "num_hidden_layers": 1, "patch_size": 2}
 QWEN_VISION = {
     "depth": 1,
@@ -144,6 +157,63 @@ def delta_heads(count, key_count, size, key_size):
 
 # folder in decoders/: class, config. Those named for a family alone have shapes that the GPU's fastest kernels take.
 DECODERS = {
+    "gemma2": (
+        "Gemma2ForCausalLM",
+        {**GEMMA, "head_dim": 144, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    ),
+    "gemma3": (
+        "Gemma3ForCausalLM",
+        {**GEMMA, "head_dim": 256, "sliding_window_pattern": 2, "final_logit_softcapping": 5.0},
+    ),
+    "gemma3-embedder": (
+        "Gemma3TextModel",
+        {**AWKWARD_GEMMA, "use_bidirectional_attention": True, "sliding_window": 12, "sliding_window_pattern": 2},
+    ),
+    "gemma3-multimodal": (
+        "Gemma3ForConditionalGeneration",
+        {
+            "text_config": {
+                **AWKWARD_GEMMA,
+                "layer_types": ["full_attention", "sliding_attention"],
+                "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+                "rope_theta": 500.0,
+                "rope_local_base_freq": 30.0,
+            },
+            "vision_config": {**PIXTRAL, "image_size": 4, "vision_use_head": False},
+            "mm_tokens_per_image": 1,
+        },
+    ),
+    "gemma4": (
+        "Gemma4ForCausalLM",
+        {
+            **GEMMA,
+            "hidden_size": 32,
+            "num_attention_heads": 1,
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "head_dim": 32,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 32,
+            "vocab_size_per_layer_input": VOCAB_SIZE,
+            "final_logit_softcapping": 3.0,
+        },
+    ),
+    "gemma4-experts": (
+        "Gemma4ForConditionalGeneration",
+        {
+            "text_config": {
+                **LARGE_GEMMA4,
+                "hidden_size_per_layer_input": 0,
+                "enable_moe_block": True,
+                "num_experts": 5,
+                "top_k_experts": 2,
+                "moe_intermediate_size": 7,
+            },
+            "vision_config": {**PIXTRAL, "num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 4},
+        },
+    ),
+    "gemma4-unified": ("Gemma4UnifiedForConditionalGeneration", {"text_config": LARGE_GEMMA4}),
     "gpt2": ("GPT2LMHeadModel", {**GPT2, "n_embd": 64, "n_head": 1, "n_inner": 128}),
     "gpt2-awkward": (
         "GPT2LMHeadModel",
@@ -335,7 +405,14 @@ def randomise(model):
             values *= gain / len(parameter) ** 0.5
         elif "embeddings" not in name or "projection" in name:
             values *= 1 if "relative_attention_bias" in name else gain / parameter[0].numel() ** 0.5
+        if "gemma4" in model.config.model_type and "q_norm" in name:  # which stands in for the scale of the scores
+            values *= len(values) ** -0.5
+        elif name.endswith("per_expert_scale"):  # alike, as the experts are
+            values = 1.5 + EXPERTS_SPREAD * values
         parameter.copy_(values.bfloat16().half())
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.copy_((0.5 + torch.rand(1)).bfloat16())
 
 
 def text_inputs(config, lengths, random):

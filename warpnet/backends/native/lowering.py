@@ -28,6 +28,10 @@ def has_kernel(op: ops.Op, results: Sequence[ops.Spec | Tensor]) -> bool:
         return is_readable(op.weight)
     if isinstance(op, ops.Embed):
         return len(op.lookups) <= _MOST_LOOKUPS and all(is_readable(table) for table, _ in op.lookups)
+    if isinstance(op, ops.Attention | ops.Rotary) and op.rotation and op.rotation.value_eps is not None:
+        return False
+    if isinstance(op, ops.Attention) and op.cache and op.cache.fp8:
+        return False
     if isinstance(op, ops.Attention):
         plain = op.heads.size <= _WIDEST_HEAD and op.scores.cap is None and op.scores.sinks is None
         return plain and op.qkv[-1].size > 0 and (op.rotation is None or op.cache is not None)

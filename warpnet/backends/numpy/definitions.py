@@ -14,6 +14,7 @@ from warpnet.backends.numpy.rows import Read, as_rows, linear, normalize, rotate
 from warpnet.core import dtypes, ops
 from warpnet.core.dtypes import Array
 from warpnet.core.operands import POOL_SKIP, Matrix, Quantized
+from warpnet.core.ops.post_norm import PostNorm
 from warpnet.core.tensor import Tensor
 
 Definition = Callable[[Any, Read], Array | tuple[Array, ...]]
@@ -89,6 +90,12 @@ def _row_softmax(op: ops.Softmax, read: Read) -> Array:
 def _row_norm(op: ops.Normalize, read: Read) -> Array:
     x = as_rows(read(op.x))
     return normalize(x if op.residual is None else x + as_rows(read(op.residual)), op.norm, read)
+
+
+@_compute.register
+def _post_norm(op: PostNorm, read: Read) -> Array:
+    total: Array = normalize(as_rows(read(op.x)), op.norm, read) + as_rows(read(op.residual))
+    return total * np.float32(op.scale)
 
 
 @_compute.register

@@ -10,6 +10,7 @@ from warpnet.backends.numpy.rows import Read, spans, upcast
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Attention
 from warpnet.core.paging import PAGE_TOKENS, BlockTable, PagedKV, pages_for
+from warpnet.formats import fp8
 
 
 class LiveSequence(NamedTuple):
@@ -48,22 +49,32 @@ def attend_through_cache(op: Attention, cache: PagedKV, qkv: Array, read: Read) 
     queries, brought = qkv[:, : heads.count], qkv[:, heads.count :].reshape(tokens, 2, heads.kv_count, heads.size)
     stored = read(cache.pool)[:, cache.layer].reshape(-1, 2, PAGE_TOKENS, heads.kv_count, heads.size)
     out, scoring = np.zeros(queries.shape, np.float32), Scoring.of(op, read)
+    widen = fp8.widen if cache.fp8 else upcast
+    if cache.fp8:
+        brought = _to_codes(brought)
     for sequence in live_sequences(cache.table, tokens, read):
         _, span, length, pages = sequence
         cached = sequence.cached
         oldest = max(cached + 1 - window, 0) if window else 0
         if cached == length - 1:
             stored[pages[cached // PAGE_TOKENS], :, cached % PAGE_TOKENS] = brought[span.start]
-            pieces = [upcast(stored[run, :, places]) for run, places in _runs(pages, oldest, length)]
+            pieces = [widen(stored[run, :, places]) for run, places in _runs(pages, oldest, length)]
             out[span.start] = attend_in_pieces(queries[span.start], pieces, length - oldest, scoring)
         elif cached < length:
             page, place = sequence.locate(cached, length)
             stored[page, :, place] = brought[span]
             page, place = sequence.locate(oldest, length)
-            operands = queries[span], upcast(stored[page, 0, place]), upcast(stored[page, 1, place]), out[span]
+            operands = queries[span], widen(stored[page, 0, place]), widen(stored[page, 1, place]), out[span]
             q, k, v, result = (split_heads(heads, 1, x) for x in operands)
             attend(q, k, v, result, scoring)
     return out
+
+
+def _to_codes(values: Array) -> Array:
+    from ml_dtypes import float8_e4m3fn
+
+    codes: Array = values.clip(-fp8.LARGEST, fp8.LARGEST).astype(float8_e4m3fn).view(np.uint8)
+    return codes
 
 
 def _runs(pages: list[int], start: int, stop: int) -> Iterator[tuple[slice, slice]]:

@@ -75,9 +75,9 @@ def linear(op: Linear, read: Read) -> Array:
 def rotate(qkv: Array, heads: Heads, rotation: Rotation, read: Read) -> None:
     """Apply `rotation` in place to `[T, every head, size]`."""
     rotated, half = heads.count + heads.kv_count, rotation.table.shape[1] // 2
-    for norm, start, stop in (rotation.query_norm, 0, heads.count), (rotation.key_norm, heads.count, rotated):
+    norms = rotation.query_norm, rotation.key_norm, None if (eps := rotation.value_eps) is None else Norm("rms", eps)
+    for norm, part in zip(norms, (qkv[:, : heads.count], qkv[:, heads.count : rotated], qkv[:, rotated:]), strict=True):
         if norm is not None:
-            part = qkv[:, start:stop]
             part[:] = normalize(part.reshape(-1, heads.size), norm, read).reshape(part.shape)
     rows = read(rotation.table).take(read(rotation.positions), axis=0)[:, None]
     cos, sin, low, high = rows[..., :half], rows[..., half:], qkv[:, :rotated, :half], qkv[:, :rotated, half : 2 * half]

@@ -25,8 +25,8 @@ class Attention(Op):
     may have more or fewer keys than queries; its last query then lines up with its last key. A query that sees no key
     gives zeros, and padding rows hold arbitrary bits.
 
-    With a `cache`, each row's key and value are written to it, rounded to the dtype, and a sequence's keys are all
-    that it has there.
+    With a `cache`, each row's key and value are written to it, rounded to the dtype and then to the cache's own, and
+    a sequence's keys are all that it has there.
     """
 
     qkv: tuple[Tensor, ...]
@@ -65,9 +65,9 @@ class Attention(Op):
     def _check_cache(self, cache: PagedKV, qkv: Tensor) -> None:
         if not self.scores.causal or self.scores.bias is not None:
             raise InputError("attention: a cache needs a causal mask and no bias")
-        pool = checks.tensor("attention", "the cache", cache.pool, (qkv.dtype,), min_ndim=5)
+        pool = checks.tensor("attention", "the cache", cache.pool, (qkv.dtype, "uint8"), min_ndim=5)
         shape = (*pool.shape[:2], 2, PAGE_TOKENS, self.heads.widths[1])
-        checks.optional("attention", "the cache", pool, qkv.dtype, shape)
+        checks.optional("attention", "the cache", pool, pool.dtype, shape)
         if not 0 <= cache.layer < pool.shape[1]:
             raise InputError(f"attention: layer {cache.layer} is outside the cache's 0 to {pool.shape[1] - 1}")
         checks.block_table("attention", cache.table, qkv.shape[0])
@@ -87,6 +87,8 @@ class Attention(Op):
         # A new key or value is read from `qkv` in place of the cache, and written to the cache besides.
         kv_rows = sum(rows for _, rows in seen) + (sum(queries) if self.cache else 0)
         nbytes = dtypes.nbytes((2, sum(queries) * width + kv_rows * kv_width), self.qkv[0].dtype)
+        if self.cache and self.cache.fp8:
+            nbytes -= 2 * (kv_rows - sum(queries)) * kv_width * (dtypes.nbytes((), self.qkv[0].dtype) - 1)
         nbytes += whole_bytes([scores.bias, scores.sinks]) + (
             _rotation_bytes(self.rotation, meter) if self.rotation else 0
         )

@@ -21,12 +21,13 @@ class SelfAttention:
     out: Projection
     scores: Scores = Scores()  # noqa: RUF009
     rope: Tensor | None = None
-    """RoPE's table of cosines and sines. The next two norms apply to each head before it, and only along with it."""
+    """RoPE's table of cosines and sines. The next three norms apply to each head before it, and only along with it."""
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    value_eps: float | None = None
 
     def __post_init__(self) -> None:
-        if self.rope is None and (self.query_norm or self.key_norm):
+        if self.rope is None and (self.query_norm or self.key_norm or self.value_eps is not None):
             raise UnsupportedError("a norm of each head is part of a rotation, so it needs a rotary table")
 
     @cached_property
@@ -44,7 +45,7 @@ class SelfAttention:
         """All that lies between the two projections."""
         rotation = None
         if self.rope is not None and forward.positions is not None:
-            rotation = Rotation(forward.positions, self.rope, self.query_norm, self.key_norm)
+            rotation = Rotation(forward.positions, self.rope, self.query_norm, self.key_norm, self.value_eps)
         cache = forward.caches[self.state] if forward.caches else None
         if rotation and not cache:  # with a cache, the kernel that writes to it rotates as well
             qkv, rotation = ops.Rotary(qkv, self.heads, rotation).run(), None

@@ -201,8 +201,12 @@ def _logit_score(config: Config, network: Network, backend: Backend) -> Step:
         return ops.Embed(((lm_head, ids),), dtype="float32").run().numpy()
 
     config.choice("module_input_name", ("causal_logits",), "causal_logits")
-    weight = row("true_token_id") - (row("false_token_id") if "false_token_id" in config else 0)
-    return Projection(backend.upload(weight * network.logit_scale, lasting=True))
+    rows = np.concatenate([row("true_token_id"), *([row("false_token_id")] if "false_token_id" in config else [])])
+    signs = np.array([[1, -1]], np.float32)[:, : len(rows)]
+    if network.logit_cap is None:
+        return Projection(backend.upload(signs @ rows * network.logit_scale, lasting=True))
+    logits, difference = (Projection(backend.upload(x, lasting=True)) for x in (rows * network.logit_scale, signs))
+    return lambda hidden: difference(network.capped(logits(hidden)))
 
 
 def _layer_norm(folder: Checkpoint, backend: Backend, width: int) -> Step:

@@ -76,7 +76,9 @@ class Generator:
         speculation = load_speculation(recipe, network, tokenizer, backend, most_bytes)
         if most_bytes is not None and speculation and speculation.draft:
             most_bytes -= speculation.draft.weight_bytes
-        self._new_engine = partial(Engine, network, backend, speculation, most_bytes)
+        self._new_engine = partial(
+            Engine, network, backend, speculation, most_bytes, fp8_cache=bool(recipe.cache_dtype)
+        )
         special_tokens = tokenizer.options.special_tokens if tokenizer else {}
         self.defaults = Defaults(checkpoint, network.vocab_size)
         self.template = ChatTemplate(checkpoint, special_tokens)

@@ -24,6 +24,7 @@ MODULES = (
     "fp8",
     "gemm",
     "mma_gemm",
+    "post_norm",
     "project",
     "rows",
     "speech",

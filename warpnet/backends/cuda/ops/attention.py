@@ -99,6 +99,8 @@ def _rotary(lowering: Lowering, op: Rotary, out: Tensor) -> None:
 def _attention(lowering: Lowering, op: Attention, out: Tensor) -> None:
     if op.heads.size > _WIDEST_HEAD or op.scores.cap or op.scores.sinks is not None:
         raise UnsupportedError(f"attention: the GPU has no soft caps, sinks or heads wider than {_WIDEST_HEAD}")
+    if op.cache and op.cache.fp8:
+        raise UnsupportedError("attention: the GPU has no FP8 cache")
     if op.cache:
         return _paged_attention(lowering, op, op.cache, out)
     if op.rotation:
@@ -186,6 +188,8 @@ def _rotary_params(qkv: Tensor, heads: Heads, rotation: Rotation | None, out: Te
     params = RotaryParams(
         qkv=qkv, out=out, rows=qkv.shape[0], heads=heads.count, kv_heads=heads.kv_count, head_size=heads.size
     )
+    if rotation and rotation.value_eps is not None:
+        raise UnsupportedError("rotary: the GPU does not normalise values")
     if rotation:
         norms = rotation.query_norm, rotation.key_norm
         params.positions = rotation.positions
