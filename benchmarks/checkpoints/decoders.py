@@ -1,4 +1,4 @@
-"""Llama and GPT-2 checkpoints in bfloat16, written straight to safetensors: one for each shape, shared by all parts."""
+"""Decoders' checkpoints in bfloat16, written straight to safetensors: one for each shape, shared by all parts."""
 
 import json
 import math
@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.checkpoints import weights
+from benchmarks.checkpoints import qwen3_5, weights
 from benchmarks.checkpoints.weights import Shape
 from benchmarks.harness.processes import exclusive
 from benchmarks.harness.shapes import Decoder
 
 _SHARDS = 16  # writes to one file take turns in the kernel, so each thread gets a file of its own
-_ARCHITECTURES = {"llama": "LlamaForCausalLM", "gpt2": "GPT2LMHeadModel"}
+_ARCHITECTURES = {"llama": "LlamaForCausalLM", "gpt2": "GPT2LMHeadModel", "qwen3_5_text": "Qwen3_5ForCausalLM"}
 
 
 def checkpoint(root: Path, shape: Decoder) -> Path:
@@ -50,7 +50,7 @@ def with_tokenizer(root: Path, shape: Decoder, files: Callable[[int], Mapping[st
 
 def tensor_shapes(config: Mapping[str, Any]) -> dict[str, Shape]:
     """Every tensor of the model, under transformers' names."""
-    return _gpt2_shapes(config) if config["model_type"] == "gpt2" else _llama_shapes(config)
+    return {"gpt2": _gpt2_shapes, "qwen3_5_text": qwen3_5.shapes}.get(config["model_type"], _llama_shapes)(config)
 
 
 def _llama_shapes(config: Mapping[str, Any]) -> dict[str, Shape]:
@@ -104,12 +104,12 @@ def _write_weights(folder: Path, shape: Decoder) -> None:
     files = {folder / f"model-{index}.safetensors": shard for index, shard in enumerate(shards) if shard}
     weights.period("", (1, 1), shape.deviation)  # draws the pool once, rather than in every thread
     with ThreadPoolExecutor(len(files)) as threads:
-        list(threads.map(partial(_write_shard, shape.deviation), files, files.values()))
+        list(threads.map(partial(_write_shard, shape), files, files.values()))
     weight_map = {name: path.name for path, shard in files.items() for name in shard}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
-def _write_shard(deviation: float, path: Path, shapes: Mapping[str, Shape]) -> None:
+def _write_shard(model: Decoder, path: Path, shapes: Mapping[str, Shape]) -> None:
     """The safetensors library would need every tensor in memory first."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -121,6 +121,7 @@ def _write_shard(deviation: float, path: Path, shapes: Mapping[str, Shape]) -> N
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for name, shape in shapes.items():
-            values = weights.period(name, shape, deviation).view(np.uint16)
+            spread = qwen3_5.spread(name) if model.config["model_type"] == "qwen3_5_text" else None
+            values = weights.period(name, shape, model.deviation, spread).view(np.uint16)
             for remaining in range(math.prod(shape), 0, -len(values)):
                 file.write(values[:remaining])

@@ -23,17 +23,18 @@ def _pool(mean: float, deviation: float) -> np.ndarray:
     return np.tile((mean + deviation * values).astype(ml_dtypes.bfloat16), 2)  # twice, so that any period is a slice
 
 
-def period(name: str, shape: Shape, deviation: float) -> np.ndarray:
+def period(name: str, shape: Shape, deviation: float, spread: tuple[float, float] | None = None) -> np.ndarray:
     """The bfloat16 values that the flattened tensor repeats. `deviation` is that of a matrix.
 
     Norm gains lie around 1 and biases around 0, but not exactly there: that would hide a kernel which ignores them.
+    A `spread` gives the mean and deviation outright.
     """
     mean = 0.0
     if len(shape) == 1:
         mean = 0.0 if name.endswith(".bias") else 1.0
         deviation = _VECTOR_DEVIATION
     start = zlib.crc32(name.encode()) % _POOL_SIZE
-    return _pool(mean, deviation)[start : start + min(math.prod(shape), _POOL_SIZE)]
+    return _pool(*spread or (mean, deviation))[start : start + min(math.prod(shape), _POOL_SIZE)]
 
 
 def tensor(name: str, shape: Shape, deviation: float) -> np.ndarray:
