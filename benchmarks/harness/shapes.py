@@ -197,7 +197,9 @@ _LONG_CONTEXT = Workload(1, 8192, 64, warm_ups=1, calls=3)
 QUANTIZED_WORKLOADS = (
     _FIRST_TOKEN._replace(warm_ups=2, calls=3),  # first, since peak memory is read after the first call
     Workload(1, 128, 48, warm_ups=1, calls=2),
-    Workload(16, 128, 48, warm_ups=1, calls=2),
+    *(Workload(sequences, 128, 48, warm_ups=1, calls=1) for sequences in (16, 32, 64)),
+    Workload(256, 32, 16, warm_ups=1, calls=1),
+    Workload(1, 512, 1, warm_ups=2, calls=3),
 )
 DECODER_WORKLOADS = {
     LLAMA_1B: (Workload(64, 128, 128, warm_ups=2, calls=3), _FIRST_TOKEN, _LONG_CONTEXT),

@@ -13,6 +13,7 @@ GPU_PARTS = (
     "decoders",
     "decoder_scale",
     "quantized",
+    "gguf",
     "server",
     "options",
     "speculation",

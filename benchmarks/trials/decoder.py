@@ -1,6 +1,6 @@
 """WarpNet's side of the decoder parts. As a program, it times one model in a process that holds nothing else.
 
-python -m benchmarks.trials.decoder FOLDER DEVICE VOCABULARY WORKLOADS_AS_JSON [int8 | int4]
+python -m benchmarks.trials.decoder CHECKPOINT DEVICE VOCABULARY WORKLOADS_AS_JSON [int8 | int4]
 """
 
 import json
@@ -74,7 +74,9 @@ def main(folder: str, device: str, vocabulary: str, workloads_json: str, quantiz
     began = time.perf_counter()
     wn.tensor([0.0], device=device).numpy()
     started = time.perf_counter()
-    model = wn.load(folder, device=device, dtype="bfloat16", quantize=quantize or None)
+    model = wn.load(
+        folder, device=device, dtype=None if folder.endswith(".gguf") else "bfloat16", quantize=quantize or None
+    )
     found: dict[str, Any] = {"start_seconds": started - began, "load_seconds": time.perf_counter() - started}
     found["load_peak_mb"] = peak_host_mb()
     prompts = Prompts(int(vocabulary))
@@ -82,7 +84,7 @@ def main(folder: str, device: str, vocabulary: str, workloads_json: str, quantiz
     found["workloads"] = [_measure(model, work, prompts) for work in workloads]
     found |= {"peak_mb": peak_host_mb(), "timing_ended": time.monotonic()}
     for work, result in zip(workloads, found["workloads"], strict=True):
-        if quantize and "error" not in result:
+        if model.quantize and "error" not in result:
             result["forward_shortfalls"] = _forward_shortfalls(model, work, result["sequences"])
     print(json.dumps(found))
 

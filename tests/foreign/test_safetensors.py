@@ -53,12 +53,15 @@ def test_logits_are_those_of_the_checkpoints_own_weights(name, monkeypatch):
     block = tiny.load(FOLDER / name).blocks[0]
     for matrix in block.attention.qkv.weight, block.mlp.up.weight, block.mlp.down.weight:
         assert isinstance(matrix, Quantized) and (matrix.format in (INT4, INT8)) == (name in BANDED)
-        assert 8 * matrix.nbytes / np.prod(matrix.shape) < (8.7 if name in ("gptq-v2", "compressed-w8a16") else 5.3)
+        assert 8 * matrix.nbytes / np.prod(matrix.shape) < (
+            8.7 if name in ("gptq-v2", "compressed-w8a16", "compressed-w8a8") else 5.3
+        )
 
 
-@pytest.mark.parametrize("name", BANDED)
-def test_weights_in_the_banded_layouts_run_on_any_device(name, device):
-    check_logits(name, device)
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("name", NAMES)
+def test_the_weights_run_on_any_device(name, device, dtype):
+    check_logits(name, device, dtype)
 
 
 @given(st.sampled_from([INT4, INT8]), st.integers(1, 40), st.integers(1, 200), st.integers(0, 99))
@@ -78,6 +81,19 @@ def test_stacked_matrices_may_order_their_columns_differently(tmp_path):
     changes = {"g_idx": lambda groups: 3 - groups, "scales": np.flipud, "qzeros": np.flipud}
     found = wn.load(altered("gptq-act-order", tmp_path, tensors=changes), "cpu").forward(IDS).numpy()
     np.testing.assert_allclose(found, load_file(FOLDER / "expected.safetensors")["gptq-act-order"], atol=2e-5, rtol=0)
+
+
+def test_one_scale_and_one_zero_may_serve_a_whole_matrix_of_bytes(tmp_path):
+    def stacked(shape, folder):
+        changes = {"weight_scale": np.full(shape, 1e-3, np.float32), "weight_zero_point": np.full(shape, -3, np.int8)}
+        folder = altered("compressed-w8a8", folder, tensors={part: lambda _, x=x: x for part, x in changes.items()})
+        return tiny.load(folder).blocks[0].attention.qkv.weight
+
+    codes = map_file(FOLDER / "compressed-w8a8" / "model.safetensors")[f"{LAYER}.weight"]
+    for shape in (1,), (64, 1):
+        matrix = stacked(shape, tmp_path / str(len(shape)))
+        found = matrix.format.decode(matrix.data.numpy(), 128, "float32")[128:192]
+        np.testing.assert_allclose(found, (codes + 3.0) * 1e-3, rtol=0, atol=2e-8)
 
 
 def groups(**changes):
@@ -104,6 +120,9 @@ def groups(**changes):
         ("compressed-w4a16", groups(input_activations={"num_bits": 8}), {}, "input_activations"),
         ("compressed-w4a16", groups(weights={"symmetric": False}), {}, "has no weight_zero_point"),
         ("compressed-w4a16", groups(weights={"actorder": "group"}), {}, "has no weight_g_idx"),
+        ("compressed-w8a8", groups(), {}, "num_bits' is 4"),
+        ("compressed-w8a8", {}, {"weight": lambda codes: codes.astype(np.float16)}, "has weight of float16"),
+        ("compressed-w8a8", {}, {"weight_scale": None}, "k_proj.*int8|int8.*k_proj"),
         ("compressed-w4a16", {"transform_config": {"config_groups": 1}}, {}, "transform_config"),
         ("compressed-w4a16", {}, {"weight_shape": lambda shape: shape * [1, 2**40]}, "do not fill"),
     ],

@@ -35,6 +35,8 @@ class Method(NamedTuple):
     """Whether zeros may be left out."""
     zero_shift: int = 0
     """What to add to a stored zero."""
+    bytes_each: bool = False
+    """Whether a code has a byte to itself, as in W8A8, and is not packed into words."""
 
 
 def read_method(config: Config) -> Method:
@@ -57,19 +59,26 @@ def read_method(config: Config) -> Method:
 
 
 def _compressed_tensors(own: Config) -> Method:
-    own.choice("format", ("pack-quantized", *FP8_FORMATS))  # the others never come here
+    # The formats of FP8 are listed for the message, and never come here.
+    bytes_each = own.choice("format", ("pack-quantized", "int-quantized", *FP8_FORMATS)) == "int-quantized"
     own.refuse(_ORIGINAL, "kv_cache_scheme", "transform_config")
     own.section("sparsity_config").choice("format", ("dense",), "dense")
     groups, schemes, reordered, symmetric = own.section("config_groups"), set(), True, False
     for group in map(groups.section, groups.values):
-        group.refuse(_ORIGINAL, "input_activations", "output_activations")
+        # W8A8 rounds activations only so that they can meet its weights as integers. WarpNet leaves them unrounded.
+        group.refuse(_ORIGINAL, "output_activations", *([] if bytes_each else ["input_activations"]))
         weights = group.section("weights")
         weights.choice("type", ("int",), "int")
-        by_group = weights.choice("strategy", ("group", "channel")) == "group"
-        schemes.add((_bits(weights, "num_bits", (4, 8)), weights.integer("group_size") if by_group else -1))
+        by_group = weights.choice("strategy", ("group", "channel", *["tensor"] * bytes_each)) == "group"
+        schemes.add(
+            (
+                _bits(weights, "num_bits", (8,) if bytes_each else (4, 8)),
+                weights.integer("group_size") if by_group else -1,
+            )
+        )
         reordered &= weights.values.get("actorder") in (True, "group", "dynamic")
         symmetric |= weights.flag("symmetric", True)
-    return Method("compressed-tensors", schemes, reordered, symmetric)
+    return Method("compressed-tensors", schemes, reordered, symmetric, bytes_each=bytes_each)
 
 
 def _bits(settings: Config, key: str, supported: tuple[int, ...]) -> int:
@@ -81,17 +90,17 @@ def _bits(settings: Config, key: str, supported: tuple[int, ...]) -> int:
 def foreign_weights(folder: Path, config: Config, prefixes: tuple[str, ...]) -> PackedWeights:
     """The folder's tensors, with those of each quantised layer as one packed matrix."""
     method, (source, arrays) = read_method(config), map_weights(folder)
-    unpack = {"GPTQ": _gptq, "AWQ": _awq}.get(method.name, _compressed)
-    suffix = ".weight_packed" if unpack is _compressed else ".qweight"
+    compressed = (_bytes, ".weight_scale") if method.bytes_each else (_compressed, ".weight_packed")
+    unpack, suffix = {"GPTQ": (_gptq, ".qweight"), "AWQ": (_awq, ".qweight")}.get(method.name, compressed)
     layers = [name.removesuffix(suffix) for name in arrays if name.endswith(suffix)]
     if not layers:
         raise CheckpointError(f"{config.source} says that {method.name} quantised {source}, but no layer is packed")
     packed = {}
     for name in layers:
         layer = _Layer(source, arrays, name, method)
-        if f"{name}.weight" in arrays:
-            raise layer.damaged("is there both packed and unpacked")
         packed[f"{name}.weight"] = unpack(layer)
+        if layer.has("weight"):
+            raise layer.damaged("is there both packed and unpacked")
     weights = PackedWeights(source, {**arrays, **packed}, prefixes, method.name)
     # AutoGPTQ gives zeros to the layers that have no bias.
     biases = [bias for name in layers if (bias := f"{name}.bias") in arrays and not arrays[bias].any()]
@@ -210,6 +219,32 @@ def _compressed(layer: _Layer) -> Packed:
         return _numbers(_read(words, words[part], last=part.stop == rows), bits)
 
     return layer.packed(bits, columns, codes, scales, zeros)
+
+
+def _bytes(layer: _Layer) -> Packed:
+    signed = layer.take("weight", None, None, dtypes=("int8",))
+    rows, columns = signed.shape
+
+    def by_row(part: str, dtypes: tuple[str, ...]) -> Array:
+        """One value may stand for the whole matrix."""
+        stored = layer.arrays.get(f"{layer.name}.{part}")
+        shape = stored.shape if stored is not None and stored.size == 1 else (rows, None)
+        values = layer.take(part, *shape, dtypes=dtypes)
+        return np.broadcast_to(values.reshape(1, 1), (rows, 1)) if values.size == 1 else values
+
+    scales = by_row("weight_scale", FLOATS)
+    zeros = np.broadcast_to(np.uint8(128), scales.shape)
+    if layer.has("weight_zero_point") or not layer.method.symmetric:
+        zeros = by_row("weight_zero_point", ("int8",)).view(np.uint8) ^ 128
+    if zeros.shape != scales.shape:
+        raise layer.damaged(f"has {zeros.shape[1]} zeros and {scales.shape[1]} scales in a row")
+    for part in ("input_scale", "input_zero_point"):
+        layer.arrays.pop(f"{layer.name}.{part}", None)
+
+    def codes(part: slice) -> Array:
+        return _read(signed, signed[part], last=part.stop == rows).view(np.uint8) ^ 128
+
+    return layer.packed(8, columns, codes, scales, zeros)
 
 
 def _read(whole: Array, part: Array, *, last: bool) -> Array:

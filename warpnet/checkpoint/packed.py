@@ -11,7 +11,7 @@ from warpnet.core.dtypes import Array
 from warpnet.formats.grouped import Fields, Grouped
 from warpnet.formats.mxfp4 import Blocks, Mxfp4
 
-_PIECE = 1 << 18  # weights unpacked at a time
+_PIECE = 1 << 19  # weights unpacked at a time
 _PIECE_ROWS = 16  # a piece is a multiple of this many rows, so it is whole bands and whole words of any source
 
 
@@ -24,7 +24,7 @@ class Packed(NamedTuple):
 
     def pieces(self) -> Iterator[Fields]:
         """All the rows, a few at a time."""
-        return map(self.read, _slices(*self.shape))
+        return map(self.read, row_slices(*self.shape))
 
 
 class PackedMxfp4(NamedTuple):
@@ -36,10 +36,11 @@ class PackedMxfp4(NamedTuple):
 
     def pieces(self) -> Iterator[Blocks]:
         """All the rows, a few at a time."""
-        return map(self.read, _slices(*self.shape))
+        return map(self.read, row_slices(*self.shape))
 
 
-def _slices(rows: int, columns: int) -> Iterator[slice]:
+def row_slices(rows: int, columns: int) -> Iterator[slice]:
+    """The rows of a matrix, in pieces that are small enough to unpack."""
     step = max(_PIECE // (columns * _PIECE_ROWS), 1) * _PIECE_ROWS
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 

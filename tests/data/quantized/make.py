@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from auto_round.export.export_to_awq.utils import WQLinear_GEMM, dequantize_gemm
 from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
+from compressed_tensors.compressors.naive_quantized.base import IntQuantizationCompressor
 from compressed_tensors.compressors.pack_quantized.base import PackedQuantizationCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 from safetensors.torch import save_file
@@ -26,6 +27,7 @@ CASES = {
     "compressed-asymmetric": ("compressed-tensors", 4, 32, False),
     "compressed-w4a16": ("compressed-tensors", 4, 128, True),
     "compressed-w8a16": ("compressed-tensors", 8, None, True),
+    "compressed-w8a8": ("compressed-tensors", 8, None, True),
 }
 
 
@@ -70,10 +72,24 @@ def compressed(weight, scales, zeros, bits, group, symmetric):
     return tensors, PackedQuantizationCompressor.decompress(tensors, scheme)["weight"], config.model_dump(mode="json")
 
 
+def w8a8(weight, scales):
+    """With a static scale for the activations, which the expected logits leave unrounded."""
+    inputs = QuantizationArgs(num_bits=8, strategy="tensor")
+    scheme = QuantizationScheme(
+        targets=["Linear"], weights=QuantizationArgs(num_bits=8, strategy="channel"), input_activations=inputs
+    )
+    given = {"weight": weight, "weight_scale": scales.float(), "input_scale": torch.tensor([0.03])}
+    tensors = IntQuantizationCompressor.compress(given, scheme) | {"weight_scale": scales}
+    config = QuantizationConfig(
+        config_groups={"group_0": scheme}, format="int-quantized", quantization_status="compressed", ignore=["lm_head"]
+    )
+    return tensors, IntQuantizationCompressor.decompress(tensors, scheme)["weight"], config.model_dump(mode="json")
+
+
 expected = {}
 for case, (method, bits, group, symmetric) in CASES.items():
     torch.manual_seed(0)
-    dtype = torch.bfloat16 if method == "compressed-tensors" else torch.float16
+    dtype = torch.bfloat16 if method == "compressed-tensors" and case != "compressed-w8a8" else torch.float16
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = LlamaConfig(vocab_size=48, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
     config.architectures, config.dtype, config.max_position_embeddings = ["LlamaForCausalLM"], dtype, 128
@@ -93,7 +109,9 @@ for case, (method, bits, group, symmetric) in CASES.items():
         weight = (codes - zeros[:, groups]) * scales.float()[:, groups]
         if case == "gptq-act-order":  # matrices with one input have one order
             groups = groups[torch.randperm(columns, generator=torch.Generator().manual_seed(int("down" in name)))]
-        if method == "compressed-tensors":
+        if case == "compressed-w8a8":
+            tensors, read, settings = w8a8(weight, scales)
+        elif method == "compressed-tensors":
             tensors, read, settings = compressed(weight, scales, zeros, bits, group, symmetric)
         else:
             arguments = weight, scales, zeros, bits, size
