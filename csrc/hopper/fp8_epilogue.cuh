@@ -14,6 +14,12 @@ namespace warpnet {
 
 constexpr int kPartSums = kFp8PartRows / 2;  // in each thread
 
+// The first scale of the band that holds this row of the weight.
+DEVICE const float* band_scales(const Fp8GemmParams& p, unsigned row) {
+  const char* band = static_cast<const char*>(p.weight) + int64_t(row / kFp8BandRows) * p.band_bytes;
+  return reinterpret_cast<const float*>(band + ceil_div(unsigned(p.k), kFp8Slice) * kFp8TileBytes);
+}
+
 template <class T, int kParts, Result kResult, bool kBuffered>
 class Fp8Epilogue {
   static constexpr bool kGated = kResult == Result::kGated, kFp32 = kResult == Result::kFp32;
@@ -32,7 +38,7 @@ class Fp8Epilogue {
     const int column = column_ + band * kFp8BandRows + (kGated ? 0 : part * kFp8PartRows);
     if (column >= p_.n) return;
     const int weight_row = column + (kGated ? part * p_.n : 0);
-    if (!p_.block_scaled) asm volatile("prefetch.global.L1 [%0];" ::"l"(scales(weight_row)));
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(band_scales(p_, weight_row)));
     if (p_.bias) asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const T*>(p_.bias) + weight_row));
   }
 
@@ -67,11 +73,6 @@ class Fp8Epilogue {
   }
 
  private:
-  DEVICE const float* scales(int weight_row) const {
-    const char* band = static_cast<const char*>(p_.weight) + int64_t(weight_row / kFp8BandRows) * p_.band_bytes;
-    return reinterpret_cast<const float*>(band + ceil_div(p_.k, kFp8Slice) * kFp8TileBytes);
-  }
-
   DEVICE int own_row(int i) const { return row_ + lane_index() / 4 + 8 * half_of(i); }
   DEVICE bool has_column(int i) const { return column_of(i) < p_.n - column_; }
   DEVICE bool is_inside(int i) const { return own_row(i) < p_.m && has_column(i); }
@@ -84,7 +85,7 @@ class Fp8Epilogue {
 
   // Columns past the last become zero.
   DEVICE void scale_and_shift(Part& values, int weight_row) const {
-    const float* first = scales(weight_row) + lane_index() % 4 * 2;
+    const float* first = band_scales(p_, weight_row) + lane_index() % 4 * 2;
     const T* biases = static_cast<const T*>(p_.bias) + weight_row + lane_index() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < kPartSums; i += 4) {

@@ -16,8 +16,8 @@
 namespace warpnet {
 namespace {
 
-constexpr int kPartBytes = kFp8PartRows * kFp8Slice, kWeightScaleBytes = 16;
-static_assert((2 * kFp8MaxStages + 8) * Barrier::kBytes <= kFp8BarrierBytes);
+constexpr int kPartBytes = kFp8PartRows * kFp8Slice;
+static_assert((2 * kFp8MaxStages + 9) * Barrier::kBytes <= kFp8BarrierBytes);
 
 template <int kGroups, int kParts_, Result kResult_>
 struct Tile {
@@ -26,7 +26,6 @@ struct Tile {
   static constexpr int kParts = kParts_, kM = 64 * kGroups, kOutN = kFp8PartRows * (kGated ? 1 : kParts);
   static constexpr int kWarps = 4 * kGroups, kThreads = 32 * kWarps + 128, kResident = 3 - kGroups;  // kWarps consume
   static constexpr int kHalfBytes = kParts * kPartBytes / 2, kHalfBands = kHalfBytes / kFp8TileBytes;  // of the weight
-  static constexpr int kScaleBytes = 4 * kM + kParts * kWeightScaleBytes;
   static constexpr int kWarpSumBytes = 32 * 4 * kParts * kPartSums;
   static constexpr int kProducerRegisters = kGroups > 1 || kParts == 1 ? 40 : 32;
   static constexpr int kConsumerRegisters = kGroups > 1 ? 232 : 256 - kProducerRegisters;
@@ -112,16 +111,15 @@ struct Ring {
 
   DEVICE uint32_t x(int stage) const { return base + stage * layout.stage_bytes; }
   DEVICE uint32_t weight(int stage) const { return x(stage) + layout.x_rows * kFp8Slice; }
-  DEVICE int scales(int stage) const { return layout.scales + stage * C::kScaleBytes; }  // from the base
   DEVICE Barrier full(int stage) const { return Barrier{base + layout.barriers}[stage]; }
   DEVICE Barrier empty(int stage) const { return full(kFp8MaxStages + stage); }
-  DEVICE Barrier sums_landed(int warp) const { return full(2 * kFp8MaxStages + warp); }
+  DEVICE Barrier rings_free() const { return full(2 * kFp8MaxStages); }  // of all the blocks that divide k
+  DEVICE Barrier sums_landed(int warp) const { return rings_free()[1 + warp]; }
 };
 
 template <class C>
 DEVICE void produce(const Fp8GemmParams& p, const Maps& maps, const Walk<C>& walk, Ring<C> ring) {
   const int first = walk.first_slice(p), end = walk.end_slice(p), rank = walk.place_in_pair(p);
-  const int bytes = p.layout.x_rows * (kFp8Slice + 4) + C::kParts * (kPartBytes + p.block_scaled * kWeightScaleBytes);
   int2 tile = walk.row_and_column(p, blockIdx.y);  // the grid has no block without a tile
   const auto band = [&](int half) {
     return tile.y / kFp8BandRows + half * (C::kGated ? p.n / kFp8BandRows : C::kHalfBands);
@@ -129,22 +127,13 @@ DEVICE void produce(const Fp8GemmParams& p, const Maps& maps, const Walk<C>& wal
   const auto start_stage = [&](int stage, int slice) {
     const Barrier full = ring.full(stage);
     const uint64_t policy = l2_policy(p.evict_first);
-    full.expect(bytes);
+    full.expect(p.layout.stage_bytes);
     if (p.pair > 1) {
       load_bands(ring.weight(stage) + rank * C::kHalfBytes, maps.weight, full, slice, band(rank), policy,
                  0b11 << blockIdx.x - rank);
     } else {
       load_bands(ring.weight(stage), maps.weight, full, slice, band(0), policy);
       load_bands(ring.weight(stage) + C::kHalfBytes, maps.weight, full, slice, band(1), policy);
-    }
-    if (!p.block_scaled) return;
-#pragma unroll
-    for (int part = 0; part < C::kParts; ++part) {
-      const int64_t own = band(C::kGated || tile.y + kFp8PartRows < p.n ? part : 0);
-      copy_bulk(ring.base + ring.scales(stage) + 4 * C::kM + part * kWeightScaleBytes,
-                static_cast<const char*>(p.weight) + own * p.band_bytes + walk.slices * kFp8TileBytes +
-                    slice * kFp8HeaderBytes,
-                kWeightScaleBytes, {full.address}, l2_policy(false));
     }
   };
 
@@ -164,10 +153,7 @@ DEVICE void produce(const Fp8GemmParams& p, const Maps& maps, const Walk<C>& wal
         ring.empty(at.stage).wait(at.parity ^ 1);
         start_stage(at.stage, slice);
       }
-      const Barrier full = ring.full(at.stage);
-      tma_load(ring.x(at.stage), maps.x, full, slice * kFp8Slice / 2, tile.x);
-      copy_bulk(ring.base + ring.scales(at.stage), p.x_scales + int64_t(slice) * p.padded_rows + tile.x,
-                4 * p.layout.x_rows, {full.address}, l2_policy(false));
+      tma_load(ring.x(at.stage), maps.x, ring.full(at.stage), slice * kFp8Slice / 2, tile.x);
     }
     if ((index += walk.step) >= walk.end) break;
   }
@@ -184,7 +170,9 @@ DEVICE bool add_across_cluster(const Fp8GemmParams& p, Ring<C> ring, char* share
                                float (&sums)[C::kParts][kPartSums]) {
   const int own = Walk<C>::place_in_split(p), owner = warp % p.split;
   const int inbox = warp / p.split * (p.split - 1) * C::kWarpSumBytes + 16 * lane_index();
-  cluster_arrive_relaxed(), cluster_wait();  // no block still reads its ring
+  const int told = min(lane_index(), p.split - 1) * p.pair + Walk<C>::place_in_pair(p);
+  ring.rings_free().at_peer(told).arrive_if(lane_index() < p.split);
+  ring.rings_free().wait(0);
   if (!has_rows) return false;
   if (own != owner) {
     const int rank = owner * p.pair + Walk<C>::place_in_pair(p);
@@ -209,46 +197,84 @@ DEVICE bool add_across_cluster(const Fp8GemmParams& p, Ring<C> ring, char* share
   return true;
 }
 
+// What multiplies the products of a warp's 16 rows in each slice. Lane 4g + t reads the scales of rows g and g + 8 for
+// slice t of every four, a whole four ahead of their use.
+template <class C>
+class Factors {
+ public:
+  DEVICE explicit Factors(const Fp8GemmParams& p, int slices) : p_(p), slices_(slices) {}
+
+  // Starts reading the four from `slice`.
+  DEVICE void fetch(int row, int column, int slice) {
+    slice = min(slice + lane_index() % 4, slices_ - 1);
+#pragma unroll
+    for (int h = 0; h < 2; ++h)
+      x_[h] = __ldcg(p_.x_scales + int64_t(slice) * p_.padded_rows + min(row + lane_index() / 4 + 8 * h, p_.m - 1));
+#pragma unroll
+    for (int part = 0; part < C::kParts; ++part) {
+      const int weight_row = C::kGated ? column + part * p_.n : min(column + part * kFp8PartRows, p_.n - 1);
+      weight_[part] = 1;
+      if (p_.block_scaled) weight_[part] = band_scales(p_, weight_row)[slice * kFp8BandRows];
+    }
+  }
+
+  // Moves on to the four that were fetched.
+  DEVICE void take() {
+#pragma unroll
+    for (int i = 0; i < 2 * C::kParts; ++i) own_[i / 2][i % 2] = weight_[i / 2] * x_[i % 2];
+  }
+
+  DEVICE float of(int part, int h, int index) const { return __shfl_sync(kAllLanes, own_[part][h], index, 4); }
+
+ private:
+  const Fp8GemmParams& p_;
+  const int slices_;
+  float x_[2], weight_[C::kParts], own_[C::kParts][2];
+};
+
 template <class T, class C>
 DEVICE void consume(const Fp8GemmParams& p, const Maps& maps, const Walk<C>& walk, Ring<C> ring, char* shared,
                     int warp) {
+  using Epilogue = Fp8Epilogue<T, C::kParts, C::kResult, C::kBuffered>;
   const uint64_t x = describe<kFp8Slice>(ring.x(0) + warp / 4 * 64 * kFp8Slice);
   const uint64_t weight = describe<kFp8Slice>(ring.weight(0));
   const Barrier empties = ring.empty(0).at_peer(blockIdx.x ^ lane_index() & p.pair - 1);
-  const int slices = walk.end_slice(p) - walk.first_slice(p);
+  const int first = walk.first_slice(p), slices = walk.end_slice(p) - first;
+  char* const buffer = shared + p.layout.outputs + warp * kFp8WarpOutputBytes;
+  int2 tile = walk.row_and_column(p, blockIdx.y);
+  Factors<C> factors(p, walk.slices);
+  Epilogue(p, maps.out, buffer, 0, tile.y).prefetch_constants();
+  wait_for_previous_kernel();
+  factors.fetch(tile.x + 16 * warp, tile.y, first);
+
   Cursor at;
 #pragma unroll 1
-  for (int index = blockIdx.y; index < walk.end; index += walk.step) {
-    const int2 tile = walk.row_and_column(p, index);
+  for (int index = blockIdx.y; index < walk.end;) {
     const int row = tile.x + 16 * warp;
-    Fp8Epilogue<T, C::kParts, C::kResult, C::kBuffered> epilogue(
-        p, maps.out, shared + p.layout.outputs + warp * kFp8WarpOutputBytes, row, tile.y);
+    Epilogue epilogue(p, maps.out, buffer, row, tile.y);
     epilogue.prefetch_constants();
-    if (index == blockIdx.y) wait_for_previous_kernel();
     epilogue.prefetch_residual();
-
     float sums[C::kParts][kPartSums] = {}, products[kPartSums] = {};
 #pragma unroll 1
     for (int slice = 0; slice < slices; ++slice, at.advance(p.stages)) {
-      const float* scales = reinterpret_cast<const float*>(shared + ring.scales(at.stage));
       const uint32_t steps = at.stage * (p.layout.stage_bytes >> 4);
+      if (slice % 4 == 0) factors.take(), factors.fetch(row, tile.y, first + slice + 4);
       ring.full(at.stage).wait(at.parity);
 #pragma unroll
       for (int part = 0; part < C::kParts; ++part) {
+        float own[] = {factors.of(part, 0, slice), factors.of(part, 1, slice)};
         multiply_slice(products, stepped(x, steps), stepped(weight, steps + (part * kPartBytes >> 4)), !p.m);
-        float factors[2];
-        const float weight_scale = p.block_scaled ? scales[C::kM + part * kWeightScaleBytes / 4] : 1;
-#pragma unroll
-        for (int h = 0; h < 2; ++h) factors[h] = scales[16 * warp + lane_index() / 4 + 8 * h] * weight_scale;
-        pin(factors);
-        __syncwarp();
         wgmma_wait<0>();
         pin(products);
         if (part == C::kParts - 1) empties[at.stage].arrive_if(lane_index() < p.pair);
 #pragma unroll
-        for (int i = 0; i < kPartSums; ++i) sums[part][i] += products[i] * factors[half_of(i)];
+        for (int i = 0; i < kPartSums; ++i) sums[part][i] += products[i] * own[half_of(i)];
         pin(sums[part]);
       }
+    }
+    if ((index += walk.step) < walk.end) {
+      tile = walk.row_and_column(p, index);
+      factors.fetch(tile.x + 16 * warp, tile.y, first);
     }
     if (p.split > 1 ? add_across_cluster<C>(p, ring, shared, warp, row < p.m, sums) : row < p.m) epilogue.finish(sums);
   }
@@ -273,6 +299,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
     ring.empty(0).template init_run<kFp8MaxStages>(C::kWarps * p.pair);
     publish_barriers();
   } else if (warp == C::kWarps + 3 && elect_one()) {
+    ring.rings_free().init(C::kWarps * p.split);
     ring.sums_landed(0).template init_run<C::kWarps>(1);
     publish_barriers();
   }
@@ -281,7 +308,6 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
 
   if (warp >= C::kWarps) {
     give_up_registers<C::kProducerRegisters>();
-    if (p.split > 1) cluster_arrive_relaxed();  // for add_across_cluster
     if (warp == C::kWarps && elect_one()) produce<C>(p, maps, walk, ring);
   } else {
     claim_registers<C::kConsumerRegisters>();

@@ -52,6 +52,12 @@ def forced(kernel="", pair=1, split=1, blocks=None, stages=99, variant=0):
         yield used
 
 
+def check_as_chosen(device, dtype, **case):
+    """With whichever kernels the backend chooses, of which only the GEMM narrows x."""
+    with mock.patch.object(fp8_plans, "choose_gemm", wraps=fp8_plans.choose_gemm) as chooser:
+        fp8_cases.check_linear(device, dtype, **case, narrows=lambda: chooser.called, rounds=device != "cpu")
+
+
 # The rows, columns and depth, then the pair, the split, the most clusters and the most stages.
 _GEMM_CASES = (
     ((140, 264, 648), (1, 1, 1, 3)),

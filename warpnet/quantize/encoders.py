@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from warpnet.core.backend import Backend
 from warpnet.core.operands import Matrix, Quantized, WeightFormat
 from warpnet.core.ops import Quantize
 from warpnet.core.tensor import Tensor
@@ -15,13 +16,17 @@ from warpnet.models.sources import Wanted, WeightSource, WrappingSource
 def build_encoder(plain: Builder, format: WeightFormat) -> Network:
     """The network, in a format that needs no calibration."""
     name = plain.config.text("model_type")
-    if plain.source.backend.traits.shares_host_memory:
+    if not _is_gpu(plain.source.backend):
         raise UnsupportedError(f"{name} is an encoder, which takes quantize='fp8' only on a GPU; leave quantize out")
     source = _EncoderSource(plain.source, format)
     network = build_network(replace(plain, source=source))
     if not source.used:
         raise UnsupportedError(f"{name} has no linear layers to quantise; leave quantize out")
     return network
+
+
+def _is_gpu(backend: Backend) -> bool:
+    return not backend.traits.shares_host_memory
 
 
 class _EncoderSource(WrappingSource):

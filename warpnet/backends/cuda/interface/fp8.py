@@ -16,7 +16,7 @@ FP8_SLICE, FP8_BAND_ROWS, FP8_TILE_BYTES = fp8.TILE_COLUMNS, fp8.BAND_ROWS, fp8.
 FP8_PART_ROWS = 128  # of the weight, in one wgmma
 FP8_MAX_STAGES = 12
 FP8_MAX_CLUSTER = 8
-FP8_BARRIER_BYTES = 256
+FP8_BARRIER_BYTES = 512
 FP8_WARP_OUTPUT_BYTES = 4096  # in a block of two warpgroups, unless the result is float32
 FP8_PROJECT_ROWS = 8
 FP8_ROW_THREADS = 256
@@ -30,7 +30,6 @@ class Fp8GemmLayout(Struct):
     x_rows: int = 0  # in a stage
     stage_bytes: int = 0
     outputs: int = 0
-    scales: int = 0  # for each stage, those of the tile's rows of x and then 16 bytes for each part of the weight
     barriers: int = 0
     bytes: int = 0
 

@@ -54,13 +54,11 @@ def gemm_layout(m: int, tile: Fp8Gemm, stages: int) -> Fp8GemmLayout:
     x_rows = min(64 * tile.groups, padded_rows(m))
     stage_bytes = x_rows * FP8_SLICE + tile.parts * _PART_BYTES
     buffered = tile.groups > 1 and tile.result is not Result.fp32
-    scales = stages * stage_bytes + buffered * 4 * tile.groups * fp8.FP8_WARP_OUTPUT_BYTES
-    barriers = scales + stages * (4 * 64 * tile.groups + 16 * tile.parts)
+    barriers = stages * stage_bytes + buffered * 4 * tile.groups * fp8.FP8_WARP_OUTPUT_BYTES
     return Fp8GemmLayout(
         x_rows=x_rows,
         stage_bytes=stage_bytes,
         outputs=stages * stage_bytes,
-        scales=scales,
         barriers=barriers,
         bytes=barriers + fp8.FP8_BARRIER_BYTES,
     )
