@@ -37,18 +37,17 @@ def test_encoder(either_backend, name):
 
 @pytest.mark.parametrize("name", foreign.FORMATS)
 def test_another_programs_checkpoint(either_backend, name):
-    for tokens in (5, 24):
-        foreign.check_logits(name, "cuda", "float16", tokens=tokens)
+    foreign.check_logits(name, "cuda", "float16")
 
 
-def test_only_attentions_result_takes_a_launch_to_narrow(backend):
-    """A block of BERT is otherwise what it is in 16 bits: four GEMMs, attention and two norms."""
+def test_norms_and_gemms_narrow_their_own_results(backend):
+    """Only the results of the embedding and of attention take a launch of their own."""
     network = models.load_network(models.Checkpoint.open(tiny.FOLDER / "bert"), backend, "float16", "fp8").network
     tiny.run(network, tiny.expected("bert"), "cuda", replayed=True)
     launches = [(kernel.split("_")[1], params) for kernel, params in backend.gpu.graphs[0] if kernel.startswith("fp8")]
     block = [(kind, bool(params.get("norm") or params.get("out_scales"))) for kind, params in launches[-7:]]
     assert block == [
-        *[("rows", True), ("gemm", False)],
+        *[("rows", False), ("gemm", False)],
         *[("rows", False), ("gemm", False)],
         *[("rows", True), ("gemm", True), ("gemm", False)],
     ]

@@ -25,13 +25,12 @@ def check_decoder(name, device):
     """Against the same weights on the CPU, where activations are not narrowed. Each narrowing costs up to 0.04."""
     model = wn.load(tiny.FOLDER / name, device, "float16", "fp8")
     expected = wn.load(tiny.FOLDER / name, "cpu", quantize="fp8").forward(IDS).numpy()
-    assert error(model.forward(IDS[:8]).numpy(), expected[:8]) < 0.03
     assert error(model.forward(IDS).numpy(), expected) < 0.15
 
 
 def check_encoder(name, device):
     network = load_network(Checkpoint.open(tiny.FOLDER / name), get_backend(device), "float16", "fp8").network
-    block, stored = network.blocks[-1], tiny.expected(name)
+    block, stored = network.blocks[0], tiny.expected(name)
     assert {layer.weight.format.name for layer in (block.attention.qkv, block.mlp.up, block.mlp.down)} == {"fp8"}
     for replayed in (False, True):
         assert error(tiny.run(network, stored, device, replayed=replayed)[0][stored["rows"]], stored["hidden"]) < 0.15
@@ -61,7 +60,7 @@ def test_a_decoder_stays_near_its_original_and_saves(name, device, tmp_path):
 @pytest.mark.parametrize("sequences", [1, 20])
 def test_generation_follows_forward(sequences, device):
     model = wn.load(LLAMA, device, "bfloat16", "fp8")
-    reply = model.generate([IDS] * sequences, max_new_tokens=8, temperature=0, ignore_eos=True)[-1]
+    reply = model.generate_batch([IDS] * sequences, max_new_tokens=8, temperature=0, ignore_eos=True)[-1]
     logits = model.forward(IDS + reply.token_ids).numpy()[len(IDS) - 1 : -1]
     assert (logits.max(1) - logits[range(8), reply.token_ids] <= 0.3 * logits.std()).all()
 

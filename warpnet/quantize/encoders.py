@@ -1,6 +1,10 @@
-"""Builds an encoder whose blocks' matrices are quantised as they are read. Embeddings and heads are not."""
+"""Builds an encoder whose matrices are quantised as they are read, but for its embeddings, last block and heads.
 
-from dataclasses import replace
+No later block averages the last one's errors, and in MiniLM they would be over a third of all.
+"""
+
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
 
 from warpnet.core.backend import Backend
 from warpnet.core.operands import Matrix, Quantized, WeightFormat
@@ -12,6 +16,8 @@ from warpnet.models.builder import Builder
 from warpnet.models.registry import build_network
 from warpnet.models.sources import Wanted, WeightSource, WrappingSource
 
+_BLOCK_MATRICES = 8  # more than a block has
+
 
 def build_encoder(plain: Builder, format: WeightFormat) -> Network:
     """The network, in a format that needs no calibration."""
@@ -20,9 +26,10 @@ def build_encoder(plain: Builder, format: WeightFormat) -> Network:
         raise UnsupportedError(f"{name} is an encoder, which takes quantize='fp8' only on a GPU; leave quantize out")
     source = _EncoderSource(plain.source, format)
     network = build_network(replace(plain, source=source))
-    if not source.used:
+    if not source.originals:
         raise UnsupportedError(f"{name} has no linear layers to quantise; leave quantize out")
-    return network
+    *blocks, last = network.blocks
+    return replace(network, blocks=(*blocks, source.restored(last))) if blocks else network
 
 
 def _is_gpu(backend: Backend) -> bool:
@@ -34,11 +41,21 @@ class _EncoderSource(WrappingSource):
 
     def __init__(self, inner: WeightSource, format: WeightFormat) -> None:
         super().__init__(inner)
-        self.format, self.used = format, False
+        self.format = format
+        self.originals: dict[Tensor, Tensor] = {}  # by the data of each quantised matrix
 
     def matrix(self, wanted: Wanted) -> Matrix:
         return self.reworked(self.inner.tensor(wanted))
 
     def reworked(self, values: Tensor) -> Matrix:
-        self.used = True
-        return Quantized(Quantize(values, self.format).run(), values.shape, self.format, values.dtype)
+        data = Quantize(values, self.format).run()
+        self.originals = dict(list(self.originals.items())[-_BLOCK_MATRICES:]) | {data: values}
+        return Quantized(data, values.shape, self.format, values.dtype)
+
+    def restored(self, layer: Any) -> Any:
+        """`layer`, which was read last, with its original matrices."""
+        if isinstance(layer, Quantized):
+            return self.originals.get(layer.data, layer)
+        if not is_dataclass(layer) or isinstance(layer, type):
+            return layer
+        return replace(layer, **{field.name: self.restored(getattr(layer, field.name)) for field in fields(layer)})

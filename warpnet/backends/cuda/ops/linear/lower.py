@@ -28,7 +28,8 @@ def _linear(lowering: Lowering, op: Linear, out: Tensor) -> None:
 
 def _dense_linear(lowering: Lowering, op: Linear, weight: Tensor, out: Tensor) -> None:
     (m, n), (rows, k) = out.shape, weight.shape
-    problem = Projection(m, n, k, op.gated, on_residual_stream=bool(op.pre_norm) or out.dtype != weight.dtype)
+    on_stream = out.dtype != weight.dtype or (bool(op.pre_norm) and op.residual is None)
+    problem = Projection(m, n, k, op.gated, on_residual_stream=on_stream)
     suits = weight.dtype != "float32" and is_aligned(weight) and not isinstance(op, FoldedLinear)
     if op.pre_norm:
         if (
