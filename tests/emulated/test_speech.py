@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.speech import cases
+from tests.speech import cases, checks, tiny
 from warpnet.core import dtypes
 
 
@@ -14,3 +14,11 @@ from warpnet.core import dtypes
 def test_launches_compute_the_op(backend, op, dtype, data):
     check, strategy = cases.CHECKS[op]
     check("cuda", dtype, **data.draw(strategy))
+
+
+def test_a_tiny_model_scores_as_transformers_does(either_backend, tmp_path):
+    checks.check_scores(tiny.write("whisper", tmp_path / "whisper"), "cuda", "float16")
+
+
+def test_a_tiny_model_writes_what_transformers_does(backend, tmp_path):
+    checks.check_calls(tiny.write("whisper-awkward", tmp_path / "whisper-awkward"), "cuda")

@@ -3,9 +3,8 @@
 import io
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from itertools import chain, groupby
-from typing import Any
+from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,11 +13,11 @@ from warpnet.core.ops.speech import SAMPLE_RATE
 from warpnet.errors import InputError, InputTypeError, MissingFileError, UnsupportedError, WarpNetError
 from warpnet.tasks.faults import blame
 
+if TYPE_CHECKING:
+    from warpnet.tasks.media.audio_file import AudioFile
+
 _EXPECTED = f"a path, a file's bytes, an open binary file, or float samples at {SAMPLE_RATE:,} Hz"
-# FFmpeg also reads playlists, which would let an upload name other files and addresses.
-_OPTIONS = {"format_whitelist": "wav,w64,aiff,caf,au,flac,mp3,aac,ogg,mov,matroska,asf,amr,avi,mpegts,mpeg,flv"}
 _LOUDEST = 10.0  # no recording's root mean square is this far beyond full scale
-_BLOCK_SAMPLES = 5 * SAMPLE_RATE
 
 
 def is_one_recording(audio: object) -> bool:
@@ -45,8 +44,8 @@ class Audio:
         self.seconds: float | None
         """Its length, if it states one."""
         if _is_file(source):
-            with self._opened() as (container, _):
-                self.seconds = container.duration and container.duration / 1e6
+            with self._opened() as file:
+                self.seconds = file.seconds
         else:
             self._samples = self._checked(source)
             self.seconds = len(self._samples) / SAMPLE_RATE
@@ -55,16 +54,9 @@ class Audio:
         """The samples, with the channels averaged."""
         if self._samples is not None:
             yield self._samples
-            return
-        count = 0
-        with self._opened() as (container, stream):
-            for block in _resampled(self._frames(container, stream)):
-                if not np.isfinite(block).all():
-                    raise self.error(InputError, "is damaged: it has samples that are not numbers")
-                count += len(block)
-                yield block
-        if not count:
-            raise self.error(InputError, "has no samples")
+        else:
+            with self._opened() as file:
+                yield from file.blocks()
 
     def error(self, kind: type[WarpNetError], reason: str) -> WarpNetError:
         """An error that names this input."""
@@ -87,51 +79,32 @@ class Audio:
             raise self.error(InputError, "has samples that are not finite, or far too large; scale them to -1 to 1")
         return samples
 
-    def _frames(self, container: Any, stream: Any) -> Iterator[Any]:
-        stream.codec_context.options = {"err_detect": "crccheck+explode"}
-        for packet in container.demux(stream):
-            yield from packet.decode()
-
     @contextmanager
-    def _opened(self) -> Iterator[tuple[Any, Any]]:
-        """The file and its audio stream. Python opens it, so that FFmpeg never takes a name for an address."""
+    def _opened(self) -> Iterator["AudioFile"]:
+        """Python opens the file, so that FFmpeg never takes a name for an address."""
         try:
-            import av
-        except ImportError:
-            raise UnsupportedError("reading audio files needs PyAV: pip install 'warpnet[audio]'") from None
-        source, file = self._source, self._source
+            from av import FFmpegError
+
+            from warpnet.tasks.media.audio_file import AudioFile, DamageError
+        except ModuleNotFoundError:
+            raise UnsupportedError("audio files need PyAV; in WarpNet's folder, run: pip install '.[audio]'") from None
+        file = self._source
         try:
             with ExitStack() as stack:
-                if isinstance(source, str | os.PathLike):
-                    file = stack.enter_context(open(os.path.expanduser(source), "rb"))
-                elif not hasattr(source, "read"):
-                    file = io.BytesIO(source)
+                if isinstance(file, str | os.PathLike):
+                    file = stack.enter_context(open(os.path.expanduser(file), "rb"))
+                elif not hasattr(file, "read"):
+                    file = io.BytesIO(file)
                 if isinstance(file, io.TextIOBase) or not file.seekable():
                     raise self.error(InputTypeError, "is a pipe or a text file; give a binary file, or its bytes")
-                if not file.seek(0, os.SEEK_END):
-                    raise self.error(InputError, "is empty")
-                file.seek(0)
-                container = stack.enter_context(av.open(file, "r", options=_OPTIONS))
-                stream = container.streams.best("audio")
-                if stream is None or stream.codec_context is None:
-                    raise self.error(InputError, "has no audio that can be decoded")
-                yield container, stream
+                yield stack.enter_context(closing(AudioFile(file)))
         except WarpNetError:
             raise
-        except av.FFmpegError as error:
-            raise self.error(InputError, f"is damaged, or is not an audio file: {error.strerror}") from None
+        except DamageError as error:
+            raise self.error(InputError, str(error)) from None
+        except FFmpegError as error:
+            raise self.error(InputError, f"is damaged, or is not an audio file ({error.strerror})") from None
         except FileNotFoundError:
             raise self.error(MissingFileError, "does not exist") from None
-        except OSError as error:
-            raise self.error(InputError, f"cannot be read: {error.strerror}") from None
-
-
-def _resampled(frames: Iterator[Any]) -> Iterator[Array]:
-    """Files that were joined may change their rate or channels on the way."""
-    import av
-
-    for _, run in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
-        resampler = av.AudioResampler("fltp", rate=SAMPLE_RATE, frame_size=_BLOCK_SAMPLES)
-        for frame in chain(run, [None]):
-            for block in resampler.resample(frame):
-                yield block.to_ndarray().mean(0)
+        except (OSError, ValueError) as error:  # the second for a closed file
+            raise self.error(InputError, f"cannot be read ({getattr(error, 'strerror', None) or error})") from None

@@ -76,10 +76,10 @@ class Decoder:
     def turns(self, recording: Recording, tape: Tape) -> Turns:
         """Add the stretch's segments to its recording. Timestamps say where a window's successor begins."""
         long = len(tape.peek(self.window_samples + 1)) > self.window_samples
-        timed = long or self.options.timestamps
+        timed, first_end = long or self.options.timestamps, tape.position + self.window_samples
         while heard := len(samples := tape.peek(self.window_samples)):
-            # Whisper's own code pads the spectrogram of a long recording with zeros, and a short one with silence.
-            window = Window(samples, (heard if long else self.window_samples) // HOP_SAMPLES)
+            # As in transformers, a short recording is padded with silence to one window, and a spectrogram with zeros.
+            window = Window(samples, (heard if long else first_end - tape.position) // HOP_SAMPLES)
             if not is_silent(samples) and (reply := (yield from self._listen(recording, window, timed))):
                 heard = self._note(recording, tape.position, heard, reply)
             tape.skip(heard)

@@ -49,8 +49,8 @@ class Transcriber:
     ) -> None:
         self.settings = settings = Settings(checkpoint, network, tokenizer)
         self._network, self._tokenizer, self._backend = network, tokenizer, backend
-        self._hearing = Hearing(network, backend, settings.suppressed, settings.marks, most_bytes)
-        self._engine_bytes = None if most_bytes is None else most_bytes - self._hearing.most_bytes
+        self.hearing = Hearing(network, backend, settings.suppressed, settings.marks, most_bytes)
+        self._engine_bytes = None if most_bytes is None else most_bytes - self.hearing.most_bytes
         self._round_size = backend.traits.step_sequences // _STEP_SHARE
         self._engine: Engine | None = None
         self._starting = threading.Lock()
@@ -61,7 +61,7 @@ class Transcriber:
         """The engine, which this starts if need be."""
         with self._starting:
             if self._engine is None:
-                self._engine = Engine(self._network, self._backend, None, self._engine_bytes, self._hearing)
+                self._engine = Engine(self._network, self._backend, None, self._engine_bytes, self.hearing)
                 weakref.finalize(self, self._engine.close)
             return self._engine
 
@@ -95,7 +95,7 @@ class Transcriber:
         return [_result(recording) for recording in recordings]
 
     def _run_rounds(self, waiting: Iterator[_Stretch | None], done: SimpleQueue[Request]) -> None:
-        hearing, stretch = self._hearing, next(waiting, None)
+        hearing, stretch = self.hearing, next(waiting, None)
         running: dict[int, _Stretch] = {}  # by slot
         try:
             while running or stretch:
@@ -120,11 +120,11 @@ class Transcriber:
                 turn.request.encoded, turns[slot] = slot, turn
         except StopIteration:
             del running[slot]
-            self._hearing.give_back(slot)
+            self.hearing.give_back(slot)
 
     def _run_round(self, turns: dict[int, Turn], running: dict[int, _Stretch], done: SimpleQueue[Request]) -> None:
         windows = {slot: turn.window for slot, turn in turns.items() if turn.window is not None}
-        self._hearing.encode(list(windows.values()), list(windows))
+        self.hearing.encode(list(windows.values()), list(windows))
         engine, requests = self.engine(), [turn.request for turn in turns.values()]
         try:
             engine.submit(requests)
