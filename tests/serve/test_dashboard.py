@@ -8,8 +8,10 @@ from contextlib import contextmanager
 
 import pytest
 
+import warpnet as wn
 from tests.serve import agent
 from tests.serve.running import Server
+from tests.speech import files, tiny
 from tests.tasks import folders, scripted
 from tests.tasks.encode import heads
 
@@ -380,3 +382,18 @@ def test_the_heads_for_tokens(browser, tmp_path):
             page.click("#trial-run")
             expect(page.locator("#trial-figures")).to_contain_text("tokens")
             expect(page.locator("#trial-output .score").first).to_be_visible()
+
+
+def test_an_audio_file_is_transcribed(tmp_path, browser):
+    folder, clip = tiny.write("whisper", tmp_path / "whisper"), files.wav(tiny.sound(1.5))
+    segments = wn.load(folder, "cpu").transcribe(clip, timestamps=True).segments
+    with Server(tmp_path, {"ear": folder}) as server, opened(browser, server) as page:
+        expect(page.locator("#link")).to_have_text("Live")
+        attempt(page, 0, "transcribe")
+        expect(page.locator("#trial-output .error")).to_have_text("choose an audio file first")
+        page.get_by_label("Audio file").set_input_files({"name": "a.wav", "mimeType": "audio/wav", "buffer": clip})
+        page.get_by_role("button", name="Run").click()
+        expect(page.locator(".said")).to_have_text([f"0:{int(start):02} {text}" for start, _, text in segments])
+        expect(page.locator("#trial-figures")).to_contain_text("0:01 of spanish")
+        page.get_by_role("button", name="Profile", exact=True).click()
+        expect(page.locator("#profile")).to_contain_text("cross-attention")

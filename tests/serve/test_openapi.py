@@ -8,6 +8,7 @@ from tests.serve.agent import TOOLS
 from tests.serve.running import HELLO
 from tests.serve.test_heads import EXAMPLES as HEAD_EXAMPLES
 
+AUDIO_PATHS = "/v1/audio/transcriptions", "/v1/audio/translations"
 EXAMPLES = {
     "/v1/embeddings": {"model": "bert", "input": ["a", "cat " * 500], "dimensions": 4},
     "/v1/chat/completions": {"model": "parrot", "messages": HELLO, "stop": "q", "logprobs": True, "top_logprobs": 1},
@@ -45,7 +46,8 @@ def validate(value, part, document):
 
 def test_it_is_valid_and_lists_every_route(document, strict):
     OpenAPI.model_validate(document)
-    assert document["paths"].keys() == {*EXAMPLES, *HEAD_EXAMPLES, "/metrics"}
+    assert document["paths"].keys() == {*EXAMPLES, *HEAD_EXAMPLES, *AUDIO_PATHS, "/metrics"}
+    assert "multipart/form-data" in document["paths"][AUDIO_PATHS[0]]["post"]["requestBody"]["content"]
     assert "text/event-stream" in document["paths"]["/v1/completions"]["post"]["responses"]["200"]["content"]
     assert "security" not in document["paths"]["/embed"]["post"]
     assert "security" in strict.ask("/openapi.json").body["paths"]["/embed"]["post"]

@@ -24,7 +24,7 @@ def run(options: argparse.Namespace) -> None:
         model = wn.load(
             options.model, options.device, options.dtype, options.quantize, options.revision, adapter=options.adapter
         )
-        if not model.takes_images:
+        if not (model.takes_images or model.can_transcribe):
             warn_of_file_names(options.texts, "type the text itself")
         inputs = options.texts or _made_up(model, options.batch or 1, options.length)
         report = trial.profile_task(model, inputs, model.name)
@@ -37,8 +37,9 @@ def _made_up(model: wn.Model, count: int, length: int | None) -> Array:
     from warpnet.profiler import trial
 
     most = trial.longest_input(model)
-    if model.takes_images and length:
-        raise wn.InputError(f"--length applies to texts, and {model.name} takes images")
+    if (model.takes_images or model.can_transcribe) and length:
+        taken = "images" if model.takes_images else "audio"
+        raise wn.InputError(f"--length applies to texts, and {model.name} takes {taken}")
     if length and length > most:
         raise wn.InputError(f"--length is {length:,}, but {model.name} has room for {most:,} tokens; lower it")
     try:

@@ -6,7 +6,8 @@ caller's thread, beside the engine's steps.
 
 import threading
 from collections.abc import Sequence
-from functools import partial
+from contextvars import copy_context
+from functools import cache, partial
 from heapq import heappop, heappush
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from warpnet.core.backend import Backend, Pending
 from warpnet.core.dtypes import Array
 from warpnet.core.ops.cross_attention import StoreEncoded
 from warpnet.core.ops.speech import Marks
+from warpnet.core.program import Program, record
+from warpnet.core.tap import TAP
 from warpnet.core.tensor import Tensor
 from warpnet.errors import OutOfMemoryError
 from warpnet.models.speech import AudioEncoder, SpeechNetwork
@@ -36,6 +39,12 @@ def _encode(encoder: AudioEncoder, pool: Tensor, _: None, samples: Tensor, frame
     for layer, kv in enumerate(encoder(samples, frames)):
         StoreEncoded(kv, pool, slots, layer).run_all()
     return slots  # a runner waits for an output
+
+
+def _record(encoder: AudioEncoder, windows: int) -> Program:
+    """The pass without its stores, so that a profile can run it again."""
+    inputs = [((windows, encoder.window_samples), "float32"), ((windows,), "int32")]
+    return record(lambda *tensors: list(encoder(*tensors)), encoder.positions._backend, inputs)
 
 
 class Hearing:
@@ -64,6 +73,7 @@ class Hearing:
         self._reservation = backend.reserve((capacity, *encoder.slot_shape), dtype)
         self.pool = self._reservation.tensor
         self._runner = backend.runner(partial(_encode, encoder, self.pool))
+        self._recorded = cache(partial(_record, encoder))
         self._free, self._waiting = list(range(capacity)), 0  # a heap, so that only the lowest slots get memory
         self._changed = threading.Condition()
 
@@ -98,7 +108,7 @@ class Hearing:
                 for row, (samples, _) in zip(padded, windows[start:stop], strict=False):
                     row[: len(samples)], row[len(samples) :] = samples, 0
                 tables = np.array([[each.frames for each in windows[start:stop]], slots[start:stop]], np.int32)
-                started.append(self._runner.submit(None, padded[: stop - start], *tables))
+                started.append(self._submit(padded[: stop - start], *tables))
                 start = stop
         finally:  # even after an interrupt, since a slot's next holder must not be overwritten
             for pending in started:
@@ -109,6 +119,15 @@ class Hearing:
         with self._changed:
             if self._is_idle():
                 self._reservation.release()
+
+    def _submit(self, samples: Array, frames: Array, slots: Array) -> Pending:
+        """A profile hears of the batch as one pass, and not of its ops."""
+        if tap := TAP.get():
+            inputs = [self.pool._backend.upload(array) for array in (samples.copy(), frames)]
+            tap.note_graph(self._recorded(len(slots)), inputs, "audio encoder")
+        context = copy_context()
+        context.run(TAP.set, None)
+        return context.run(self._runner.submit, None, samples, frames, slots)
 
     def _is_idle(self) -> bool:
         return len(self._free) == self.pool.shape[0]

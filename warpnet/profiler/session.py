@@ -85,10 +85,10 @@ class Session:
             self._note(_signature(op), lambda: partial(workloads.eager, backend, _with_own_ids(op)))
         return results
 
-    def note_graph(self, program: Program, inputs: Sequence[Tensor]) -> None:
-        """Note a replay of `warpnet.graph`. The note keeps the program alive, so its id stays its own."""
+    def note_graph(self, program: Program, inputs: Sequence[Tensor], kind: str = "graph") -> None:
+        """Note a replay of a program. The note keeps the program alive, so its id stays its own."""
         if program.nodes:
-            self._note(id(program), lambda: partial(workloads.graph, program, [tensor.numpy() for tensor in inputs]))
+            self._note(id(program), lambda: partial(workloads.graph, program, [each.numpy() for each in inputs], kind))
 
     @contextmanager
     def batch(

@@ -61,9 +61,9 @@ def eager(backend: Backend, op: Op) -> Workload:
     return Workload(EAGER, backend, Program((), ((op, results),), results))
 
 
-def graph(program: Program, arrays: Sequence[Array]) -> Workload:
-    """A recording of `warpnet.graph`."""
-    return Workload("graph", program.inputs[0]._backend, program, arrays)
+def graph(program: Program, arrays: Sequence[Array], kind: str) -> Workload:
+    """A recording of `warpnet.graph`, or of an audio encoder."""
+    return Workload(kind, program.inputs[0]._backend, program, arrays)
 
 
 def batch(backend: Backend, function: Callable[..., Tensor], settings: Hashable, inputs: Array, count: int) -> Workload:

@@ -12,6 +12,7 @@ class Settings(NamedTuple):
     allow_host: tuple[str, ...] = ()
     allow_origin: tuple[str, ...] = ()
     max_body: int = 8 << 20
+    max_upload: int = 100 << 20
     max_inputs: int = 2048
     max_queue: int = 512
     body_timeout: int = 30

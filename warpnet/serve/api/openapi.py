@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from functools import cache
 from inspect import Parameter, Signature
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import Depends, FastAPI
+from fastapi import Depends, FastAPI, Form
 from fastapi.responses import PlainTextResponse
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
@@ -18,10 +18,11 @@ from warpnet.serve.api.routes import OPERATIONS
 _ERRORS: dict[int | str, dict[str, Any]] = {
     "default": {"model": response_types.ErrorResponse, "description": "An error"}
 }
+_FORM = Form(media_type="multipart/form-data")
 _STREAM = {"content": {"text/event-stream": {"schema": {"type": "string"}}}}
 
 
-def _stand_in(**parameters: type) -> Callable[..., None]:
+def _stand_in(**parameters: object) -> Callable[..., None]:
     """A function with these parameters, for FastAPI to inspect."""
 
     def route() -> None: ...
@@ -44,7 +45,7 @@ def document(needs_key: bool) -> dict[str, Any]:
             responses={200: _STREAM} if "stream" in operation.body.model_fields else None,
             dependencies=key,
         )
-        route(_stand_in(body=operation.body))
+        route(_stand_in(body=Annotated[operation.body, _FORM] if operation.form else operation.body))
     for path, summary, response, stand_in in (
         ("/v1/models", "The served models.", response_types.ModelList, _stand_in()),
         ("/v1/models/{name}", "One served model.", response_types.ModelCard, _stand_in(name=str)),

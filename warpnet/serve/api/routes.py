@@ -1,8 +1,9 @@
 """The table of routes that run a model. A new route is a body, a handler, a response and a line here."""
 
+from functools import partial
 from typing import Any
 
-from warpnet.serve.api import completions, encoders, heads, response_types, tei, tokens
+from warpnet.serve.api import audio, completions, encoders, heads, response_types, tei, tokens
 from warpnet.serve.api.completion_bodies import ChatRequest, CompletionRequest
 from warpnet.serve.api.encoder_bodies import ClassifyRequest, EmbeddingsRequest, RerankRequest
 from warpnet.serve.api.responses_bodies import ResponsesRequest
@@ -16,6 +17,8 @@ _EMBED = Operation("/embed", "embed", TeiEmbedRequest, tei.embed, list[list[floa
 _RERANK = Operation("/rerank", "rerank", TeiRerankRequest, tei.rerank, list[response_types.TeiRank], tei=True)
 _PREDICT = Operation("/predict", "classify", TeiPredictRequest, tei.predict, _Predictions, tei=True)
 
+_audio = partial(Operation, task="transcribe", body=audio.AudioRequest, response=audio.AudioResponse, form=True)
+
 OPERATIONS = (
     Operation("/v1/embeddings", "embed", EmbeddingsRequest, encoders.embeddings, response_types.EmbeddingsResponse),
     Operation("/v1/chat/completions", "chat", ChatRequest, completions.chat, response_types.ChatResponse),
@@ -23,6 +26,8 @@ OPERATIONS = (
         "/v1/completions", "generate", CompletionRequest, completions.complete, response_types.CompletionResponse
     ),
     Operation("/v1/responses", "chat", ResponsesRequest, completions.respond, response_types.ResponsesResponse),
+    _audio("/v1/audio/transcriptions", handler=audio.transcribe),
+    _audio("/v1/audio/translations", handler=audio.translate),
     Operation("/v1/rerank", "rerank", RerankRequest, encoders.rerank, response_types.RerankResponse),
     Operation("/v2/rerank", "rerank", RerankRequest, encoders.rerank, response_types.RerankResponse),
     Operation("/classify", "classify", ClassifyRequest, encoders.classify, response_types.ClassifyResponse),

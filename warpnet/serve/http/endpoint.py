@@ -11,7 +11,8 @@ from starlette.types import Receive, Scope, Send
 
 from warpnet.serve.errors import ApiError, Headers, invalid, shown, to_api_error
 from warpnet.serve.http.schema import OptionalText, Schema
-from warpnet.serve.http.wire import parse_object, read_body, send_json, to_json
+from warpnet.serve.http.upload import read_form
+from warpnet.serve.http.wire import JSON, parse_object, read_body, send_json, to_json
 from warpnet.serve.metrics import CLIENT_CLOSED, LOG_CHARACTERS, LogEntry
 from warpnet.serve.runtime.instance import Instance
 from warpnet.serve.runtime.served import ServedModel
@@ -31,6 +32,8 @@ class Call:
     served: ServedModel
     """The model that the request is for."""
     body_bytes: int
+    content_type = JSON
+    """Of a whole response that is no error."""
     error_event: Callable[[ApiError], bytes]
     """How a stream reports an error. A handler that streams sets it."""
 
@@ -69,7 +72,7 @@ class Call:
         if self._streaming:
             await self.stream(data, more=False)
         else:
-            await send_json(self._send, data, status, headers)
+            await send_json(self._send, data, status, headers, self.content_type if status == 200 else JSON)
 
     async def fail(self, error: ApiError) -> None:
         """End the response with an error, which is an event if a stream has begun."""
@@ -94,6 +97,8 @@ class Operation(NamedTuple):
     """The type of that JSON, for the OpenAPI document."""
     tei: bool = False
     """Whether it follows text-embeddings-inference, whose clients name no model."""
+    form: bool = False
+    """Whether its body is a form with a file, and not JSON."""
 
 
 class _ModelField(Schema):
@@ -121,7 +126,7 @@ class Endpoint:
         cleanup = ExitStack()
         call = Call(self._state, entry, send, cleanup)
         try:
-            operation, body = await self._read(call, scope, receive)
+            operation, body = await self._read(call, scope, receive, cleanup)
             await _cancel_on_disconnect(_answer(operation, call, body), receive)
         except ClientDisconnect:
             entry.status = CLIENT_CLOSED
@@ -136,13 +141,15 @@ class Endpoint:
             entry.seconds = time.perf_counter() - started
             self._state.metrics.add(entry)
 
-    async def _read(self, call: Call, scope: Scope, receive: Receive) -> tuple[Operation, Schema]:
+    async def _read(self, call: Call, scope: Scope, receive: Receive, cleanup: ExitStack) -> tuple[Operation, Schema]:
         """Read the body, choose the call's model, and validate the one against the other."""
-        data = await read_body(scope, receive, self._state.settings)
-        values = parse_object(data)
+        if self._operation.form:
+            values = await read_form(scope, receive, self._state.settings, cleanup)
+        else:
+            data = await read_body(scope, receive, self._state.settings)
+            values, call.body_bytes = parse_object(data), len(data)
         operation = self._dispatch(values) if self._dispatch else self._operation
         call.entry.route = operation.path
-        call.body_bytes = len(data)
         call.served = served = self._choose_model(operation, values, scope["path_params"].get("name"))
         call.entry.model = served.name
         if not served.instance.can(operation.task):

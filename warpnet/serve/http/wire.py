@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from warpnet.serve.errors import ApiError, Headers, shown
 from warpnet.serve.settings import Settings
 
+JSON = b"application/json"
 _WRITE_BUFFER_BYTES = 1 << 16  # above this, asyncio and uvloop count a connection's buffer as full
 
 
@@ -30,9 +31,11 @@ def json_response(value: object) -> Response:
     return Response(to_json(value), media_type="application/json")
 
 
-async def send_json(send: Send, data: bytes, status: int = 200, headers: Headers | None = None) -> None:
-    """Send a whole JSON response. If it is large, return only when the client has read nearly all of it."""
-    usual = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
+async def send_json(
+    send: Send, data: bytes, status: int = 200, headers: Headers | None = None, content_type: bytes = JSON
+) -> None:
+    """Send a whole response. If it is large, return only when the client has read nearly all of it."""
+    usual = [(b"content-type", content_type), (b"content-length", b"%d" % len(data))]
     await send({"type": "http.response.start", "status": status, "headers": usual + (headers or [])})
     large = len(data) > _WRITE_BUFFER_BYTES
     await send({"type": "http.response.body", "body": data, "more_body": large})

@@ -3,10 +3,11 @@
 import asyncio
 import gc
 import sys
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,8 +22,12 @@ from warpnet.tasks.encode.request import Request
 from warpnet.tasks.encode.texts import TextEncoder
 from warpnet.tasks.encode.threads import cores
 from warpnet.tasks.generate.generator import Generator
+from warpnet.tasks.media.audio import Audio
 from warpnet.tasks.model import load_again, parts_of
+from warpnet.tasks.speech.settings import Options
+from warpnet.tasks.speech.transcriber import Transcriber
 from warpnet.tasks.text.tokenizer import Text, Tokenizer
+from warpnet.tasks.transcription import Transcription
 
 # A shared batch is a few of the library's own, so that a GPU's work overlaps with tokenising and each CPU core has one.
 # A request that arrives meanwhile waits for all of them, so there are no more than that takes.
@@ -32,6 +37,7 @@ _MAX_CPU_CORES = 8
 _ASCII_CHARACTERS_PER_TOKEN = 4  # usual for English; other characters are counted as a token each
 _SPECIAL_TOKENS = 2
 _HOST_THREADS = 2  # their work mostly holds the GIL, so more would only slow the event loop and the engine
+_RECORDING_THREADS = 32  # each mostly waits for the engine, which decodes their windows together
 _LARGE_BODY_BYTES = 1 << 17
 
 T = TypeVar("T")
@@ -68,6 +74,7 @@ class Instance:
         abilities = {
             "chat": model.can_chat,
             "generate": model.can_generate,
+            "transcribe": model.can_transcribe,
             "rerank": not model.takes_images and len(model.labels) == 1,
             "classify": bool(model.labels),
             "tag": "tag" in self._parts.heads,
@@ -83,6 +90,7 @@ class Instance:
         self._threads = ThreadPoolExecutor(_HOST_THREADS, "warpnet-inputs")
         self._grammar_threads = ThreadPoolExecutor(_HOST_THREADS, "warpnet-grammars")
         self._large_body_thread = ThreadPoolExecutor(1, "warpnet-large-inputs")
+        self._recording_threads = ThreadPoolExecutor(_RECORDING_THREADS, "warpnet-recordings")
         self._warm_up()
 
     def can(self, task: str) -> bool:
@@ -113,9 +121,31 @@ class Instance:
         generator.require_tokenizer()
         return generator
 
+    def transcriber(self) -> Transcriber:
+        """That of a speech model."""
+        assert self._parts.transcriber
+        return self._parts.transcriber
+
+    async def transcribe(self, file: IO[bytes], options: Options) -> Transcription:
+        """The words of an audio file. If this is cancelled, the work ends with its present windows."""
+        transcriber, left = self.transcriber(), threading.Event()
+
+        def go_on(_: int) -> None:
+            if left.is_set():
+                raise CancelledError
+
+        def work() -> Transcription:
+            return transcriber.transcribe([Audio(file, 0)], options, go_on)[0]
+
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._recording_threads, work)
+        finally:
+            left.set()
+
     def counters(self) -> Counters:
-        """Those of the generation engine, or zeros."""
-        return self._parts.generator.counters() if self._parts.generator else Counters()
+        """Those of the engine, or zeros."""
+        owner = self._parts.generator or self._parts.transcriber
+        return owner.counters() if owner else Counters()
 
     def activation(self, task: str) -> scores.Activation:
         """What `rerank` or `classify` does to logits."""
@@ -158,6 +188,7 @@ class Instance:
         self._threads.shutdown()
         self._grammar_threads.shutdown()
         self._large_body_thread.shutdown()
+        self._recording_threads.shutdown()
         del self.model, self._parts
         gc.collect()
 
@@ -179,12 +210,15 @@ class Instance:
 
     def _warm_up(self) -> None:
         model = self.model
-        if self._parts.generator:
-            engine = self._parts.generator.engine()
+        if owner := self._parts.generator or self._parts.transcriber:
+            engine = owner.engine()
             engine.release_when_idle(self._settings.release_after or None)
             if self._settings.warm_up:
                 engine.warm_up()
-            model.generate([0], max_new_tokens=2, ignore_eos=True)
+            if model.can_transcribe:
+                model.transcribe(np.sin(np.arange(1000.0)), max_new_tokens=2, progress=False)
+            else:
+                model.generate([0], max_new_tokens=2, ignore_eos=True)
             return
         sparse = [self.token_request("sparse", None)] if self._parts.layout.is_sparse else []
         for request in (*self._parts.requests.values(), *sparse):

@@ -60,6 +60,8 @@ class Generating:
         return self._require_generator().chat_prompt(messages, options)
 
     def _require_generator(self) -> Generator:
+        if getattr(self, "can_transcribe", False):
+            raise UnsupportedError(f"{self!r} is a speech model, so it cannot generate; use transcribe")
         if self._generator is None:
             raise UnsupportedError(
                 f"{self!r} has no language-model head, so it cannot generate; load a decoder such as Llama"

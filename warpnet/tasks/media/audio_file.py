@@ -16,7 +16,7 @@ _OPTIONS = {"format_whitelist": "wav,w64,aiff,caf,au,flac,mp3,aac,ogg,mov,matros
 _BLOCK_SAMPLES = 5 * SAMPLE_RATE
 _SLACK_SECONDS = 0.08  # what a codec's padding and a container's clock may add to a stated length
 _SHORTEST_GAP, _LONGEST_GAP = 0.25, 3600  # seconds
-_TAGS, _PADDING = (b"ID3", b"TAG", b"LYRICS"), bytes(4)  # which MP3 files have among and after their frames
+_TAGS, _PADDING = (b"ID3", b"TAG", b"LYRICS"), bytes(4)  # which MP3 and FLAC files have among or after frames
 _UNKNOWN_SIZE = 0x7FFF0000  # a WAV that was written to a pipe claims about 2 or 4 GB
 _OGG_PAGE_BYTES = 65307  # at most
 
@@ -88,7 +88,7 @@ class AudioFile:
             except av.InvalidDataError:
                 data = bytes(packet)
                 tagged = tagged or data.startswith(_PADDING) or any(tag in data for tag in _TAGS)
-                if not (tagged and self._kind == "mp3"):
+                if not (tagged and self._kind in ("mp3", "flac")):
                     raise
                 continue
             for frame in frames:

@@ -85,13 +85,13 @@ class Settings:
 
     def choose(
         self,
-        language: object,
-        translate: object,
-        timestamps: object,
-        prompt: object,
-        temperature: object,
-        max_new_tokens: object,
-        sequential: object,
+        language: object = None,
+        translate: object = False,
+        timestamps: object = False,
+        prompt: object = None,
+        temperature: object = None,
+        max_new_tokens: object = None,
+        sequential: object = None,
     ) -> Options:
         """The caller's options, over the checkpoint's."""
         if flag("translate", translate) and not self.languages:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from warpnet.core.dtypes import Array
-from warpnet.core.ops.speech import HOP_SAMPLES
+from warpnet.core.ops.speech import HOP_SAMPLES, SAMPLE_RATE
 
 SEQUENTIAL_WINDOWS = 4  # a recording no longer than this gains little from being cut
 _PAUSE_HOPS = 30  # 0.3 s, longer than the closure of a consonant
@@ -49,7 +49,8 @@ def stretches(tape: Tape, window: int, sequential: bool | None) -> Iterator[Tape
 
 def is_silent(samples: Array) -> bool:
     """Whether there is nothing to hear. Whisper makes up words for such a window."""
-    return not (_powers(samples) > _SILENT_POWER).any()
+    seconds = (samples[start : start + SAMPLE_RATE] for start in range(0, len(samples), SAMPLE_RATE))
+    return not any((_powers(second) > _SILENT_POWER).any() for second in seconds)
 
 
 def _pause(samples: Array) -> int:

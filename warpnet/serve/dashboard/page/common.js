@@ -73,9 +73,12 @@ function connectionFailed(error) {
   throw error.name === "AbortError" ? error : new ConnectionError("The server cannot be reached.");
 }
 
+// A body with a file goes as a form.
 async function post(path, body, signal) {
-  const headers = {"content-type": "application/json", ...authorisation()};
-  const response = await fetch(path, {method: "POST", headers, body: JSON.stringify(body), signal}).catch(connectionFailed);
+  const isForm = body.file instanceof File, form = new FormData();
+  if (isForm) for (const [name, value] of Object.entries(body)) form.append(name, value);
+  const headers = {...isForm ? {} : {"content-type": "application/json"}, ...authorisation()};
+  const response = await fetch(path, {method: "POST", headers, body: isForm ? form : JSON.stringify(body), signal}).catch(connectionFailed);
   if (!response.ok) throw new Error((await response.json().catch(() => null))?.error?.message ?? `status ${response.status}`);
   return response;
 }

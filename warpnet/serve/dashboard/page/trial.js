@@ -13,6 +13,7 @@ const EXAMPLES = {
 const HINTS = {
   chat: "Say something. Enter sends it, and the reply streams in here.",
   generate: "Write the start of a text, and the model continues it.",
+  transcribe: "Choose an audio file, and its words appear here.",
   embed: "One text on each line. Each is compared with the first.",
   rerank: "A query, then one document on each line.",
   classify: "The likeliest labels appear here.",
@@ -42,8 +43,10 @@ function chooseTask(task = triedModel().tasks[0]) {
   // Hidden fields are disabled too, or a bad value in one would block the form unseen.
   $("trial-sampling").hidden = $("trial-sampling").disabled = task !== "chat" && task !== "generate";
   $("trial-schema").hidden = $("trial-sampling").hidden;
-  $("trial-text").hidden = images;
-  $("trial-file").hidden = !images;
+  const hears = task === "transcribe", accept = hears ? "audio/*,video/*" : "image/*";
+  $("trial-text").hidden = images || hears;
+  $("trial-file").hidden = !images && !hears;
+  if ($("trial-file").accept !== accept) Object.assign($("trial-file"), {accept, value: "", ariaLabel: hears ? "Audio file" : "Image"});
   $("trial-text").placeholder = EXAMPLES[task];
   $("trial-figures").textContent = "";
   output.replaceChildren(html("p", {class: "empty"}, images ? "Choose an image." : HINTS[task]));
@@ -151,6 +154,15 @@ const TASKS = {
     const prompt = typed("trial-text"), reply = html("div", {class: "said"}, faint(prompt));
     output.append(reply);
     return streamInto(reply, send, "v1/completions", {prompt});
+  },
+  async transcribe(send) {
+    const [file] = $("trial-file").files;
+    if (!file) throw new Error("choose an audio file first");
+    const answer = await answerOf(send("v1/audio/transcriptions", {file, response_format: "verbose_json"}));
+    const place = seconds => `${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;
+    output.replaceChildren(...answer.segments.map(({start, text}) => html("div", {class: "said"}, faint(`${place(start)} `), text)));
+    if (!answer.segments.length) output.append(faint("No speech"));
+    return `${place(answer.duration)} of ${answer.language ?? "silence"}`;
   },
   async embed(send, images) {
     const input = images ? [await chosenImage()] : lines(), answer = await answerOf(send("v1/embeddings", {input}));
