@@ -4,6 +4,7 @@ import json
 import pickle
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -43,7 +44,7 @@ def test_a_long_recording_is_cut_at_pauses_into_windows_that_stand_alone(model):
     whole = np.concatenate([SILENCE, SILENCE, *parts])
     found = model.transcribe(whole)
     assert found.duration == 42 and found.segments[0].start > 1.5 and len(found.segments) >= 20
-    assert [each.start for each in found.segments[1:]] == [each.end for each in found.segments[:-1]]
+    assert all(a.end <= b.start < b.end <= b.start + 2 for a, b in pairwise(found.segments))
     pieces = [whole[round(start * 16000) : round(end * 16000)] for start, end, _ in found.segments]
     assert model.transcribe(pieces[0]).language == found.language
     alone = model.transcribe(pieces, language=found.language)
@@ -73,7 +74,7 @@ def test_a_reply_that_never_ends_is_tried_again_and_then_warned_of(tmp_path):
 
 def test_few_slots_serve_many_callers(tmp_path):
     clips = [sound(3, seed) for seed in range(4)]
-    model = altered(tmp_path, max_memory="9MB")
+    model = altered(tmp_path, max_memory="6MB")
     assert parts_of(model).transcriber.hearing.pool.shape[0] < 4
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(model.transcribe, [clips] * 3)) == [altered(tmp_path / "free").transcribe(clips)] * 3
@@ -131,8 +132,8 @@ def test_a_model_refuses_what_it_is_not_for(model, tmp_path):
             call("talk.wav")
     with pytest.raises(wn.UnsupportedError, match="not a speech model"):
         wn.load(tiny.ANSWERS.parents[1] / "data/tiny/bert", "cpu").transcribe(sound(1))
-    for option in ({"quantize": "int4"}, {"speculate": "ngram"}):
-        with pytest.raises(wn.UnsupportedError, match=r"quantis|speculate"):
+    for option in ({"quantize": "fp8"}, {"speculate": "ngram"}, {"cache_dtype": "fp8"}):
+        with pytest.raises(wn.UnsupportedError, match=r"unquantised|speculate|cache_dtype"):
             altered(tmp_path, **option)
     english = altered(tmp_path, name="whisper-awkward")
     for option in ({"translate": True}, {"language": "es"}):

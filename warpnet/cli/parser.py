@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from warpnet import __version__
-from warpnet.cli import commands, heads, info, profile, talk
+from warpnet.cli import commands, heads, info, profile, speech, talk
 from warpnet.cli.console import printable
 from warpnet.cli.formats import FORMATS
 from warpnet.serve import command as serving
@@ -90,6 +90,8 @@ def _build() -> argparse.ArgumentParser:
     _add_job_options(fill, "TEXT", heads.FILLER, "FILE.jsonl", _WINDOW)
     fill.add_argument("--top-k", type=_at_least(1), default=5, metavar="K", help="tokens to give (default: 5)")
 
+    _add_speech_options(command("transcribe", speech.transcribe, "write down the speech in audio files"))
+
     generate = command("generate", talk.generate, "continue a text or answer a question, or a file of them")
     generate.add_argument("prompt", nargs="?", metavar="PROMPT", help="- is standard input")
     _add_talk_options(generate)
@@ -140,6 +142,29 @@ def _add_file_options(sub: argparse.ArgumentParser, column: str, output: str) ->
     files.add_argument("--skip", type=_at_least(0), default=0, metavar="N", help="leave out the first N lines")
     files.add_argument("--no-header", action="store_true", help="the table has no header; its columns are 1, 2, ...")
     files.add_argument("--no-quotes", action="store_true", help="quotation marks in the table are ordinary text")
+
+
+def _add_speech_options(sub: argparse.ArgumentParser) -> None:
+    add = sub.add_argument
+    add("texts", nargs="+", metavar="FILE", help="WAV, FLAC, MP3, Ogg, M4A, WebM or a video; - is standard input")
+    add("-m", "--model", default=speech.MODEL, help=f"a hub name or a folder (default: {speech.MODEL})")
+    add("--revision", help="the model's branch, tag or commit")
+    add("-o", "--output", default="-", metavar="FILE", help=".txt, .srt, .vtt or .jsonl (default: standard output)")
+    add("--format", type=str.lower, choices=speech.FORMATS, help="default: from the output's extension, else txt")
+    add("-l", "--language", help="the spoken language, such as es or spanish (default: detected)")
+    add("--translate", action="store_true", help="write English, whatever is spoken")
+    add("--timestamps", action="store_true", help="in txt, give each phrase a line with its times")
+    add("--prompt", metavar="TEXT", help="show the model names and spellings")
+    add(
+        "-t",
+        "--temperature",
+        type=float,
+        metavar="T",
+        help="from 0 to 1 (default: 0, and more for a window that loops)",
+    )
+    add("--sequential", action=argparse.BooleanOptionalAction, help="one window after another (default: up to 2 min)")
+    add("--max-memory", metavar="SIZE", help="a ceiling on the model's weights, cache and scratch, such as 6GB")
+    add("--progress", action=argparse.BooleanOptionalAction, help="show a bar (default: on a terminal)")
 
 
 def _add_engine_options(sub: argparse.ArgumentParser) -> None:

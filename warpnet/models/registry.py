@@ -113,6 +113,8 @@ def overflows_float16(config: Config) -> bool:
 def check_supported(config: Config, quantize: str | None = None) -> None:
     """Refuse other families, and settings that change what a network computes, some without changing its tensors."""
     model_type = config.choice("model_type", sorted(_FAMILIES))
+    if model_type == "whisper" and (is_foreign(config) or quantize):
+        raise UnsupportedError(f"{config.source}: a speech model takes only unquantised weights")
     if (is_saved(config) or is_foreign(config) or quantize not in (None, "fp8")) and not is_decoder(config):
         raise UnsupportedError(
             f"{config.source}: {model_type} is an encoder, which takes only unquantised weights and quantize='fp8'"

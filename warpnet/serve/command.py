@@ -12,6 +12,7 @@ _KEY_VARIABLE = "WARPNET_API_KEY"
 _LOAD_OPTIONS = ("device", "dtype", "quantize", "adapter", "speculate", "draft_tokens", "max_memory", "cache_dtype")
 _LIMITS = {
     "max_body": ("BYTES", "the largest request body"),
+    "max_upload": ("BYTES", "the largest form with an audio file"),
     "max_inputs": ("N", "the most texts, documents, prompts or messages in a request"),
     "max_queue": ("N", "the most requests that one model holds, running or waiting"),
     "body_timeout": ("SECONDS", "the time that a client has to send headers or a body, and may go without reading"),

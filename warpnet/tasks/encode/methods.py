@@ -156,6 +156,8 @@ class TokenLevel(Tokenizing):
 
     def _refuse_for_other_head(self, verb: str) -> None:
         """Point a user who asked for a whole input's labels to the task that the checkpoint's head is for."""
+        if getattr(self, "can_transcribe", False):
+            raise UnsupportedError(f"{self.name} is a speech model, so it cannot {verb}; use transcribe")
         for task in ("tag", "answer"):
             if task in self._heads:
                 raise UnsupportedError(f"{self.name} has {_HEADS[task][0]}, so it cannot {verb}; use {task}")

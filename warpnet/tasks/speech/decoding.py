@@ -20,6 +20,8 @@ from warpnet.tasks.transcription import Segment
 # From Whisper's paper: the temperatures of retries, and the signs of a bad reply and of a window without speech.
 _RETRIES = (0.2, 0.4, 0.6, 0.8, 1.0)
 _MOST_COMPRESSION, _LEAST_LOGPROB, _NO_SPEECH_LOGPROB = 2.4, -1.0, -0.51  # the last is a probability of 0.6
+# To noise, whisper-tiny answers "you" or "See you next time!" at -0.7 to -1, where real words alone get -0.1 to -0.35.
+_FEW_TOKENS, _LEAST_LOGPROB_OF_FEW = 8, -0.5
 _DECISIVE = 1000.0  # a bias beside which no other token can win
 
 
@@ -98,7 +100,7 @@ class Decoder:
             recording.language = codes[probe.tokens[1]]
         language, fixed = recording.language, self.options.temperature
         reply = yield from self._reply(language, timed, fixed or 0, None if probe else window)
-        if reply.logprob < _LEAST_LOGPROB:
+        if reply.logprob < (_LEAST_LOGPROB if len(reply.tokens) > _FEW_TOKENS else _LEAST_LOGPROB_OF_FEW):
             if not probe:
                 yield Turn(probe := self._probe(), None)
             no_speech = self.settings.marks.no_timestamps - 1
