@@ -85,7 +85,7 @@ def main() -> None:
     print(
         f"{sum(map(len, exact)):,} tokens\n| Format | Bits per weight | MB | KL | Same top token | Load, s | Tokens/s |"
     )
-    for form in (None, "int8", "int4"):
+    for form in (None, "int8", "fp8", "int4"):
         began = time.perf_counter()
         model = wn.load(options.model, options.device, quantize=form)
         seconds = time.perf_counter() - began

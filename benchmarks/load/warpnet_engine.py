@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from benchmarks.load.engine import Reply, Request, wait_until
 
@@ -14,10 +15,10 @@ _CALLERS = 256  # several times the requests that are in flight at once
 class WarpNetEngine:
     """`generate` and `generate_batch`, on a checkpoint without a tokenizer."""
 
-    def __init__(self, folder: Path, device: str) -> None:
+    def __init__(self, folder: Path, device: str, **options: Any) -> None:
         import warpnet as wn
 
-        model = wn.load(folder, device)
+        model = wn.load(folder, device, **options)
         self._generate = partial(model.generate, temperature=0, ignore_eos=True)
         self._generate_batch = partial(model.generate_batch, temperature=0, ignore_eos=True)
 

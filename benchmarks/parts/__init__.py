@@ -13,6 +13,8 @@ GPU_PARTS = (
     "decoders",
     "decoder_scale",
     "quantized",
+    "fp8_gemm",
+    "fp8",
     "gguf",
     "server",
     "options",

@@ -25,3 +25,15 @@ FIGURES: dict[str, dict[str, dict[str, float]]] = {
         "prefill": {"first token of 2,048": 16.6},
     },
 }
+
+# The same vLLM with its own FP8 weights and activations, on Llama-3.1-8B's shape and by workload, in the same units.
+FP8_NAME = "vLLM's FP8 on an H100 (stored)"
+FP8_FIGURES = {
+    "batch 1": 4.20,
+    "batch 8": 4.30,
+    "batch 32": 4.95,
+    "batch 64": 5.23,
+    "256 x 128/128": 18820,
+    "96 x 1000/300": 6366,
+    "1 x 2048/1": 38.5,
+}
