@@ -76,7 +76,8 @@ def _network(
 ) -> DecoderNetwork:
     config, width, heads = build.config, settings.width, settings.heads
     require_values(config, {"is_causal": True, "attn_output_gate": True})
-    config.choice("hidden_act", ("silu", "swish"), "silu")
+    for key in ("hidden_act", "output_gate_type"):
+        config.choice(key, ("silu", "swish"), "silu")
     delta_heads, bias = _read_delta_heads(config), config.flag("attention_bias", False)
     parts = LlamaParts(build, settings, rotated=0.25, norm_offset=1)
 
