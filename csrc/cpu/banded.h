@@ -11,13 +11,8 @@ constexpr long kLineWords = 16;  // a line of 64 bytes holds codes of the two ro
 
 constexpr long tile_bytes(long bits) { return bits == 8 ? 1024 : kHeaderBytes + 512; }
 
-// These two also serve a grouped matrix.
-long band_bytes(const Matrix& matrix) {
-  if (matrix.grouping.group) return matrix.grouping.band_bytes;
-  return ceil_div(matrix.columns, kTileColumns) * tile_bytes(matrix.bits) + (matrix.bits == 8 ? kHeaderBytes : 0);
-}
-
-const char* band_of(const Matrix& matrix, long band) { return matrix.data.bytes + band * band_bytes(matrix); }
+// This serves every format of codes.
+const char* band_of(const Matrix& matrix, long band) { return matrix.data.bytes + band * matrix.band_bytes; }
 
 // A header has one word for each row.
 WARPNET_INLINE Floats scales_of(Words header) { return (Floats)(header << 16); }
@@ -25,16 +20,16 @@ WARPNET_INLINE Floats offsets_of(Words header) { return (Floats)(header & 0xFFFF
 
 // The codes of `kLanes` columns of a row from `column` on, which is a multiple of `kLanes` within the tile.
 template <int kBits>
-WARPNET_INLINE Ints codes_of(const char* tile, int row, int column) {
+WARPNET_INLINE Ints codes_of(const char* codes, int row, int column) {
   const Ints lanes = lane_numbers(), c = (lanes + column) & 7;
   const int g = row / 2, r = row % 2, j = column / 32, t = column / 8 % 4;
   const auto word = [](const char* at) { return read<int32_t>(at) + Ints{}; };
   if constexpr (kBits == 4) {
-    const char* run = tile + kHeaderBytes + 64 * g + 16 * t + 8 * j + 4 * r;
+    const char* run = codes + 64 * g + 16 * t + 8 * j + 4 * r;
     const Ints words = kLanes > 8 ? (lanes < 8 ? word(run) : word(run + 16)) : word(run);
     return words >> ((c >> 1) * 4 + (c & 1) * 16) & 15;
   } else {
-    const char* run = tile + 512 * j + 64 * g + 16 * t + 8 * r;
+    const char* run = codes + 512 * j + 64 * g + 16 * t + 8 * r;
     Ints words = c < 4 ? word(run) : word(run + 4);
     if (kLanes > 8) words = lanes < 8 ? words : (c < 4 ? word(run + 16) : word(run + 20));
     return words >> (c & 3) * 8 & 255;
@@ -44,11 +39,11 @@ WARPNET_INLINE Ints codes_of(const char* tile, int row, int column) {
 template <int kBits>
 void decode_banded_row(const Matrix& matrix, long row, float* out) {
   const char* band = band_of(matrix, row / kBandRows);
-  const char* tile = band + (kBits == 8 ? kHeaderBytes : 0);
+  const char* tile = band + kHeaderBytes;
   const Type type = matrix.type;
   const int within = row % kBandRows;
   for (long first = 0; first < matrix.columns; first += kTileColumns, tile += tile_bytes(kBits)) {
-    const Words header = read<uint32_t>((kBits == 8 ? band : tile) + 4 * within) + Words{};
+    const Words header = read<uint32_t>((kBits == 8 ? band : tile - kHeaderBytes) + 4 * within) + Words{};
     const Floats scale = rounded(scales_of(header), type), offset = rounded(offsets_of(header), type);
     WARPNET_UNROLL
     for (int column = 0; column < kTileColumns; column += kLanes) {

@@ -97,10 +97,7 @@ WARPNET_INLINE BlockFactors round_block(const float* x, long count, const RunOrd
   constexpr float kLimit = 127 * 256;
   Ints peaks{};
   for (long i = 0; i < count; i += kLanes) peaks = larger_magnitude(peaks, read<Floats>(x + i));
-  WARPNET_UNROLL
-  for (int step = kLanes / 2; step > 0; step /= 2) {
-    peaks = larger_magnitude(peaks, (Floats)__builtin_shuffle(peaks, lane_numbers() ^ step));
-  }
+  peaks = across_lanes(peaks, [](Ints a, Ints b) { return b > a ? b : a; });
   const Rounding rounding = rounding_of((Floats)peaks, kLimit);
   Floats total{};
   for (long i = 0; i < count; i += kLanes) {

@@ -53,7 +53,9 @@ void float_vector_sums(const Matrix& weight, long first, long count, const float
                        float* scratch, float* out) {
   const long depth = weight.columns;
   if (count < kBlock) std::memset(out, 0, rows * kBlock * sizeof(float));
-  if (weight.bits || weight.data.type == Type::kFloat32) {
+  if (has_fp8_tile_scales(weight) && first % kBandRows == 0) {
+    for (long row = 0; row < rows; ++row) fp8_sums(weight, first / kBandRows, x + row * x_stride, out + row * kBlock);
+  } else if (weight.bits || weight.data.type == Type::kFloat32) {
     const Strided values = float_rows(weight, first, count, scratch);
     for (long row = 0; row < rows; ++row) {
       plain_sums<Type::kFloat32>((const char*)values.values, values.row_stride, count, depth, x + row * x_stride,

@@ -90,7 +90,7 @@ void decode_factors(const Matrix& matrix, const char* band, long step, float* sc
   const Grouping form = matrix.grouping;
   const long columns = matrix.columns;
   const Floats low = splat(form.low + code_bias(matrix.bits));
-  for (long byte = 0; byte < form.codes; byte += 64) prefetch(band + form.band_bytes + byte);
+  for (long byte = 0; byte < form.codes; byte += 64) prefetch(band + matrix.band_bytes + byte);
   for (long block = 0, group = 0, column = 0; column < columns; ++block) {
     for (const long block_end = column + form.block; column < block_end; ++group) {
       for (const long group_end = column + form.group; column < group_end; column += step) {

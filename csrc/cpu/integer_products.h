@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/grouped.h"
+#include "cpu/mxfp4.h"
 #include "cpu/panel.h"
 
 namespace warpnet::cpu {
@@ -12,21 +13,23 @@ constexpr bool kIntegerPanels = kByteDots || kLanes > 4;
 constexpr int kPanelBits = kByteDots ? 8 : 16;
 
 long rounded_vector_floats(const Matrix& weight) {
-  const long bytes = weight.grouping.group ? weight.columns / kSliceColumns * sizeof(RoundedSlice)
-                                           : ceil_div(weight.columns, kTileColumns) * sizeof(SpreadTile);
+  const long bytes = weight.format == Format::kGrouped ? weight.columns / kSliceColumns * sizeof(RoundedSlice)
+                                                       : ceil_div(weight.columns, kTileColumns) * sizeof(SpreadTile);
   return round_up(bytes / sizeof(float), kLineWords);
 }
 
 void round_vector(const Matrix& weight, const float* x, float* out) {
-  if (weight.grouping.group) return round_slices(weight, x, (RoundedSlice*)out);
+  if (weight.format == Format::kGrouped) return round_slices(weight, x, (RoundedSlice*)out);
   (weight.bits == 8 ? spread<8> : spread<4>)(x, ceil_div(weight.columns, kTileColumns), (SpreadTile*)out);
 }
 
 // The sums of a band with each of `rows` rounded vectors, as `[rows][kBandRows]`.
 void integer_vector_sums(const Matrix& weight, long band, const float* x, long x_stride, long rows, float* scratch,
                          float* out) {
-  if (!weight.grouping.group) {
-    const auto sums_of = weight.bits == 8 ? banded_sums<8> : banded_sums<4>;
+  if (weight.format != Format::kGrouped) {
+    const auto sums_of = weight.format == Format::kMxfp4 ? mxfp4_sums
+                         : weight.bits == 8              ? banded_sums<8>
+                                                         : banded_sums<4>;
     for (; rows > 0; --rows, x += x_stride, out += kBandRows) sums_of(weight, band, (const SpreadTile*)x, out);
     return;
   }
@@ -58,7 +61,9 @@ struct IntegerLayout {
 
   explicit IntegerLayout(const Matrix& weight) {
     const long group = weight.grouping.group;
-    block = group % kTileColumns == 0 ? kTileColumns : least(group, kSliceColumns);
+    block = weight.format == Format::kMxfp4 ? kMxfp4Block
+            : group % kTileColumns == 0     ? kTileColumns
+                                            : least(group, kSliceColumns);
     blocks = ceil_div(weight.columns, block);
     block_words = block / 4 * kQuadWords;
     row_scales = !group && weight.bits == 8;
@@ -137,10 +142,31 @@ void unpack_banded(const char* band, long tiles, char* to, float* scales, float*
   }
 }
 
+void unpack_mxfp4(const char* tile, long blocks, char* to, float* scales, float* offsets) {
+  for (long block = 0; block < blocks; block += 2, tile += kMxfp4TileBytes, to += kUnpackedTileBytes) {
+    for (int lane = 0; lane < kLineWords; lane += kLanes) {
+      for (int j = 0; j < least(2, blocks - block); ++j) {
+        Words exponents;
+        WARPNET_UNROLL
+        for (int i = 0; i < kLanes; ++i) exponents[i] = tile[mxfp4_scale_byte(lane + i, j)];
+        const Floats own = mxfp4_scales(exponents) * 0.5f;
+        write(scales + (block + j) * kBandRows + lane, own);
+        write(offsets + (block + j) * kBandRows + lane, own * float(-kMxfp4Centre));
+      }
+      WARPNET_UNROLL
+      for (int line = 0; line < 16; ++line) {
+        const Words codes = tile_quads<4>(tile + kMxfp4HeaderBytes, line / 8, line % 8, lane);
+        write_operands<4>(to + 64 * line + 4 * lane, mxfp4_integers(codes));
+      }
+    }
+  }
+}
+
 void unpack_band(const Matrix& weight, const IntegerLayout& layout, long band, float* out) {
   const char* bytes = band_of(weight, band);
   float *scales = out + layout.operand_floats(), *offsets = scales + layout.blocks * kBandRows;
-  if (!weight.grouping.group) {
+  if (weight.format == Format::kMxfp4) return unpack_mxfp4(bytes, layout.blocks, (char*)out, scales, offsets);
+  if (weight.format == Format::kBanded) {
     return (weight.bits == 8 ? unpack_banded<8> : unpack_banded<4>)(bytes, layout.blocks, (char*)out, scales, offsets);
   }
   decode_factors(weight, bytes, layout.block, scales, offsets);
@@ -245,7 +271,7 @@ void integer_panel_sums(const Matrix& weight, const IntegerLayout& layout, const
                         long width, long next, float* out) {
   Upcoming upcoming{(const char*)panel, 0};
   // A step is for 4 words of 2 rows.
-  if (next) upcoming = {band_of(weight, next), ceil_div(band_bytes(weight), 2 * layout.blocks * layout.block_words)};
+  if (next) upcoming = {band_of(weight, next), ceil_div(weight.band_bytes, 2 * layout.blocks * layout.block_words)};
   if (width == kLanes) return integer_sums_of<1>(layout, band, panel, upcoming, out);
   if (width == 2 * kLanes) return integer_sums_of<2>(layout, band, panel, upcoming, out);
   integer_sums_of<3>(layout, band, panel, upcoming, out);

@@ -5,11 +5,16 @@
 #include "cpu/kernels.h"
 
 #include "cpu/attention.h"
+#include "cpu/convolution.h"
+#include "cpu/delta.h"
+#include "cpu/experts.h"
 #include "cpu/linear.h"
 #include "cpu/rows.h"
+#include "cpu/tokens.h"
 
 namespace warpnet::cpu {
 
-extern const Kernels WARPNET_VARIANT = {linear, attention, rotary, normalize, embed};
+#define WARPNET_ENTRY(name, Params) name,
+extern const Kernels WARPNET_VARIANT = {WARPNET_CPU_KERNELS(WARPNET_ENTRY)};
 
 }  // namespace warpnet::cpu

@@ -8,13 +8,16 @@
 
 namespace warpnet::cpu {
 
-// warpnet/backends/native/lowering.py lists the names of these three in the same order.
+// warpnet/backends/native lists the names of these in the same order.
 enum class Type { kFloat32, kFloat16, kBfloat16, kInt32, kUint8 };
 enum class Activation { kNone, kGelu, kGeluTanh, kRelu, kSilu, kTanh };
 enum class NormKind { kNone, kLayer, kRms, kL2 };
+enum class Format { kPlain, kBanded, kGrouped, kFp8, kMxfp4 };
+enum class Pooling { kFirst, kLast, kMax, kMean, kMeanSqrtLength, kWeightedMean };
+enum class Combine { kNone, kAdd, kMultiply };
 
-constexpr long kPageTokens = 64, kMaxHeadSize = 128;
-constexpr long kLiveCount = 0, kStarts = 3;  // in the table of a packed batch
+constexpr long kPageTokens = 64;
+constexpr long kLiveCount = 0, kPoolSkip = 2, kStarts = 3;  // in the table of a packed batch
 
 // A tensor's memory. One that an op lacks is null.
 struct Data {
@@ -22,9 +25,9 @@ struct Data {
   Type type;
 };
 
-// The layout of a grouped format. A `group` of 0 marks any other matrix.
+// The layout of a grouped format. An FP8 matrix has only a `group`.
 struct Grouping {
-  long block, group, low, band_bytes;
+  long block, group, low;
   long scale_steps, offsets, offset_steps, codes;  // the byte of a band where each starts, or 0 if it is absent
   Type floats;
   Data places;  // of act-order
@@ -33,6 +36,8 @@ struct Grouping {
 struct Matrix {
   Data data;
   long rows, columns;
+  Format format;
+  long band_bytes;
   long bits;        // of a code, or 0 for plain values
   Type type;        // of the values, to which plain ones may be widened
   long input_bits;  // the fewest to which a product with codes may round its input, or 0
@@ -52,12 +57,45 @@ struct Heads {
 struct Rotation {
   Data positions, table;
   long table_rows, width;
-  Norm query_norm, key_norm;
+  Norm query_norm, key_norm, value_norm;
+};
+
+struct Sequences {
+  long count;
+  Data table;
+};
+
+struct BlockTable {
+  Sequences sequences;
+  Data lengths, first_pages, pages;
+  long listed_pages;
 };
 
 struct Cache {
-  Data pool, lengths, first_pages, pages;
-  long pool_pages, layers, layer, listed_pages;
+  Data pool;  // of uint8 if it holds FP8
+  BlockTable table;
+  long pool_pages, layers, layer;
+};
+
+struct History {
+  Data tokens;
+  BlockTable table;
+  long pool_pages;
+};
+
+// gpt-oss's gate. A `limit` of 0 stands for none.
+struct Clamp {
+  float limit, alpha;
+};
+
+// How a window moves along one axis of an image, and the number of `places` that it takes.
+struct Slide {
+  long size, places, window, stride, before, dilation;
+};
+
+struct Windows {
+  long images, channels;
+  Slide down, across;
 };
 
 // Some columns of a matrix whose rows are `stride` apart.
@@ -77,10 +115,11 @@ struct LinearParams {
 
 struct AttentionParams {
   Columns q, k, v;
-  Data table, bias, out;
+  Data bias, sinks, out;
+  Sequences sequences;
   Heads heads;
-  long rows, key_rows, sequences, window, bias_reach;
-  float scale;
+  long rows, key_rows, window, bias_reach;
+  float scale, cap;  // a `cap` of 0 stands for none
   bool causal;
   Rotation rotation;  // only with a cache
   Cache cache;
@@ -106,12 +145,96 @@ struct EmbedParams {
   long lookups, rows;
 };
 
+struct PoolParams {
+  Data x, out;
+  Sequences sequences;
+  long rows, width, mode_count;
+  Pooling modes[6];
+};
+
+struct MapParams {
+  Data x, other, out;  // without `other`, `number` serves
+  float number;
+  Combine combine;
+  Activation activation;
+  long size;
+};
+
+struct ExpertsParams {
+  Data x, router_bias, scales, up_bias, down_bias, shared, residual, out;
+  Matrix router, up, down;  // the router has one row more than there are experts if it gates the shared one
+  Norm router_norm, pre_norm;
+  Activation activation;
+  Clamp clamp;
+  long rows, experts, active;
+  bool renormalize;
+};
+
+struct DeltaParams {
+  Columns x, steps;  // `steps` has `b` and then `a`
+  Data filters, log_rates, step_bias, out;
+  Sequences sequences;
+  Norm norm;
+  long rows, count, key_count, size, key_size, taps;
+  bool tiled;
+  float l2_eps;
+  Data pool, lengths, slots;
+  long pool_slots, layers, record_size, layer, most_drafts, drafts;
+};
+
+struct GatesParams {
+  Data projected, mixed, out;
+  Heads heads;
+  long rows;
+};
+
+struct ConvolveParams {
+  Data x, bias, residual, out;
+  Matrix weight;
+  Windows windows;
+  Activation activation;
+  long groups, x_size;
+};
+
+struct PoolWindowsParams {
+  Data x, out;
+  Windows windows;
+  bool mean;
+};
+
+struct FeedParams {
+  History history;
+  Data ids, out;
+  long rows;
+};
+
+struct SampleParams {
+  History history;
+  Data logits, parameters, output_rows, targets, bias_starts, biases, masks, out;
+  long rows, vocab, bias_capacity;
+};
+
+// Each kernel's name, and its params.
+#define WARPNET_CPU_KERNELS(X)       \
+  X(linear, LinearParams)            \
+  X(attention, AttentionParams)      \
+  X(rotary, RotaryParams)            \
+  X(normalize, NormalizeParams)      \
+  X(embed, EmbedParams)              \
+  X(pool, PoolParams)                \
+  X(map, MapParams)                  \
+  X(experts, ExpertsParams)          \
+  X(gated_delta, DeltaParams)        \
+  X(gates, GatesParams)              \
+  X(convolve, ConvolveParams)        \
+  X(pool_windows, PoolWindowsParams) \
+  X(feed, FeedParams)                \
+  X(sample, SampleParams)
+
 struct Kernels {
-  void (*linear)(const LinearParams&, Team&);
-  void (*attention)(const AttentionParams&, Team&);
-  void (*rotary)(const RotaryParams&, Team&);
-  void (*normalize)(const NormalizeParams&, Team&);
-  void (*embed)(const EmbedParams&, Team&);
+#define WARPNET_MEMBER(name, Params) void (*name)(const Params&, Team&);
+  WARPNET_CPU_KERNELS(WARPNET_MEMBER)
+#undef WARPNET_MEMBER
 };
 
 struct Variant {

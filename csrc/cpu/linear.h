@@ -15,15 +15,12 @@ void read_normalized(Data x, long row, const Norm& norm, const Matrix& weight, f
 }
 
 void linear(const LinearParams& p, Team& team) {
-  const auto read_input = [](const void* source, const Span&, long row, float* values) {
-    const LinearParams& p = *static_cast<const LinearParams*>(source);
-    read_normalized(p.x, row, p.pre_norm, p.weight, values);
-  };
   const long outputs = p.gated ? p.weight.rows / 2 : p.weight.rows;
-  const Product product{p.weight, outputs,    outputs, p.gated, false,     p.activation,
-                        p.bias,   p.residual, p.out,   &p,      read_input};
+  const Product product{p.weight, outputs, outputs, p.gated, false, p.activation, p.bias, p.residual, p.out};
   const Span all{0, p.rows, 0, 0};
-  Multiplication(product).run(&all, 1, team);
+  multiply_spans(product, &all, 1, team, [&](const Span&, long row, float* values) {
+    read_normalized(p.x, row, p.pre_norm, p.weight, values);
+  });
 }
 
 }  // namespace

@@ -30,9 +30,21 @@ struct Product {
   bool gated, residual_first;  // the residual is otherwise added after the activation
   Activation activation;
   Data bias, residual, out;
-  const void* source;
-  void (*read_input)(const void* source, const Span& span, long row, float* values);
+  Clamp clamp;
 };
+
+// Writes a row of the input as floats. There is room for a vector more.
+struct Input {
+  const void* context;
+  void (*read)(const void* context, const Span& span, long row, float* values);
+};
+
+WARPNET_INLINE Floats gate(Floats gate, Floats up, Clamp clamp) {
+  if (!clamp.limit) return gate * up;
+  const Floats limit = splat(clamp.limit);
+  gate = gate > limit ? limit : gate;
+  return times_sigmoid(gate, gate * clamp.alpha) * (larger(up > limit ? limit : up, -limit) + 1.0f);
+}
 
 enum class Method { kFloatVectors, kIntegerVectors, kFloatPanels, kBfloatPanels, kIntegerPanels };
 
@@ -48,8 +60,12 @@ struct Part : Span {
 
 class Multiplication {
  public:
-  explicit Multiplication(const Product& product)
-      : p_(product), weight_(product.weight), layout_(weight_), room_(round_up(weight_.columns, kTileColumns)) {}
+  Multiplication(const Product& product, Input input)
+      : p_(product),
+        input_(input),
+        weight_(product.weight),
+        layout_(weight_),
+        room_(round_up(weight_.columns, kTileColumns)) {}
 
   void run(const Span* spans, long count, Team& team) {
     for (const Span* span = spans; span < spans + count; ++span) {
@@ -71,7 +87,7 @@ class Multiplication {
  private:
   Method method_for(const Span& span) const {
     const bool whole_bands = span.weight_row % kBandRows == 0 && !(p_.gated && p_.outputs % kBandRows);
-    if (weight_.bits && weight_.input_bits && whole_bands) {
+    if (weight_.bits && weight_.format != Format::kFp8 && weight_.input_bits && whole_bands) {
       if (span.rows <= kMostIntegerVectors) return Method::kIntegerVectors;
       if (kIntegerPanels && weight_.input_bits <= kPanelBits) return Method::kIntegerPanels;
     }
@@ -117,7 +133,7 @@ class Multiplication {
     const Data places = weight_.grouping.places;
     const long depth = weight_.columns;
     float* values = places.bytes ? out + room_ : out;
-    p_.read_input(p_.source, part, part.row + token, values);
+    input_.read(input_.context, part, part.row + token, values);
     for (long column = 0; places.bytes && column < depth; ++column) out[integer(places, column)] = values[column];
     std::memset(out + depth, 0, (room_ - depth) * sizeof(float));
   }
@@ -202,6 +218,7 @@ class Multiplication {
     const Activation activation = p_.activation;
     const bool gated = p_.gated, early = residual.bytes && p_.residual_first, late = residual.bytes && !early;
     const long stride = p_.out_stride;
+    const Clamp clamp = p_.clamp;
     for (long i = 0; i < least(kBlock, p_.outputs - first); i += kLanes) {
       const long left = p_.outputs - first - i, weight_row = part.weight_row + first + i;
       const Floats bias = p_.bias.bytes ? load(p_.bias, weight_row, left) : Floats{};
@@ -211,7 +228,7 @@ class Multiplication {
         Floats y = read<Floats>(sums + row * kBlock + i) + bias;
         if (early) y += load(residual, index, left);
         y = activate(y, activation);
-        if (gated) y *= read<Floats>(ups + row * kBlock + i) + up_bias;
+        if (gated) y = gate(y, read<Floats>(ups + row * kBlock + i) + up_bias, clamp);
         if (late) y += load(residual, index, left);
         store(out, index, left, y);
       }
@@ -219,12 +236,22 @@ class Multiplication {
   }
 
   const Product& p_;
+  const Input input_;
   const Matrix& weight_;
   const IntegerLayout layout_;
   const long room_;
   Part parts_[kSlabParts];
   long count_ = 0, floats_ = 0, vectors_ = 0, rows_ = 0;  // of the slab's parts
 };
+
+// `read_input(span, row, values)` is as in `Input`.
+template <class Read>
+void multiply_spans(const Product& product, const Span* spans, long count, Team& team, const Read& read_input) {
+  const auto read = [](const void* context, const Span& span, long row, float* values) {
+    (*static_cast<const Read*>(context))(span, row, values);
+  };
+  Multiplication(product, {&read_input, read}).run(spans, count, team);
+}
 
 }  // namespace
 }  // namespace warpnet::cpu

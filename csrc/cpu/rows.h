@@ -1,9 +1,11 @@
-// The kernels that treat each row alone: norms, embeddings and rotation.
+// The kernels that treat each row alone: norms, embeddings, rotation and arithmetic. Pooling is here too.
 #pragma once
 
-#include "cpu/banded.h"
+#include "cpu/activation.h"
+#include "cpu/fp8.h"
 #include "cpu/grouped.h"
-#include "cpu/simd.h"
+#include "cpu/mxfp4.h"
+#include "cpu/sequences.h"
 
 namespace warpnet::cpu {
 namespace {
@@ -12,13 +14,15 @@ constexpr long kRowCost = 16;  // an element of such a kernel takes as long as t
 
 // The values of one row of any matrix, in the order in which its columns are stored. `out` needs room for whole tiles.
 void read_row(const Matrix& matrix, long row, float* out) {
-  if (matrix.grouping.group) return decode_grouped_row(matrix, row, out);
+  if (matrix.format == Format::kGrouped) return decode_grouped_row(matrix, row, out);
+  if (matrix.format == Format::kFp8) return decode_fp8_row(matrix, row, out);
+  if (matrix.format == Format::kMxfp4) return decode_mxfp4_row(matrix, row, out);
   if (matrix.bits == 8) return decode_banded_row<8>(matrix, row, out);
   if (matrix.bits == 4) return decode_banded_row<4>(matrix, row, out);
   copy(matrix.data, row * matrix.columns, floats(out), 0, matrix.columns);
 }
 
-void normalize_row(float* values, long width, const Norm& norm) {
+void normalize_row(float* values, long width, const Norm& norm, float gain = 1) {
   if (norm.kind == NormKind::kNone) return;
   const Data row = floats(values), weight = norm.weight, bias = norm.bias;
   if (norm.kind == NormKind::kLayer) {
@@ -34,8 +38,9 @@ void normalize_row(float* values, long width, const Norm& norm) {
   }
   float divisor = __builtin_sqrtf(norm.kind == NormKind::kL2 ? sum(squares) : sum(squares) / width + norm.eps);
   if (norm.kind == NormKind::kL2 && divisor < norm.eps) divisor = norm.eps;
+  const float factor = gain / divisor;
   for (long i = 0; i < width; i += kLanes) {
-    Floats y = load(row, i, width - i) / divisor;
+    Floats y = load(row, i, width - i) * factor;
     if (weight.bytes) y *= load(weight, i, width - i);
     if (bias.bytes) y += load(bias, i, width - i);
     store(row, i, width - i, y);
@@ -47,18 +52,6 @@ void add_row(float* values, Data other, long index, long width) {
   for (long i = 0; i < width; i += kLanes) {
     store(row, i, width - i, load(row, i, width - i) + load(other, index + i, width - i));
   }
-}
-
-// As in NumPy, a negative index counts from the end.
-void check_indices(const char* what, Data indices, long count, long size) {
-  for (long i = 0; i < count; ++i) {
-    if (const long index = integer(indices, i); index < -size || index >= size) refuse_index(what, index, size);
-  }
-}
-
-long index_at(Data indices, long i, long size) {
-  const long index = integer(indices, i);
-  return index < 0 ? index + size : index;
 }
 
 // Normalises and rotates the queries and keys of row `row`, whose values these are.
@@ -75,6 +68,9 @@ void rotate_row(float* values, long row, const Heads& heads, const Rotation& rot
       store(x, i, left, low * cos - high * sin);
       store(x, half + i, left, high * cos + low * sin);
     }
+  }
+  for (long head = 0; head < heads.kv_count; ++head) {
+    normalize_row(values + head * heads.size, heads.size, rotation.value_norm);
   }
 }
 
@@ -113,6 +109,49 @@ void rotary(const RotaryParams& p, Team& team) {
     copy(p.qkv, row * width, floats(values), 0, width);
     rotate_row(values, row, p.heads, p.rotation);
     copy(floats(values), 0, p.out, row * width, width);
+  });
+}
+
+Floats pooled(const PoolParams& p, Pooling mode, Rows rows, long skip, long column) {
+  const auto token = [&](long i) { return load(p.x, (rows.first + i) * p.width + column, p.width - column); };
+  if (skip >= rows.count) return Floats{};
+  if (mode == Pooling::kFirst || mode == Pooling::kLast) return token(mode == Pooling::kFirst ? skip : rows.count - 1);
+  if (mode == Pooling::kMax) {
+    Floats peak = token(skip);
+    for (long i = skip + 1; i < rows.count; ++i) peak = larger_or_nan(peak, token(i));
+    return peak;
+  }
+  Floats total{};
+  double weights = 0;
+  for (long i = skip; i < rows.count; ++i) {
+    const float weight = mode == Pooling::kWeightedMean ? i + 1 : 1;
+    total = multiply_add(token(i), splat(weight), total);
+    weights += weight;
+  }
+  return total / float(mode == Pooling::kMeanSqrtLength ? __builtin_sqrt(weights) : weights);
+}
+
+void pool(const PoolParams& p, Team& team) {
+  check_sequences(p.sequences, p.rows);
+  const long skip = p.sequences.table.bytes ? most(integer(p.sequences.table, kPoolSkip), 0) : 0;
+  for_each(team, p.sequences.count * p.mode_count, 4 * p.rows / p.sequences.count * p.width, [&](long item, float*) {
+    const long sequence = item / p.mode_count;
+    const Rows rows = sequence < live_count(p.sequences) ? rows_of(p.sequences, sequence, p.rows) : Rows{};
+    for (long i = 0; i < p.width; i += kLanes) {
+      store(p.out, item * p.width + i, p.width - i, pooled(p, p.modes[item % p.mode_count], rows, skip, i));
+    }
+  });
+}
+
+void map(const MapParams& p, Team& team) {
+  constexpr long kPiece = 4096;
+  for_each(team, ceil_div(p.size, kPiece), kRowCost * kPiece, [&](long piece, float*) {
+    for (long i = piece * kPiece; i < least((piece + 1) * kPiece, p.size); i += kLanes) {
+      const long left = p.size - i;
+      const Floats x = load(p.x, i, left), other = p.other.bytes ? load(p.other, i, left) : splat(p.number);
+      const Floats y = p.combine == Combine::kAdd ? x + other : p.combine == Combine::kMultiply ? x * other : x;
+      store(p.out, i, left, activate(y, p.activation));
+    }
   });
 }
 

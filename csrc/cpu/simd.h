@@ -37,7 +37,9 @@ constexpr long least(long a, long b) { return a < b ? a : b; }
 constexpr long most(long a, long b) { return a > b ? a : b; }
 constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
 constexpr long round_up(long a, long b) { return ceil_div(a, b) * b; }
-constexpr long bytes_of(Type type) { return type == Type::kFloat16 || type == Type::kBfloat16 ? 2 : 4; }
+constexpr long bytes_of(Type type) {
+  return type == Type::kFloat16 || type == Type::kBfloat16 ? 2 : type == Type::kUint8 ? 1 : 4;
+}
 
 // Calls `body(item, scratch)` for each item, on the team's threads.
 template <class Body>
@@ -81,6 +83,7 @@ WARPNET_INLINE Data floats(const float* values) { return {(char*)values, Type::k
 WARPNET_INLINE Floats splat(float value) { return value - Floats{}; }
 WARPNET_INLINE Words splat_word(const void* from) { return read<uint32_t>(from) + Words{}; }
 WARPNET_INLINE Floats larger(Floats a, Floats b) { return b > a ? b : a; }  // `a` if either is NaN
+WARPNET_INLINE Floats larger_or_nan(Floats a, Floats b) { return b == b ? larger(a, b) : b; }
 
 WARPNET_INLINE Ints lane_numbers() {
   static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -91,12 +94,20 @@ WARPNET_INLINE Ints lane_numbers() {
 WARPNET_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 WARPNET_INLINE Words zero_extend(Halves x) { return (Words)_mm512_maskz_cvtepu16_epi32(-1, (__m256i)x); }
 WARPNET_INLINE Ints widen_bytes(const char* x) { return (Ints)_mm512_maskz_cvtepu8_epi32(-1, read<__m128i>(x)); }
+WARPNET_INLINE Halves sign_extend(const char* x) { return (Halves)_mm256_cvtepi8_epi16(read<__m128i>(x)); }
+WARPNET_INLINE Words look_up_bytes(const uint8_t* table, Words x) {
+  return (Words)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(-1, read<__m128i>(table)), (__m512i)x);
+}
 WARPNET_INLINE Floats from_float16(Halves x) { return _mm512_maskz_cvtph_ps(-1, (__m256i)x); }
 WARPNET_INLINE Halves to_float16(Floats x) { return (Halves)_mm512_maskz_cvtps_ph(-1, x, _MM_FROUND_TO_NEAREST_INT); }
 #elif defined(__AVX2__)
 WARPNET_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 WARPNET_INLINE Words zero_extend(Halves x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
 WARPNET_INLINE Ints widen_bytes(const char* x) { return (Ints)_mm256_cvtepu8_epi32(_mm_loadu_si64(x)); }
+WARPNET_INLINE Halves sign_extend(const char* x) { return (Halves)_mm_cvtepi8_epi16(_mm_loadu_si64(x)); }
+WARPNET_INLINE Words look_up_bytes(const uint8_t* table, Words x) {
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), (__m256i)x);
+}
 WARPNET_INLINE Floats from_float16(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
 WARPNET_INLINE Halves to_float16(Floats x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 #else
@@ -104,6 +115,12 @@ WARPNET_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_
 WARPNET_INLINE Words zero_extend(Halves x) { return (Words)vmovl_u16((uint16x4_t)x); }
 WARPNET_INLINE Ints widen_bytes(const char* x) {
   return (Ints)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(read<uint32_t>(x)))));
+}
+WARPNET_INLINE Halves sign_extend(const char* x) {
+  return (Halves)vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(x))));
+}
+WARPNET_INLINE Words look_up_bytes(const uint8_t* table, Words x) {
+  return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)x);
 }
 WARPNET_INLINE Floats from_float16(Halves x) { return (Floats)vcvt_f32_f16((float16x4_t)x); }
 WARPNET_INLINE Halves to_float16(Floats x) { return (Halves)vcvt_f16_f32((float32x4_t)x); }
@@ -153,6 +170,10 @@ WARPNET_INLINE void store(Data data, long index, long left, Floats x) {
   left >= kLanes ? narrow(to, data.type, x) : narrow_some(to, data.type, x, left);
 }
 
+float element(Data data, long index) {
+  return data.type == Type::kFloat32 ? read<float>(data.bytes + 4 * index) : load(data, index, 1)[0];
+}
+
 // Copies `count` elements, converting them.
 void copy(Data from, long from_index, Data to, long to_index, long count) {
   for (long i = 0; i < count; i += kLanes) store(to, to_index + i, count - i, load(from, from_index + i, count - i));
@@ -175,6 +196,28 @@ WARPNET_INLINE FourFloats fold(Floats x) {
 WARPNET_INLINE float sum(Floats x) {
   const FourFloats four = fold(x);
   return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
+// Combines all the lanes, and gives the result in each.
+template <class Vector, class Combine>
+WARPNET_INLINE Vector across_lanes(Vector x, const Combine& combine) {
+  WARPNET_UNROLL
+  for (int step = kLanes / 2; step > 0; step /= 2) x = combine(x, __builtin_shuffle(x, lane_numbers() ^ step));
+  return x;
+}
+
+// Lane i of the result is the sum of the lanes of `rows[i]`, which it overwrites.
+WARPNET_INLINE Floats sum_each(Floats* rows) {
+  const Ints even = 2 * lane_numbers();
+  WARPNET_UNROLL
+  for (int round = 1; round <= __builtin_ctz(kLanes); ++round) {
+    WARPNET_UNROLL
+    for (int i = 0; i < kLanes >> round; ++i) {
+      const Floats a = rows[2 * i], b = rows[2 * i + 1];
+      rows[i] = __builtin_shuffle(a, b, even) + __builtin_shuffle(a, b, even + 1);
+    }
+  }
+  return rows[0];
 }
 
 // Interleaving the two halves of the rows, once for each bit of a lane's number, swaps rows and columns.

@@ -70,6 +70,14 @@ def test_a_decoders_step_is_one_call(variant, runs):
     assert len(runs) == 3
 
 
+@pytest.mark.parametrize("name", ["llama", "gpt2", "granite-moe", "gpt-oss", "qwen3.5-moe"])
+def test_nothing_of_a_step_is_left_to_numpy(variant, name):
+    model = wn.load(ROOT / "tests/data/tiny/decoders" / name, "cpu")
+    with wn.profile() as report:
+        model.generate([2, 5, 3], max_new_tokens=2, temperature=0.8, top_p=0.9)
+    assert {op.kernels for part in report.passes for op in part.ops} == {(variant,)}
+
+
 def test_the_profile_says_which_kernels_ran(variant):
     with wn.profile() as report:
         wn.graph(network)(X)

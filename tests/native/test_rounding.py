@@ -6,25 +6,27 @@ import numpy as np
 import pytest
 
 from tests.native import test_grouped
-from tests.ops import quantized_cases
+from tests.ops import expert_cases, quantized_cases
 from tests.ops.inputs import Inputs
 from warpnet.core import ops
 
-FORMATS = [4, 8, *test_grouped.FORMATS]
+FORMATS = [4, 8, "mxfp4", *test_grouped.FORMATS]
 ROWS = (1, 3, 4, 8, 9, 17, 40, 53)
 
 
-def rounding_matrix(make, form, rows):
+def rounding_matrix(make, form, rows, columns=None):
     if isinstance(form, int):
-        values, matrix = quantized_cases.random_matrix(make, rows, 459, form)
+        values, matrix = quantized_cases.random_matrix(make, rows, columns or 459, form)
+    elif form == "mxfp4":
+        matrix, values = expert_cases.stack(make, form, rows, columns or 416)
     else:
-        columns = max(416 // form.block, 2) * form.block
+        columns = columns or max(416 // form.block, 2) * form.block
         values, matrix = test_grouped.random_matrix(make, form, rows, 96 if form.places else columns)
     return values.astype(np.float64), replace(matrix, input_bits=8)
 
 
 def name_of(form):
-    return getattr(form, "name", f"int{form}")
+    return getattr(form, "name", str(form))
 
 
 def product(make, x, matrix, **options):
@@ -73,6 +75,18 @@ def test_a_gate_meets_its_own_up_projection(variant, make, form, outputs):
         gate, up = np.split(x @ weight.T, 2, axis=1)
         error = product(make, x, matrix, gated=True) - gate * up
         assert np.linalg.norm(error) < 0.02 * np.linalg.norm(gate * up)
+
+
+@pytest.mark.parametrize("form", FORMATS[:4], ids=name_of)
+@pytest.mark.parametrize("rows", [1, 9, 70])
+def test_each_expert_takes_the_method_that_suits_its_rows(variant, make, form, rows):
+    exact = expert_cases.make_experts(make, rows, 5, 2, (64, 32))[0]
+    stacks = {}
+    for name in ("up", "down"):
+        stacks[name] = rounding_matrix(make, form, *getattr(exact, name).shape)[1]
+    expected = replace(exact, **{name: replace(stack, input_bits=None) for name, stack in stacks.items()}).run().numpy()
+    error = replace(exact, **stacks).run().numpy() - expected
+    assert 0 < np.linalg.norm(error) < (1e-3 if rows == 1 else 0.03) * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("rows", [3, 20])

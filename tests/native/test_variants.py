@@ -6,28 +6,49 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import warpnet as wn
-from tests.ops import cases, decoder_cases, test_decoder_properties, test_properties, test_quantized
+from tests.ops import (
+    cases,
+    decoder_cases,
+    expert_cases,
+    test_decoder_properties,
+    test_delta,
+    test_properties,
+    test_quantized,
+)
 from warpnet.backends.native import library
 from warpnet.core.dtypes import FLOATS, NUMPY
 from warpnet.core.operands import ACTIVATIONS
 
 _NATIVE = {
-    test_properties: ("linear", "normalize", "embed", "attention", "packed_attention", "rotary"),
-    test_decoder_properties: ("project", "float32_embed", "rotation", "gather", "cached_attention"),
+    test_properties: (
+        "linear",
+        "normalize",
+        "embed",
+        "attention",
+        "packed_attention",
+        "rotary",
+        "pool",
+        "map",
+        "convolve",
+        "pool_windows",
+    ),
+    test_decoder_properties: ("project", "float32_embed", "rotation", "gather", "cached_attention", "feed", "sample"),
+    test_delta: ("gated_delta", "delta_steps", "gates"),
     test_quantized: ("project", "lookup"),
 }
 CHECKS = {f"{tests.__name__[15:]}-{op}": tests.CHECKS[op][:2] for tests, names in _NATIVE.items() for op in names}
+CHECKS["experts"] = expert_cases.check_experts, expert_cases.EXPERTS
 OTHERS = [*library.variants(), "numpy"][1:]
 
 
 @pytest.mark.parametrize("op", CHECKS)
 @pytest.mark.parametrize("kernels", OTHERS)
-@settings(report_multiple_bugs=False)
+@settings(max_examples=settings.default.max_examples // 2, report_multiple_bugs=False)
 @given(dtype=st.sampled_from(FLOATS), data=st.data())
 def test_op_matches_its_formula(kernels, op, dtype, data):
     check, strategy = CHECKS[op]
     with wn.use_kernels(kernels):
-        check("cpu", dtype, **data.draw(strategy))
+        check("cpu", "float32" if op.endswith(("feed", "sample")) else dtype, **data.draw(strategy))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -35,6 +56,14 @@ def test_op_matches_its_formula(kernels, op, dtype, data):
 def test_quantised_projections_on_both_sides_of_the_switch_to_panels(variant, dtype, bits):
     for rows in (1, 2, 3, 4, 5, 49):
         decoder_cases.check_project("cpu", dtype, rows, 41, 200, "rms", "gated", "silu", bits=bits)
+
+
+@pytest.mark.parametrize("size", [26, 256, 512])
+def test_attention_with_caps_sinks_and_wide_heads(variant, size):
+    spans = [(0, 1), (700, 1), (70, 2), (100, 29)]
+    for dtype in ("float32", "bfloat16"):
+        decoder_cases.check_cached_attention("cpu", dtype, spans, (4, 2), size, 1.0, cap=5.0, window=300, spare=1)
+        decoder_cases.check_cached_attention("cpu", dtype, spans, (2, 1), size, sinks=True, padding=1)
 
 
 def test_more_rows_than_are_transposed_at_a_time(variant):

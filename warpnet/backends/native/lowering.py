@@ -1,68 +1,71 @@
-"""Turns an op into a call of a kernel. Params are tuples, in the order in which csrc/cpu/bindings.cpp reads them."""
+"""Turns an op into a call of a kernel. Params are tuples, in the order in which csrc/cpu/reader.h reads them."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from warpnet.backends.native.operands import ACTIVATION_CODES, Describe, Locate, Params, is_readable
-from warpnet.core import ops
-from warpnet.core.tensor import Tensor
+from warpnet.backends.native.operands import ACTIVATION_CODES, Call, Describe, Locate, Params, is_readable
+from warpnet.core import dtypes, ops
+from warpnet.core.operands import POOLING_MODES
+from warpnet.core.ops.convolve import Slide
+from warpnet.core.tensor import Shape, Tensor
 
+_COMBINE_CODES = {None: 0, "add": 1, "multiply": 2}
 _MOST_LOOKUPS = 3
-_WIDEST_HEAD = 128
 _NO_WINDOW = 1 << 30
-
-
-class Call(NamedTuple):
-    """A kernel's name and its params."""
-
-    kernel: str
-    params: Params
 
 
 def has_kernel(op: ops.Op, results: Sequence[ops.Spec | Tensor]) -> bool:
     """Whether `lower` takes this op. Empty operands, and formats that have no kernel, are left to NumPy."""
-    if type(op) not in _LOWERINGS or 0 in results[0].shape:
+    if len(results) != 1 or 0 in results[0].shape:
         return False
+    if type(op) not in _LOWERINGS:
+        from warpnet.backends.native import decoders  # which an encoder should not wait for
+
+        return decoders.has_kernel(op)
     if isinstance(op, ops.Linear):
         return is_readable(op.weight)
     if isinstance(op, ops.Embed):
         return len(op.lookups) <= _MOST_LOOKUPS and all(is_readable(table) for table, _ in op.lookups)
-    if isinstance(op, ops.Attention | ops.Rotary) and op.rotation and op.rotation.value_eps is not None:
-        return False
-    if isinstance(op, ops.Attention) and op.cache and op.cache.fp8:
-        return False
     if isinstance(op, ops.Attention):
-        plain = op.heads.size <= _WIDEST_HEAD and op.scores.cap is None and op.scores.sinks is None
-        return plain and op.qkv[-1].size > 0 and (op.rotation is None or op.cache is not None)
+        return op.qkv[-1].size > 0 and (op.rotation is None or op.cache is not None)
+    if isinstance(op, ops.Pool):
+        return len(op.modes) <= len(POOLING_MODES)
+    if isinstance(op, ops.Map):
+        in_floats = op.x.dtype in dtypes.FLOATS and results[0].dtype in dtypes.FLOATS
+        broadcasts = isinstance(op.other, Tensor) and op.other.shape != op.x.shape
+        return in_floats and not broadcasts and op.combine in _COMBINE_CODES and op.activation in ACTIVATION_CODES
     return True
 
 
 def lower(op: ops.Op, out: Tensor, locate: Locate) -> Call:
     """The call that writes the result of `op` to `out`."""
-    return _LOWERINGS[type(op)](op, out, Describe(locate))
+    if type(op) in _LOWERINGS:
+        return _LOWERINGS[type(op)](op, out, Describe(locate))
+    from warpnet.backends.native import decoders
+
+    return decoders.LOWERINGS[type(op)](op, out, Describe(locate))
 
 
 def _linear(op: ops.Linear, out: Tensor, describe: Describe) -> Call:
     tensors = map(describe.data, (op.x, op.bias, op.residual, out))
-    operands = describe.matrix(op.weight), describe.norm(op.pre_norm)
-    return Call(
-        "linear", (*tensors, *operands, ACTIVATION_CODES[op.activation], math.prod(out.shape[:-1]), bool(op.gated))
-    )
+    operands = describe.matrix(op.weight), describe.norm(op.pre_norm), ACTIVATION_CODES[op.activation]
+    return Call("linear", (*tensors, *operands, math.prod(out.shape[:-1]), bool(op.gated)))
 
 
 def _attention(op: ops.Attention, out: Tensor, describe: Describe) -> Call:
-    scores, sequences = op.scores, op.cache.table.sequences if op.cache else op.sequences
+    scores = op.scores
     params = (
-        *((describe.data(tensor), column, tensor.shape[1]) for tensor, column in op.operands()),
-        *map(describe.data, (sequences.table, scores.bias, out)),
+        *(describe.columns(tensor, column) for tensor, column in op.operands()),
+        *map(describe.data, (scores.bias, scores.sinks, out)),
+        describe.sequences(op.cache.table.sequences if op.cache else op.sequences),
         describe.heads(op.heads),
         out.shape[0],
         min(tensor.shape[0] for tensor, _ in op.operands()[1:]),
-        sequences.count,
         min(int(scores.window or _NO_WINDOW), _NO_WINDOW),
         0 if scores.bias is None else scores.bias.shape[1] // 2,
         op.scale,
+        scores.cap,
         bool(scores.causal),
         describe.rotation(op.rotation),
         describe.cache(op.cache),
@@ -81,15 +84,42 @@ def _normalize(op: ops.Normalize, out: Tensor, describe: Describe) -> Call:
 
 
 def _embed(op: ops.Embed, out: Tensor, describe: Describe) -> Call:
-    unused = [None] * (_MOST_LOOKUPS - len(op.lookups))
-    tables = *(describe.matrix(table) for table, _ in op.lookups), *unused
-    ids = *(describe.data(ids) for _, ids in op.lookups), *unused
+    tables = tuple(describe.matrix(table) for table, _ in op.lookups)
+    ids = tuple(describe.data(ids) for _, ids in op.lookups)
     sizes = len(op.lookups), math.prod(out.shape[:-1])
-    return Call("embed", (*tables, *ids, describe.data(out), describe.norm(op.norm), *sizes))
+    return Call("embed", (tables, ids, describe.data(out), describe.norm(op.norm), *sizes))
 
 
 def _gather(op: ops.Gather, out: Tensor, describe: Describe) -> Call:
     return _embed(ops.Embed(((op.x, op.rows),)), out, describe)
+
+
+def _pool(op: ops.Pool, out: Tensor, describe: Describe) -> Call:
+    operands = describe.data(op.x), describe.data(out), describe.sequences(op.sequences)
+    return Call("pool", (*operands, *op.x.shape, len(op.modes), tuple(map(POOLING_MODES.index, op.modes))))
+
+
+def _map(op: ops.Map, out: Tensor, describe: Describe) -> Call:
+    other, number = (op.other, None) if isinstance(op.other, Tensor) else (None, op.other)
+    codes = _COMBINE_CODES[op.combine], ACTIVATION_CODES[op.activation]
+    return Call("map", (*map(describe.data, (op.x, other, out)), number, *codes, out.size))
+
+
+def _windows(x: Tensor, out: Tensor, window: Shape, slide: Slide) -> Params:
+    axes = zip(x.shape[1:3], out.shape[1:3], window, slide.stride, slide.before, slide.dilation, strict=True)
+    return x.shape[0], x.shape[3], *axes
+
+
+def _convolve(op: ops.Convolve, out: Tensor, describe: Describe) -> Call:
+    tensors = map(describe.data, (op.x, op.bias, op.residual, out))
+    weight = describe.matrix(op.weight.reshape(op.weight.shape[0], -1))
+    windows = _windows(op.x, out, op.weight.shape[1:3], op.slide)
+    return Call("convolve", (*tensors, weight, windows, ACTIVATION_CODES[op.activation], op.groups, op.x.size))
+
+
+def _pool_windows(op: ops.PoolWindows, out: Tensor, describe: Describe) -> Call:
+    tensors = map(describe.data, (op.x, out))
+    return Call("pool_windows", (*tensors, _windows(op.x, out, op.window, op.slide), op.mode != "max"))
 
 
 _LOWERINGS: dict[type[ops.Op], Callable[[Any, Tensor, Describe], Call]] = {
@@ -99,4 +129,8 @@ _LOWERINGS: dict[type[ops.Op], Callable[[Any, Tensor, Describe], Call]] = {
     ops.Normalize: _normalize,
     ops.Embed: _embed,
     ops.Gather: _gather,
+    ops.Pool: _pool,
+    ops.Map: _map,
+    ops.Convolve: _convolve,
+    ops.PoolWindows: _pool_windows,
 }

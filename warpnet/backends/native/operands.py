@@ -1,4 +1,4 @@
-"""The params of each kind of operand. They are tuples, in the order in which csrc/cpu/bindings.cpp reads them."""
+"""The params of each kind of operand. They are tuples, in the order in which csrc/cpu/reader.h reads them."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warpnet.core import dtypes
-from warpnet.core.operands import ACTIVATIONS, Heads, Matrix, Norm, Quantized, Rotation
-from warpnet.core.paging import PagedKV
+from warpnet.core.operands import ACTIVATIONS, Heads, Matrix, Norm, Quantized, Rotation, Sequences
+from warpnet.core.paging import BlockTable, PagedKV
 from warpnet.core.tensor import Tensor
+from warpnet.formats.fp8 import Fp8
 from warpnet.formats.halves import Halves
 from warpnet.formats.int4 import Int4
 from warpnet.formats.int8 import Int8
@@ -23,14 +24,23 @@ CONSTANTS = 0
 TYPE_CODES = {name: code for code, name in enumerate(dtypes.ALL)}
 ACTIVATION_CODES = {name: code for code, name in enumerate((None, *ACTIVATIONS))}
 _NORM_CODES = {"layer": 1, "rms": 2, "l2": 3}
+_PLAIN, _BANDED, _GROUPED, _FP8, _MXFP4 = range(5)
+
+
+class Call(NamedTuple):
+    """A kernel's name and its params."""
+
+    kernel: str
+    params: Params
 
 
 class _Layout(NamedTuple):
     """How a matrix is stored."""
 
-    dtype: str
+    format: int
     bits: int = 0
     grouping: Params | None = None
+    dtype: str = "uint8"
 
 
 def is_readable(matrix: Matrix) -> bool:
@@ -40,14 +50,19 @@ def is_readable(matrix: Matrix) -> bool:
 
 def _layout(matrix: Matrix) -> _Layout | None:
     if not isinstance(matrix, Quantized):
-        return _Layout(matrix.dtype)
+        return _Layout(_PLAIN, dtype=matrix.dtype)
     form, columns = matrix.format, matrix.shape[1]
     if type(form) is Halves:
-        return _Layout(form.name)
+        return _Layout(_PLAIN, dtype=form.name)
     if type(form) is Int8 or type(form) is Int4:
-        return _Layout("uint8", form.bits)
+        return _Layout(_BANDED, form.bits)
+    if type(form) is Fp8:
+        return _Layout(_FP8, 8, (None, form.group or columns, *[None] * 7))
     from warpnet.formats.grouped import SLICE_COLUMNS, Grouped  # which an encoder should not wait for
+    from warpnet.formats.mxfp4 import Mxfp4
 
+    if type(form) is Mxfp4:
+        return _Layout(_MXFP4, 4)
     if type(form) is not Grouped or columns % SLICE_COLUMNS or columns % form.block or form.block % form.group:
         return None
     if form.group % SLICE_COLUMNS and 2 * form.group != SLICE_COLUMNS:
@@ -55,8 +70,7 @@ def _layout(matrix: Matrix) -> _Layout | None:
     starts = form.starts(columns)
     fields = (starts.get(field, 0) for field in ("scale_step", "offset", "offset_step", "codes"))
     places = (CONSTANTS, np.frombuffer(form.places, np.int32).ctypes.data, TYPE_CODES["int32"]) if form.places else None
-    sizes = form.block, form.group, form.low, matrix.data.shape[1]
-    return _Layout("uint8", form.bits, (*sizes, *fields, TYPE_CODES[form.floats], places))
+    return _Layout(_GROUPED, form.bits, (form.block, form.group, form.low, *fields, TYPE_CODES[form.floats], places))
 
 
 class Describe(NamedTuple):
@@ -74,7 +88,11 @@ class Describe(NamedTuple):
         assert layout is not None
         tensor, input_bits = (matrix.data, matrix.input_bits) if isinstance(matrix, Quantized) else (matrix, None)
         data = *self._address(tensor), TYPE_CODES[layout.dtype]
-        return data, *matrix.shape, layout.bits, TYPE_CODES[matrix.dtype], input_bits, layout.grouping
+        storage = layout.format, tensor.shape[-1], layout.bits
+        return data, *matrix.shape, *storage, TYPE_CODES[matrix.dtype], input_bits, layout.grouping
+
+    def columns(self, tensor: Tensor, first: int) -> Params:
+        return self.data(tensor), first, tensor.shape[1]
 
     def norm(self, norm: Norm | None) -> Params | None:
         if norm is None:
@@ -87,15 +105,21 @@ class Describe(NamedTuple):
     def rotation(self, rotation: Rotation | None) -> Params | None:
         if rotation is None:
             return None
-        norms = self.norm(rotation.query_norm), self.norm(rotation.key_norm)
+        value_norm = None if rotation.value_eps is None else Norm("rms", rotation.value_eps)
+        norms = map(self.norm, (rotation.query_norm, rotation.key_norm, value_norm))
         return self.data(rotation.positions), self.data(rotation.table), *rotation.table.shape, *norms
+
+    def sequences(self, sequences: Sequences) -> Params:
+        return sequences.count, self.data(sequences.table)
+
+    def block_table(self, table: BlockTable) -> Params:
+        tensors = map(self.data, (table.lengths, table.first_pages, table.pages))
+        return self.sequences(table.sequences), *tensors, table.pages.size
 
     def cache(self, cache: PagedKV | None) -> Params | None:
         if cache is None:
             return None
-        table = cache.table
-        tensors = map(self.data, (cache.pool, table.lengths, table.first_pages, table.pages))
-        return *tensors, *cache.pool.shape[:2], cache.layer, table.pages.size
+        return self.data(cache.pool), self.block_table(cache.table), *cache.pool.shape[:2], cache.layer
 
     def _address(self, tensor: Tensor) -> tuple[int, int]:
         base, start = self.locate(tensor)

@@ -1,0 +1,82 @@
+"""The lowerings of the ops that only decoders use."""
+
+from collections.abc import Callable
+from typing import Any
+
+from warpnet.backends.native.operands import ACTIVATION_CODES, Call, Describe, Params, is_readable
+from warpnet.core.ops import Feed, Op, Sample
+from warpnet.core.ops.delta import L2_EPS, GatedDelta
+from warpnet.core.ops.experts import Clamp, Experts
+from warpnet.core.ops.gates import ApplyGates, DropGates
+from warpnet.core.paging import TokenHistory
+from warpnet.core.tensor import Tensor
+
+
+def has_kernel(op: Op) -> bool:
+    """Whether it is one of these ops, with weights that a kernel reads."""
+    return is_readable(op.up) and is_readable(op.down) if isinstance(op, Experts) else type(op) in LOWERINGS
+
+
+def _experts(op: Experts, out: Tensor, describe: Describe) -> Call:
+    router = op.router
+    tensors = op.x, router.bias, router.scales, op.up_bias, op.down_bias, op.shared, op.residual, out
+    gate = (None, op.activation) if isinstance(op.activation, Clamp) else (ACTIVATION_CODES[op.activation], None)
+    params = (
+        *map(describe.data, tensors),
+        *map(describe.matrix, (router.weight, op.up, op.down)),
+        *map(describe.norm, (router.norm or op.pre_norm, op.pre_norm)),
+        *gate,
+        *(out.shape[0], router.experts, router.active, bool(router.renormalize)),
+    )
+    return Call("experts", params)
+
+
+def _gated_delta(op: GatedDelta, out: Tensor, describe: Describe) -> Call:
+    heads, x, last = op.heads, op.inputs[0], op.inputs[-1]
+    kept: Params = (None,) * 9
+    if state := op.state:
+        slots, layers, _, record_size = state.pool.shape
+        tensors = map(describe.data, (state.pool, state.lengths, state.slots))
+        kept = *tensors, slots, layers, record_size, state.layer, state.most_drafts, state.drafts
+    params = (
+        describe.columns(x, 0),
+        describe.columns(last, last.shape[1] - 2 * heads.count),
+        *map(describe.data, (op.filters, op.log_rates, op.step_bias, out)),
+        describe.sequences(op.sequences),
+        describe.norm(op.norm),
+        *(out.shape[0], heads.count, heads.key_count, heads.size, heads.key_size, heads.taps, bool(heads.tiled)),
+        L2_EPS,
+        *kept,
+    )
+    return Call("gated_delta", params)
+
+
+def _gates(op: DropGates | ApplyGates, out: Tensor, describe: Describe) -> Call:
+    tensors = map(describe.data, (op.projected, op.mixed if isinstance(op, ApplyGates) else None, out))
+    return Call("gates", (*tensors, describe.heads(op.heads), out.shape[0]))
+
+
+def _history(history: TokenHistory, describe: Describe) -> Params:
+    return describe.data(history.tokens), describe.block_table(history.table), history.tokens.shape[0]
+
+
+def _feed(op: Feed, out: Tensor, describe: Describe) -> Call:
+    return Call("feed", (_history(op.history, describe), describe.data(op.ids), describe.data(out), op.rows))
+
+
+def _sample(op: Sample, out: Tensor, describe: Describe) -> Call:
+    outputs = (op.outputs.rows, op.outputs.targets) if op.outputs else (None, None)
+    biases = (op.biases.starts, op.biases.entries) if op.biases else (None, None)
+    tensors = map(describe.data, (op.logits, op.parameters, *outputs, *biases, op.masks, out))
+    sizes = *op.logits.shape, op.biases.entries.shape[0] if op.biases else 0
+    return Call("sample", (_history(op.history, describe), *tensors, *sizes))
+
+
+LOWERINGS: dict[type[Op], Callable[[Any, Tensor, Describe], Call]] = {
+    Experts: _experts,
+    GatedDelta: _gated_delta,
+    DropGates: _gates,
+    ApplyGates: _gates,
+    Feed: _feed,
+    Sample: _sample,
+}
