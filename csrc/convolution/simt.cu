@@ -2,7 +2,8 @@
 //
 // conv_simt is the implicit GEMM for float32: a block takes 64 places by 64 outputs, and a thread 4 by 4 of them.
 // conv_direct gives a thread one element, for groups too narrow for a tile, as in a depthwise convolution.
-// windows pools, and stack lays an image of few channels out for the tensor cores; memory bandwidth bounds both.
+// windows pools, pixels normalises images, and stack lays few channels out for the tensor cores. Memory bandwidth bounds
+// those three.
 #include "convolution/window.cuh"
 
 namespace warpnet {
@@ -125,6 +126,34 @@ void launch_windows(const WindowParams& p, Queue& queue) {
   queue.launch(windows<T, kSize>, {ceil_div(count, kSize * kThreads), kThreads}, p);
 }
 
+// A thread writes 16 bytes.
+template <class T>
+__global__ void __launch_bounds__(kThreads) pixels(const PixelParams p) {
+  constexpr int kSize = Vector<T>::kSize;
+  const int64_t first = thread_index() * kSize;
+  const int count = min(p.count - first, int64_t(kSize));
+  int channel = (blockIdx.x % p.channels * kThreads + threadIdx.x) * kSize % p.channels;
+  wait_for_previous_kernel();
+  if (first >= p.count) return;
+  float values[kSize];
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) {
+    const int64_t at = first + min(i, count - 1);
+    values[i] = p.are_bytes ? static_cast<const uint8_t*>(p.pixels)[at] : static_cast<const float*>(p.pixels)[at];
+  }
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) {
+    values[i] = values[i] * p.scale[channel] + p.offset[channel];
+    if (++channel == p.channels) channel = 0;
+  }
+  Vector<T>::from(values).store(static_cast<T*>(p.out) + first, 0, count);
+}
+
+template <class T>
+void launch_pixels(const PixelParams& p, Queue& queue) {
+  queue.launch(pixels<T>, {ceil_div(p.count, kThreads * Vector<T>::kSize), kThreads}, p);
+}
+
 // A block writes one line, 16 bytes a thread at a time.
 __global__ void __launch_bounds__(kThreads) stack(const StackParams p) {
   const int first_line = blockIdx.x % p.out_height * p.lines - p.top;
@@ -157,6 +186,7 @@ const bool registered = [] {
   return for_each_type<float, half, bfloat16>([](auto value) {
     using T = decltype(value);
     add_launcher<T>("windows", launch_windows<T>);
+    add_launcher<T>("pixels", launch_pixels<T>);
     add_launcher<T>(
         "conv_direct", +[](const ConvParams& p, Queue& queue) {
           queue.launch(conv_direct<T>, {ceil_div(int64_t(place_count(p)) * p.groups * p.outputs, kThreads), kThreads}, p);

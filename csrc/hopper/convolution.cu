@@ -1,6 +1,6 @@
 // Convolution as an implicit GEMM: a row for each place of the window, and a column for each output channel.
 //
-// Blocks are persistent, and work as in gemm_persistent.cu. A slice of k is 64 channels of one pixel of the window.
+// Blocks work as in gemm_persistent.cu, but without clusters, which were slower here. A slice of k is 64 channels of one pixel of the window.
 // TMA's im2col mode gathers it for a whole tile of places, across the ends of lines and images and with zeros for the
 // padding, so the matrix of windows exists only in shared memory. Channels past the last are zeros too, which cancels
 // the weights that such a slice takes from the window's next pixel.
@@ -34,12 +34,12 @@ struct Maps {
   OutputMaps output;
 };
 
-// A cluster's tiles run across the outputs first, so that those running together share their pixels in L2. The last
+// Tiles run across the outputs first, so that those running together share their pixels in L2. The last
 // tile either way is shifted back inside the result, and a result smaller than a tile is fetched in shorter boxes.
 struct Walk {
   int rows, columns;  // of a tile's boxes
   int last_row, last_column;
-  unsigned across, end, step;
+  unsigned across, end;
   int slices;
   bool pointwise;  // x is a plain matrix
 
@@ -49,8 +49,7 @@ struct Walk {
         last_row(product.m - rows),
         last_column(product.n - columns),
         across(ceil_div(product.n, tile_n)),
-        end(ceil_div(product.m, tile_m * p.cluster) * across),
-        step(p.blocks / p.cluster),
+        end(ceil_div(product.m, tile_m) * across),
         slices(p.down.window * p.across.window * ceil_div(p.channels, kSlice)),
         pointwise(p.across.pitch == p.channels && visits_each_pixel(p.down) && visits_each_pixel(p.across)) {}
 
@@ -60,8 +59,7 @@ struct Walk {
 
   DEVICE int2 corner(const ConvParams& p, unsigned index) const {
     if (p.backwards) index = end - 1 - index;
-    const int down = index / across * p.cluster + (blockIdx.x & p.cluster - 1);
-    return make_int2(min(down * rows, last_row), min(int(index % across) * columns, last_column));
+    return make_int2(min(int(index / across) * rows, last_row), min(int(index % across) * columns, last_column));
   }
 };
 
@@ -89,13 +87,11 @@ struct Tap {
 
 template <class C>
 DEVICE void produce(const ConvParams& p, const Maps& maps, const Walk& walk, Ring<C> ring) {
-  unsigned index = blockIdx.x >> (p.cluster - 1);
+  unsigned index = blockIdx.x;
   int2 tile = walk.corner(p, index);  // the grid has no block without a tile
   const auto start_stage = [&](int stage, const Tap& tap) {
-    const int k = tap.first_k + tap.channel, half = blockIdx.x % 2 * (C::kN / 2);
     ring.full(stage).expect((walk.rows + walk.columns) * kSliceBytes);
-    if (p.cluster == 1) return tma_load(ring.weight(stage), maps.weight, ring.full(stage), k, tile.y);
-    tma_load_to_many(ring.weight(stage) + half * kSliceBytes, maps.weight, ring.full(stage), k, tile.y + half, 0b11);
+    tma_load(ring.weight(stage), maps.weight, ring.full(stage), tap.first_k + tap.channel, tile.y);
   };
 
   int started = 0;
@@ -128,12 +124,8 @@ DEVICE void produce(const ConvParams& p, const Maps& maps, const Walk& walk, Rin
                          tap.x * p.across.dilation, tap.y * p.down.dilation);
       }
     }
-    if ((index += walk.step) >= walk.end) break;
+    if ((index += gridDim.x) >= walk.end) break;
   }
-  if (p.cluster == 1) return;
-  // The peer's consumers still arrive on our barriers, so this block must stay until they have.
-#pragma unroll 1
-  for (int stage = 0; stage < C::kStages; ++stage, at.advance(C::kStages)) ring.empty(at.stage).wait(at.parity ^ 1);
 }
 
 template <class T, class C>
@@ -185,12 +177,12 @@ DEVICE void consume(const ConvParams& p, const Walk& walk, Ring<C> ring, typenam
   const int group = warp / 4, group_row = C::kAlternates ? 0 : 64 * C::kSlabs * group;
   const Slices operands(ring.x(0) + group_row * kSliceBytes, ring.weight(0), C::kStageBytes);
   const auto release = [&](int stage, bool wanted) {
-    ring.empty(stage).at_peer(lane_index() & p.cluster - 1).arrive_if(wanted && lane_index() < p.cluster);
+    ring.empty(stage).at_peer(0).arrive_if(wanted && lane_index() == 0);
   };
-  unsigned index = blockIdx.x >> (p.cluster - 1);
+  unsigned index = blockIdx.x;
   Cursor at;
   if (C::kAlternates && group == 1) {
-    index += walk.step;
+    index += gridDim.x;
     at.skip(walk.slices, C::kStages);
     named_barrier_arrive(1, 256);
   }
@@ -198,7 +190,7 @@ DEVICE void consume(const ConvParams& p, const Walk& walk, Ring<C> ring, typenam
   wait_for_previous_kernel();
 
 #pragma unroll 1
-  for (; index < walk.end; index += (C::kAlternates ? 2 : 1) * walk.step) {
+  for (; index < walk.end; index += (C::kAlternates ? 2 : 1) * gridDim.x) {
     int2 corner = walk.corner(p, index);
     corner.x += group_row + warp % 4 * 16;
     if (p.residual) output.fetch_residual([&](int pass) { return pass_of<C>(pass, corner); });
@@ -238,10 +230,9 @@ __global__ void __launch_bounds__(C::kThreads, C::kSmall ? 2 : 1)
     prefetch_map(maps.weight);
     prefetch_map(maps.x);
     ring.full(0).template init_run<C::kStages>(1);
-    ring.empty(0).template init_run<C::kStages>((C::kAlternates ? 4 : C::kWarps) * p.cluster);
+    ring.empty(0).template init_run<C::kStages>(C::kAlternates ? 4 : C::kWarps);
     publish_barriers();
   }
-  if (p.cluster > 1) cluster_arrive_relaxed(), cluster_wait();
   __syncthreads();
 
   if (warp >= C::kWarps) {
@@ -263,8 +254,8 @@ void launch(const ConvParams& p, Queue& queue) {
   const Walk walk(p, product, C::kM, C::kN);
   const int k = p.down.window * p.across.window * p.channels;
   const Maps maps{walk.pointwise ? matrix_map(p.x, product.m, k, walk.rows, kSlice) : windows_map(p, walk.rows, kSlice),
-                  matrix_map(p.weight, p.outputs, k, walk.columns / p.cluster, kSlice), OutputMaps(product, C::kChunk)};
-  const Grid grid{p.blocks, C::kThreads, C::kStages * C::kStageBytes + C::kOtherBytes, p.cluster};
+                  matrix_map(p.weight, p.outputs, k, walk.columns, kSlice), OutputMaps(product, C::kChunk)};
+  const Grid grid{p.blocks, C::kThreads, C::kStages * C::kStageBytes + C::kOtherBytes};
   queue.launch(convolve<T, C>, grid, p, product, walk, maps);
 }
 

@@ -46,6 +46,14 @@ DEVICE Vector<T> operand(const void* data, bool flat, const Axes& axes, const in
   return flat ? Vector<T>::load(typed + first, 0, count) : gather(typed, axes, strides, first, count);
 }
 
+// For a 16-bit result, through the special-function unit.
+DEVICE float fast_power(float base, float exponent) {
+  const float size = exponent == 0 || fabsf(base) == 1 ? 1 : exp2f(exponent * __log2f(fabsf(base)));
+  if (!signbit(base)) return size;
+  if (exponent != rintf(exponent)) return base == 0 || base == -INFINITY ? size : NAN;
+  return exponent / 2 != rintf(exponent / 2) ? -size : size;
+}
+
 // With each branch outside its loop over the values, their chains of instructions interleave.
 template <class T, class Number, int kCount>
 DEVICE void compute(const ElementParams& p, Number (&a)[kCount], const Number (&b)[kCount]) {
@@ -60,7 +68,7 @@ DEVICE void compute(const ElementParams& p, Number (&a)[kCount], const Number (&
   if constexpr (!Elements<T>::kWhole) {
     constexpr bool kExact = sizeof(T) == 4;
     if (p.combine == Operator::kDivide) each([](float x, float y) { return x / y; });
-    if (p.combine == Operator::kPower) each([](float x, float y) { return powf(x, y); });
+    if (p.combine == Operator::kPower) each([](float x, float y) { return kExact ? powf(x, y) : fast_power(x, y); });
     activate<T>(p.activation, a);
     if (p.function == Function::kNone) return;
     if (p.function == Function::kSigmoid) each([](float x, float) { return sigmoid<T>(x); });

@@ -98,8 +98,21 @@ DEVICE void finish(const AlongParams& p, const Share& share, Running<Number, kKi
   if (p.out) store_numbers(p.out, p.out_dtype, share.result(p), values, count);
 }
 
+// The first `count` elements at any address, without a branch, so that the loads of several vectors overlap.
+template <class T>
+DEVICE Vector<T> load_each(const T* from, int count) {
+  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+  Vector<T> vector{};
+#pragma unroll
+  for (int i = 0; i < Vector<T>::kSize; ++i) {
+    const uint32_t bits = i < count ? reinterpret_cast<const Bits*>(from)[i] : 0;
+    vector.words[i * sizeof(T) / 4] |= bits << i * sizeof(T) % 4 * 8;
+  }
+  return vector;
+}
+
 template <class T, Reduction kKind, bool kRows>
-__global__ void __launch_bounds__(kReduceThreads, 4) reduce(const __grid_constant__ AlongParams p) {
+__global__ void __launch_bounds__(kReduceThreads, kRows ? 4 : 3) reduce(const __grid_constant__ AlongParams p) {
   using E = Elements<T>;
   using State = Running<typename E::Number, kKind>;
   constexpr int kSize = E::kSize, kCount = kRows ? 1 : kSize, kInFlight = 4;
@@ -116,22 +129,24 @@ __global__ void __launch_bounds__(kReduceThreads, 4) reduce(const __grid_constan
 #pragma unroll
     for (int i = 0; i < kSize; ++i) states[i].add(E::number(values[i]), kRows ? at + i : at);
   };
-  const auto add_ragged = [&] {
-    add(kRows ? E::Vec::load(x, step, width, fill) : E::Vec::load(vector(step), 0, width, fill), step);
-    step += stride;
-  };
 
   wait_for_previous_kernel();
-  const bool whole = kRows || (p.inner % kSize == 0 && is_aligned(x, 16));
+  const bool aligned = kRows || (p.inner % kSize == 0 && is_aligned(x, 16));
 #pragma unroll 1
   while (step < share.steps && share.steps) {
-    if (!whole || step < 0 || step + (kInFlight - 1) * stride + (kRows ? kSize : 1) > share.steps) {
-      add_ragged();
+    if (step < 0 || step + (kInFlight - 1) * stride + (kRows ? kSize : 1) > share.steps) {
+      add(kRows ? E::Vec::load(x, step, width, fill) : E::Vec::load(vector(step), 0, width, fill), step);
+      step += stride;
       continue;
     }
     typename E::Vec vectors[kInFlight];
+    if (aligned) {
 #pragma unroll
-    for (int v = 0; v < kInFlight; ++v) vectors[v] = E::Vec::load(vector(step + v * stride));
+      for (int v = 0; v < kInFlight; ++v) vectors[v] = E::Vec::load(vector(step + v * stride));
+    } else {
+#pragma unroll
+      for (int v = 0; v < kInFlight; ++v) vectors[v] = load_each(vector(step + v * stride), width);
+    }
 #pragma unroll
     for (int v = 0; v < kInFlight; ++v, step += stride) add(vectors[v], step);
   }
@@ -148,7 +163,8 @@ __global__ void __launch_bounds__(kReduceThreads, 4) reduce(const __grid_constan
 // A thread sums kScanSteps neighbouring steps of one column, then adds the sums of the threads before it.
 template <class T>
 __global__ void __launch_bounds__(kReduceThreads) scan(const __grid_constant__ AlongParams p) {
-  using Number = typename Elements<T>::Number;
+  using E = Elements<T>;
+  using Number = typename E::Number;
   __shared__ Number totals[kReduceThreads];
   const Share share(p, 1);
   const T* x = static_cast<const T*>(p.x) + share.offset(p);
@@ -158,8 +174,17 @@ __global__ void __launch_bounds__(kReduceThreads) scan(const __grid_constant__ A
   for (int start = 0; start < p.span; start += p.along * kScanSteps) {
     const int first = start + share.lane * kScanSteps;
     Number sums[kScanSteps];
+    if (p.inner == 1) {
 #pragma unroll
-    for (int i = 0; i < kScanSteps; ++i) sums[i] = first + i < share.steps ? Number(x[(first + i) * p.inner]) : 0;
+      for (int v = 0; v < kScanSteps; v += E::kSize) {
+        const auto vector = E::Vec::load(reinterpret_cast<const typename E::Stored*>(x), first + v, share.steps);
+#pragma unroll
+        for (int i = 0; i < E::kSize; ++i) sums[v + i] = E::number(vector[i]);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kScanSteps; ++i) sums[i] = first + i < share.steps ? Number(x[(first + i) * p.inner]) : 0;
+    }
 #pragma unroll
     for (int i = 1; i < kScanSteps; ++i) sums[i] = plus(sums[i - 1], sums[i]);
     Number total = totals[threadIdx.x] = sums[kScanSteps - 1];
@@ -174,8 +199,14 @@ __global__ void __launch_bounds__(kReduceThreads) scan(const __grid_constant__ A
     carried = plus(carried, totals[threadIdx.x + (p.along - 1 - share.lane) * p.across]);
     __syncthreads();
 #pragma unroll
+    for (int i = 0; i < kScanSteps; ++i) sums[i] = plus(before, sums[i]);
+    if (p.inner == 1) {
+      store_numbers(out, p.out_dtype, first, sums, min(share.steps - first, kScanSteps));
+      continue;
+    }
+#pragma unroll
     for (int i = 0; i < kScanSteps; ++i) {
-      if (first + i < share.steps) out[(first + i) * p.inner] = T(plus(before, sums[i]));
+      if (first + i < share.steps) out[(first + i) * p.inner] = T(sums[i]);
     }
   }
 }

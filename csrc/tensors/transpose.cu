@@ -7,17 +7,18 @@
 namespace warpnet {
 namespace {
 
-constexpr int kThreads = 256, kSide = kTransposeSide;
+constexpr int kThreads = 256;
 
-template <class T, int kCount>
+template <class T, int kCount, int kSide>
 __global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ TransposeParams p,
                                                       const __grid_constant__ Axes axes, const LongDivisor down,
-                                                      const LongDivisor across) {
+                                                      const LongDivisor across, const LongDivisor band) {
   constexpr int kLanes = kSide / kCount, kRowsAtOnce = kThreads / kLanes, kTurns = kSide / kRowsAtOnce;
   constexpr int kPerWord = 4 / sizeof(T);
   __shared__ __align__(4) T tile[kSide][kSide + kPerWord];  // an odd number of words, against bank conflicts
   int64_t index = blockIdx.x;
-  const int64_t top = down.split(index) * kSide, left = across.split(index) * kSide;
+  const int64_t within = band.split(index), top = down.split(index) * kSide;
+  const int64_t left = (across.split(index) * band.value + within) * kSide;
   const int rows = min(p.rows - top, int64_t(kSide)), columns = min(p.columns - left, int64_t(kSide));
   const int line = threadIdx.x / kLanes, first = threadIdx.x % kLanes * kCount;
   const T* from = static_cast<const T*>(p.source) + axes.offset(index, p.strides, p.rank) + (top + line) * p.pitch;
@@ -25,10 +26,11 @@ __global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ Tr
   from += left + first, to += top + first;
 
   wait_for_previous_kernel();
-  std::conditional_t<kCount == 1, T, uint4> held[kTurns] = {};
+  using Run = std::conditional_t<kCount == 1, T, uint4>;
+  Run held[kTurns] = {};
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn, from += kRowsAtOnce * p.pitch) {
-    if (line + turn * kRowsAtOnce < rows && first < columns) held[turn] = *reinterpret_cast<decltype(&*held)>(const_cast<T*>(from));
+    if (line + turn * kRowsAtOnce < rows && first < columns) held[turn] = *reinterpret_cast<const Run*>(from);
   }
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
@@ -58,11 +60,13 @@ __global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ Tr
 
 template <class T>
 void launch(const TransposeParams& p, Queue& queue) {
-  const int64_t down = ceil_div(p.rows, kSide), across = ceil_div(p.columns, kSide);
-  int64_t blocks = down * across;
+  const int64_t down = ceil_div(p.rows, p.side), all = ceil_div(p.columns, p.side);
+  const int64_t across = ceil_div(all, p.band), band = ceil_div(all, across);
+  int64_t blocks = down * across * band;
   for (int axis = 0; axis < p.rank; ++axis) blocks *= p.shape[axis];
-  queue.launch(p.in_vectors ? transpose<T, 16 / sizeof(T)> : transpose<T, 1>, {blocks, kThreads}, p,
-               Axes(p.rank, p.shape), LongDivisor(down), LongDivisor(across));
+  auto kernel = p.in_vectors ? transpose<T, 16 / sizeof(T), 64> : transpose<T, 1, 64>;
+  if constexpr (sizeof(T) == 2) kernel = p.side == 128 ? transpose<T, 8, 128> : kernel;
+  queue.launch(kernel, {blocks, kThreads}, p, Axes(p.rank, p.shape), LongDivisor(down), LongDivisor(across), LongDivisor(band));
 }
 
 const bool registered = for_each_type<float, half, bfloat16, int>([](auto value) {

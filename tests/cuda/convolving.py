@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from tests.ops import tensor_cases
-from tests.ops.convolution_cases import check_convolve, check_pool_windows
+from tests.ops.convolution_cases import check_convolve, check_pixels, check_pool_windows
 from warpnet.backends.cuda.interface.convolution import CONV_TILES
 from warpnet.backends.cuda.ops import convolution
 from warpnet.core.dtypes import FLOATS
@@ -15,14 +15,13 @@ _PADDED = Slide(before=(1, 1), after=(1, 1))
 
 
 @contextmanager
-def forced(kernel, cluster=1, blocks=None):
-    """Use `kernel` wherever a Hopper kernel can run, with at most `blocks` clusters; yields the plans used."""
-    used = []
+def forced(kernel, blocks=None):
+    """Use `kernel` wherever a Hopper kernel can run, with at most `blocks` blocks; yields the plans used."""
+    tile, used = next(tile for tile in CONV_TILES if tile.kernel == kernel), []
 
     def choose(problem, target):
-        plans = [plan for plan in convolution.conv_plans(problem, target) if plan.kernel == kernel]
-        plan = max((plan for plan in plans if plan.cluster <= cluster), key=lambda plan: plan.cluster)
-        used.append(plan._replace(blocks=min(plan.blocks, (blocks or plan.blocks) * plan.cluster)))
+        plan = convolution.conv_plan(tile, problem, target)
+        used.append(plan._replace(blocks=min(plan.blocks, blocks or plan.blocks)))
         return used[-1]
 
     with mock.patch.object(convolution, "choose_conv", choose):
@@ -30,16 +29,16 @@ def forced(kernel, cluster=1, blocks=None):
 
 
 def check_tile(kernel, dtype, small=False):
-    """Several tiles a block, alone and in clusters; a result smaller than a tile; and the stacked first layer."""
+    """Several tiles a block, a result smaller than a tile, and the stacked first layer."""
     cases = [
-        (1, 2, (3, (13, 15), 72, 264, (3, 3), _PADDED), _FUSED),
-        (2, 1, (3, (14, 15), 64, 264, (1, 1)), _FUSED),
-        (1, None, (1, (5, 6), 40, 24, (2, 3), Slide((2, 1), (0, 2), (1, 0), (1, 2))), {"activation": "gelu"}),
-        (2, None, (2, (45, 37), 3, 64, (7, 7), Slide((2, 2), (3, 3), (3, 3))), {"bias": True}),
-        (2, 3, (5, (28, 27), 128, 256, (3, 3), Slide((2, 2), (1, 1), (1, 1))), _FUSED),
+        (2, (3, (13, 15), 72, 264, (3, 3), _PADDED), _FUSED),
+        (1, (3, (14, 15), 64, 264, (1, 1)), _FUSED),
+        (None, (1, (5, 6), 40, 24, (2, 3), Slide((2, 1), (0, 2), (1, 0), (1, 2))), {"activation": "gelu"}),
+        (None, (2, (45, 37), 3, 64, (7, 7), Slide((2, 2), (3, 3), (3, 3))), {"bias": True}),
+        (3, (5, (28, 27), 128, 256, (3, 3), Slide((2, 2), (1, 1), (1, 1))), _FUSED),
     ]
-    for cluster, blocks, shape, options in cases[:3] if small else cases:
-        with forced(kernel, cluster, blocks) as used:
+    for blocks, shape, options in cases[:4] if small else cases:
+        with forced(kernel, blocks) as used:
             check_convolve("cuda", dtype, *shape, **options)
         assert used
 
@@ -50,6 +49,7 @@ def check_portable(_, dtype, small=False):
         check_convolve("cuda", dtype, 2, (9, 11), channels, outputs, (3, 2), _PADDED, groups, **_FUSED)
     for channels, mode in (8, "max"), (3, "mean"):
         check_pool_windows("cuda", dtype, 2, (9, 11), channels, mode, (3, 3), (2, 2), padded=True)
+    check_pixels("cuda", dtype, 2, (9, 11), 3, as_bytes=True)
 
 
 def check_tensors(_, dtype, small=False):

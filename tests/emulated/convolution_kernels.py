@@ -28,7 +28,7 @@ def _conv(p):
         assert p.x % 16 == p.weight % 16 == p.channels % 8 == p.across_pitch % 8 == p.down_pitch % 8 == 0
     if p.name not in ("conv_direct", "conv_simt", "conv_mma"):
         assert p.groups == 1 and p.outputs % 8 == p.bias % 16 == p.residual % 16 == p.out % 16 == 0
-        assert p.blocks > 0 and p.blocks % p.cluster == 0 and max(slide.stride) <= 8
+        assert p.blocks > 0 and max(slide.stride) <= 8
     log = p.early_reads if p.weight_is_constant else None
     y = convolution(x, p.read(p.weight, p.groups * p.outputs, *window, p.channels, log=log), slide, p.groups)
     assert y.shape[1:3] == (p.down_places, p.across_places)
@@ -49,4 +49,10 @@ def _stack(p):
     p.write(p.out, out, "float16")
 
 
-KERNELS = {"conv": _conv, "windows": _windows, "stack": _stack}
+def _pixels(p):
+    pixels = p.read(p.pixels, p.count // p.channels, p.channels, dtype="uint8" if p.are_bytes else "float32")
+    scale, offset = (p.read(address, p.channels, dtype="float32") for address in (p.scale, p.offset))
+    p.write(p.out, pixels * scale + offset)
+
+
+KERNELS = {"pixels": _pixels, "conv": _conv, "windows": _windows, "stack": _stack}

@@ -44,7 +44,7 @@ def run(network, inputs, device="cpu", *, replayed=False):
     backend = get_backend(device)
     if "pixels" in inputs:
         capacity, arrays = None, [inputs["pixels"]]
-        count, tokens = len(arrays[0]), len(arrays[0]) * network.tokens_per_image
+        count, tokens = len(arrays[0]), len(arrays[0]) * network.tokens(arrays[0].shape[1:3])
         scale, offset = (backend.upload(inputs[key]) for key in ("scale", "offset"))
     else:
         ids, lengths = inputs["ids"], [int(length) for length in inputs["lengths"]]

@@ -107,7 +107,7 @@ def test_sequential_fuses_only_what_it_knows():
         ("only the last axis", lambda: nn.LayerNorm((7, 24))),
         ("must be 5", lambda: nn.RMSNorm(5, elementwise_affine=False)(wn.tensor(X))),
         ("approximate", lambda: nn.GELU("fast")),
-        ("dim 1 is not the last axis", lambda: nn.Softmax(1)(wn.tensor(X))),
+        ("has no axis 5", lambda: nn.Softmax(5)(wn.tensor(X))),
         ("must divide into 5 heads", lambda: nn.MultiheadAttention(24, 5)),
         ("batch_first", lambda: nn.MultiheadAttention(24, 3, batch_first=False)),
         (r"query must be \[batch, seq, 12\]", lambda: nn.MultiheadAttention(12, 3)(wn.tensor(X))),

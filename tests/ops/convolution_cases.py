@@ -7,6 +7,7 @@ from tests.ops import formulas
 from tests.ops.cases import _ACTIVATION, _FLAG, _cases, _of
 from tests.ops.formulas import NOISE, Expected, assert_matches
 from tests.ops.inputs import Inputs
+from warpnet.backends import get_backend
 from warpnet.core import ops
 from warpnet.core.ops.convolve import Slide
 
@@ -83,6 +84,16 @@ def check_pool_windows(device, dtype, images, image, channels, mode, window, str
     assert_matches(result, pooled(x, mode, window, slide), dtype, label)
 
 
+def check_pixels(device, dtype, images, image, channels, as_bytes, seed=0, layout="plain"):
+    label = f"pixels {locals()}"
+    make, shape = Inputs(device, dtype, seed, layout), (images, *image, channels)
+    x = make.random.integers(256, size=shape, dtype=np.uint8) if as_bytes else make.normal(*shape, dtype="float32")
+    scale, offset = (make.normal(channels, dtype="float32") for _ in range(2))
+    pixels = get_backend(device).upload(x) if as_bytes else make.tensor(x, "float32")
+    result = ops.Pixels(pixels, make.tensor(scale, "float32"), make.tensor(offset, "float32"), dtype).run()
+    assert_matches(result, Expected(x * scale + offset, NOISE * (abs(x * scale) + abs(offset))), dtype, label)
+
+
 def _pairs(*values):
     return st.tuples(_of(*values), _of(*values))
 
@@ -107,9 +118,11 @@ POOL_WINDOWS = _cases(
     stride=_pairs(2, 1, 3),
     padded=_FLAG,
 )
+PIXELS = _cases(**_IMAGES, channels=_of(3, 1, 5), as_bytes=_FLAG)
 
 _SMALL = {"images": 2, "image": (5, 6), "channels": 8, "window": (3, 2)}
 CHECKS = {
     "convolve": (check_convolve, CONVOLVE, {**_SMALL, "outputs": 8, "bias": True, "residual": True}),
+    "pixels": (check_pixels, PIXELS, {"images": 2, "image": (5, 6), "channels": 3, "as_bytes": False}),
     "pool_windows": (check_pool_windows, POOL_WINDOWS, {**_SMALL, "mode": "max", "stride": (2, 1), "padded": True}),
 }

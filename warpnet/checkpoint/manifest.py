@@ -63,7 +63,9 @@ class Manifest(NamedTuple):
                 config = Config.read(self._path(f"{prefix}config.json"))
                 if self.vet:
                     self.vet(config)
-                self._preprocessing(prefix, images="patch_size" in config)
+                self._preprocessing(prefix, images="patch_size" in config or config.text("model_type", "") == "resnet")
+                if config.text("model_type", "") in ("clip", "siglip"):
+                    self._preprocessing(prefix, images=True)
                 if any(name.endswith(GENERATING_CLASSES) for name in config.texts("architectures")):
                     for name in GENERATION_FILES:
                         self.fetch(prefix + name)

@@ -67,11 +67,11 @@ class Builder:
         return Projection(weight, self.source.tensor(biases) if bias else None, activation, gated)
 
     def linear_after_norm(
-        self, norm: str, layers: Mapping[str, int], columns: int, *, bias: bool, norm_bias: bool
+        self, norm: str, layers: Mapping[str, int], columns: int, *, bias: bool, norm_bias: bool, gain: float = 1.0
     ) -> Projection:
         """As `linear`, with the weight and bias of the layer norm before it multiplied in, so the norm needs none.
 
-        `(x * g + b) @ W.T + c` is `x @ (W * g).T + (W @ b + c)`.
+        `(x * g + b) @ W.T + c` is `x @ (W * g).T + (W @ b + c)`. `gain` multiplies the result.
         """
         take, first = self.weights.take, next(iter(layers))
         matrix = _stack([take(f"{name}.weight", (rows, columns)) for name, rows in layers.items()])
@@ -79,8 +79,17 @@ class Builder:
         if norm_bias:
             shift = matrix @ take(f"{norm}.bias", (columns,))
             vector = shift if vector is None else shift + vector
-        weight = self.source.reworked(self.upload(f"{first}.weight", matrix * take(f"{norm}.weight", (columns,))))
-        return Projection(weight, None if vector is None else self.upload(f"{first}.bias", vector))
+        weight = self.source.reworked(
+            self.upload(f"{first}.weight", matrix * (gain * take(f"{norm}.weight", (columns,))))
+        )
+        return Projection(weight, None if vector is None else self.upload(f"{first}.bias", gain * vector))
+
+    def scaled_linear(self, name: str, rows: int, columns: int, gain: Array | float) -> Projection:
+        """A layer with a bias, whose results are multiplied by a number, or each by its own."""
+        if isinstance(gain, float) and gain == 1:
+            return self.linear({name: rows}, columns, bias=True)
+        weight, bias = self.weights.take(f"{name}.weight", (rows, columns)), self.weights.take(f"{name}.bias", (rows,))
+        return Projection(self.upload(f"{name}.weight", (weight.T * gain).T), self.upload(f"{name}.bias", bias * gain))
 
     def classifies(self) -> bool:
         """Whether the checkpoint's head labels whole inputs. A token classifier's tensors can look just the same."""

@@ -1,4 +1,4 @@
-"""What tasks may ask of a network, and the two kinds of encoder. `decoder` has the third kind."""
+"""What tasks may ask of a network, and the kind that encodes texts. `images` and `decoder` have the others."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -8,16 +8,28 @@ from typing import TypeVar
 import numpy as np
 
 from warpnet.core import ops
-from warpnet.core.backend import Backend
 from warpnet.core.batch import Batch
 from warpnet.core.dtypes import Array
 from warpnet.core.operands import Norm, Sequences
 from warpnet.core.tensor import Tensor
-from warpnet.errors import InputError, UnsupportedError
+from warpnet.errors import UnsupportedError
 from warpnet.models.layers import Block, Embedding, Forward, Head, Projection, normalize, run_blocks
 from warpnet.models.token_heads import TokenHeads
 
 _Part = TypeVar("_Part")
+
+
+@dataclass(frozen=True)
+class Embedder:
+    """A family's own way from hidden states to one float32 vector for each sequence."""
+
+    pooling: str
+    norm: Norm | None = None
+    projection: Projection | None = None
+
+    def __call__(self, hidden: Tensor, sequences: Sequences) -> Tensor:
+        x = normalize(ops.Pool(hidden, sequences, (self.pooling,)).run(), self.norm)
+        return x if self.projection is None else self.projection(x)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -28,6 +40,8 @@ class Network:
     final_norm: Norm | None = None
     head: Head | None = None
     """The classifier of a checkpoint that labels whole inputs."""
+    embedder: Embedder | None = None
+    """Gives `embed`'s vectors, unless sentence-transformers' modules say otherwise."""
     lm_head: Projection | None = None
     """Gives logits over the vocabulary, in a checkpoint that can generate."""
     logit_scale: float = 1.0
@@ -126,59 +140,6 @@ class TextNetwork(Network):
 
     def _stream_of(self, batch: Batch) -> Tensor:
         return self.stream(batch.ids, Forward(batch.sequences, batch.positions), batch.types)
-
-
-class PatchAdditions:
-    """What each of an image's rows gains: its position, and the class token or the projection's bias."""
-
-    def __init__(self, rows: Array) -> None:
-        self.rows = rows
-        self._repeated: Tensor | None = None
-
-    def repeated(self, images: int, backend: Backend) -> Tensor:
-        """`rows` once for each image. As a constant it costs no pass of its own, and batch sizes share it."""
-        count, repeated = images * len(self.rows), self._repeated
-        if repeated is None or repeated.shape[0] < count:
-            array = np.tile(self.rows, (1 << (images - 1).bit_length(), 1))
-            repeated = self._repeated = backend.upload(array, lasting=True)
-        return repeated.rows(0, count)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class ImageNetwork(Network):
-    """Images of one size to last hidden states: the class token's, then one for each patch."""
-
-    image_size: tuple[int, int]
-    """Height and width."""
-    channels: int
-    patch_size: int
-    projection: Projection
-    additions: PatchAdditions
-
-    @property
-    def tokens_per_image(self) -> int:
-        """The hidden states that one image gives."""
-        return len(self.additions.rows)
-
-    def encode(
-        self, pixels: Tensor, scale: Tensor, offset: Tensor, *, first_only: bool = False
-    ) -> tuple[Tensor, Sequences]:
-        """Hidden states `[S * tokens_per_image, hidden_size]` of `pixels * scale + offset`; or only the class tokens'.
-
-        `pixels` is uint8 or float32 `[S, height, width, channels]`; `scale` and `offset` are float32 `[channels]`.
-        """
-        expected = (*self.image_size, self.channels)
-        if pixels.shape[1:] != expected or not pixels.shape[0]:
-            raise InputError(f"the model takes images of height, width and channels {expected}, got {pixels.shape}")
-        sequences = Sequences(pixels.shape[0])
-
-        def class_tokens(rows: Tensor) -> Tensor:
-            return ops.Pool(rows, sequences, ("first",)).run().to(dtype=rows.dtype)
-
-        patches = ops.Patches(pixels, self.patch_size, scale, offset, self.projection.weight.dtype).run()
-        x = self.projection(patches, residual=self.additions.repeated(sequences.count, pixels._backend))
-        x = run_blocks(self.blocks, x, Forward(sequences, keep=class_tokens if first_only else None))
-        return normalize(x, self.final_norm), sequences
 
 
 def _parts(value: object, kind: type[_Part]) -> Iterator[_Part]:

@@ -38,6 +38,8 @@ _QWEN3_5 = _Family("qwen3_5.dense", "model.language_model.", decoder=True, other
 _FAMILIES = {
     "bert": _Family("bert.bert", "bert.", ("cls.",)),
     "camembert": _ROBERTA,
+    "clip": _Family("clip.clip", "clip.", ("logit_scale",)),
+    "dinov2": _Family("vit.dinov2", "dinov2."),
     "distilbert": _Family("bert.distilbert", "distilbert.", ("vocab_", "pre_classifier.")),
     "gemma2": _gemma("gemma2.gemma2"),
     "gemma3": _gemma("gemma3.gemma3"),
@@ -74,7 +76,9 @@ _FAMILIES = {
     **dict.fromkeys(("qwen3_5", "qwen3_5_text"), _QWEN3_5),
     **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), _QWEN3_5._replace(build="qwen3_5.moe")),
     "qwen3_moe": _Family("qwen3_moe.qwen3_moe", "model.", decoder=True),
+    "resnet": _Family("resnet.resnet", "resnet."),
     "roberta": _ROBERTA,
+    "siglip": _Family("clip.siglip", "siglip.", ("logit_scale", "logit_bias")),
     "smollm3": _Family("smollm3.smollm3", "model.", decoder=True),
     "vit": _Family("vit.vit", "vit.", ("decoder.",)),
     "whisper": _Family("whisper.whisper", "model."),

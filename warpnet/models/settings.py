@@ -82,13 +82,13 @@ class EncoderSettings:
     eps: float
 
     @classmethod
-    def read(cls, config: Config, default_activation: str = "gelu") -> EncoderSettings:
+    def read(cls, config: Config, default_activation: str = "gelu", default_eps: float = 1e-12) -> EncoderSettings:
         """Under the names that BERT gave them."""
         return cls(
             read_heads(config),
             config.integer("intermediate_size", 3072),
             read_activation(config, "hidden_act", default_activation),
-            config.number("layer_norm_eps", 1e-12),
+            config.number("layer_norm_eps", default_eps),
         )
 
     @property

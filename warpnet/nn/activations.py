@@ -1,7 +1,7 @@
 """Layers without parameters."""
 
 from warpnet import ops
-from warpnet.core import checks
+from warpnet.core import checks, dtypes
 from warpnet.core.ops import Map
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError
@@ -27,13 +27,18 @@ class GELU(Activation):
         self.name = "gelu" if approximate == "none" else "gelu_tanh"
 
 
-class ReLU(Activation):
+class _InPlace(Activation):
+    def __init__(self, inplace: bool = False) -> None:
+        """`inplace` is for code written for PyTorch: no op writes to its input."""
+
+
+class ReLU(_InPlace):
     """`max(x, 0)`."""
 
     name = "relu"
 
 
-class SiLU(Activation):
+class SiLU(_InPlace):
     """`x * sigmoid(x)`."""
 
     name = "silu"
@@ -45,14 +50,49 @@ class Tanh(Activation):
     name = "tanh"
 
 
+class Sigmoid(Module):
+    """`1 / (1 + exp(-x))`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The sigmoid of each element."""
+        return ops.sigmoid(x)
+
+
 class Softmax(Module):
-    """Softmax over the last axis, which `dim` must name."""
+    """Softmax over the axis `dim`."""
 
     def __init__(self, dim: int = -1) -> None:
         self.dim = dim
 
     def forward(self, x: Tensor) -> Tensor:
         """Each row's softmax."""
-        if self.dim not in (-1, checks.tensor("Softmax", "x", x).ndim - 1):
-            raise InputError(f"Softmax: dim {self.dim} is not the last axis of shape {x.shape}, the only one supported")
-        return ops.softmax(x)
+        return ops.softmax(x, self.dim)
+
+
+class Flatten(Module):
+    """Joins the axes from `start_dim` to `end_dim`."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The same memory with fewer axes."""
+        return checks.tensor("Flatten", "x", x, dtypes.PUBLIC).flatten(self.start_dim, self.end_dim)
+
+
+class Identity(Module):
+    """Gives its input back. It takes and ignores any arguments, so that it can stand in for another layer."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
+
+    def forward(self, x: Tensor) -> Tensor:
+        """`x` itself."""
+        return x
+
+
+class Dropout(Identity):
+    """Gives its input back, as PyTorch's does outside training."""
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        self.p = p

@@ -20,7 +20,8 @@ def require_sizes(layer: str, **sizes: object) -> None:
             raise InputError(f"{layer}: {name} must be a positive integer, got {size!r}")
 
 
-def _uniform(bound: float, *shape: int) -> Tensor:
+def uniform(bound: float, *shape: int) -> Tensor:
+    """Random values from `-bound` to `bound`."""
     return tensor(bound * (2 * np.random.default_rng().random(shape, np.float32) - 1))
 
 
@@ -30,8 +31,8 @@ class Linear(Module):
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         require_sizes("Linear", in_features=in_features, out_features=out_features)
         self.in_features, self.out_features = in_features, out_features
-        self.weight = _uniform(in_features**-0.5, out_features, in_features)
-        self.bias = _uniform(in_features**-0.5, out_features) if bias else None
+        self.weight = uniform(in_features**-0.5, out_features, in_features)
+        self.bias = uniform(in_features**-0.5, out_features) if bias else None
 
     def forward(self, x: Tensor, *, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
         """`activation(x @ weight.T + bias) + residual`, as one op."""

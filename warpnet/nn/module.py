@@ -63,6 +63,7 @@ class Module(Watched):
         names = [name for name in parameters if name in weights]
         covered = {parameters[name] for name in names}
         missing = [name for name, parameter in parameters.items() if parameter not in covered]
+        missing = [name for name in missing if not name.endswith("num_batches_tracked")]  # which only training reads
         unexpected = [name for name in map(str, weights) if name.startswith(prefix) and name not in parameters]
         if (missing or unexpected) and (strict or not names):
             raise CheckpointError(

@@ -69,7 +69,9 @@ def graph(program: Program, arrays: Sequence[Array], kind: str) -> Workload:
 def batch(backend: Backend, function: Callable[..., Tensor], settings: Hashable, inputs: Array, count: int) -> Workload:
     """A forward pass over `count` texts or images."""
     program = _recorded(backend, partial(function, settings), inputs)
-    attention = next(op for op, _ in program.nodes if isinstance(op, Attention | GatedDelta))
+    attention = next((op for op, _ in program.nodes if isinstance(op, Attention | GatedDelta)), None)
+    if attention is None:  # a network of convolutions, whose tensors have a row for each image
+        return Workload("forward pass", backend, program, [inputs], Live([1] * count, [1] * count))
     rows = spans(attention.sequences, attention.reads()[0].shape[0], partial(view, flat=inputs.reshape(-1)))
     lengths = [span.stop - span.start for span in rows[:count]]
     return Workload("forward pass", backend, program, [inputs], Live(lengths, lengths))

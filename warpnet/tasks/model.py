@@ -25,7 +25,7 @@ from warpnet.models.registry import check_supported
 from warpnet.tasks.arguments import count, flag
 from warpnet.tasks.encode import scores
 from warpnet.tasks.encode.methods import TokenLevel
-from warpnet.tasks.encode.pooling import load_pooler, yes_or_no
+from warpnet.tasks.encode.pooling import Pooler, load_pooler, yes_or_no
 from warpnet.tasks.encode.request import Request, Result, collection
 from warpnet.tasks.encode.texts import TextEncoder
 from warpnet.tasks.faults import TruncationWarning, blame
@@ -123,12 +123,7 @@ class Model(Generating, TokenLevel, Transcribing):
         self._companions = read_companions(checkpoint, layout.transformer) if can_save else None
         self._pooler = pooler = load_pooler(layout, backend, network)
         self._dimension = min(layout.saved.integer("truncate_dim", pooler.width), pooler.width)
-        outputs: dict[str, Any] = {
-            "hidden": lambda hidden, _: hidden,
-            "vectors": pooler,
-            "unit vectors": partial(pooler, normalize=True),
-            **self._token_outputs(network, backend),
-        }
+        outputs = _outputs(pooler) | self._token_outputs(network, backend)
         self._labels: tuple[str, ...] = ()
         if pooler.gives_scores:
             outputs["logits"], self._labels = pooler, tuple(f"LABEL_{index}" for index in range(pooler.width))
@@ -138,10 +133,18 @@ class Model(Generating, TokenLevel, Transcribing):
             logits = outputs["logits"]
             outputs["probabilities"] = lambda *hidden: Softmax(logits(*hidden)).run()
         self._encoder: ImageEncoder | TextEncoder
+        self._takes_images = isinstance(network, ImageNetwork)
         if isinstance(network, ImageNetwork):
             from warpnet.tasks.encode import images  # which a text model should not wait for
 
             self._encoder = images.ImageEncoder(layout, network, outputs, backend, self._dtype, spare_bytes)
+            if tower := network.text:
+                from warpnet.tasks.encode.both import TextAndImageEncoder
+
+                of_texts = _outputs(load_pooler(layout, backend, tower))
+                self._encoder = TextAndImageEncoder(
+                    layout, tower, of_texts, backend, self._dtype, spare_bytes, self._encoder
+                )
         else:
             assert isinstance(network, TextNetwork)
             self._encoder = TextEncoder(layout, network, outputs, backend, self._dtype, spare_bytes)
@@ -214,8 +217,13 @@ class Model(Generating, TokenLevel, Transcribing):
 
     @property
     def takes_images(self) -> bool:
-        """Whether inputs are images rather than texts."""
-        return not isinstance(self._encoder, TextEncoder)
+        """Whether inputs may be images."""
+        return self._takes_images
+
+    @property
+    def takes_texts(self) -> bool:
+        """Whether inputs may be texts. CLIP and SigLIP take both."""
+        return isinstance(self._encoder, TextEncoder)
 
     def forward(self, token_ids: Any) -> Tensor:
         """The last hidden states `[length, hidden]` of one sequence of token ids, or of one text.
@@ -238,11 +246,13 @@ class Model(Generating, TokenLevel, Transcribing):
         dimensions: int | None = None,
         progress: bool | None = None,
         max_length: int | None = None,
+        strings: str = "auto",
     ) -> Array:
         """Float32 vectors: `[d]` for one text, sequence of token ids or image, and `[n, d]` for a collection.
 
         `None` means what the checkpoint says. `dimensions` keeps the first components, after the checkpoint's own
         normalisation and before that of `normalize=True`. `progress=None` shows a bar for a long job on a terminal.
+        To CLIP and SigLIP a string is a text unless it names an image's file; `strings` may say "texts" or "paths".
         """
         if self._pooler.gives_scores:
             raise UnsupportedError(f"{self.name} is a cross-encoder whose modules end in scores; use rerank")
@@ -254,6 +264,12 @@ class Model(Generating, TokenLevel, Transcribing):
         else:
             unit = self._pooler.normalizes if normalize is None else flag("normalize", normalize)
             request = self._embedding_request(unit, prompt, prompt_name, progress, max_length)
+        if strings != "auto":
+            if not {"texts": self.takes_texts, "paths": self.takes_images}.get(str(strings)):
+                raise InputError(
+                    f"strings must be 'auto', or the 'texts' or 'paths' that the model takes; got {strings!r:.60}"
+                )
+            request = request._replace(strings=strings)
         rows, single, *_ = self._run(inputs, request)
         if width < request.width:
             rows = rows[:, :width].copy()
@@ -362,7 +378,7 @@ class Model(Generating, TokenLevel, Transcribing):
     def _limit(self, max_length: int | None) -> int | None:
         if max_length is None:
             return None
-        if self.takes_images:
+        if not self.takes_texts:
             raise InputError("max_length applies to texts, and this model takes images")
         return count("max_length", max_length, self._encoder.positions)
 
@@ -387,7 +403,7 @@ class Parts(NamedTuple):
 def parts_of(model: Model) -> Parts:
     """The model's own, not copies."""
     dense = not (model._pooler.gives_scores or model._layout.is_sparse or model.can_transcribe)
-    requests = {"vectors": model._plain_embedding._replace(progress=False)} if dense else {}
+    requests = {"vectors": model._plain_embedding._replace(progress=False, strings="texts")} if dense else {}
     if model.labels:
         requests["logits"] = model._logits_request("classify", False, None)
         if not model.takes_images:
@@ -401,6 +417,10 @@ def parts_of(model: Model) -> Parts:
 def load_again(model: Model, device: str) -> Model:
     """Another model, from the folder that this one was read from."""
     return Model(model._recipe._replace(device=device), model._checkpoint, get_backend(device))
+
+
+def _outputs(pooler: Pooler) -> dict[str, Any]:
+    return {"hidden": lambda hidden, _: hidden, "vectors": pooler, "unit vectors": partial(pooler, normalize=True)}
 
 
 def _with_owner(name: str | os.PathLike[str]) -> str | os.PathLike[str]:

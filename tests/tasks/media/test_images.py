@@ -118,7 +118,7 @@ def test_a_bad_image_is_named(vit, bad, message):
         ({"size": 64}, "size"),
         ({"image_std": [1, 0, 1]}, "image_std"),
         ({"image_mean": [0.5]}, "image_mean"),
-        ({"image_processor_type": "ConvNextImageProcessor"}, "ConvNext"),
+        ({"image_processor_type": "DonutImageProcessor"}, "Donut"),
         ({"do_resize": False}, "does not resize"),
     ],
 )

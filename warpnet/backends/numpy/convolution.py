@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from warpnet.backends.numpy.activations import activate
 from warpnet.backends.numpy.rows import Read, upcast
 from warpnet.core.dtypes import Array
-from warpnet.core.ops.convolve import Convolve, PoolWindows, Slide
+from warpnet.core.ops.convolve import Convolve, Pixels, PoolWindows, Slide
 
 _MOST_COPIED = 1 << 22  # elements of windows that are laid out as a matrix at once
 
@@ -38,6 +38,12 @@ def pool_windows(op: PoolWindows, read: Read) -> Array:
     for y, x in list(np.ndindex(*op.window))[1:]:
         combine(out, windows[:, :, :, y, x], out=out)
     return out if op.mode == "max" else out / (op.window[0] * op.window[1])
+
+
+def pixels(op: Pixels, read: Read) -> Array:
+    """Bytes become float32 in the product."""
+    scaled: Array = read(op.pixels) * read(op.scale) + read(op.offset)
+    return scaled
 
 
 def _windows(x: Array, window: tuple[int, ...], slide: Slide, padding: float) -> Array:

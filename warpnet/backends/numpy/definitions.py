@@ -67,6 +67,7 @@ def _register_generation() -> None:
 
 _compute.register(linear)
 _compute.register(convolution.convolve)
+_compute.register(convolution.pixels)
 _compute.register(convolution.pool_windows)
 _compute.register(tensors.elementwise)
 _compute.register(tensors.select)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from warpnet.core.ops.arrange import Concat, Select
 from warpnet.core.ops.attention import Attention, Rotary
 from warpnet.core.ops.base import Op, Spec
-from warpnet.core.ops.convolve import Convolve, PoolWindows
+from warpnet.core.ops.convolve import Convolve, Pixels, PoolWindows
 from warpnet.core.ops.elementwise import Map, Patches, Rope
 from warpnet.core.ops.linear import Linear, Matmul
 from warpnet.core.ops.quantize import Quantize
@@ -44,6 +44,7 @@ __all__ = [
     "Normalize",
     "Op",
     "Patches",
+    "Pixels",
     "Pool",
     "PoolWindows",
     "Quantize",

@@ -69,9 +69,6 @@ class Convolve(Op):
         checks.activation("conv", self.activation)
         return [Spec(shape, x.dtype)]
 
-    def live_rows(self, meter: Meter) -> int | None:
-        return len(meter.live.lengths) if meter.live else None
-
     def cost(self, meter: Meter) -> Cost:
         m, n, k = math.prod(meter.shape[:-1]), self.weight.shape[0], math.prod(self.weight.shape[1:])
         window = "x".join(map(str, self.weight.shape[1:3]))
@@ -94,9 +91,25 @@ class PoolWindows(Op):
         images, *image, channels = checks.tensor(op, "x", self.x, min_ndim=4).shape
         return [Spec((images, *self.slide.places(op, tuple(image), self.window), channels), self.x.dtype)]
 
-    def live_rows(self, meter: Meter) -> int | None:
-        return len(meter.live.lengths) if meter.live else None
-
     def cost(self, meter: Meter) -> Cost:
         name = f"{self.mode} pool {self.window[0]}x{self.window[1]}"
         return meter.elementwise(name, math.prod(self.window), meter.moved(self.reads(), self.x))
+
+
+@dataclass(frozen=True)
+class Pixels(Op):
+    """Images of uint8 or float32 as `pixel * scale + offset`, in `dtype`. Both vectors are float32 `[channels]`."""
+
+    pixels: Tensor
+    scale: Tensor
+    offset: Tensor
+    dtype: str
+
+    def check(self) -> list[Spec]:
+        shape = checks.tensor("pixels", "pixels", self.pixels, ("uint8", "float32"), min_ndim=4).shape
+        checks.optional("pixels", "scale", self.scale, "float32", shape[3:])
+        checks.optional("pixels", "offset", self.offset, "float32", shape[3:])
+        return [Spec(shape, self.dtype)]
+
+    def cost(self, meter: Meter) -> Cost:
+        return meter.elementwise("pixels", 2, meter.moved(self.reads(), self.pixels))

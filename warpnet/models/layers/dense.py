@@ -79,5 +79,9 @@ class Head:
 
     def __call__(self, hidden: Tensor, sequences: Sequences) -> Tensor:
         """Logits, `[sequences.count, len(labels)]`."""
-        x = ops.Pool(hidden, sequences, (self.pooling,)).run()
+        x = self.pool(hidden, sequences)
         return self.classifier(normalize(x if self.dense is None else self.dense(x), self.norm))
+
+    def pool(self, hidden: Tensor, sequences: Sequences) -> Tensor:
+        """The float32 row that stands for each sequence."""
+        return ops.Pool(hidden, sequences, (self.pooling,)).run()

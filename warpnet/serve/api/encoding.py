@@ -20,9 +20,10 @@ _MAX_NUMBERS_ON_THE_LOOP = 1 << 14  # a larger response is built in a thread
 
 async def run_inputs(call: Call, instance: Instance, request: Request, inputs: list[Any], truncate: bool) -> Rows:
     """A row for each text, pair, list of token ids or encoded image."""
-    if instance.model.takes_images:
+    model = instance.model
+    if model.takes_images and (not model.takes_texts or any(map(images.is_data_url, inputs))):
         call.log_inputs(len(inputs), "(image)")
-        files = await instance.in_thread(lambda: images.decode(inputs), call.body_bytes)
+        files = await instance.in_thread(lambda: images.decode(inputs, among_texts=model.takes_texts), call.body_bytes)
         return await _run(call, instance, request, files, truncate)
     call.log_inputs(len(inputs), inputs[0])
     if isinstance(inputs[0], list):

@@ -10,12 +10,20 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")  # of the others, EPS would sta
 _MOST_PIXELS = 1 << 25
 
 
-def decode(items: list[Any]) -> list[bytes]:
-    """The files in base64 strings or data URLs, after a look at their headers."""
+def is_data_url(item: object) -> bool:
+    """Whether `item` is an image in the one form that no text can be mistaken for."""
+    return isinstance(item, str) and item.startswith("data:image/")
+
+
+def decode(items: list[Any], *, among_texts: bool) -> list[Any]:
+    """The files in base64 strings or data URLs, after a look at their headers. Any texts stay as they are."""
     from PIL import Image
 
     files = []
     for index, item in enumerate(items):
+        if among_texts and not is_data_url(item):
+            files.append(item)
+            continue
         text = item if isinstance(item, str) else ""
         try:
             data = base64.b64decode(text.partition(";base64,")[2] if text.startswith("data:") else text, validate=True)

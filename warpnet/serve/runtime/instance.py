@@ -95,7 +95,7 @@ class Instance:
 
     def can(self, task: str) -> bool:
         """Whether it can do one of the `tasks`, or "tokenize", which runs no network and so is not listed."""
-        return not self.model.takes_images if task == "tokenize" else task in self.tasks
+        return self.model.takes_texts if task == "tokenize" else task in self.tasks
 
     def require_tokenizer(self) -> Tokenizer:
         """A text model's tokenizer, or an error that names the files that it lacks."""
@@ -201,7 +201,7 @@ class Instance:
         encoder = self._parts.encoder
         result = encoder.run(inputs, request)
         cut = [False] * len(inputs)
-        if are_ids or not isinstance(encoder, TextEncoder):
+        if are_ids or not (isinstance(encoder, TextEncoder) and result.lengths):
             return Rows(result.rows, [len(item) if are_ids else model.max_length for item in inputs], cut)
         full = [index for index, length in enumerate(result.lengths) if length == model.max_length]
         for index in _which_were_cut(encoder, request, {index: inputs[index] for index in full}, result.cut):

@@ -26,8 +26,11 @@ _EXPECTED = "an image (a path, bytes, a Pillow image or an array) or a list of t
 def _forward(
     network: ImageNetwork, outputs: Outputs, affine: dict[str, tuple[Tensor, Tensor]], output: str, pixels: Tensor
 ) -> Tensor:
-    first_only = output in ("logits", "probabilities") and outputs["logits"] is network.head
-    first_only &= pixels.shape[0] > 2  # or gathering the class tokens would cost what it saves
+    classifies = output in ("logits", "probabilities") and outputs["logits"] is network.head
+    embeds = output in ("vectors", "unit vectors") and getattr(outputs["vectors"], "embedder", None)
+    reader = network.head if classifies else network.embedder if embeds else None
+    # With two images, gathering the class tokens would cost what it saves.
+    first_only = reader is not None and reader.pooling == "first" and pixels.shape[0] > 2
     return outputs[output](*network.encode(pixels, *affine[pixels.dtype], first_only=first_only))
 
 
@@ -44,7 +47,10 @@ class ImageEncoder:
         most_bytes: int | None,
     ) -> None:
         self._processor = processor = Processor.read(layout.transformer, network.image_size, network.channels)
-        self.max_length = self.positions = network.tokens_per_image
+        size = processor.shape[:2]
+        self.max_length = self.positions = network.tokens(size)
+        if not self.max_length:
+            raise layout.transformer.config.invalid("patch_size", f"no larger than the processor's images, {size}")
         self._backend = backend
         upload, ones = partial(backend.upload, lasting=True), np.ones_like(processor.scale)
         # Float pixels come only from `forward`, and are normalised already.
@@ -53,7 +59,7 @@ class ImageEncoder:
             "float32": (upload(ones), upload(0 * ones)),
         }
         self._pipeline = Pipeline(backend, partial(_forward, network, outputs, affine), dtype, network, most_bytes)
-        most = max(1, self._pipeline.budget // network.tokens_per_image)
+        most = max(1, self._pipeline.budget // network.batch_tokens(size))
         self._batch_size = 1 << (most.bit_length() - 1)
 
     def run(self, inputs: Any, request: Request) -> Result:

@@ -17,6 +17,7 @@ from warpnet.errors import UnsupportedError
 from warpnet.models import Network
 from warpnet.models.builder import Builder
 from warpnet.models.layers import Projection
+from warpnet.models.networks import Embedder
 from warpnet.models.sources import WeightSource
 from warpnet.tasks.layout import Layout, optional_config
 
@@ -52,11 +53,13 @@ class Pooler:
     token_width: int = 0
     later_token_modules: tuple[tuple[str, Checkpoint], ...] = ()
     """Those that change the tokens' states after pooling, and so change no vector."""
+    embedder: Embedder | None = None
+    """Takes the place of `modes`."""
 
     def __call__(self, hidden: Tensor, sequences: Sequences, *, normalize: bool = False) -> Tensor:
         for step in self.token_steps:
             hidden = step(hidden.to(dtype="float32"))
-        x = ops.Pool(hidden, sequences, self.modes).run()
+        x = self.embedder(hidden, sequences) if self.embedder else ops.Pool(hidden, sequences, self.modes).run()
         for step in self.steps:
             x = step(x)
         return _unit_length(x) if normalize else x
@@ -86,8 +89,11 @@ class TokenModules:
 
 
 def load_pooler(layout: Layout, backend: Backend, network: Network) -> Pooler:
-    """The modules that follow `network`. Without any, the mean, or a causal language model's last token."""
+    """The modules that follow `network`. Without any: its own way, the mean, or a language model's last token."""
     classes, width = layout.transformer.config.texts("architectures"), network.hidden_size
+    if (own := network.embedder) and not layout.modules:
+        size = width if own.projection is None else own.projection.weight.shape[0]
+        return Pooler((), (), (), size, True, normalizes=False, gives_scores=False, token_width=width, embedder=own)
     causal = network.causal and "".join(classes[:1]).endswith("ForCausalLM")
     token_steps: list[Step] = []
     vector_steps: list[Step] = []

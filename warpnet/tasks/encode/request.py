@@ -33,6 +33,8 @@ class Request(NamedTuple):
     """Whether the output has a row for each token, rather than for each input. It needs a `finish`."""
     logits_per_token: int = 0
     """How wide a row the output computes for each token, if that is wide enough to need smaller batches."""
+    strings: str = "auto"
+    """To a model that takes both kinds of input: whether strings are "texts", or "paths" of images."""
 
 
 class Result(NamedTuple):

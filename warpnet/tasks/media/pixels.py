@@ -23,19 +23,33 @@ IMAGE_KEYS = KeyTable(
     applied=(
         *("image_processor_type", "feature_extractor_type", "auto_map", "do_resize", "size", "default_to_square"),
         *("resample", "do_center_crop", "crop_size", "do_rescale", "rescale_factor", "do_normalize", "image_mean"),
-        "image_std",
+        *("image_std", "crop_pct"),
     ),
     harmless=(
         *("processor_class", "do_convert_rgb", "data_format", "input_data_format", "device", "return_tensors"),
         *("disable_grouping", "image_seq_length", "do_pad"),  # images of one size need no padding
     ),
-    refused={"pad_size": "images are resized and cropped, but not padded"},
+    refused={
+        "pad_size": "images are resized and cropped, but not padded",
+        "use_square_size": "give size a height and a width",
+    },
 )
 _BILINEAR, _BICUBIC = 2, 3
+_CLIP = {
+    **{"resample": _BICUBIC, "size": 224, "default_to_square": False, "do_center_crop": True, "crop_size": 224},
+    **{"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]},
+}
+_WARPED_EDGE = 384  # from this size on, ConvNext's processor stretches an image instead of cropping it
 _CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
     "ViT": {"resample": _BILINEAR},
     "DeiT": {"resample": _BICUBIC, "size": 256, "do_center_crop": True},
+    "ConvNext": {"resample": _BICUBIC, "size": _WARPED_EDGE, "default_to_square": False},
+    "Bit": _CLIP,
+    "CLIP": _CLIP,
+    "Siglip": {"resample": _BICUBIC, "default_to_square": False},
 }
+_USUAL_CLASSES = {"resnet": "ConvNext", "dinov2": "Bit", "clip": "CLIP", "siglip": "Siglip"}
+_USUAL_SIZE = (224, 224)
 _CHANNELS = (1, 3, 4)
 _ENCODED = (bytes, bytearray, memoryview)
 
@@ -56,25 +70,36 @@ class Processor:
     offset: Array
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint, size: Size, channels: int) -> Processor:
-        """The checkpoint's processor for a model of this size."""
+    def read(cls, checkpoint: Checkpoint, size: Size | None, channels: int) -> Processor:
+        """The checkpoint's processor for a model of this size, or for one that takes any."""
         config = optional_config(checkpoint, "processor_config.json").section("image_processor")
         if not config.values:
             config = optional_config(checkpoint, "preprocessor_config.json")
+        model_type = checkpoint.config.text("model_type")
+        if not config.values and model_type in ("resnet", "dinov2"):  # whose processors' defaults are another model's
+            raise MissingFileError(
+                f"{config.source} is missing, and says how to resize and normalise images; "
+                "copy it from the model that this one was trained from"
+            )
         key = "image_processor_type" if "image_processor_type" in config else "feature_extractor_type"
-        family = re.sub(r"(ImageProcessor(Fast|Pil)?|FeatureExtractor)$", "", config.text(key, "ViT"))
+        family = re.sub(
+            r"(ImageProcessor(Fast|Pil)?|FeatureExtractor)$",
+            "",
+            config.text(key, _USUAL_CLASSES.get(model_type, "ViT")),
+        )
         if family not in _CLASS_DEFAULTS:
-            raise config.unsupported(key, "it prepares images as ViTImageProcessor and DeiTImageProcessor do")
+            raise config.unsupported(key, f"it prepares images as the processors of {', '.join(_CLASS_DEFAULTS)} do")
         IMAGE_KEYS.check(config)
         warn_of_custom_code(config)
         stated = {name: value for name, value in config.values.items() if value is not None}
         config = Config(_CLASS_DEFAULTS[family] | stated, config.source)
         if channels not in (1, 3):
             raise checkpoint.config.unsupported("num_channels", "images must be grey or RGB")
-        resize = _size(config, "size", size) if config.flag("do_resize", True) else None
-        crops = config.flag("do_center_crop", False)
-        if (_size(config, "crop_size", size) if crops else resize or size) != size:
-            raise config.invalid("crop_size" if crops else "size", f"the model's height and width, {size}")
+        resize, crop = _geometry(config, family, size or _USUAL_SIZE)
+        final = crop or resize or size
+        if not isinstance(final, tuple) or final != (size or final):
+            wanted = f"the model's height and width, {size}" if size else "a height and a width that all images get"
+            raise config.invalid("crop_size" if config.flag("do_center_crop", False) else "size", wanted)
         factor = config.number("rescale_factor", 1 / 255) if config.flag("do_rescale", True) else 1.0
         mean, std = np.zeros(channels), np.ones(channels)
         if config.flag("do_normalize", True):
@@ -83,7 +108,7 @@ class Processor:
             raise config.invalid("image_std", "other than zero")
         resample = config.integer("resample", minimum=0, maximum=5)
         scale, offset = (factor / std).astype(np.float32), (-mean / std).astype(np.float32)
-        return cls((*size, channels), resize, resample, crops, scale, offset)
+        return cls((*final, channels), resize, resample, crop is not None, scale, offset)
 
     def is_ready(self, image: Any, leading_axes: int = 0) -> bool:
         """Whether `image` is an array that `prepare` would leave as it is."""
@@ -186,6 +211,21 @@ def _as_bytes(index: int, array: Array) -> Array:
     factor = 255 if array.dtype.kind in "bf" and high <= 1 else 1
     rounded: Array = np.rint(array.astype(np.float32) * factor).astype(np.uint8)
     return rounded
+
+
+def _geometry(config: Config, family: str, default: Size) -> tuple[Size | int | None, Size | int | None]:
+    """What an image is resized to, and then cropped to."""
+    resize = _size(config, "size", default) if config.flag("do_resize", True) else None
+    crop = _size(config, "crop_size", default) if config.flag("do_center_crop", False) else None
+    if family != "ConvNext" or resize is None:
+        return resize, crop
+    if not isinstance(resize, int):
+        raise config.invalid("size", "a shortest_edge, which this processor needs")
+    if crop:
+        raise config.unsupported("do_center_crop", "this processor crops by crop_pct")
+    if resize >= _WARPED_EDGE:
+        return (resize, resize), None
+    return int(resize / config.number("crop_pct", 224 / 256, minimum=0.01)), (resize, resize)
 
 
 def _size(config: Config, key: str, default: Size) -> Size | int:

@@ -22,6 +22,7 @@ MISTRAL_WORDS = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+CLIP_WORDS = r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 _BERT_OPTIONS = {
     "do_lower_case": "lowercase",
     "strip_accents": "strip_accents",
@@ -177,6 +178,30 @@ def _gemma(settings: Config, stored: Json) -> Json:
     }
 
 
+def _clip(settings: Config, stored: Json) -> Json:
+    normalizers = [{"type": "NFC"}, _replace(r"\s+", " "), {"type": "Lowercase"}]
+    words = [split_step(CLIP_WORDS) | {"behavior": "Removed", "invert": True}, byte_level_step()]
+    spaces = {"type": "Replace", "pattern": {"String": "</w>"}, "content": " "}
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": words},
+        "decoder": {"type": "Sequence", "decoders": [byte_level_step(), spaces]},
+        "model": PLAIN_BPE | {"end_of_word_suffix": "</w>", "unk_token": _END},
+    }
+
+
+def _siglip(settings: Config, stored: Json) -> Json:
+    """The class drops all ASCII punctuation, where its published tokenizer.json keeps a few marks."""
+    cleaning = [_replace(r"[!-/:-@\[-`{-~]", ""), _replace(r"[\s▁]+", " ")]
+    others = [step for step in steps(stored["normalizer"]) if step["type"] != "Lowercase"]
+    lowering = [{"type": "Lowercase"}] if settings.flag("do_lower_case", True) else []
+    return {"normalizer": {"type": "Sequence", "normalizers": [*lowering, *cleaning, *others]}}
+
+
+def _replace(pattern: str, content: str) -> Json:
+    return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
+
+
 def _with_unknown(stored: Json) -> Json:
     return _FALLBACK_BPE | {"unk_token": stored["model"].get("unk_token")}
 
@@ -206,6 +231,7 @@ CLASSES = {
     **dict.fromkeys(("Roberta", "Bart", "LED", "Longformer", "Mvp"), _ROBERTA),
     **dict.fromkeys(("GPT2", "CodeGen"), _GPT2),
     "Camembert": TokenizerClass("Unigram", _xlm_roberta, _ROBERTA_TOKENS | _LSTRIP_MASK, "xlm-roberta"),
+    "CLIP": TokenizerClass("byte-level BPE", _clip, _GPT2_TOKENS | _tokens(bos="<|startoftext|>", pad=_END), "bos eos"),
     "CodeLlama": TokenizerClass("BPE", _code_llama, _LLAMA_TOKENS | _INFILL_TOKENS, "bos"),
     "DistilBert": _BERT._replace(gives_token_types=False),
     "Gemma": TokenizerClass("BPE", _gemma, _GEMMA_TOKENS),
@@ -219,12 +245,14 @@ CLASSES = {
     "Qwen3_5": TokenizerClass(
         "byte-level BPE", partial(_qwen2, pattern=QWEN3_5_WORDS), _tokens(eos=_END, unk=_END, pad=_END)
     ),
+    "Siglip": TokenizerClass("Unigram", _siglip, _tokens(eos="</s>", unk="<unk>", pad="</s>"), "eos"),
     "XLMRoberta": TokenizerClass("Unigram", _xlm_roberta, _ROBERTA_TOKENS, "xlm-roberta"),
 }
 # The class of a folder that names none. Any other model type has the generic one.
 _DEFAULT_CLASSES = {
     "bert": "Bert",
     "camembert": "Camembert",
+    "clip": "CLIP",
     "distilbert": "Bert",
     "gpt2": "GPT2",
     "gte": "XLMRoberta",
@@ -233,6 +261,7 @@ _DEFAULT_CLASSES = {
     "qwen3": "Qwen2",
     "qwen3_5_text": "Qwen3_5",
     "roberta": "Roberta",
+    "siglip": "Siglip",
     "whisper": "Whisper",
     "xlm-roberta": "XLMRoberta",
 }

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from warpnet.backends.cuda.interface.common import Activation
-from warpnet.backends.cuda.interface.structs import In, Int64, Out, Struct
+from warpnet.backends.cuda.interface.structs import FloatsIn, In, Int64, Out, Struct
 
 
 @dataclass(kw_only=True)
@@ -43,7 +43,6 @@ class ConvParams(Struct):
 
     # The Hopper kernels' schedule.
     blocks: int = 0
-    cluster: int = 0  # 2: two blocks take tiles that lie one above the other, and each fetches half of the weight
     backwards: bool = False  # start with the last rows
     weight_is_constant: bool = False  # so it may be fetched while the previous kernel still runs
 
@@ -79,6 +78,19 @@ class StackParams(Struct):
     depth: int  # a multiple of 8
 
 
+@dataclass(kw_only=True)
+class PixelParams(Struct):
+    """`Pixels` of warpnet/core/ops/convolve.py."""
+
+    pixels: In
+    scale: FloatsIn
+    offset: FloatsIn
+    out: Out
+    count: Int64
+    channels: int
+    are_bytes: bool  # or else float32
+
+
 class ConvTile(NamedTuple):
     """A Hopper kernel's tile of `m` places by `n` outputs.
 
@@ -102,10 +114,8 @@ class ConvTile(NamedTuple):
 
 
 CONV_TILES = (
-    ConvTile(128, 256, 2, False),
     ConvTile(192, 128, 3, False),
-    ConvTile(128, 128, 2, False),
-    ConvTile(256, 64, 2, False),
+    ConvTile(64, 256, 2, True),
     ConvTile(128, 128, 2, True),
     ConvTile(128, 64, 2, True),
     ConvTile(64, 64, 1, False),

@@ -65,6 +65,8 @@ class TransposeParams(Struct):
     pitch: Int64
     out_pitch: Int64
     in_vectors: bool  # every row of both starts on 16 bytes, and holds whole vectors
+    side: int = 64
+    band: int = 1
     rank: int
     shape: _Axes
     strides: _Axes

@@ -1,4 +1,4 @@
-"""Lowers `Convolve` to an implicit GEMM, and `PoolWindows`."""
+"""Lowers `Convolve` to an implicit GEMM, and `PoolWindows` and `Pixels`."""
 
 import math
 from dataclasses import replace
@@ -11,6 +11,7 @@ from warpnet.backends.cuda.interface.convolution import (
     AxisParams,
     ConvParams,
     ConvTile,
+    PixelParams,
     StackParams,
     WindowParams,
 )
@@ -18,7 +19,7 @@ from warpnet.backends.cuda.interface.gemm import GEMM_SLICE
 from warpnet.backends.cuda.launch import Launch, is_aligned, is_constant, present, scratch
 from warpnet.backends.cuda.lowering import Lowering, lowers
 from warpnet.backends.cuda.target import Target, ceil_div, round_up
-from warpnet.core.ops import Convolve, PoolWindows
+from warpnet.core.ops import Convolve, Pixels, PoolWindows
 from warpnet.core.ops.convolve import Pair, Slide
 from warpnet.core.tensor import Tensor
 from warpnet.errors import UnsupportedError
@@ -37,48 +38,35 @@ class Conv(NamedTuple):
 
 
 class ConvPlan(NamedTuple):
-    """A Hopper kernel and its schedule."""
+    """A Hopper kernel, and the blocks that walk its tiles."""
 
     tile: ConvTile
-    cluster: int
     blocks: int
 
-    @property
-    def kernel(self) -> str:
-        """Its name in the extension, without the dtype."""
-        return self.tile.kernel
+
+def conv_plan(tile: ConvTile, problem: Conv, target: Target) -> ConvPlan:
+    """Two blocks of one warpgroup share an SM."""
+    return ConvPlan(tile, min(_tiles(problem, tile), target.multiprocessors * (2 if tile.warpgroups == 1 else 1)))
 
 
-def conv_plans(problem: Conv, target: Target) -> list[ConvPlan]:
-    """Every Hopper kernel and schedule that gives the right answer."""
-    plans = []
-    for tile in CONV_TILES:
-        for cluster in (1, 2) if problem.m > tile.m and problem.n >= tile.n and tile.warpgroups > 1 else (1,):
-            room = target.cluster_room[cluster] * (2 if tile.warpgroups == 1 else 1)
-            plans.append(ConvPlan(tile, cluster, min(_tiles(problem, tile, cluster), room)))
-    return plans
+def _tiles(problem: Conv, tile: ConvTile) -> int:
+    return ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n)
 
 
-def _tiles(problem: Conv, tile: ConvTile, cluster: int) -> int:
-    return cluster * ceil_div(problem.m, cluster * tile.m) * ceil_div(problem.n, tile.n)
-
-
-def _cost(plan: ConvPlan, problem: Conv, target: Target) -> float:
-    """The clocks of the busiest SM."""
-    tile = plan.tile
-    turns = ceil_div(_tiles(problem, tile, plan.cluster), target.multiprocessors)
-    fetched = (min(tile.m, problem.m) + min(tile.n, problem.n) / plan.cluster) * 2 * GEMM_SLICE
-    main_loop = problem.slices * max(tile.m * max(tile.n, 64) / 32, fetched / 45)
-    epilogue = tile.m * tile.n / (8 if problem.residual else 12)
+def _cost(tile: ConvTile, problem: Conv, target: Target) -> float:
+    """The clocks of the busiest SM, with constants fitted to an H100's times."""
+    turns, area = ceil_div(_tiles(problem, tile), target.multiprocessors), tile.m * tile.n
+    main_loop = problem.slices * max(area / 32, 2 * GEMM_SLICE * (tile.m + tile.n) / 66)
+    epilogue = area / (9 if problem.residual else 13)
     if tile.pingpong:
-        return turns * max(main_loop, epilogue) + min(main_loop, epilogue) + 1500
-    return turns * (main_loop + epilogue) + (1500 if tile.warpgroups > 1 else 0)
+        return turns * max(main_loop, epilogue) + min(main_loop, epilogue) + 500
+    return turns * (main_loop + epilogue / (2 if tile.warpgroups > 1 else 1)) + (1000 if tile.warpgroups > 1 else 0)
 
 
 @lru_cache(maxsize=4096)
 def choose_conv(problem: Conv, target: Target) -> ConvPlan:
     """The plan that should be fastest."""
-    return min(conv_plans(problem, target), key=lambda plan: _cost(plan, problem, target))
+    return conv_plan(min(CONV_TILES, key=lambda tile: _cost(tile, problem, target)), problem, target)
 
 
 @lowers(Convolve)
@@ -117,9 +105,9 @@ def _convolve(lowering: Lowering, op: Convolve, out: Tensor) -> None:
 
     problem = Conv(out.size // outputs, outputs, _slices(params), op.residual is not None)
     plan = choose_conv(problem, lowering.target)
-    params.blocks, params.cluster, params.backwards = plan.blocks, plan.cluster, lowering.backwards()
+    params.blocks, params.backwards = plan.blocks, lowering.backwards()
     params.weight_is_constant = lowering.in_graph and params.weight is op.weight and is_constant(op.weight)
-    lowering.emit(Launch(f"{plan.kernel}.{out.dtype}", params, stores_by_tma=True))
+    lowering.emit(Launch(f"{plan.tile.kernel}.{out.dtype}", params, stores_by_tma=True))
 
 
 @lowers(PoolWindows)
@@ -129,6 +117,20 @@ def _pool_windows(lowering: Lowering, op: PoolWindows, out: Tensor) -> None:
         x=op.x, out=out, images=images, down=down, across=across, channels=channels, mean=op.mode == "mean"
     )
     lowering.emit(Launch(f"windows.{out.dtype}", params))
+
+
+@lowers(Pixels)
+def _pixels(lowering: Lowering, op: Pixels, out: Tensor) -> None:
+    params = PixelParams(
+        pixels=op.pixels,
+        scale=op.scale,
+        offset=op.offset,
+        out=out,
+        count=out.size,
+        channels=out.shape[3],
+        are_bytes=op.pixels.dtype == "uint8",
+    )
+    lowering.emit(Launch(f"pixels.{out.dtype}", params))
 
 
 def _axes(x: Tensor, out: Tensor, window: Pair, slide: Slide) -> list[AxisParams]:

@@ -13,6 +13,7 @@ from warpnet.core.tensor import Tensor
 _LOADS = 8  # that a thread should have at least, to repay the merging of its result
 _BLOCKS_PER_SM = 8  # that a cut aims for
 _MOST_ACROSS = 32  # threads side by side, if the rest have steps to share
+_SCAN_TURNS = 4  # fewer threads on an axis pass fewer barriers
 _MOST_SPAN = 1 << 30
 
 
@@ -36,7 +37,7 @@ def _reduce(lowering: Lowering, op: Reduce, out: Tensor) -> None:
 @lowers(Cumsum)
 def _cumsum(lowering: Lowering, op: Cumsum, out: Tensor) -> None:
     span = _cut(lowering, op.x)
-    params = _along(op.x, span, op.x.shape[2], ceil_div(span, SCAN_STEPS))
+    params = _along(op.x, span, op.x.shape[2], ceil_div(span, SCAN_STEPS * _SCAN_TURNS))
     if params.parts > 1:
         params.totals = lowering.compute(Cumsum(_reduce_parts(lowering, "reduce_sum", op.x, _reduction(op.x, span))))
     params.out = out
