@@ -3,6 +3,9 @@
 from pathlib import Path
 
 import gguf
+from safetensors.numpy import load_file, save_file
+
+from tests.tasks import folders
 
 FOLDER = Path(__file__).parents[1] / "data" / "gguf"
 
@@ -26,6 +29,20 @@ def altered(name, destination, metadata=None, tensors=None):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def nomic_folder(folder):
+    """The original of nomic-bert.gguf: the tiny Nomic BERT as an embedder."""
+
+    def body(tensors):
+        heads = ("classifier.", "pooler.")
+        named = {name.removeprefix("nomic_bert."): tensor for name, tensor in tensors.items()}
+        return {name: tensor for name, tensor in named.items() if not name.startswith(heads)}
+
+    folders.make_folder(folder, "nomic-bert", [folders.pooling(), folders.NORMALIZE])
+    folders.update_json(folder / "config.json", {"architectures": ["NomicBertModel"]})
+    save_file(body(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+    return folder
 
 
 def dequantized(name, destination):

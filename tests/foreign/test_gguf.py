@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import warpnet as wn
-from tests.foreign.gguf_files import FOLDER, altered, dequantized
+from tests.foreign.gguf_files import FOLDER, altered, dequantized, nomic_folder
 from tests.models import tiny
 from warpnet.checkpoint.gguf.blocks import BLOCK_TYPES, TYPE_NAMES
 from warpnet.formats.grouped import Grouped
@@ -69,6 +69,27 @@ def test_an_older_qwen3_5_file_with_a_layer_that_drafts(tmp_path):
     }
     path = altered(name, tmp_path, {f"qwen35.{key}": value for key, value in older.items()}, tensors)
     np.testing.assert_array_equal(logits(path), logits(FOLDER / f"{name}.gguf"))
+
+
+def test_nomic_bert_embeds_as_its_original_does(device, tmp_path):
+    texts = ["The CATS sat, é zzz.", "a [SEP] cat"]
+    original, model = (
+        wn.load(path, device, "float32") for path in (nomic_folder(tmp_path), FOLDER / "nomic-bert.gguf")
+    )
+    np.testing.assert_allclose(model.embed(texts), wanted := original.embed(texts), atol=1e-5)
+    stored = {tensor.name: tensor.data for tensor in gguf.GGUFReader(FOLDER / "nomic-bert.gguf").tensors}
+    packed = {name: (gguf.quantize(data, Type.Q8_0), Type.Q8_0) for name, data in stored.items() if data.ndim == 2}
+    found = wn.load(altered("nomic-bert", tmp_path, tensors=packed), device, "float32").embed(texts)
+    assert 0 < np.abs(found - wanted).max() < 0.02
+
+
+def test_a_decoder_pools_as_its_file_says(tmp_path):
+    hidden = tiny.run(tiny.load("decoders/qwen3"), {"ids": np.array(IDS), "lengths": [len(IDS)]})[0]
+    for kind, vector in (1, hidden.mean(0)), (3, hidden[-1]):
+        model = wn.load(altered("qwen3", tmp_path, {"qwen3.pooling_type": kind}), "cpu")
+        np.testing.assert_allclose(model.embed(IDS), vector / np.linalg.norm(vector), atol=1e-5)
+    with pytest.raises(wn.UnsupportedError, match="pooling_type"):
+        wn.load(altered("qwen3", tmp_path, {"qwen3.pooling_type": 4}), "cpu")
 
 
 def test_type_numbers_are_the_packages():

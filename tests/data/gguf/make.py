@@ -48,6 +48,22 @@ def convert(folder, target, kind):
     runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
 
 
+def nomic_bert(folder):
+    """With a tokenizer, modules, and the settings of its authors' code, which the converter asks for."""
+    from transformers import AutoTokenizer
+
+    from tests.foreign.gguf_files import nomic_folder
+
+    config = json.loads((nomic_folder(folder) / "config.json").read_text())
+    config |= dict.fromkeys(("causal", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "prenorm"), False)
+    config |= {"activation_function": "swiglu", "rotary_emb_fraction": 1.0, "rotary_emb_interleaved": False}
+    config |= {"n_positions": 8192, "rotary_emb_scale_base": None}
+    AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(config))
+    get_model_class("NomicBertModel").get_vocab_base_pre = lambda self, tokenizer: "bert-bge"
+    return folder
+
+
 def wide_llama(folder):
     """The K types need rows of 256 weights."""
     import torch
@@ -60,7 +76,7 @@ def wide_llama(folder):
 
 
 source = Path(sys.argv[1])
-sys.path[:0] = [str(source), str(source / "gguf-py")]
+sys.path[:0] = [str(HERE.parents[2]), str(source), str(source / "gguf-py")]
 from conversion import get_model_class  # noqa: E402
 
 get_model_class("Ministral3ForCausalLM").Ministral3Model.set_vocab = lambda self: self._set_vocab_none()
@@ -81,6 +97,7 @@ with tempfile.TemporaryDirectory() as scratch:
         (folder / "config.json").write_text(json.dumps(config))
         convert(folder, HERE / f"{name}.gguf", kind)
     subprocess.run(["llama-gguf-split", "--split-max-tensors", "12", HERE / "llama-3.gguf", HERE / "split"], check=True)
+    convert(nomic_bert(Path(scratch, "nomic")), HERE / "nomic-bert.gguf", "f16")
     wide_llama(f"{scratch}/wide")
     convert(f"{scratch}/wide", f"{scratch}/wide.gguf", "f32")
     choices = [word for name, kind in MIXTURE.items() for word in ("--tensor-type", f"{name}={kind}")]

@@ -1,12 +1,13 @@
 """A GGUF file, seen as the folder that it was converted from."""
 
 import json
+from copy import copy
 from pathlib import Path
 from typing import Any
 
 from warpnet.checkpoint.config import Config
 from warpnet.checkpoint.folder import Checkpoint
-from warpnet.checkpoint.gguf import settings
+from warpnet.checkpoint.gguf import embedders, settings
 from warpnet.checkpoint.gguf.container import map_model
 from warpnet.checkpoint.gguf.weights import GgufWeights
 from warpnet.checkpoint.weights import Weights
@@ -21,7 +22,9 @@ class GgufCheckpoint(Checkpoint):
         super().__init__(path, commit)
         self.metadata, self._tensors = map_model(path)
         config = settings.model_config(self.metadata, self._tensors)
+        own = settings.section(self.metadata, self.metadata.text("general.architecture") + ".")
         self._files = {
+            **embedders.module_files(own, config["hidden_size"]),
             "config.json": config,
             "generation_config.json": settings.generation_config(self.metadata, config["vocab_size"]),
             "tokenizer_config.json": settings.tokenizer_config(self.metadata),
@@ -41,6 +44,14 @@ class GgufCheckpoint(Checkpoint):
 
     def read_config(self, name: str) -> Config | None:
         return Config(self._files[name], str(self.folder)) if self.has(name) else None
+
+    def subfolder(self, name: str) -> Checkpoint:
+        if not name:
+            return self
+        module, prefix = copy(self), f"{name}/"
+        module._files = {key.removeprefix(prefix): self._files[key] for key in self._files if key.startswith(prefix)}
+        vars(module).pop("config", None)
+        return module
 
     def weights(self, prefixes: tuple[str, ...] = ()) -> Weights:
         return GgufWeights(self.folder, self.config, self._tensors)

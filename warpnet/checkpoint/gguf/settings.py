@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from warpnet.checkpoint.config import Config
-from warpnet.checkpoint.gguf import qwen35
+from warpnet.checkpoint.gguf import embedders, qwen35
 from warpnet.checkpoint.gguf.blocks import FLOAT_TYPES
 from warpnet.checkpoint.gguf.container import Stored
 from warpnet.checkpoint.gguf.experts import expert_settings
@@ -21,6 +21,7 @@ ARCHITECTURES = {
     "granitemoe": "GraniteMoeForCausalLM",
     "llama": "LlamaForCausalLM",
     "mistral3": "Ministral3ForCausalLM",
+    "nomic-bert": "NomicBertModel",
     "phi3": "Phi3ForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
@@ -46,12 +47,12 @@ _KEYS = KeyTable(
         *("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon", "attention.sliding_window"),
         *("rope.dimension_count", "rope.freq_base", "rope.scaling.type", "rope.scaling.factor", "rope.scale_linear"),
         *("rope.scaling.original_context_length", "rope.scaling.attn_factor", *_YARN),
+        "pooling_type",
         *("rope.scaling.yarn_log_multiplier", "expert_count", "expert_used_count", "expert_feed_forward_length"),
     ),
-    harmless=("vocab_size", "rope.scaling.finetuned"),
+    harmless=("vocab_size", "classifier.output_labels", "rope.scaling.finetuned"),
     refused={
         "expert_shared_count": "it reads no shared experts for this architecture",
-        "pooling_type": "load an embedder or a reranker from its original checkpoint",
         **dict.fromkeys(
             ("rope.scaling.yarn_ext_factor", "rope.dimension_sections", "deepstack_mapping"),
             "load the original checkpoint",
@@ -98,11 +99,14 @@ def model_config(metadata: Config, tensors: Mapping[str, Stored]) -> Json:
     applied = (*_KEYS.applied, *_OWN_KEYS.get(architecture, ()))
     refused = {key: advice for key, advice in _KEYS.refused.items() if key not in applied}
     KeyTable(applied, _KEYS.harmless, refused).check(own)
-    if not own.flag("attention.causal", True):
-        raise own.unsupported("attention.causal", "load an embedder from its original checkpoint")
+    if architecture != "nomic-bert" and not own.flag("attention.causal", True):
+        raise own.unsupported("attention.causal", "load this embedder from its original checkpoint")
+    class_name = ARCHITECTURES[architecture]
+    if own.values.get("pooling_type") and "output.weight" not in tensors:  # an embedder, which has no LM head
+        class_name = class_name.replace("ForCausalLM", "Model")
     config = {
         "model_type": architecture,
-        "architectures": [ARCHITECTURES[architecture]],
+        "architectures": [class_name],
         "vocab_size": _rows(metadata, tensors, "token_embd.weight"),
         "tie_word_embeddings": "output.weight" not in tensors,
         "hidden_size": own.integer("embedding_length"),
@@ -110,6 +114,8 @@ def model_config(metadata: Config, tensors: Mapping[str, Stored]) -> Json:
         "num_attention_heads": own.integer("attention.head_count"),
         "max_position_embeddings": own.integer("context_length"),
     }
+    if architecture == "nomic-bert":
+        return config | embedders.nomic_settings(own, tensors)
     if architecture != "gpt2":
         config |= _llama_style(architecture, own, tensors)
         return config | _particular(architecture, own, config) | expert_settings(architecture, own, config)

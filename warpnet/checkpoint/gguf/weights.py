@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from warpnet.checkpoint.config import Config
-from warpnet.checkpoint.gguf import experts, qwen35
+from warpnet.checkpoint.gguf import embedders, experts, qwen35
 from warpnet.checkpoint.gguf.blocks import QUANTIZED_TYPES, Mxfp4Type
 from warpnet.checkpoint.gguf.container import Stored
 from warpnet.checkpoint.gguf.settings import ROPE_TENSORS
@@ -31,7 +31,11 @@ _GPT2_NAMES = {
     **{"ffn_norm": "ln_2", "ffn_up": "mlp.c_fc", "ffn_down": "mlp.c_proj"},
 }
 # Each word of a tensor's name in transformers, for the model types that differ from Llama.
-_NAMES = {"gpt2": _GPT2_NAMES, "phi3": _LLAMA_NAMES | {"ffn_up": "mlp.gate_up_proj"}}
+_NAMES = {
+    "gpt2": _GPT2_NAMES,
+    "nomic_bert": embedders.NOMIC_NAMES,
+    "phi3": _LLAMA_NAMES | {"ffn_up": "mlp.gate_up_proj"},
+}
 # The model types whose rotary pairs llama.cpp puts side by side, in the rows of Q and K.
 _INTERLEAVED = ("llama", "mistral", "ministral3", "granite", "smollm3", "mixtral", "granitemoe")
 _TRANSPOSED = re.compile(r"h\.\d+\.\w+\.c_\w+\.weight")
@@ -65,6 +69,8 @@ class GgufWeights(PackedWeights):
                 tensors[name] = tensor.data
                 self._orders |= {} if order is None else {name: order}
         kind = "+".join(name for name, _ in counts.most_common()) or None
+        if model_type == "nomic_bert":  # an encoder's weights are few, and are unpacked as they load
+            kind = None
         super().__init__(source, tensors, (), kind, lambda name: bool(_TRANSPOSED.fullmatch(name)))
 
     def claim(self, name: str, shape: tuple[int, ...]) -> Array:

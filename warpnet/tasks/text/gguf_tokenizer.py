@@ -22,6 +22,7 @@ from warpnet.tasks.text.tokenizer_json import post_processor
 
 _NORMAL, _UNKNOWN, _USER_DEFINED = 1, 2, 4  # types of token
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_BERT_ENDS = {"bos_token": "[CLS]", "eos_token": "[SEP]"}
 _PADDING = re.compile(r"\[PAD\d+\]")  # what the converter calls the embedding's rows that have no token
 _LONGEST_PIECE = 256  # characters; SentencePiece's are 16 by default
 _LLAMA3_WORDS = QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
@@ -75,14 +76,17 @@ def gguf_tokenizer(metadata: Config) -> Tokenizer | None:
         for token, index in vocab.items()
         if types[index] in (_UNKNOWN, CONTROL, _USER_DEFINED)
     ]
-    if own.choice("model", ("gpt2", "llama")) == "gpt2":
+    if (model := own.choice("model", ("bert", "gpt2", "llama"))) == "bert":
+        description, adds_bos = _word_piece(own, tokens[:count], types), True
+        named |= {role: description["model"]["vocab"][text] for role, text in _BERT_ENDS.items()}
+    elif model == "gpt2":
         description, adds_bos = _byte_level(own, vocab)
     else:
         description, adds_bos = _sentencepiece(metadata, own, vocab, types), True
         if metadata.text("general.architecture") == "phi3":  # whose tokens take the spaces after them
             added = [entry | {"rstrip": entry["content"] not in ("<unk>", "<s>", "<|endoftext|>")} for entry in added]
 
-    ends = [end for end in ("bos", "eos") if own.flag(f"add_{end}_token", adds_bos and end == "bos")]
+    ends = [end for end in ("bos", "eos") if own.flag(f"add_{end}_token", adds_bos and end == "bos") or model == "bert"]
     for end in ends:
         if f"{end}_token" not in named:
             raise own.invalid(f"{end}_token_id", "a token's id, since this tokenizer adds it to each text")
@@ -125,6 +129,27 @@ def _byte_level(own: Config, vocab: dict[str, int]) -> tuple[Json, bool]:
         "model": {"type": "BPE", **PLAIN_BPE, "ignore_merges": rules.ignore_merges, "vocab": vocab, "merges": merges},
     }
     return description, rules.adds_bos
+
+
+def _word_piece(own: Config, tokens: list[str], types: list[int]) -> Json:
+    """A file marks the pieces that start a word, where BERT marks those that go on with one."""
+
+    def original(token: str, kind: int) -> str:
+        unmarked = kind == CONTROL or (token.startswith("[") and token.endswith("]"))
+        return token if unmarked else token[1:] if token.startswith("▁") else f"##{token}"
+
+    vocab = {original(token, kind): index for index, (token, kind) in enumerate(zip(tokens, types, strict=False))}
+    if not {"[UNK]", *_BERT_ENDS.values()} <= vocab.keys():
+        raise own.invalid("tokens", "an array that has [UNK], [CLS] and [SEP]")
+    lowercase = own.flag("normalizer.lowercase", True)
+    case = {"lowercase": lowercase, "strip_accents": own.flag("normalizer.strip_accents", lowercase)}
+    pieces = {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    return {
+        "normalizer": {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True, **case},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+        "model": {"type": "WordPiece", "unk_token": "[UNK]", **pieces, "vocab": vocab},
+    }
 
 
 def _sentencepiece(metadata: Config, own: Config, vocab: dict[str, int], types: list[int]) -> Json:
