@@ -11,20 +11,17 @@ from unittest import mock
 
 import numpy as np
 
-from tuning.synthetic_network import RandomSource
+from tuning.random_mixtures import MixtureSource
 from tuning.variants import Variants
 from warpnet.backends import get_backend
 from warpnet.backends.cuda.compiler import lower
-from warpnet.backends.cuda.launch import address
 from warpnet.backends.cuda.ops import expert_plans
 from warpnet.backends.cuda.ops.expert_plans import Mixing, MixingPlan, Schedule
 from warpnet.backends.cuda.target import Target
-from warpnet.core.operands import Matrix, Norm, Quantized
+from warpnet.core.operands import Norm
 from warpnet.core.ops.experts import Experts, Router
 from warpnet.core.program import record
 from warpnet.core.tensor import Tensor
-from warpnet.formats import FORMATS
-from warpnet.formats.mxfp4 import MXFP4, Blocks
 from warpnet.models.mixtures import MixtureSizes
 
 SHAPES = {
@@ -37,31 +34,10 @@ ROWS = (1, 2, 8, 32, 64, 128, 256, 2048, 8192)
 _SECONDS = 0.003  # for each timing, or two passes if they take longer
 
 
-def random_stack(source: RandomSource, form: str, rows: int, columns: int) -> Matrix:
-    """Small random weights in bfloat16 or in a format. Their rows repeat."""
-    if form == "bfloat16":
-        return source.random((rows, columns), form)
-    random, backend = np.random.default_rng(0), source.backend
-    if form == "mxfp4":
-        pairs = random.integers(256, size=(16, columns // 2), dtype=np.uint8)
-        format, band = MXFP4, MXFP4.encode(Blocks(pairs, np.full((16, columns // 32), 120, np.uint8)))
-    else:
-        format = FORMATS[form]
-        band = format.fit(random.normal(0, 0.02, (16, columns)), np.ones(columns, np.float32))
-    with backend.gpu.active():
-        data, stream = backend.empty(format.data_shape((rows, columns)), "uint8"), backend.gpu.current_stream()
-        backend.gpu.copy(address(data), band.ctypes.data, done := band.nbytes, stream)
-        while done < data.nbytes:
-            backend.gpu.copy(address(data) + done, address(data), min(done, data.nbytes - done), stream)
-            done *= 2
-        backend.gpu.wait(stream)
-    return Quantized(data, (rows, columns), format, "bfloat16")
-
-
 class Chain:
     """Layers of experts that each add to the same random rows, and so keep choosing evenly."""
 
-    def __init__(self, source: RandomSource, sizes: MixtureSizes, form: str, stacks: int = 2, layers: int = 8) -> None:
+    def __init__(self, source: MixtureSource, sizes: MixtureSizes, stacks: int = 2, layers: int = 8) -> None:
         count, active, width, inner = sizes
         self.source, self.width, random = source, width, np.random.default_rng(0)
         self.norm = Norm("rms", 1e-6, self._upload(np.full(width, 0.1), "bfloat16"))
@@ -69,7 +45,7 @@ class Chain:
             Router(self._upload(random.normal(0, 0.2, (count, width)), "bfloat16"), active) for _ in range(layers)
         ]
         shapes = (2 * count * inner, width), (count * width, inner)
-        self.stacks = [[random_stack(source, form, *shape) for shape in shapes] for _ in range(stacks)]
+        self.stacks = [[source.stack(*shape) for shape in shapes] for _ in range(stacks)]
         self.x = self._upload(random.standard_normal((max(ROWS), width), np.float32), "float32")
 
     def _upload(self, values: np.ndarray, dtype: str) -> Tensor:
@@ -138,11 +114,10 @@ def sweep(chain: Chain, rows: int, schedules: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=["qwen3:bfloat16", "qwen3:int4", "gpt-oss:mxfp4"])
-    source = RandomSource(get_backend("cuda"))
     for case in parser.parse_args().cases:
         shape, form = case.split(":")
         print(case)
-        chain = Chain(source, SHAPES[shape], form)
+        chain = Chain(MixtureSource(get_backend("cuda"), form), SHAPES[shape])
         for rows in ROWS:
             sweep(chain, rows, schedules=True)
 

@@ -69,6 +69,16 @@ DEVICE void stream_band(const ExpertParams& p, int row, int part, int count, int
   __syncwarp();
 }
 
+// Brings this block's share of the start of an expert's second projection into L2, which keeps memory busy from the
+// first kernel to the second.
+DEVICE void prefetch_ahead(const Lookahead& ahead, int expert) {
+  const int lines = ceil_div(ahead.bytes, 128);
+  const char* first = static_cast<const char*>(ahead.first) + int64_t(expert) * ahead.pieces * ahead.pitch;
+#pragma unroll 1
+  for (int line = blockIdx.x * blockDim.x + threadIdx.x; line < ahead.pieces * lines; line += gridDim.x * blockDim.x)
+    prefetch_to_l2(first + int64_t(line / lines) * ahead.pitch + line % lines * 128);
+}
+
 template <class T, class Reader>
 __global__ void __launch_bounds__(32 * kGatheredMaxWarps, 2) experts_gathered(const __grid_constant__ ExpertParams p) {
   extern __shared__ __align__(128) char shared[];
@@ -98,12 +108,14 @@ __global__ void __launch_bounds__(32 * kGatheredMaxWarps, 2) experts_gathered(co
   const float rest = adds ? addend(p.addends, p.choice, 0, column + threadIdx.x) : 0;
   float sums[4] = {};
   char* ring = shared + warp * ring_bytes;
+  if (p.ahead.pieces && p.ahead_first) prefetch_ahead(p.ahead, tile.expert);
   if (column < p.n) {
     const int row = first_row(p, tile.expert, band & p.gated) + column;
 #pragma unroll
     for (int i = 0; i < 4; ++i) sums[i] = part ? 0 : bias_at<T>(p, row + lane / 4 * 2 + i / 2);
     stream_band<T, Reader>(p, row, part, tile.count, sources, ring, sums);
   }
+  if (p.ahead.pieces && !p.ahead_first) prefetch_ahead(p.ahead, tile.expert);
   wait_for_previous_kernel();
   // The ring now holds the warp's sums, as [place][row of the band].
 #pragma unroll

@@ -15,7 +15,10 @@ namespace warpnet {
 
 constexpr int kRowBytes = 2 * kTileColumns;  // of a 16-bit tile
 
+// ptxas 13.0 emits an illegal instruction if the address of a copy with a policy has a uniform addend. It cannot split
+// one off after the XOR, which changes nothing.
 DEVICE void copy_async(uint32_t to, const void* from, uint64_t policy) {
+  to ^= threadIdx.y;
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "l"(policy));
 }

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from warpnet.backends.cuda.interface.common import Activation, OverlapParams
 from warpnet.backends.cuda.interface.project import ProjectParams
 from warpnet.backends.cuda.interface.structs import FloatsIn, FloatsOut, In, IntsIn, IntsOut, Out, Struct
-from warpnet.backends.cuda.interface.tiles import TileFormat
+from warpnet.backends.cuda.interface.tiles import Lookahead, TileFormat
 from warpnet.core.ops import experts
 
 MAX_EXPERTS, MAX_ACTIVE_EXPERTS = experts.MAX_EXPERTS, experts.MAX_ACTIVE_EXPERTS
@@ -109,6 +109,8 @@ class ExpertParams(Struct):
     weight_bytes: int = 0  # in a stage: of one band's tile, with its header
     x_bytes: int = 0  # in a stage
     evict_first: bool = False
+    ahead: Lookahead = field(default_factory=Lookahead)  # when lone: each expert's pieces of the second projection
+    ahead_first: bool = False  # fetch those before this kernel's own weights
 
 
 @dataclass(kw_only=True)

@@ -42,6 +42,9 @@ class MixingPlan(NamedTuple):
     tile_rows: int
     up: Schedule = Schedule()
     down: Schedule = Schedule()
+    ahead: int = 0
+    ahead_first: bool = False
+    evict: bool = True
 
 
 def gathered(problem: Mixing, target: Target, tile_rows: int, *wanted: Schedule) -> MixingPlan:

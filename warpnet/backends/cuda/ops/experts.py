@@ -23,6 +23,7 @@ from warpnet.backends.cuda.interface.tiles import (
     HEADER_BYTES,
     TILE_COLUMNS,
     WHOLE_BAND_SHIFT,
+    Lookahead,
     TileFormat,
 )
 from warpnet.backends.cuda.launch import Launch, is_aligned, present, scratch
@@ -101,9 +102,16 @@ def _experts(lowering: Lowering, op: Experts, out: Tensor) -> None:
             params.tiles, params.tile_count = order.tiles, order.tiles.shape[0]
     else:
         down.addends = addends
+        if plan.ahead:
+            data = stacks[1].data
+            pitch, pieces = data.nbytes // data.shape[0], data.shape[0] // router.experts
+            up.ahead = Lookahead(
+                first=data, pieces=pieces, pitch=pitch, bytes=min(plan.ahead // pieces // router.active, pitch)
+            )
+            up.ahead_first = plan.ahead_first
     evict_first = rows * router.active <= router.experts * plan.tile_rows  # most experts are then read only once
     for params, stack, schedule in zip((up, down), stacks, (plan.up, plan.down), strict=True):
-        params.evict_first = evict_first
+        params.evict_first = evict_first and plan.evict
         early = [] if params.gated else [order.tiles] if order else present(logits, op.shared, op.residual)
         lowering.emit(_projection(lowering, params, stack, plan, schedule, dtype, early, present(router.scales)))
     if order:
