@@ -16,6 +16,7 @@ GPU_PARTS = (
     "fp8_gemm",
     "fp8",
     "gguf",
+    "experts",
     "server",
     "options",
     "speculation",

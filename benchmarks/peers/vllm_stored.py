@@ -24,6 +24,11 @@ FIGURES: dict[str, dict[str, dict[str, float]]] = {
         "throughput": {"256 x 128/128": 30520, "96 x 1000/300": 15780, "48 x 2048/128": 7132},
         "prefill": {"first token of 2,048": 16.6},
     },
+    "Qwen3-30B-A3B": {  # with vLLM's dummy weights
+        "step": {"batch 1": 4.62, "batch 8": 11.4, "batch 64": 23.0},
+        "throughput": {"256 x 128/128": 8331},
+        "prefill": {"first token of 2,048": 68.0},
+    },
 }
 
 # The same vLLM with its own FP8 weights and activations, on Llama-3.1-8B's shape and by workload, in the same units.

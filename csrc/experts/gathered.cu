@@ -108,14 +108,14 @@ __global__ void __launch_bounds__(32 * kGatheredMaxWarps, 2) experts_gathered(co
   const float rest = adds ? addend(p.addends, p.choice, 0, column + threadIdx.x) : 0;
   float sums[4] = {};
   char* ring = shared + warp * ring_bytes;
-  if (p.ahead.pieces && p.ahead_first) prefetch_ahead(p.ahead, tile.expert);
+  if (p.ahead.pieces && p.prefetch_first) prefetch_ahead(p.ahead, tile.expert);
   if (column < p.n) {
     const int row = first_row(p, tile.expert, band & p.gated) + column;
 #pragma unroll
     for (int i = 0; i < 4; ++i) sums[i] = part ? 0 : bias_at<T>(p, row + lane / 4 * 2 + i / 2);
     stream_band<T, Reader>(p, row, part, tile.count, sources, ring, sums);
   }
-  if (p.ahead.pieces && !p.ahead_first) prefetch_ahead(p.ahead, tile.expert);
+  if (p.ahead.pieces && !p.prefetch_first) prefetch_ahead(p.ahead, tile.expert);
   wait_for_previous_kernel();
   // The ring now holds the warp's sums, as [place][row of the band].
 #pragma unroll

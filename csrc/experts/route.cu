@@ -56,10 +56,11 @@ DEVICE int2 running_sum(int2 own, int2* totals) {
       if (lane_index() >= distance) value.x += before.x, value.y += before.y;
     }
   };
+  const int warp = warp_index();
   scan(own);
-  if (lane_index() == 31) totals[warp_index()] = own;
+  if (lane_index() == 31) totals[warp] = own;
   __syncthreads();
-  const int2 earlier = lane_index() < warp_index() ? totals[lane_index()] : int2{};
+  const int2 earlier = lane_index() < warp ? totals[lane_index()] : int2{};
   return {own.x + __reduce_add_sync(kAllLanes, earlier.x), own.y + __reduce_add_sync(kAllLanes, earlier.y)};
 }
 

@@ -110,7 +110,7 @@ class ExpertParams(Struct):
     x_bytes: int = 0  # in a stage
     evict_first: bool = False
     ahead: Lookahead = field(default_factory=Lookahead)  # when lone: each expert's pieces of the second projection
-    ahead_first: bool = False  # fetch those before this kernel's own weights
+    prefetch_first: bool = False  # fetch those before this kernel's own weights
 
 
 @dataclass(kw_only=True)

@@ -43,7 +43,7 @@ class MixingPlan(NamedTuple):
     up: Schedule = Schedule()
     down: Schedule = Schedule()
     ahead: int = 0
-    ahead_first: bool = False
+    prefetch_first: bool = False
     evict: bool = True
 
 

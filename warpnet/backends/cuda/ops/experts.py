@@ -108,7 +108,7 @@ def _experts(lowering: Lowering, op: Experts, out: Tensor) -> None:
             up.ahead = Lookahead(
                 first=data, pieces=pieces, pitch=pitch, bytes=min(plan.ahead // pieces // router.active, pitch)
             )
-            up.ahead_first = plan.ahead_first
+            up.prefetch_first = plan.prefetch_first
     evict_first = rows * router.active <= router.experts * plan.tile_rows  # most experts are then read only once
     for params, stack, schedule in zip((up, down), stacks, (plan.up, plan.down), strict=True):
         params.evict_first = evict_first and plan.evict
