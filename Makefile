@@ -1,11 +1,13 @@
 # Every target sets up what it needs in .venv. Pass PYTHON=python3 to use an environment as it is instead.
 
 BASE_PYTHON ?= python3
-PARTS ?= tests memcheck racecheck benchmarks
+PARTS ?= tests ptx memcheck racecheck benchmarks
 
-ALL_PARTS := tests memcheck racecheck benchmarks
+ALL_PARTS := tests ptx memcheck racecheck benchmarks
 OUTCOMES := build/gpu-check
 TOKENIZER_TESTS := tests/tasks tests/cli tests/checkpoint/test_damaged.py tests/foreign/test_gguf_tokenizer.py
+PTX_SOURCES := csrc warpnet tests setup.py build_backend.py pyproject.toml README.md LICENSE
+PTX_PYTHON = $(if $(findstring /,$(PYTHON)),$(abspath $(PYTHON)),$(PYTHON))
 OLD_TOKENIZERS := build/tokenizers-0
 HAS_NVCC := $(shell PATH="$$CUDA_HOME/bin:$$CUDA_PATH/bin:$$PATH:/usr/local/cuda/bin" command -v nvcc)
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU ')
@@ -75,6 +77,12 @@ gpu-check: $(DEV_SETUP) $(KERNELS)
 gpu-check-tests:
 	@rm -f $(OUTCOMES)/tests.xml
 	$(PYTHON) -m pytest -m gpu --require-gpu --junitxml=$(OUTCOMES)/tests.xml
+
+# A copy of the checkout, built for sm_80 alone. On a newer card the driver compiles its PTX, as it does on Blackwell.
+gpu-check-ptx:
+	@mkdir -p build/ptx && cd build/ptx && rm -rf $(PTX_SOURCES) && cd $(CURDIR) && cp -r $(PTX_SOURCES) build/ptx
+	cd build/ptx && WARPNET_CUDA_ARCHS=80 $(PTX_PYTHON) setup.py --quiet build_ext --inplace
+	cd build/ptx && $(PTX_PYTHON) -m pytest -m gpu --require-gpu tests/ops tests/models
 
 gpu-check-memcheck gpu-check-racecheck: gpu-check-%:
 	@rm -f $(OUTCOMES)/$*.log

@@ -3,7 +3,8 @@
 Without nvcc the package is built for the CPU alone. Without g++ as well, it runs on NumPy.
 
 WARPNET_CUDA_ARCHS    architectures to compile for, such as "90a" or "80 89"; "none" builds for the CPU alone.
-                      The default is "80 90a". PTX of the oldest is included, for newer cards.
+                      The default is those of the cards here, or "80 90a" without one. PTX of the oldest is included,
+                      for newer cards.
 WARPNET_STRICT_BUILD  "1" makes errors of a missing nvcc, arrays or spills in local memory, serialised wgmma and
                       an ignored setmaxnreg, and of CPU kernels that do not build.
 CXX                   the compiler of the CPU kernels. The default is g++.
@@ -27,7 +28,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
-from build_backend import TOOLKIT, find_nvcc, why_not_from_pypi
+from build_backend import default_architectures, find_nvcc, why_no_nvcc
 
 SOURCES, GENERATED = Path("csrc"), Path("build/include")
 STRICT = os.environ.get("WARPNET_STRICT_BUILD") == "1"
@@ -48,7 +49,7 @@ CPU_VARIANTS = {
 
 
 def architectures() -> list[str]:
-    setting = os.environ.get("WARPNET_CUDA_ARCHS") or "80 90a"
+    setting = os.environ.get("WARPNET_CUDA_ARCHS") or default_architectures()
     if setting == "none":
         return []
     names = {"90a" if name == "90" else name for name in re.findall(r"[^\s,;]+", re.sub(r"sm_|\.", "", setting))}
@@ -194,8 +195,7 @@ def cuda_extensions() -> list[Extension]:
         wanted = [path for path in sources if path.parent.name != "hopper" or "90a" in ARCHITECTURES]
         slowest_first = sorted(wanted, key=lambda path: (path.parent.name != "hopper", path))
         return [Extension("warpnet._kernels", [str(path) for path in slowest_first])]
-    cause = why_not_from_pypi() or f"run: pip install '{TOOLKIT}'"
-    reason = f"nvcc was not found ({cause})" if ARCHITECTURES else "WARPNET_CUDA_ARCHS is none"
+    reason = why_no_nvcc() if ARCHITECTURES else "WARPNET_CUDA_ARCHS is none"
     if STRICT and ARCHITECTURES:
         sys.exit(f"{reason}, and WARPNET_STRICT_BUILD needs every kernel compiled")
     print(f"{reason}: building WarpNet for the CPU alone", file=sys.stderr)

@@ -70,7 +70,8 @@ py::dict device_properties(int device) {
   check(cudaGetDeviceProperties(&p, device));
   return py::dict("name"_a = std::string(p.name), "major"_a = p.major, "minor"_a = p.minor,
                   "multiprocessors"_a = p.multiProcessorCount, "shared_bytes"_a = p.sharedMemPerBlockOptin,
-                  "memory_bytes"_a = p.totalGlobalMem);
+                  "memory_bytes"_a = p.totalGlobalMem, "integrated"_a = bool(p.integrated),
+                  "virtual_memory"_a = Reservation::supported(device));
 }
 
 }  // namespace
@@ -93,6 +94,7 @@ PYBIND11_MODULE(_kernels, module) {
     return count;
   });
   module.def("device_properties", device_properties);
+  module.def("thread_has_context", thread_has_context);
   module.def("loaded_architecture", [](int device) {
     OnDevice scope(device);
     return loaded_architecture();

@@ -1,5 +1,7 @@
 #include "queue.h"
 
+#include <cuda.h>
+
 #include <climits>
 #include <mutex>
 #include <set>
@@ -35,6 +37,19 @@ void check(cudaError_t status) {
   throw std::runtime_error(std::string(cudaGetErrorName(status)) + ": " + cudaGetErrorString(status));
 }
 
+void* driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr));
+  if (!function) throw std::runtime_error(std::string("the driver lacks ") + name);
+  return function;
+}
+
+bool thread_has_context() {
+  static const auto current = reinterpret_cast<decltype(&cuCtxGetCurrent)>(driver_function("cuCtxGetCurrent"));
+  CUcontext context = nullptr;
+  return current(&context) == CUDA_SUCCESS && context;
+}
+
 void Queue::submit(void* kernel, const Grid& grid, void** args) {
   if (grid.blocks > INT_MAX)
     throw std::runtime_error("a grid of " + std::to_string(grid.blocks) + " blocks is too large");
@@ -57,14 +72,13 @@ void Queue::submit(void* kernel, const Grid& grid, void** args) {
 void Queue::add_node(void* kernel, const cudaLaunchConfig_t& config, void** args) {
   const cudaKernelNodeParams params{kernel, config.gridDim, config.blockDim, unsigned(config.dynamicSmemBytes), args};
   cudaGraphNode_t node;
-  check(cudaGraphAddKernelNode(&node, graph_, nullptr, 0, &params));
+  const bool early = last_ && dependent_ && !serial_;
+  check(cudaGraphAddKernelNode(&node, graph_, &last_, last_ && !early, &params));
   if (config.numAttrs) check(cudaGraphKernelNodeSetAttribute(node, config.attrs->id, &config.attrs->val));
-  if (last_) {
+  if (early) {  // only these calls need a driver for CUDA 12.3
     cudaGraphEdgeData edge{};
-    if (dependent_ && !serial_) {
-      edge.from_port = cudaGraphKernelNodePortProgrammatic;
-      edge.type = cudaGraphDependencyTypeProgrammatic;
-    }
+    edge.from_port = cudaGraphKernelNodePortProgrammatic;
+    edge.type = cudaGraphDependencyTypeProgrammatic;
 #if CUDART_VERSION >= 13000
     check(cudaGraphAddDependencies(graph_, &last_, &node, &edge, 1));
 #else

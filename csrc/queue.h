@@ -10,11 +10,18 @@ namespace warpnet {
 // Throws std::bad_alloc when the device is out of memory and std::runtime_error on any other failure.
 void check(cudaError_t status);
 
-// Makes a device current for a scope, and leaves the caller's as it was.
+// A function of the driver. It is looked up at run time, so that the module imports without one.
+void* driver_function(const char* name);
+
+// Whether this thread has used a device yet.
+bool thread_has_context();
+
+// Makes a device current for a scope, and leaves the caller's as it was. A thread that had none keeps this one, since
+// going "back" to device 0 would open a context there, which takes hundreds of megabytes.
 class OnDevice {
  public:
-  explicit OnDevice(int device) : device_(device) {
-    check(cudaGetDevice(&previous_));
+  explicit OnDevice(int device) : device_(device), previous_(device) {
+    if (thread_has_context()) check(cudaGetDevice(&previous_));
     check(cudaSetDevice(device));  // even if unchanged: a new thread has no context until then
   }
   ~OnDevice() {

@@ -11,14 +11,6 @@
 namespace warpnet {
 namespace {
 
-// Looked up at run time, so that the module imports without a driver.
-void* driver_function(const char* name) {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr));
-  if (!function) throw std::runtime_error(std::string("the driver lacks ") + name);
-  return function;
-}
-
 void check_driver(const char* name, CUresult status) {
   if (status == CUDA_ERROR_OUT_OF_MEMORY) throw std::bad_alloc();
   if (status != CUDA_SUCCESS) throw std::runtime_error(std::string(name) + " failed with " + std::to_string(status));
@@ -37,6 +29,12 @@ CUmemAllocationProp memory_of(int device) {
 size_t round_up(size_t bytes, size_t step) { return (bytes + step - 1) / step * step; }
 
 }  // namespace
+
+bool Reservation::supported(int device) {
+  int answer;
+  DRIVER(cuDeviceGetAttribute, &answer, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, device);
+  return answer;
+}
 
 Reservation::Reservation(int device, size_t bytes) : device_(device) {
   OnDevice scope(device);

@@ -10,6 +10,9 @@ namespace warpnet {
 
 class Reservation {
  public:
+  // Whether the device has virtual memory management. A virtual GPU may not.
+  static bool supported(int device);
+
   Reservation(int device, size_t bytes);
   Reservation(const Reservation&) = delete;
   ~Reservation();  // waits for the device

@@ -17,12 +17,8 @@ namespace warpnet {
 template <int kRank>
 CUtensorMap tensor_map(const void* base, const cuuint64_t (&sizes)[kRank], const cuuint64_t (&byte_strides)[kRank - 1],
                        const cuuint32_t (&box)[kRank]) {
-  static const auto encode = [] {  // looked up at run time, so that the module imports without a driver
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr));
-    if (!function) throw std::runtime_error("the driver lacks cuTensorMapEncodeTiled");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
+  static const auto encode =
+      reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(driver_function("cuTensorMapEncodeTiled"));
   constexpr cuuint32_t kDense[] = {1, 1, 1, 1, 1};
   const auto swizzle = box[0] == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
                        : box[0] == 32 ? CU_TENSOR_MAP_SWIZZLE_64B

@@ -41,6 +41,8 @@ class Traits:
     """The least that a cache grows by."""
     headroom_bytes: int
     """The memory that a cache leaves free for everything else, or a sixteenth of the free memory if that is less."""
+    reserves_lazily: bool = True
+    """Whether a reservation takes memory only as it is committed, rather than all of it at once."""
     widens_weights: bool = False
     """Whether a float32 model runs as fast on matrices that stay in their checkpoint's 16 bits."""
 
@@ -148,7 +150,7 @@ class Backend(Protocol):
         """A new `StepRunner`."""
 
     def reserve(self, shape: Shape, dtype: str) -> Reservation:
-        """Addresses for a tensor of up to `reservable_bytes`, which takes no memory yet."""
+        """Addresses for a tensor of up to `reservable_bytes`, which as a rule takes no memory yet."""
 
     def reservable_bytes(self) -> int:
         """The most that a reservation should span."""

@@ -18,10 +18,6 @@ class KernelChoice:
     dependent_launch: bool = True
     cpu: str = "auto"
 
-    def __iter__(self) -> Iterator[bool]:
-        """The two choices that concern a GPU."""
-        return iter((self.hopper, self.dependent_launch))
-
 
 KERNEL_CHOICE = ContextVar("warpnet_kernels", default=KernelChoice())  # noqa: B039
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from warpnet.core.backend import Backend, StepRunner
 from warpnet.engine.step import StepShape
+from warpnet.errors import UnsupportedError
 
 _SCRATCH_SHARE = 6  # the largest step's scratch takes at most this fraction of the memory, if a smaller step can do
 _LEAST_STEP_TOKENS, _LEAST_SEQUENCES = 128, 8
@@ -16,6 +17,11 @@ class Budget:
     """
 
     def __init__(self, backend: Backend, runner: StepRunner, most_bytes: int | None) -> None:
+        if most_bytes is not None and not backend.traits.reserves_lazily:
+            raise UnsupportedError(
+                f"max_memory: {backend.name} has no virtual memory management, so a decoder takes its cache at once "
+                "and cannot keep to a ceiling; leave max_memory out"
+            )
         self._backend, self._runner, self._most_bytes = backend, runner, most_bytes
         self._free = backend.committable_bytes()
         self._headroom = min(backend.traits.headroom_bytes, self._free // 16)

@@ -1,6 +1,8 @@
 """The `Backend` of one GPU. Eager ops run on CuPy's current stream, with memory from CuPy's pool."""
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,11 +12,12 @@ from warpnet.backends.cuda.launch import Launch, address
 from warpnet.backends.cuda.ops.elementwise import gather_view, is_contiguous
 from warpnet.backends.cuda.runtime.buffer import Buffer
 from warpnet.backends.cuda.runtime.replayer import Replayer
-from warpnet.backends.cuda.runtime.reservation import CudaReservation
+from warpnet.backends.cuda.runtime.reservation import CudaReservation, WholeReservation
 from warpnet.backends.cuda.runtime.runner import CudaRunner
 from warpnet.backends.cuda.runtime.staging import Uploader
 from warpnet.backends.cuda.runtime.steps import CudaStepRunner
 from warpnet.backends.cuda.target import Target
+from warpnet.backends.numpy.memory import free_memory
 from warpnet.core import dtypes
 from warpnet.core.backend import DLPACK_CUDA, Traits
 from warpnet.core.dtypes import Array
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class CudaBackend:
-    """A tensor's memory is a `Buffer`."""
+    """A tensor's memory is a `Buffer`. An `integrated` GPU, such as a Jetson's, uses the host's memory."""
 
     traits = Traits(
         pads_to_buckets=True,
@@ -44,20 +47,32 @@ class CudaBackend:
         headroom_bytes=1 << 30,
     )
 
-    def __init__(self, gpu: "Device", multiprocessors: int, *, hopper: bool) -> None:
+    def __init__(
+        self,
+        gpu: "Device",
+        multiprocessors: int,
+        *,
+        hopper: bool,
+        dependent_launch: bool = True,
+        virtual_memory: bool = True,
+        integrated: bool = False,
+    ) -> None:
         self.gpu = gpu
         self.name = f"cuda:{gpu.index}"
         self._multiprocessors = multiprocessors
-        self._hopper = hopper
+        self._hopper, self._dependent_launch, self._integrated = hopper, dependent_launch, integrated
         self._cluster_room = gpu.cluster_room() if hopper else ()
         self._uploader = Uploader(gpu)
+        self._whole: weakref.WeakSet[WholeReservation] = weakref.WeakSet()
+        if not virtual_memory:
+            self.traits = replace(self.traits, reserves_lazily=False)
 
     @property
     def target(self) -> Target:
         """What the card offers and `use_kernels` allows."""
-        hopper, dependent_launch = KERNEL_CHOICE.get()
-        hopper, dependent_launch = self._hopper and hopper, self._hopper and dependent_launch
-        return Target(self._multiprocessors, hopper, dependent_launch, self._cluster_room)
+        choice = KERNEL_CHOICE.get()
+        dependent_launch = self._hopper and self._dependent_launch and choice.dependent_launch
+        return Target(self._multiprocessors, self._hopper and choice.hopper, dependent_launch, self._cluster_room)
 
     @property
     def kernel_set(self) -> str:
@@ -119,17 +134,24 @@ class CudaBackend:
     def step_runner(self) -> CudaStepRunner:
         return CudaStepRunner(self)
 
-    def reserve(self, shape: Shape, dtype: str) -> CudaReservation:
-        return CudaReservation(self, shape, dtype)
+    def reserve(self, shape: Shape, dtype: str) -> CudaReservation | WholeReservation:
+        if self.traits.reserves_lazily:
+            return CudaReservation(self, shape, dtype)
+        self._whole.add(whole := WholeReservation(self, shape, dtype))
+        return whole
 
     def reservable_bytes(self) -> int:
+        if not self.traits.reserves_lazily:
+            return self.free_bytes() * 3 // 4
         with self.gpu.active():  # addresses cost nothing, and several reservations may each want all the memory
             return 4 * self.gpu.total_bytes()
 
     def committable_bytes(self) -> int:
-        return self.free_bytes()
+        return self.free_bytes() + sum(whole.tensor.nbytes - whole.committed for whole in self._whole)
 
     def free_bytes(self) -> int:
+        if self._integrated:  # the driver counts the page cache as used, although the system would give it up
+            return free_memory()
         with self.gpu.active():
             return self.gpu.free_bytes()
 

@@ -14,6 +14,7 @@ from warpnet.core.backend import Backend
 from warpnet.errors import DeviceError
 
 _OLDEST = (8, 0)
+_DEPENDENT_LAUNCH_DRIVER = 12030  # the first whose graphs have such edges
 _lock = threading.Lock()
 _opened: dict[int, Backend] = {}
 _cuda_process: int | None = None
@@ -77,7 +78,7 @@ def _ask(question: Callable[..., Any], *arguments: int) -> Any:
 
 
 def gpus() -> list[dict[str, Any]]:
-    """Each GPU's name, major, minor, multiprocessors, shared_bytes and memory_bytes. Starts CUDA."""
+    """Each GPU's properties, as csrc/bindings.cpp lists them. Starts CUDA."""
     global _cuda_process
     require_same_process()
     kernels, driver = extension(), driver_version()
@@ -105,7 +106,7 @@ def _open(index: int) -> Backend:
     found = gpus()
     if index >= len(found):
         raise DeviceError(f"there is no cuda:{index}; this process sees {len(found)} GPU(s)")
-    gpu, kernels = found[index], extension()
+    gpu, kernels, driver = found[index], extension(), driver_version() or 0
     card = f"{gpu['name']} has compute capability {gpu['major']}.{gpu['minor']}"
     if (gpu["major"], gpu["minor"]) < _OLDEST:
         raise DeviceError(f"{card} and WarpNet needs {_OLDEST[0]}.{_OLDEST[1]} or newer; use device='cpu'")
@@ -120,8 +121,18 @@ def _open(index: int) -> Backend:
     try:
         loaded = kernels.loaded_architecture(index)
     except RuntimeError as error:
+        cure = "install WarpNet again on this machine with WARPNET_CUDA_ARCHS unset"
+        if driver < kernels.cuda_version:
+            versions = f"CUDA {version_text(driver)} cannot compile the PTX of {version_text(kernels.cuda_version)}"
+            cure = f"a driver for {versions}, so update the driver, or {cure}"
         raise DeviceError(
-            f"{card}, and this build for {kernels.architectures} does not run on it ({error}); "
-            "install WarpNet again with WARPNET_CUDA_ARCHS unset"
+            f"{card}, and this build for {kernels.architectures} does not run on it ({error}); {cure}"
         ) from error
-    return CudaBackend(Device(index, kernels), gpu["multiprocessors"], hopper=loaded == 90)
+    return CudaBackend(
+        Device(index, kernels),
+        gpu["multiprocessors"],
+        hopper=loaded == 90,
+        dependent_launch=driver >= _DEPENDENT_LAUNCH_DRIVER,
+        virtual_memory=gpu["virtual_memory"],
+        integrated=gpu["integrated"],
+    )

@@ -11,10 +11,9 @@ from warpnet.backends.native.lowering import has_kernel
 from warpnet.backends.native.replay import NativeReplay, execute, replay_of
 from warpnet.backends.numpy import dlpack, memory
 from warpnet.backends.numpy.definitions import compute
-from warpnet.backends.numpy.memory import HostReservation
 from warpnet.backends.numpy.replay import Replay, view
 from warpnet.core import dtypes
-from warpnet.core.backend import DLPACK_CPU, Runner, StepRunner, Traits
+from warpnet.core.backend import DLPACK_CPU, Reservation, Runner, StepRunner, Traits
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Op
 from warpnet.core.program import Program, record
@@ -78,8 +77,8 @@ class CpuBackend:
 
         return HostStepRunner()
 
-    def reserve(self, shape: Shape, dtype: str) -> HostReservation:
-        return HostReservation(self, shape, dtype)
+    def reserve(self, shape: Shape, dtype: str) -> Reservation:
+        return memory.reserve(self, shape, dtype)
 
     def reservable_bytes(self) -> int:
         return memory.free_bytes() // 2

@@ -1,11 +1,14 @@
 """How much host memory is left, and tensors that take theirs only as they are written."""
 
+import ctypes
 import math
 import mmap
 import os
 import sys
+import weakref
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +16,8 @@ from warpnet.core import dtypes
 from warpnet.core.backend import Backend
 from warpnet.core.tensor import Shape, Tensor
 from warpnet.errors import OutOfMemoryError
+
+_MEM_COMMIT, _MEM_RESERVE, _MEM_DECOMMIT, _MEM_RELEASE, _PAGE_READWRITE = 0x1000, 0x2000, 0x4000, 0x8000, 4
 
 
 def free_bytes() -> int:
@@ -72,3 +77,40 @@ class HostReservation:
             if more > (free := free_memory()):  # the addresses are already this tensor's
                 raise OutOfMemoryError(f"cpu is out of memory: {more:,} more bytes are needed, and {free:,} are free")
             self._committed += more
+
+
+class WindowsReservation:
+    """Windows charges a whole mapping to its paging file at once, so there the two steps are separate calls."""
+
+    def __init__(self, backend: Backend, shape: Shape, dtype: str) -> None:
+        self._system, self._committed, nbytes = _kernel32(), 0, max(dtypes.nbytes(shape, dtype), 1)
+        self._address = self._system.VirtualAlloc(None, nbytes, _MEM_RESERVE, _PAGE_READWRITE)
+        if not self._address:
+            raise OutOfMemoryError(f"cpu cannot reserve {nbytes:,} bytes")
+        memory = (ctypes.c_byte * nbytes).from_address(self._address)
+        weakref.finalize(memory, self._system.VirtualFree, self._address, 0, _MEM_RELEASE).atexit = False
+        self.tensor = Tensor(shape, dtype, backend, np.frombuffer(memory, dtypes.NUMPY[dtype], math.prod(shape)))
+
+    def release(self) -> None:
+        self._system.VirtualFree(self._address, 0, _MEM_DECOMMIT)
+        self._committed = 0
+
+    def commit(self, nbytes: int) -> None:
+        nbytes = min(nbytes, self.tensor.nbytes)
+        if nbytes > self._committed:
+            if not self._system.VirtualAlloc(self._address, nbytes, _MEM_COMMIT, _PAGE_READWRITE):
+                raise OutOfMemoryError(f"cpu is out of memory: {nbytes - self._committed:,} more bytes are needed")
+            self._committed = nbytes
+
+
+def reserve(backend: Backend, shape: Shape, dtype: str) -> HostReservation | WindowsReservation:
+    """Addresses for a tensor, which takes no memory yet."""
+    return (WindowsReservation if sys.platform == "win32" else HostReservation)(backend, shape, dtype)
+
+
+def _kernel32() -> Any:
+    system = ctypes.WinDLL("kernel32")  # type: ignore[attr-defined]
+    system.VirtualAlloc.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint32, ctypes.c_uint32
+    system.VirtualFree.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint32
+    system.VirtualAlloc.restype = ctypes.c_void_p
+    return system

@@ -34,12 +34,18 @@ class Device:
         """Make this GPU current, and turn CUDA's failures into ours."""
         require_same_process()
         try:
+            self._adopt_thread()
             with cupy.cuda.Device(self.index):
                 yield
         except WarpNetError:
             raise
         except (RuntimeError, MemoryError) as error:
             raise self.explain(error) from error
+
+    def _adopt_thread(self) -> None:
+        """CUDA gives a thread that has no device the first one, and opens a context there; so give it this one."""
+        if not self._kernels.thread_has_context():
+            runtime.setDevice(self.index)
 
     def explain(self, error: Exception) -> DeviceError:
         """Our error for one of CUDA's."""
@@ -110,6 +116,7 @@ class Device:
     def wait(self, stream: Any) -> None:
         """Block until a stream has finished its work, or an event has been reached."""
         try:
+            self._adopt_thread()
             stream.synchronize()
         except RuntimeError as error:
             raise self.explain(error) from error

@@ -1,4 +1,4 @@
-"""A tensor on a GPU that has all its addresses, and memory only where it has been committed."""
+"""Tensors on a GPU whose addresses never change while their memory in use grows and shrinks."""
 
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 
 class CudaReservation:
-    """The memory goes back to the driver once the tensor, and every graph that uses it, has been dropped."""
+    """Has memory only where it has been committed.
+
+    That goes back to the driver once the tensor, and every graph that uses it, has been dropped.
+    """
 
     def __init__(self, backend: "CudaBackend", shape: Shape, dtype: str) -> None:
         self._backend, self.committed = backend, 0
@@ -35,4 +38,21 @@ class CudaReservation:
     def release(self) -> None:
         with self._backend.gpu.active():
             self._backend.gpu.release(self._range)
+        self.committed = 0
+
+
+class WholeReservation:
+    """Takes all its memory at once, for a GPU without virtual memory management. Committing only keeps count."""
+
+    def __init__(self, backend: "CudaBackend", shape: Shape, dtype: str) -> None:
+        with backend.gpu.active():
+            self.tensor, self.committed = backend.empty(shape, dtype, lasting=True), 0
+
+    def commit(self, nbytes: int) -> None:
+        if nbytes > self.tensor.nbytes:
+            needs = f"{nbytes:,} bytes are needed, and {self.tensor.nbytes:,} could be set aside"
+            raise OutOfMemoryError(f"{self.tensor.device} is out of memory: {needs}")
+        self.committed = max(self.committed, nbytes)
+
+    def release(self) -> None:
         self.committed = 0

@@ -15,7 +15,6 @@ from warpnet.backends.cuda.interface.elementwise import CopyParams
 from warpnet.backends.cuda.launch import Bound, Launch, is_constant
 from warpnet.backends.cuda.probe import require_same_process
 from warpnet.backends.cuda.runtime.buffer import Buffer
-from warpnet.backends.cuda.runtime.reservation import CudaReservation
 from warpnet.backends.cuda.target import ceil_div
 from warpnet.backends.planning.arena import aligned
 from warpnet.core import dtypes
@@ -51,7 +50,7 @@ class CudaStepRunner:
     def __init__(self, backend: "CudaBackend") -> None:
         self._backend, self.device = backend, backend.gpu
         with self.device.active():
-            self.arena = CudaReservation(backend, (self.device.total_bytes(),), "uint8")
+            self.arena = backend.reserve((backend.reservable_bytes() // 4,), "uint8")
             self.stream = self.device.new_stream()
             self.lanes = _Lane(self.device), _Lane(self.device)
         self.turn = 0
