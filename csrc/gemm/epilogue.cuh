@@ -36,6 +36,40 @@ DEVICE void finish_element(const GemmParams& p, int64_t row, int column, float s
   static_cast<T*>(p.out)[row * p.n + column] = T(value[0]);
 }
 
+// Finishes and stores the eight elements of a row from `column` on, or those of them that exist.
+template <class T>
+DEVICE void finish_vector(const GemmParams& p, int64_t row, int column, const float* sums, const float* ups) {
+  const T* bias = static_cast<const T*>(p.bias);
+  const int64_t offset = row * p.n;
+  const auto gate_bias = bias ? Vector<T>::load(bias, column, p.n) : Vector<T>{};
+  float values[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) values[i] = sums[i] + gate_bias[i];
+  if (p.fp32_out) {
+    const float* residual = static_cast<const float*>(p.residual);
+#pragma unroll
+    for (int i = 0; i < 8; i += 4) {
+      const auto added = residual ? Vector<float>::load(residual + offset, column + i, p.n) : Vector<float>{};
+      Vector<float>::from({values[i] + added[0], values[i + 1] + added[1], values[i + 2] + added[2],
+                           values[i + 3] + added[3]})
+          .store(static_cast<float*>(p.out) + offset, column + i, p.n);
+    }
+    return;
+  }
+  activate<T>(p.activation, values);
+  if (p.gated) {
+    const auto up_bias = bias ? Vector<T>::load(bias + p.n, column, p.n) : Vector<T>{};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] *= ups[i] + up_bias[i];
+  }
+  if (p.residual) {
+    const auto residual = Vector<T>::load(static_cast<const T*>(p.residual) + offset, column, p.n);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] += residual[i];
+  }
+  Vector<T>::from(values).store(static_cast<T*>(p.out) + offset, column, p.n);
+}
+
 // One block for each tile of each product. Blocks walk bands of tile rows, so that those running together share
 // operands in L2.
 template <int kTileM, int kTileN>

@@ -1,4 +1,4 @@
-// The portable tensor-core GEMM, written with the WMMA API.
+// A tensor-core GEMM written with the WMMA API, which `use_kernels("wmma")` selects. mma.cu is the faster one.
 //
 // A block of four warps computes one tile, a quarter each. Slices of x and the weight arrive through a ring filled by
 // cp.async; rows are padded by 16 bytes so that fragment loads meet no bank conflict. A WMMA fragment's layout is
@@ -51,43 +51,9 @@ template <class T, class C>
 DEVICE void finish_tile(const GemmParams& p, const TileGrid<C::kSide, C::kSide>& tile, const float* sums) {
   const int across = output_width<C::kSide>(p) / 8, within = threadIdx.x % across * 8, column = tile.column + within;
   if (column >= p.n) return;
-  const T* bias = static_cast<const T*>(p.bias);
-  const auto gate_bias = bias ? Vector<T>::load(bias, column, p.n) : Vector<T>{};
-  const auto up_bias = bias && p.gated ? Vector<T>::load(bias + p.n, column, p.n) : Vector<T>{};
   for (int r = threadIdx.x / across; r < min(C::kSide, p.m - tile.row); r += C::kThreads / across) {
     const float* sum = static_cast<const float*>(__builtin_assume_aligned(sums + r * C::kSumPitch + within, 16));
-    const int64_t offset = (int64_t(tile.product) * p.m + tile.row + r) * p.n;
-    float values[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] = sum[i] + gate_bias[i];
-    activate<T>(p.activation, values);
-    if (p.gated) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] *= sum[C::kSide / 2 + i] + up_bias[i];
-    }
-    if (p.residual) {
-      const auto residual = Vector<T>::load(static_cast<const T*>(p.residual) + offset, column, p.n);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] += residual[i];
-    }
-    Vector<T>::from(values).store(static_cast<T*>(p.out) + offset, column, p.n);
-  }
-}
-
-template <class T, class C>
-DEVICE void finish_fp32_tile(const GemmParams& p, const TileGrid<C::kSide, C::kSide>& tile, const float* sums) {
-  constexpr int kAcross = C::kSide / 4;
-  const int within = threadIdx.x % kAcross * 4, column = tile.column + within;
-  if (column >= p.n) return;
-  const auto bias = p.bias ? Vector<T>::load(static_cast<const T*>(p.bias), column, p.n) : Vector<T>{};
-  for (int r = threadIdx.x / kAcross; r < min(C::kSide, p.m - tile.row); r += C::kThreads / kAcross) {
-    const int64_t offset = (int64_t(tile.product) * p.m + tile.row + r) * p.n;
-    const float* residual = static_cast<const float*>(p.residual);
-    const auto added = residual ? Vector<float>::load(residual + offset, column, p.n) : Vector<float>{};
-    float values[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = sums[r * C::kSumPitch + within + i] + bias[i] + added[i];
-    Vector<float>::from(values).store(static_cast<float*>(p.out) + offset, column, p.n);
+    finish_vector<T>(p, int64_t(tile.product) * p.m + tile.row + r, column, sum, sum + C::kSide / 2);
   }
 }
 
@@ -178,7 +144,6 @@ __global__ void __launch_bounds__(C::kThreads, 2) gemm_wmma(const GemmParams p) 
     }
   }
   __syncthreads();
-  if (p.fp32_out) return finish_fp32_tile<T, C>(p, tile, staged);
   finish_tile<T, C>(p, tile, staged);
 }
 

@@ -1,5 +1,6 @@
 """Picks the GEMM plan that should be fastest, and emits it. Nothing is timed on a user's machine."""
 
+from dataclasses import replace
 from functools import lru_cache
 
 from warpnet.backends.cuda.interface.common import Activation, NormKind
@@ -87,6 +88,8 @@ def emit_gemm(lowering: Lowering, op: Linear, x: Tensor, weight: Tensor, out: Te
         gated=op.gated,
         fp32_out=problem.fp32_out,
     )
+    if plan.algorithm == "mma":
+        return _emit_mma(lowering, plan, params, weight)
     if plan.blocks:  # a Hopper kernel
         schedule(params, problem, plan)
         params.backwards = lowering.backwards()
@@ -99,6 +102,18 @@ def emit_gemm(lowering: Lowering, op: Linear, x: Tensor, weight: Tensor, out: Te
     by_tma = plan.algorithm == "swapped" or (plan.blocks > 0 and not problem.fp32_out)
     prefetches = [weight] if lowering.in_graph else []
     lowering.emit(Launch(f"{plan.kernel}.{weight.dtype}", params, prefetches=prefetches, stores_by_tma=by_tma))
+
+
+def _emit_mma(lowering: Lowering, plan: GemmPlan, params: GemmParams, weight: Tensor) -> None:
+    """Blocks that share a tile's k store their bare sums, and a second kernel adds those and finishes them."""
+    params.cluster = plan.cluster
+    if plan.cluster == 1:
+        return lowering.emit(Launch(f"{plan.kernel}.{weight.dtype}", params))
+    _, rows, k = weight.shape
+    sums = scratch(weight, (plan.cluster, params.m, rows), "float32")
+    bare = GemmParams(x=params.x, weight=weight, out=sums, m=params.m, n=rows, k=k, fp32_out=True, cluster=plan.cluster)
+    lowering.emit(Launch(f"{plan.kernel}.{weight.dtype}", bare))
+    lowering.emit(Launch(f"gemm_finish.{weight.dtype}", replace(params, x=sums, weight=None)))
 
 
 def _add_fold(lowering: Lowering, params: GemmParams, op: FoldedLinear, out: Tensor, plan: GemmPlan) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from warpnet.backends.cuda.interface import gemm
 from warpnet.backends.cuda.interface.common import HALF_SHARED_BYTES, HOPPER_SHARED_BYTES
 from warpnet.backends.cuda.interface.gemm import GEMM_BARRIER_BYTES, GEMM_SLICE, GemmLayout, GemmParams, Result
+from warpnet.backends.cuda.interface.mma_gemm import MMA_GEMMS
 from warpnet.backends.cuda.target import Target, ceil_div, round_up
 
 _SLICE_BYTES = 2 * GEMM_SLICE  # of one row
@@ -49,11 +50,11 @@ class GemmPlan(NamedTuple):
     """A kernel and its schedule. Only a Hopper kernel's has `blocks`."""
 
     kernel: str
-    algorithm: str  # cooperative, pingpong, split or swapped on Hopper; gemv, wmma or simt anywhere
+    algorithm: str  # cooperative, pingpong, split or swapped on Hopper; gemv, mma, wmma or simt anywhere
     tile_m: int = 0
     tile_n: int = 0  # rows of the weight
     out_n: int = 0  # columns of the result, which are half as many if it is gated
-    cluster: int = 1
+    cluster: int = 1  # for split and mma, the blocks that share a tile's k
     cluster_across: int = 1  # how many of a cluster's tiles lie side by side
     blocks: int = 0
     band: int = 0
@@ -80,6 +81,7 @@ def gemm_plans(problem: Gemm, target: Target) -> list[GemmPlan]:
     plans = [GemmPlan(each.kernel, "gemv") for each in gemm.GEMVS if few_rows]
     if not folded:
         plans += [GemmPlan(kernel, "wmma", side, side) for kernel, (side, *_) in gemm.WMMA_GEMMS]
+        plans += _mma_plans(problem, target)
     if target.hopper and problem.batch == 1:
         plans += [*_persistent_plans(problem, target), *_split_plans(problem, target)]
         if not folded and not problem.misaligned:
@@ -104,6 +106,18 @@ def schedule(params: GemmParams, problem: Gemm, plan: GemmPlan) -> None:
 
 def _out_n(problem: Gemm, tile_n: int) -> int:
     return tile_n // 2 if problem.gated else tile_n
+
+
+def _mma_plans(problem: Gemm, target: Target) -> Iterator[GemmPlan]:
+    for tile in MMA_GEMMS:
+        slices, tiles = (
+            ceil_div(problem.k, tile.depth),
+            ceil_div(problem.m, tile.m) * ceil_div(problem.weight_rows, tile.n),
+        )
+        yield (whole := GemmPlan(tile.kernel, "mma", tile.m, tile.n, _out_n(problem, tile.n)))
+        for parts in (2, 3, 4, 6, 8, 12, 16) if problem.batch == 1 else ():
+            if ceil_div(slices, parts) * (parts - 1) < slices and tiles * parts <= 6 * target.multiprocessors:
+                yield whole._replace(cluster=parts)
 
 
 def _persistent_plans(problem: Gemm, target: Target) -> Iterator[GemmPlan]:
