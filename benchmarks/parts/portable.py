@@ -10,9 +10,9 @@ from benchmarks.parts import attention, gemm
 
 
 def cases(setup: Setup) -> list[Case]:
-    """The WMMA GEMM at 4096 cubed, and attention at the main shapes."""
-    cube = shapes.Gemm(4096, 4096, 4096)
-    rows = [("Portable GEMM", str(cube), partial(gemm.measure, cube))]
+    """The GEMM at 4096 cubed and at two of a model's shapes, and attention at the main shapes."""
+    products = shapes.Gemm(4096, 4096, 4096), shapes.Gemm(8192, 768, 3072), shapes.Gemm(32, 4096, 4096)
+    rows = [("Portable GEMM", str(shape), partial(gemm.measure, shape)) for shape in products]
     for shape in shapes.ATTENTION:
         rows.append(("Portable attention", str(shape), partial(attention.measure, shape, (attention.FLASH,))))
     return [Case(group, name, partial(_portably, measure), operands.start) for group, name, measure in rows]

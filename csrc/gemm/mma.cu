@@ -23,8 +23,7 @@ struct Tile {
   static constexpr int kSteps = kDepth / 16;  // of mma.sync, in a slice
   // Each thread copies the same 16 bytes of every kRowStep-th row of a stage: x's rows, and then the weight's.
   static constexpr int kAcross = kDepth / 8, kRowStep = kThreads / kAcross, kCopies = (kM + kN) / kRowStep;
-  // With two stages a slice is needed as soon as the one before it ends, so its copies must start early.
-  static constexpr int kCopiesEachStep = ceil_div(kCopies, kStages == 2 ? kSteps / 2 : kSteps);
+  static constexpr int kCopiesEachStep = ceil_div(kCopies, kSteps);
   static constexpr int kSumPitch = kWarpN + 8;
   static constexpr int kSharedBytes = std::max(kStages * kStageBytes, kThreads / 32 * 16 * kSumPitch * 4);
   static_assert(kM % kRowStep == 0 && kN / 2 % kRowStep == 0 && kRowStep % 8 == 0 && kSharedBytes <= kPortableSharedBytes);
@@ -159,7 +158,7 @@ constexpr int kFinishThreads = 128;
 
 // Each thread adds up eight columns of the blocks' sums, and finishes them.
 template <class T>
-__global__ void __launch_bounds__(kFinishThreads) gemm_finish(const GemmParams p) {
+__global__ void __launch_bounds__(kFinishThreads) finish_gemm(const GemmParams p) {
   const int across = ceil_div(p.n, 8), width = p.gated ? 2 * p.n : p.n;
   const int64_t index = int64_t(blockIdx.x) * kFinishThreads + threadIdx.x;
   const int row = index / across, column = index % across * 8;
@@ -187,12 +186,12 @@ void launch(const GemmParams& p, Queue& queue) {
 
 template <class T>
 void launch_finish(const GemmParams& p, Queue& queue) {
-  queue.launch(gemm_finish<T>, {ceil_div(int64_t(p.m) * ceil_div(p.n, 8), kFinishThreads), kFinishThreads}, p);
+  queue.launch(finish_gemm<T>, {ceil_div(int64_t(p.m) * ceil_div(p.n, 8), kFinishThreads), kFinishThreads}, p);
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
   using T = decltype(value);
-  add_launcher<T>("gemm_finish", launch_finish<T>);
+  add_launcher<T>("finish_gemm", launch_finish<T>);
 #define ADD(name, ...) add_launcher<T>(name, launch<T, Tile<__VA_ARGS__>>);
   WARPNET_MMA_GEMMS(ADD)
 #undef ADD

@@ -136,7 +136,20 @@ def _gemm(p):
         assert p.rows_aligned and p.tile_columns <= int(hopper[3]) and p.blocks // across * p.tile_rows >= p.m
     rows = p.n * (2 if p.gated else 1)
     weight = p.read(p.weight, p.batch, rows, p.k, log=p.early_reads if p.weight_is_constant else None)
-    y = p.read(p.x, p.batch, p.m, p.k) @ weight.swapaxes(1, 2)
+    x = p.read(p.x, p.batch, p.m, p.k)
+    if "_mma" in p.name and p.cluster > 1:
+        assert p.fp32_out and p.batch == 1 and not (p.bias or p.residual or p.gated)
+        parts = np.array_split(np.arange(p.k), p.cluster)
+        return p.write(p.out, np.stack([x[0][:, part] @ weight[0][:, part].T for part in parts]), "float32")
+    _end_gemm(p, x @ weight.swapaxes(1, 2), hopper)
+
+
+def _finish(p):
+    _end_gemm(p, p.read(p.x, p.cluster, p.m, p.n << p.gated, dtype="float32").sum(0, keepdims=True), None)
+
+
+def _end_gemm(p, y, hopper):
+    rows = y.shape[-1]
     assert not (p.fp32_out and (p.activation or p.gated or p.stats_in or p.stats_out))
     result = "float32" if p.fp32_out else p.dtype
     residual = p.read(p.residual, p.batch, p.m, p.n, dtype=result, absent=0)
@@ -247,7 +260,7 @@ def _patches(p):
     p.write(p.out, formulas.patches(pixels, p.size, scale, offset).values)
 
 
-_KERNELS = {"gemv": _gemm, "norm": _rows, "sumnorm": _rows, "softmax": _rows} | {
+_KERNELS = {"gemv": _gemm, "finish": _finish, "norm": _rows, "sumnorm": _rows, "softmax": _rows} | {
     function.__name__[1:]: function for function in (_gemm, _attention, _pool, _map, _copy, _repack, _clear, _patches)
 }
 _KERNELS |= delta_kernels.KERNELS

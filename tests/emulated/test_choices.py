@@ -2,6 +2,7 @@
 
 import pytest
 
+import warpnet as wn
 from tests.cuda import decoding, forcing
 from tests.cuda.forcing import H100
 from warpnet.backends.cuda import probe
@@ -36,3 +37,17 @@ def test_a_small_partition_gets_no_cluster_that_it_cannot_place(shape):
     plans = [*gemm_plans(problem, target), *row_plans(Rows("softmax", 4, 16000), target)]
     assert 2 <= max(plan.cluster for plan in plans) <= 6
     assert 0 < choose_gemm(problem, target).blocks <= 48
+
+
+@pytest.mark.parametrize(
+    ("kernels", "shape", "kernel", "parts"),
+    [
+        ("portable", (4096, 4096, 4096), "gemm_mma_128x256", 1),
+        ("portable", (32, 4096, 14336), "gemm_mma_32x64", 2),
+        ("wmma", (4096, 4096, 4096), "gemm_wmma_128x128", 1),
+    ],
+)
+def test_the_portable_gemm_splits_a_narrow_product_and_wmma_can_be_chosen(backend, kernels, shape, kernel, parts):
+    with wn.use_kernels(kernels):
+        plan = choose_gemm(Gemm(*shape, "bfloat16"), backend.target)
+    assert (plan.kernel, plan.cluster) == (kernel, parts)

@@ -58,7 +58,7 @@ def eager_ops_and_a_graph():
     x, fast = wn.tensor(np.ones((64, 64)), "float16", "cuda"), wn.graph(lambda x: wn.ops.softmax(x + x))
     with wn.profile() as report:
         result = fast(wn.ops.linear(x, x))
-        with wn.use_kernels("portable"):
+        with wn.use_kernels("wmma"):
             wn.ops.linear(x, x)
     assert (result.numpy() == 1 / 64).all()
     eager, graph = report.passes

@@ -17,6 +17,7 @@ class KernelChoice:
     hopper: bool = True
     dependent_launch: bool = True
     cpu: str = "auto"
+    wmma: bool = False  # the WMMA GEMM in place of the portable one
 
 
 KERNEL_CHOICE = ContextVar("warpnet_kernels", default=KernelChoice())  # noqa: B039
@@ -27,14 +28,17 @@ def use_kernels(kernels: str = "auto", *, dependent_launch: bool = True) -> Iter
     """Choose the kernels for the calls that this thread makes inside the block.
 
     `"auto"` takes the fastest that the device runs. On a GPU, `"portable"` takes those that an A100 or an RTX card
-    would. On the CPU, `"numpy"` takes the NumPy definitions, and a name such as `"avx2"` that instruction set.
+    would, and `"wmma"` the same with the WMMA GEMM.
+    On the CPU, `"numpy"` takes the NumPy definitions, and a name such as `"avx2"` that instruction set.
     Turning `dependent_launch` off makes each kernel of a graph wait for the last to end; results keep their bits.
     """
-    if kernels not in ("auto", "portable", *_CPU_KERNELS):
+    if kernels not in ("auto", "portable", "wmma", *_CPU_KERNELS):
         for_cpu = ", ".join(map(repr, _CPU_KERNELS))
-        raise InputError(f"use_kernels: unknown kernels {kernels!r}; use 'auto' or 'portable', or on the CPU {for_cpu}")
-    hopper = kernels != "portable"
-    choice = KernelChoice(hopper, hopper and dependent_launch, kernels if kernels in _CPU_KERNELS else "auto")
+        known = f"'auto' or 'portable', on a GPU 'wmma', or on the CPU {for_cpu}"
+        raise InputError(f"use_kernels: unknown kernels {kernels!r}; use {known}")
+    hopper = kernels not in ("portable", "wmma")
+    cpu = kernels if kernels in _CPU_KERNELS else "auto"
+    choice = KernelChoice(hopper, hopper and dependent_launch, cpu, wmma=kernels == "wmma")
     token = KERNEL_CHOICE.set(choice)
     try:
         yield

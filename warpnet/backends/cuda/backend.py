@@ -72,7 +72,9 @@ class CudaBackend:
         """What the card offers and `use_kernels` allows."""
         choice = KERNEL_CHOICE.get()
         dependent_launch = self._hopper and self._dependent_launch and choice.dependent_launch
-        return Target(self._multiprocessors, self._hopper and choice.hopper, dependent_launch, self._cluster_room)
+        return Target(
+            self._multiprocessors, self._hopper and choice.hopper, dependent_launch, self._cluster_room, choice.wmma
+        )
 
     @property
     def kernel_set(self) -> str:

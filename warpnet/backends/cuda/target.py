@@ -12,6 +12,7 @@ class Target(NamedTuple):
     hopper: bool
     dependent_launch: bool
     cluster_room: tuple[int, ...]  # on Hopper, for each size of cluster from 0 to 8: the SMs that they can fill at once
+    wmma: bool = False  # the caller has asked for the WMMA GEMM
 
     @property
     def shared_budget(self) -> int:

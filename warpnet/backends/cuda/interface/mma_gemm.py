@@ -1,7 +1,7 @@
 """The tiles of csrc/gemm/mma.cu, the GEMM for cards other than Hopper. It takes `GemmParams`.
 
 Its `cluster` is the number of blocks that share a tile's k. With more than one, `out` is float32
-`[cluster, m, n]` and takes the bare sums. `gemm_finish` is then given those as `x`, with the real ending.
+`[cluster, m, n]` and takes the bare sums. `finish_gemm` is then given those as `x`, with the real ending.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,7 @@ class MmaGemm(NamedTuple):
     @property
     def kernel(self) -> str:
         """Its name in the extension, without the dtype."""
-        return f"gemm_mma_{self.m}x{self.n}x{self.depth}"
+        return f"gemm_mma_{self.m}x{self.n}"
 
     @property
     def template(self) -> tuple[object, ...]:
@@ -30,10 +30,7 @@ class MmaGemm(NamedTuple):
 
 MMA_GEMMS = (
     MmaGemm(128, 256, 2, 4, 32, 4),
-    MmaGemm(128, 256, 2, 4, 64, 2),
-    MmaGemm(128, 128, 2, 2, 32, 4),
     MmaGemm(128, 128, 2, 2, 64, 3),
     MmaGemm(64, 128, 2, 2, 64, 4),
-    MmaGemm(64, 64, 2, 2, 64, 4),
     MmaGemm(32, 64, 1, 4, 64, 6),
 )
