@@ -50,4 +50,4 @@ def test_a_small_partition_gets_no_cluster_that_it_cannot_place(shape):
 def test_the_portable_gemm_splits_a_narrow_product_and_wmma_can_be_chosen(backend, kernels, shape, kernel, parts):
     with wn.use_kernels(kernels):
         plan = choose_gemm(Gemm(*shape, "bfloat16"), backend.target)
-    assert (plan.kernel, plan.cluster) == (kernel, parts)
+    assert (plan.kernel, plan.parts) == (kernel, parts)

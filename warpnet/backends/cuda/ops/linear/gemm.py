@@ -29,8 +29,8 @@ def _portable_cost(plan: GemmPlan, problem: Gemm, sms: int) -> float:
         return 1
     tiles = problem.batch * ceil_div(problem.m, plan.tile_m) * ceil_div(problem.weight_rows, plan.tile_n)
     each_k = plan.tile_m * plan.tile_n + 32 * (plan.tile_m + plan.tile_n)
-    adding = 3e6 + 4 * plan.cluster * problem.m * problem.weight_rows if plan.cluster > 1 else 0
-    return ceil_div(tiles * plan.cluster, sms) * each_k * (problem.k / plan.cluster + 128) + adding
+    adding = 3e6 + 4 * plan.parts * problem.m * problem.weight_rows if plan.parts > 1 else 0
+    return ceil_div(tiles * plan.parts, sms) * each_k * (problem.k / plan.parts + 128) + adding
 
 
 @lru_cache(maxsize=4096)
@@ -114,12 +114,12 @@ def emit_gemm(lowering: Lowering, op: Linear, x: Tensor, weight: Tensor, out: Te
 
 def _emit_mma(lowering: Lowering, plan: GemmPlan, params: GemmParams, weight: Tensor) -> None:
     """Blocks that share a tile's k store their bare sums, and a second kernel adds those and finishes them."""
-    params.cluster = plan.cluster
-    if plan.cluster == 1:
+    params.cluster = plan.parts
+    if plan.parts == 1:
         return lowering.emit(Launch(f"{plan.kernel}.{weight.dtype}", params))
     _, rows, k = weight.shape
-    sums = scratch(weight, (plan.cluster, params.m, rows), "float32")
-    bare = GemmParams(x=params.x, weight=weight, out=sums, m=params.m, n=rows, k=k, fp32_out=True, cluster=plan.cluster)
+    sums = scratch(weight, (plan.parts, params.m, rows), "float32")
+    bare = GemmParams(x=params.x, weight=weight, out=sums, m=params.m, n=rows, k=k, fp32_out=True, cluster=plan.parts)
     lowering.emit(Launch(f"{plan.kernel}.{weight.dtype}", bare))
     lowering.emit(Launch(f"finish_gemm.{weight.dtype}", replace(params, x=sums, weight=None)))
 

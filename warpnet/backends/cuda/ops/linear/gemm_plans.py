@@ -54,12 +54,13 @@ class GemmPlan(NamedTuple):
     tile_m: int = 0
     tile_n: int = 0  # rows of the weight
     out_n: int = 0  # columns of the result, which are half as many if it is gated
-    cluster: int = 1  # for split and mma, the blocks that share a tile's k
+    cluster: int = 1
     cluster_across: int = 1  # how many of a cluster's tiles lie side by side
     blocks: int = 0
     band: int = 0
     stages: int = 0
     shared_bytes: int = 0
+    parts: int = 1  # mma: the blocks that share a tile's k
 
     @property
     def persistent(self) -> bool:
@@ -117,7 +118,7 @@ def _mma_plans(problem: Gemm, target: Target) -> Iterator[GemmPlan]:
         yield (whole := GemmPlan(tile.kernel, "mma", tile.m, tile.n, _out_n(problem, tile.n)))
         for parts in (2, 3, 4, 6, 8, 12, 16) if problem.batch == 1 else ():
             if ceil_div(slices, parts) * (parts - 1) < slices and tiles * parts <= 6 * target.multiprocessors:
-                yield whole._replace(cluster=parts)
+                yield whole._replace(parts=parts)
 
 
 def _persistent_plans(problem: Gemm, target: Target) -> Iterator[GemmPlan]:
