@@ -31,19 +31,23 @@ struct Chunk {
 };
 
 // Where piece `piece` of 16 bytes of a row lies in a tile, swizzled against bank conflicts.
-DEVICE uint32_t tile_offset(int row, int piece) { return row * kRowBytes + (piece ^ row % 8) * 16; }
+DEVICE uint32_t tile_offset(uint32_t row, uint32_t piece) { return row * kRowBytes + (piece ^ row % 8) * 16; }
 
-// The block of 16 x 16 at these block coordinates of a tile, as the left operand of mma.
+// The same for a row and a piece of the block of 16 x 16 at these block coordinates.
+DEVICE uint32_t block_offset(int down, int across, uint32_t row, uint32_t piece) {
+  return (tile_offset(row, piece) ^ 32 * across) + 16 * kRowBytes * down;
+}
+
+// A block as the left operand of mma.
 DEVICE void load_left(uint32_t (&r)[4], uint32_t tile, int down, int across) {
-  load_matrices(r, tile + tile_offset(16 * down + lane_index() % 16, 2 * across + lane_index() / 16));
+  load_matrices(r, tile + block_offset(down, across, threadIdx.x % 16, threadIdx.x / 16 % 2));
 }
 
 // sums += left block^T
 template <class T>
 DEVICE void multiply_transposed(float (&sums)[8], const uint32_t (&left)[4], uint32_t tile, int down, int across) {
-  const int lane = lane_index();
   uint32_t r[4];
-  load_matrices(r, tile + tile_offset(16 * down + lane / 16 * 8 + lane % 8, 2 * across + lane / 8 % 2));
+  load_matrices(r, tile + block_offset(down, across, threadIdx.x / 16 % 2 * 8 + threadIdx.x % 8, threadIdx.x / 8 % 2));
   mma<T>(sums, left, r[0], r[1]);
   mma<T>(sums + 4, left, r[2], r[3]);
 }
@@ -52,34 +56,35 @@ DEVICE void multiply_transposed(float (&sums)[8], const uint32_t (&left)[4], uin
 template <class T>
 DEVICE void multiply(float (&sums)[8], const uint32_t (&left)[4], uint32_t tile, int down, int across) {
   uint32_t r[4];
-  load_matrices_transposed(r, tile + tile_offset(16 * down + lane_index() % 16, 2 * across + lane_index() / 16));
+  load_matrices_transposed(r, tile + block_offset(down, across, threadIdx.x % 16, threadIdx.x / 16 % 2));
   mma<T>(sums, left, r[0], r[1]);
   mma<T>(sums + 4, left, r[2], r[3]);
 }
 
 // ---- delta_prepare: a block takes one chunk of one key head, and of the value heads that share it ----
 
-constexpr int kPrepareThreads = 128;
+constexpr int kPrepareThreads = 256, kThreadRows = 16 * kChunk / kPrepareThreads;
 
 struct PrepareShared {
   uint4 tiles[2][kTileBytes / 16];       // the queries and the keys
   float logs[kDeltaMostShares][kChunk];  // of `left`, to base 2
   float betas[kDeltaMostShares][kChunk];
-  float diagonals[4][16][20];
+  alignas(16) float diagonals[4][16][20];
 };
 
-// One part of a head after the convolution and SiLU. A thread takes eight columns of eight rows.
+// One part of a head after the convolution and SiLU. A thread takes eight columns of a few rows.
 template <class T>
 DEVICE void convolve(const DeltaChunkParams& chunks, const DeltaHead& head, int part, const DeltaSequence& sequence,
                      const Chunk& chunk, PrepareShared& shared) {
   using V = Vector<T>;
   const DeltaParams& p = chunks.delta;
-  const int piece = threadIdx.x % 16, first = threadIdx.x / 16 * 8, column = head.first_column(part) + 8 * piece;
+  const int piece = threadIdx.x % 16, first = threadIdx.x / 16 * kThreadRows,
+            column = head.first_column(part) + 8 * piece;
   const int64_t row = sequence.row_of(chunk.place) + first;
   const T* x = static_cast<const T*>(p.x) + row * p.x_pitch + column;
-  V inputs[kBefore + 8];
+  V inputs[kBefore + kThreadRows];
 #pragma unroll
-  for (int i = -kBefore; i < 8; ++i) {
+  for (int i = -kBefore; i < kThreadRows; ++i) {
     const bool brought = first + i < chunk.count && chunk.place + first + i >= sequence.start;
     inputs[kBefore + i] = brought ? V::load(x + int64_t(i) * p.x_pitch) : V{};
   }
@@ -106,7 +111,7 @@ DEVICE void convolve(const DeltaChunkParams& chunks, const DeltaHead& head, int 
   T* out = (part == kValues ? head.out<T>(row) + 8 * piece
                             : static_cast<T*>(chunks.queries_and_keys) + row * pitch + column);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
+  for (int i = 0; i < kThreadRows; ++i) {
     typename V::Floats values;
     float squares = 0;
 #pragma unroll
@@ -155,43 +160,43 @@ DEVICE void sum_decays(const DeltaChunkParams& chunks, const DeltaHead& head, in
   }
 }
 
-// A warp's 16 rows of one head's two triangles, from the products of keys and of queries with the keys.
+// Rows from 16 * `down` of one head's triangle for this part, from that part's products with the keys.
 template <class T>
-DEVICE void write_mixing(const float (&products)[2][4][8], const float* logs, const float* betas,
+DEVICE void write_mixing(const float (&products)[4][8], int part, int down, const float* logs, const float* betas,
                          float (&diagonal)[16][20], T* out, int pitch, int rows) {
-  const int warp = warp_index(), lane = lane_index(), row = 16 * warp + lane / 4;
+  const uint32_t lane = threadIdx.x % 32;
+  asm volatile("" : "+r"(pitch), "+r"(rows));  // or what derives from them would be kept from head to head
 #pragma unroll
   for (int b = 0; b < 4; ++b) {
-    if (b > warp) break;
-    float of_keys[8], of_queries[8];
+    if (b > down) break;
+    float factors[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int to = row + 8 * half_of(i), from = 16 * b + 2 * (lane % 4) + column_of(i);
-      const float between = from <= to ? fast_exp2(fminf(logs[to] - logs[from], 0)) : 0;
-      of_keys[i] = -between * products[kKeys][b][i];
-      of_queries[i] = between * products[kQueries][b][i];
-      if (b == warp) diagonal[to % 16][from % 16] = of_keys[i] * betas[to];
+      const uint32_t row = lane / 4 + 8 * half_of(i), column = 2 * (lane % 4) + column_of(i);
+      const float between = fast_exp2(fminf(logs[16 * down + row] - logs[16 * b + column], 0));
+      factors[i] = b == down && column > row ? 0 : (part == kKeys ? -between : between) * products[b][i];
+      if (part == kKeys && b == down) diagonal[row][column] = factors[i] * betas[16 * down + row];
     }
     uint32_t packed[4];
-    pack_all<T>(packed, of_queries);
-    store_fragment<16, true>(packed, out + kChunk + 16 * b, pitch, rows, 16);
-    pack_all<T>(packed, of_keys);
-    if (b < warp) store_fragment<16, true>(packed, out + 16 * b, pitch, rows, 16);
+    pack_all<T>(packed, factors);
+    if (part == kQueries || b < down) store_fragment<16, true>(packed, out + 16 * b, pitch, rows, 16);
   }
+  if (part == kQueries) return;
   __syncwarp();
   float solved[16];  // a column of the diagonal block's solution, by forward substitution
+  out += 16 * down + lane;
 #pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    solved[i] = i == lane ? betas[16 * warp + i] : 0;
+  for (int i = 0; i < 16; ++i, out += pitch) {
+    solved[i] = i == lane ? betas[16 * down + i] : 0;
 #pragma unroll
     for (int j = 0; j < i; ++j) solved[i] += diagonal[i][j] * solved[j];
-    if (lane < 16 && i < rows) out[i * pitch + 16 * warp + lane] = T(solved[i]);
+    if (lane < 16 && i < rows) *out = T(solved[i]);
   }
   __syncwarp();
 }
 
 template <class T>
-__global__ void __launch_bounds__(kPrepareThreads, 3) delta_prepare(const __grid_constant__ DeltaChunkParams chunks) {
+__global__ void __launch_bounds__(kPrepareThreads, 2) delta_prepare(const __grid_constant__ DeltaChunkParams chunks) {
   __shared__ PrepareShared shared;
   const DeltaParams& p = chunks.delta;
   const Sequences sequences{p.sequences};
@@ -200,47 +205,47 @@ __global__ void __launch_bounds__(kPrepareThreads, 3) delta_prepare(const __grid
   // Sequence i numbers its chunks from first_number(i), which leaves room for them wherever its pages begin.
   const auto first_number = [&](int i) { return sequences[i].start / kChunk + 2 * i; };
   const int live = sequences.count();
-  for (int item = blockIdx.x; item < (p.rows / kChunk + 2 * live) * p.key_heads; item += gridDim.x) {
-    const int number = item / p.key_heads, key_head = item % p.key_heads;
-    int index = -1;
-    for (int first = 0; first < live; first += kPrepareThreads)
-      index += __syncthreads_count(first + int(threadIdx.x) < live && first_number(first + threadIdx.x) <= number);
-    if (index < 0) continue;
-    const DeltaSequence sequence(p, index);
-    const Chunk chunk(sequence, number - first_number(index));
-    if (sequence.rows() <= kDeltaStepRows || chunk.count <= 0) continue;
+  const int number = blockIdx.x / p.key_heads, key_head = blockIdx.x % p.key_heads;
+  int index = -1;
+  for (int first = 0; first < live; first += kPrepareThreads)
+    index += __syncthreads_count(first + int(threadIdx.x) < live && first_number(first + threadIdx.x) <= number);
+  if (index < 0) return;
+  const DeltaSequence sequence(p, index);
+  const Chunk chunk(sequence, number - first_number(index));
+  if (sequence.rows() <= kDeltaStepRows || chunk.count <= 0) return;
 
-    const int64_t row = sequence.row_of(chunk.place);
-    const auto head_of = [&](int share) {
-      return DeltaHead{p, p.tiled ? share * p.key_heads + key_head : key_head * shares + share};
-    };
-    for (int share = warp; share < shares; share += 4)
-      sum_decays<T>(chunks, head_of(share), row, chunk.count, shared.logs[share], shared.betas[share]);
+  const int64_t row = sequence.row_of(chunk.place);
+  const auto head_of = [&](int share) {
+    return DeltaHead{p, p.tiled ? share * p.key_heads + key_head : key_head * shares + share};
+  };
+  for (int i = threadIdx.x / 128; i < kValues + shares && threadIdx.x % kChunk < chunk.count; i += 2) {
+    const DeltaHead head = head_of(max(i - kValues, 0));
+    prefetch_to_l2(head.input<T>(row + threadIdx.x % kChunk, min(i, int(kValues)), threadIdx.x & 64));
+  }
+  if (warp < shares) sum_decays<T>(chunks, head_of(warp), row, chunk.count, shared.logs[warp], shared.betas[warp]);
 #pragma unroll 1
-    for (int i = 0; i < kValues + shares; ++i)
-      convolve<T>(chunks, head_of(max(i - kValues, 0)), min(i, int(kValues)), sequence, chunk, shared);
-    __syncthreads();
+  for (int i = 0; i < kValues + shares; ++i)
+    convolve<T>(chunks, head_of(max(i - kValues, 0)), min(i, int(kValues)), sequence, chunk, shared);
+  __syncthreads();
 
-    const uint32_t tiles = shared_address(shared.tiles);
-    float products[2][4][8] = {};
-#pragma unroll 1
-    for (int across = 0; across < kSize / 16; ++across) {
+  // Lower rows have more work, so the two warps that share a scheduler take opposite ends.
+  const int part = warp / 4, down = part == kKeys ? warp % 4 : 3 - warp;
+  const uint32_t tiles = shared_address(shared.tiles);
+  float products[4][8] = {};
+#pragma unroll 2
+  for (int across = 0; across < kSize / 16; ++across) {
+    uint32_t left[4];
+    load_left(left, tiles + part * kTileBytes, down, across);
 #pragma unroll
-      for (int part = kQueries; part <= kKeys; ++part) {
-        uint32_t left[4];
-        load_left(left, tiles + part * kTileBytes, warp, across);
-#pragma unroll
-        for (int b = 0; b < 4; ++b) {
-          if (b <= warp) multiply_transposed<T>(products[part][b], left, tiles + kKeys * kTileBytes, b, across);
-        }
-      }
+    for (int b = 0; b < 4; ++b) {
+      if (b <= down) multiply_transposed<T>(products[b], left, tiles + kKeys * kTileBytes, b, across);
     }
+  }
 #pragma unroll 1
-    for (int share = 0; share < shares; ++share) {
-      T* out = static_cast<T*>(chunks.mixing) + ((row + 16 * warp) * p.heads + head_of(share).index) * 2 * kChunk;
-      write_mixing<T>(products, shared.logs[share], shared.betas[share], shared.diagonals[warp], out,
-                      p.heads * 2 * kChunk, chunk.count - 16 * warp);
-    }
+  for (int share = 0; share < shares; ++share) {
+    const int64_t first = ((row + 16 * down) * p.heads + head_of(share).index) * 2 + (part == kQueries);
+    write_mixing<T>(products, part, down, shared.logs[share], shared.betas[share], shared.diagonals[down],
+                    static_cast<T*>(chunks.mixing) + first * kChunk, p.heads * 2 * kChunk, chunk.count - 16 * down);
   }
 }
 
@@ -252,6 +257,20 @@ DEVICE uint32_t transposed(uint32_t block) {
   uint32_t result;
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(block));
   return result;
+}
+
+// Eight bytes, or zeros without reading. Being predicated, this and the next cost the unrolled scan no branch.
+DEVICE uint2 load_if(bool wanted, const void* from) {
+  uint2 bits = {};
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p ld.global.v2.u32 {%0, %1}, [%3];\n}"
+               : "+r"(bits.x), "+r"(bits.y)
+               : "r"(int(wanted)), "l"(from));
+  return bits;
+}
+
+DEVICE void store_if(bool wanted, void* to, uint2 bits) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global.v2.u32 [%1], {%2, %3};\n}" ::"r"(int(wanted)),
+               "l"(to), "r"(bits.x), "r"(bits.y));
 }
 
 // Starts to copy a chunk's queries, keys, mixing and decays to a stage, with zeros for the rows that it lacks.
@@ -306,28 +325,29 @@ struct Scan {
   float matrix[kSize / 16][8];
   uint2 values[kChunk / 8];
 
-  // Calls `visit` with each adjacent pair of elements, and its offset in a stored matrix that begins at these rows.
+  char* out;       // this lane's part of the chunk's first eight tokens
+  uint32_t pitch;  // the bytes from there to the next eight
+
+  // Calls `visit` with each adjacent pair of elements, and where it lies in a stored matrix that begins at `rows`.
   template <class Visit>
-  DEVICE void each_pair(Visit visit) {
-    const int lane = lane_index(), corner = (lane / 8 * 4 + lane / 4 % 2) * kSize + 2 * (lane % 4);
+  DEVICE void each_pair(float* rows, Visit visit) {
+    const uint32_t lane = threadIdx.x % 32;
+    float2* corner = reinterpret_cast<float2*>(rows + (lane / 8 * 4 + lane / 4 % 2) * kSize) + lane % 4;
 #pragma unroll
     for (int i = 0; i < kSize / 2; i += 2)
-      visit(matrix[i / 8][i % 8], matrix[i / 8][i % 8 + 1], corner + 2 * half_of(i) * kSize + column_of(i));
+      visit(matrix[i / 8][i % 8], matrix[i / 8][i % 8 + 1], corner[half_of(i) * kSize + column_of(i) / 2]);
   }
 
-  DEVICE void load_values(const T* from, int pitch, int count) {
+  DEVICE void load_values(const char* from, int count) {
+    count -= threadIdx.x % 32 / 4;
 #pragma unroll
-    for (int i = 0; i < kChunk / 8; ++i) {
-      const int token = 8 * i + lane_index() / 4;
-      values[i] =
-          token < count ? *reinterpret_cast<const uint2*>(from + token * pitch + lane_index() % 4 * 4) : uint2{};
-    }
+    for (int i = 0; i < kChunk / 8; ++i) values[i] = load_if(8 * i < count, from + uint64_t(pitch) * i);
   }
 
-  // Takes in a chunk of `count` tokens, whose results go to `out`, and starts to load the values of the next.
-  DEVICE void advance(const char* stage, T* out, int pitch, int count, int next_count) {
+  // Takes in a chunk of `count` tokens, writes their results, and starts to load the values of the next.
+  DEVICE void advance(const char* stage, int count, int next_count) {
     const uint32_t queries = shared_address(stage), keys = queries + kTileBytes, mixing = keys + kTileBytes;
-    const float4* decays = reinterpret_cast<const float4*>(stage + 3 * kTileBytes) + lane_index() % 4;
+    const float4* decays = reinterpret_cast<const float4*>(stage + 3 * kTileBytes) + threadIdx.x % 4;
     float sums[4][8] = {}, results[4][8] = {};
 #pragma unroll
     for (int across = 0; across < kSize / 16; ++across) {
@@ -347,9 +367,12 @@ struct Scan {
       sum[0] = value.x - decay.x * sum[0], sum[1] = value.y - decay.z * sum[1];
       result[0] *= decay.x, result[1] *= decay.z;
     }
-    load_values(out + int64_t(count) * pitch, pitch, next_count);
+    char* const next = out + pitch / 8 * count;
+    load_values(next, next_count);
     const float left_at_end = reinterpret_cast<const float2*>(stage + 3 * kTileBytes)[count - 1].x;
-    each_pair([&](float& first, float& second, int) { first *= left_at_end, second *= left_at_end; });
+#pragma unroll
+    for (int i = 0; i < kSize / 2; ++i) matrix[i / 8][i % 8] *= left_at_end;
+    count -= threadIdx.x % 32 / 4;
 #pragma unroll
     for (int b = 0; b < 4; ++b) {
       uint32_t packed[4];
@@ -371,11 +394,11 @@ struct Scan {
       pack_all<T>(packed, results[b]);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const int token = 16 * b + 8 * i + lane_index() / 4;
         const uint2 four = {transposed(packed[2 * i]), transposed(packed[2 * i + 1])};
-        if (token < count) *reinterpret_cast<uint2*>(out + token * pitch + lane_index() % 4 * 4) = four;
+        store_if(16 * b + 8 * i < count, out + uint64_t(pitch) * (2 * b + i), four);
       }
     }
+    out = next;
   }
 };
 
@@ -383,7 +406,7 @@ template <class T>
 __global__ void __launch_bounds__(128 + kFetchThreads, 1) delta_scan(const __grid_constant__ DeltaChunkParams chunks) {
   extern __shared__ uint4 memory[];
   const DeltaParams& p = chunks.delta;
-  const int warp = warp_index(), parts = kSize / 16 / chunks.warps, pitch = p.heads * kSize;
+  const int warp = warp_index(), parts = kSize / 16 / chunks.warps;
   const auto stage = [&](int number) {
     return reinterpret_cast<const char*>(memory) + (number & chunks.stages - 1) * kDeltaStageBytes;
   };
@@ -412,26 +435,23 @@ __global__ void __launch_bounds__(128 + kFetchThreads, 1) delta_scan(const __gri
       const int first_value = 16 * (item % parts * chunks.warps + warp);
       Scan<T> scan = {};
       if (sequence.start) {
-        const float* from = head.matrix(sequence.slots[kSourceSlot]) + first_value * kSize;
-        scan.each_pair([&](float& first, float& second, int offset) {
-          const float2 pair = *reinterpret_cast<const float2*>(from + offset);
-          first = pair.x, second = pair.y;
-        });
+        scan.each_pair(head.matrix(sequence.slots[kSourceSlot]) + first_value * kSize,
+                       [](float& first, float& second, float2 stored) { first = stored.x, second = stored.y; });
       }
-      scan.load_values(head.out<T>(sequence.first_row) + first_value, pitch, Chunk(sequence, 0).count);
+      scan.out = reinterpret_cast<char*>(head.out<T>(sequence.first_row + lane_index() / 4) + first_value +
+                                         threadIdx.x % 4 * 4);
+      scan.pitch = 8 * p.heads * kRowBytes;
+      scan.load_values(scan.out, Chunk(sequence, 0).count);
+      // Lane i looks after place number i at which the state is kept.
+      const int kept = p.records && lane_index() <= kSnapshots ? sequence.kept_place(p, lane_index()) : 0;
 #pragma unroll 1
       for (int number = 0; number < numbers; ++number) {
         const Chunk chunk(sequence, number);
         synchronize();
-        scan.advance(stage(number), head.out<T>(sequence.row_of(chunk.place)) + first_value, pitch, chunk.count,
-                     Chunk(sequence, number + 1).count);
-#pragma unroll 1
-        for (int kept = 0; p.records && kept <= kSnapshots; ++kept) {
-          if (sequence.kept_place(p, kept) != chunk.place + chunk.count) continue;
-          float* to = head.matrix(sequence.kept_slot(kept)) + first_value * kSize;
-          scan.each_pair([&](float& first, float& second, int offset) {
-            *reinterpret_cast<float2*>(to + offset) = {first, second};
-          });
+        scan.advance(stage(number), chunk.count, Chunk(sequence, number + 1).count);
+        for (uint32_t due = __ballot_sync(kAllLanes, kept == chunk.place + chunk.count); due; due &= due - 1) {
+          scan.each_pair(head.matrix(sequence.kept_slot(__ffs(due) - 1)) + first_value * kSize,
+                         [](float first, float second, float2& stored) { stored = {first, second}; });
         }
       }
     }
@@ -467,8 +487,10 @@ __global__ void __launch_bounds__(kNormThreads) delta_norm(const __grid_constant
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
   using T = decltype(value);
   add_launcher<T>(
-      "delta_prepare",
-      +[](const DeltaChunkParams& p, Queue& queue) { queue.launch(delta_prepare<T>, {p.blocks, kPrepareThreads}, p); });
+      "delta_prepare", +[](const DeltaChunkParams& p, Queue& queue) {
+        const int64_t numbers = p.delta.rows / kChunk + 2 * p.delta.sequences.count;
+        queue.launch(delta_prepare<T>, {numbers * p.delta.key_heads, kPrepareThreads}, p);
+      });
   add_launcher<T>(
       "delta_scan", +[](const DeltaChunkParams& p, Queue& queue) {
         queue.launch(delta_scan<T>, {p.blocks, 32 * p.warps + kFetchThreads, p.stages * kDeltaStageBytes}, p);

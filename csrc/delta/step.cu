@@ -93,6 +93,14 @@ struct Shared {
   float gain[kDeltaSize];
 };
 
+// Has L2 fetch the matrix of a block of the next wave, so that memory stays busy while this one computes.
+DEVICE void prefetch_matrix(const DeltaParams& p, int block) {
+  const int index = block / p.heads;
+  if (!p.records || index >= p.sequences.count || !p.lengths[index]) return;
+  const float* matrix = DeltaHead{p, block % p.heads}.matrix(p.slots[index * kSlotColumns + kSourceSlot]);
+  for (int at = 32 * threadIdx.x; at < p.size * p.key_size; at += 32 * kThreads) prefetch_to_l2(matrix + at);
+}
+
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2) delta_step(const __grid_constant__ DeltaStepParams step) {
   extern __shared__ uint4 memory[];
@@ -134,6 +142,7 @@ __global__ void __launch_bounds__(kThreads, 2) delta_step(const __grid_constant_
     }
   }
   if (first_part) shared.gain[element] = element < p.size ? p.gain[element] : 0;
+  prefetch_matrix(p, blockIdx.x + step.wave);
   wait_for_previous_kernel();
 
   const int warp = warp_index(), lane = lane_index();

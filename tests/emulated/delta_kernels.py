@@ -49,9 +49,13 @@ def delta(p):
     p.view(p.queries_and_keys, (p.rows, 2, p.key_heads, DELTA_SIZE))
     p.view(p.mixing, (p.rows, p.heads, 128))
     p.view(p.decays, (p.heads, p.rows, 2), "float32")
-    assert p.blocks > 0 or p.name == "delta_norm"
     if p.name == "delta_scan":
-        assert p.warps in (1, 2, 4) and p.stages in (2, 4) and p.stages * DELTA_STAGE_BYTES <= HOPPER_SHARED_BYTES
+        assert (
+            p.blocks > 0
+            and p.warps in (1, 2, 4)
+            and p.stages in (2, 4)
+            and p.stages * DELTA_STAGE_BYTES <= HOPPER_SHARED_BYTES
+        )
         _layer(p, lambda rows: rows > DELTA_STEP_ROWS, p.reads)
 
 

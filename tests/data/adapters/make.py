@@ -1,10 +1,11 @@
 """Makes LoRA adapters for the tiny checkpoints, and stores what peft computes with each, unmerged.
 
-Run it with torch, transformers and peft installed: `python tests/data/adapters/make.py`.
+Run it with torch, transformers and peft installed: `python tests/data/adapters/make.py [FOLDER ...]`.
 """
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import peft
@@ -15,6 +16,7 @@ from safetensors.torch import save_file
 HERE = Path(__file__).parent
 IDS = [5, 9, 2, 30, 17, 8, 44]
 CAUSAL = "AutoModelForCausalLM", "CAUSAL_LM"
+MULTIMODAL = "AutoModelForImageTextToText", "CAUSAL_LM"
 CLASSIFIER = "AutoModelForSequenceClassification", "SEQ_CLS"
 BODY = "AutoModel", None
 VOCABULARY = ["embed_tokens", "lm_head"]
@@ -34,6 +36,13 @@ ADAPTERS = {
     "more-tokens": ("decoders/phi3-longrope", CAUSAL, {"target_modules": ["o_proj"], "modules_to_save": VOCABULARY}),
     "decoder-classifier": ("decoders/llama-3", CLASSIFIER, {"target_modules": ["v_proj"]}),
     "encoder-classifier": ("xlm-roberta", CLASSIFIER, {"target_modules": ["query", "value"]}),
+    "qwen3.5-text": ("decoders/qwen3.5-multimodal", CAUSAL, {"target_modules": "all-linear"}),
+    "qwen3.5-multimodal": (
+        "decoders/qwen3.5-multimodal",
+        MULTIMODAL,
+        {"target_modules": ["in_proj_a", "qkv", "q_proj"]},
+    ),
+    "mistral3-multimodal": ("decoders/mistral3-multimodal", MULTIMODAL, {"target_modules": ["q_proj", "linear_1"]}),
     "bert": ("bert-awkward", BODY, {"target_modules": ["dense", "word_embeddings"]}),
     "modernbert": ("modernbert-biased", BODY, {"target_modules": ["Wqkv", "Wi"]}),
 }
@@ -63,5 +72,5 @@ def make(name, base, kind, settings):
 
 if __name__ == "__main__":
     with torch.no_grad():
-        for name, recipe in ADAPTERS.items():
-            make(name, *recipe)
+        for name in sys.argv[1:] or ADAPTERS:
+            make(name, *ADAPTERS[name])

@@ -348,6 +348,7 @@ DECODERS = {
                 "linear_conv_kernel_dim": 3,
                 "attention_bias": True,
                 "rms_norm_eps": 0.01,
+                "tie_word_embeddings": True,
             },
             "vision_config": QWEN_VISION,
             "tie_word_embeddings": True,

@@ -53,6 +53,7 @@ class DeltaStepParams(Struct):
     delta: DeltaParams
     overlap: OverlapParams
     most_rows: int
+    wave: int  # the blocks that run at once
 
 
 @dataclass(kw_only=True)
@@ -63,8 +64,8 @@ class DeltaChunkParams(Struct):
     queries_and_keys: Out  # [rows, 2, key_heads, DELTA_SIZE]
     mixing: Out  # [rows, heads, 2, 64]
     decays: FloatsOut  # [heads, rows, 2]
-    blocks: int = 0
-    warps: int = 0  # those of a block of the scan that compute, each for 16 of a head's values
+    blocks: int = 0  # this and the next two are the scan's
+    warps: int = 0  # those that compute, each for 16 of a head's values
     stages: int = 0  # 2 or 4
 
 

@@ -21,8 +21,6 @@ from warpnet.core.ops.gates import ApplyGates, DropGates
 from warpnet.core.paging import PAGE_TOKENS
 from warpnet.core.tensor import Tensor
 
-_PREPARE_BLOCKS = 3  # for each SM
-
 
 class ScanPlan(NamedTuple):
     """The schedule fields of the scan's params."""
@@ -48,7 +46,9 @@ def _gated_delta(lowering: Lowering, op: GatedDelta, out: Tensor) -> None:
         most_rows = DELTA_STEP_ROWS
     early = present(op.sequences.table, *((state.lengths, state.slots, state.first_slot) if state else ()))
     weights = [op.filters, *op.norm.vectors]
-    step = DeltaStepParams(delta=params, overlap=OverlapParams(), most_rows=most_rows)
+    step = DeltaStepParams(
+        delta=params, overlap=OverlapParams(), most_rows=most_rows, wave=2 * lowering.target.multiprocessors
+    )
     lowering.emit(Launch(f"delta_step.{out.dtype}", step, reads_early=early, prefetches=weights))
 
 
@@ -68,9 +68,9 @@ def _emit_chunks(lowering: Lowering, op: GatedDelta, delta: DeltaParams, out: Te
         decays=scratch(out, (heads.count, rows, 2), "float32"),
     )
     plan = choose_scan(op, lowering.target)
-    chunks, parts = (rows // PAGE_TOKENS + 2 * count) * heads.key_count, DELTA_SIZE // (16 * plan.warps)
+    parts = DELTA_SIZE // (16 * plan.warps)
     for kernel, own in (
-        ("prepare", replace(params, blocks=min(chunks, _PREPARE_BLOCKS * sms))),
+        ("prepare", params),
         ("scan", replace(params, blocks=min(count * heads.count * parts, sms), warps=plan.warps, stages=plan.stages)),
         ("norm", params),
     ):
