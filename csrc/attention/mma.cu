@@ -4,6 +4,9 @@
 // queries. V is fetched by cp.async while Q K^T runs, and the next K while P V does. Scores never leave registers, so
 // memory is linear in length. Heads are padded with zeros to kSize in shared memory, and so are rows past a sequence's
 // end, which may hold NaN. The rate of mma.sync and the exponentials, which it does not overlap, bound it.
+//
+// The outputs of the widest heads do not fit in registers, so a tile walks its keys once for each half of the values.
+#include "attention/fp8_cache.cuh"
 #include "attention/softmax.cuh"
 
 namespace warpnet {
@@ -11,27 +14,35 @@ namespace {
 
 constexpr int kThreads = 128;
 
+// In shared memory. The padding keeps ldmatrix free of bank conflicts.
+__host__ DEVICE constexpr int row_bytes(int width) { return 2 * width + 16; }
+
 template <int kSize_, int kQueries_, int kKeys_, int kBlocksPerSm_>
 struct Tile {
   static constexpr int kSize = kSize_, kQueries = kQueries_, kKeys = kKeys_, kBlocksPerSm = kBlocksPerSm_;
   static constexpr int kSlices = kQueries / 64;     // of 16 queries, for each warp
-  static constexpr int kRowBytes = 2 * kSize + 16;  // the padding keeps ldmatrix free of bank conflicts
-  static constexpr int kSharedBytes = (kQueries + 2 * kKeys) * kRowBytes;
+  static constexpr int kValues = kSize < kMostValues ? kSize : kMostValues;
+  static constexpr int kRowBytes = row_bytes(kSize), kValueBytes = row_bytes(kValues);
+  static constexpr int kSharedBytes = (kQueries + kKeys) * kRowBytes + kKeys * kValueBytes;
 };
 
-// Starts copying the first `rows` of kRows rows of one head.
-template <class T, class C, int kRows, bool kAligned>
-DEVICE void fetch(char* tile, const T* from, int64_t pitch, int rows, int head_size) {
-  constexpr int kAcross = C::kSize % 64 ? 4 : 8, kDown = kThreads / kAcross;
+// Starts copying the first `rows` of kRows rows of one head. An FP8 cache's codes are widened on the way, and so
+// have arrived when it returns.
+template <class T, int kWidth, int kRows, bool kAligned, class Stored>
+DEVICE void fetch(char* tile, const Stored* from, int64_t pitch, int rows, int head_size) {
+  constexpr int kAcross = kWidth % 64 ? 4 : 8, kDown = kThreads / kAcross;
   const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * 8;
-  tile += row * C::kRowBytes + 2 * column;
+  tile += row * row_bytes(kWidth) + 2 * column;
   from += row * pitch + column;
 #pragma unroll
   for (int r = 0; r < kRows; r += kDown, from += kDown * pitch) {
 #pragma unroll
-    for (int c = 0; c < C::kSize; c += 8 * kAcross) {
-      T* to = reinterpret_cast<T*>(tile + r * C::kRowBytes) + c;
-      if constexpr (kAligned) {
+    for (int c = 0; c < kWidth; c += 8 * kAcross) {
+      T* to = reinterpret_cast<T*>(tile + r * row_bytes(kWidth)) + c;
+      if constexpr (sizeof(Stored) == 1) {
+        const bool inside = r < rows - row && c < head_size - column;
+        from_codes<T>(inside ? __ldcg(reinterpret_cast<const uint2*>(from + c)) : uint2{}).store(to);
+      } else if constexpr (kAligned) {
         copy_async(shared_address(to), from + c, r < rows - row && c < head_size - column);
       } else {
 #pragma unroll 1
@@ -52,35 +63,43 @@ DEVICE void scale_and_bias(float (&scores)[kCount], const AttentionParams& p, co
 
 // kAligned: every head starts on 16 bytes. kBiased: there is a relative bias, or a scale that is not positive.
 template <class T, class C, bool kAligned, bool kBiased, bool kPaged>
-DEVICE void attend(const AttentionParams& p, const QueryTile& tile, char* shared) {
+DEVICE void attend(const AttentionParams& p, const QueryTile& tile, int first_value, char* shared) {
   char *q_tile = shared, *k_tile = q_tile + C::kQueries * C::kRowBytes, *v_tile = k_tile + C::kKeys * C::kRowBytes;
   const int lane = lane_index(), row = warp_index() * 16 * C::kSlices;
   const int rows = min(tile.queries.length - tile.first, C::kQueries);
   const int kv_column = tile.head / (p.heads / p.kv_heads) * p.head_size;
-  const auto fetch_keys = [&](char* to, const void* from, int key) {
-    const T* corner = static_cast<const T*>(from) + tile.key_row<kPaged>(p, key) * p.kv_pitch + kv_column;
-    fetch<T, C, C::kKeys, kAligned>(to, corner, p.kv_pitch, tile.keys.length - key, p.head_size);
+  const auto fetch_block = [&](auto width, char* to, const void* from, int key, int column) {
+    const int64_t corner = tile.key_row<kPaged>(p, key) * p.kv_pitch + kv_column + column;
+    const auto fetch_from = [&](auto* stored) {
+      fetch<T, decltype(width)::value, C::kKeys, kAligned>(to, stored + corner, p.kv_pitch, tile.keys.length - key,
+                                                           p.head_size - column);
+    };
+    if constexpr (kPaged && kAligned) {
+      if (p.paging.fp8) return fetch_from(static_cast<const uint8_t*>(from));
+    }
+    fetch_from(static_cast<const T*>(from));
   };
+  const auto fetch_keys = [&](int key) { fetch_block(std::integral_constant<int, C::kSize>{}, k_tile, p.k, key, 0); };
   const T* q = static_cast<const T*>(p.q) + (tile.queries.start + tile.first) * p.q_pitch + tile.head * p.head_size;
   const int begin = tile.first_key<kPaged>(p), end = tile.end(p, rows - 1);
-  fetch<T, C, C::kQueries, kAligned>(q_tile, q, p.q_pitch, rows, p.head_size);
-  fetch_keys(k_tile, p.k, begin);
+  fetch<T, C::kSize, C::kQueries, kAligned>(q_tile, q, p.q_pitch, rows, p.head_size);
+  fetch_keys(begin);
 
   const uint32_t q_lane = shared_address(q_tile) + (row + lane % 16) * C::kRowBytes + lane / 16 * 16;
   const uint32_t k_lane = shared_address(k_tile) + (lane % 8 + lane / 16 * 8) * C::kRowBytes + lane / 8 % 2 * 16;
-  const uint32_t v_lane = shared_address(v_tile) + lane % 16 * C::kRowBytes + lane / 16 * 16;
+  const uint32_t v_lane = shared_address(v_tile) + lane % 16 * C::kValueBytes + lane / 16 * 16;
   OnlineSoftmax softmax[C::kSlices];
-  float out[C::kSlices][C::kSize / 2] = {};
+  float out[C::kSlices][C::kValues / 2] = {};
 
   for (int key = begin; key < end; key += C::kKeys) {
     const bool busy = row < rows && key < tile.end(p, row + 16 * C::kSlices - 1);
     copy_async_wait<0>();
     __syncthreads();  // K has landed, and every warp is done with the last V
-    fetch_keys(v_tile, p.v, key);
+    fetch_block(std::integral_constant<int, C::kValues>{}, v_tile, p.v, key, first_value);
 
     float scores[C::kSlices][C::kKeys / 2] = {};
     if (busy) {
-#pragma unroll
+#pragma unroll 8
       for (int d = 0; d < C::kSize; d += 16) {
         uint32_t a[C::kSlices][4], b[4];
 #pragma unroll
@@ -98,12 +117,13 @@ DEVICE void attend(const AttentionParams& p, const QueryTile& tile, char* shared
     }
     copy_async_wait<0>();
     __syncthreads();  // V has landed, and every warp is done with K
-    if (key + C::kKeys < end) fetch_keys(k_tile, p.k, key + C::kKeys);
+    if (key + C::kKeys < end) fetch_keys(key + C::kKeys);
     if (!busy) continue;
 
     uint32_t weights[C::kSlices][C::kKeys / 4];
 #pragma unroll
     for (int s = 0; s < C::kSlices; ++s) {
+      if (C::kSize >= kLeastCappedSize && p.scores.cap) soft_cap(scores[s], p.scores.cap);
       if constexpr (kBiased) scale_and_bias(scores[s], p, tile, row + 16 * s, key);
       mask_scores(scores[s], p, tile, row + 16 * s, key);
       softmax[s].weigh(scores[s], kBiased ? kLog2E : p.scores.scale * kLog2E);
@@ -113,9 +133,9 @@ DEVICE void attend(const AttentionParams& p, const QueryTile& tile, char* shared
 #pragma unroll
     for (int n = 0; n < C::kKeys; n += 16) {
 #pragma unroll
-      for (int d = 0; d < C::kSize; d += 16) {
+      for (int d = 0; d < C::kValues; d += 16) {
         uint32_t b[4];
-        load_matrices_transposed(b, v_lane + n * C::kRowBytes + 2 * d);
+        load_matrices_transposed(b, v_lane + n * C::kValueBytes + 2 * d);
 #pragma unroll
         for (int s = 0; s < C::kSlices; ++s) {
           mma<T>(&out[s][d / 2], &weights[s][n / 4], b[0], b[1]);
@@ -126,7 +146,8 @@ DEVICE void attend(const AttentionParams& p, const QueryTile& tile, char* shared
   }
   copy_async_wait<0>();  // a tile that sees no key has not waited for its fetches
 #pragma unroll
-  for (int s = 0; s < C::kSlices; ++s) softmax[s].template store<T, kAligned>(out[s], p, tile, row + 16 * s);
+  for (int s = 0; s < C::kSlices; ++s)
+    softmax[s].template store<T, kAligned>(out[s], p, tile, row + 16 * s, first_value);
 }
 
 template <class T, class C, bool kAligned, bool kBiased, bool kPaged>
@@ -137,8 +158,11 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerSm) attention_mma(const
   for (int64_t index = blockIdx.x; index < int64_t(tiles.head_count) * tiles.per_head; index += gridDim.x) {
     // Later queries go first, since a causal mask gives them the most keys.
     const QueryTile tile = tiles(index / tiles.per_head, tiles.per_head - 1 - index % tiles.per_head);
-    if (tile.exists()) attend<T, C, kAligned, kBiased, kPaged>(p, tile, shared);
-    __syncthreads();  // the next tile reuses shared memory
+#pragma unroll 1
+    for (int first_value = 0; first_value < C::kSize; first_value += C::kValues) {
+      if (tile.exists()) attend<T, C, kAligned, kBiased, kPaged>(p, tile, first_value, shared);
+      __syncthreads();  // the next tile reuses shared memory
+    }
   }
 }
 

@@ -63,13 +63,15 @@ struct OnlineSoftmax {
     for (int i = 0; i < kCount; ++i) out[i] *= correction[half_of(i)];
   }
 
-  // Divides by the sum and writes the warp's rows, which start at `row` of the tile. A query with no key gets zeros.
+  // Divides by the sum and writes the warp's rows, which start at `row` of the tile, from this `column` of the head
+  // on. A query with no key gets zeros.
   template <class T, bool kAligned, int kCount>
-  DEVICE void store(const float (&out)[kCount], const AttentionParams& p, const QueryTile& tile, int row) const {
+  DEVICE void store(const float (&out)[kCount], const AttentionParams& p, const QueryTile& tile, int row,
+                    int column) const {
     float inverse[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float total = quad_sum(sum[h]);
+      const float total = with_sink(p.scores, quad_sum(sum[h]), offset[h], tile.head);
       inverse[h] = total == 0 ? 0 : fast_reciprocal(total);
     }
     uint32_t packed[kCount / 2];
@@ -78,7 +80,8 @@ struct OnlineSoftmax {
       packed[i / 2] = pack<T>(out[i] * inverse[half_of(i)], out[i + 1] * inverse[half_of(i)]);
     const int64_t pitch = p.heads * p.head_size;
     T* corner = static_cast<T*>(p.out) + (tile.queries.start + tile.first + row) * pitch + tile.head * p.head_size;
-    store_fragment<2 * kCount, kAligned>(packed, corner, pitch, tile.queries.length - tile.first - row, p.head_size);
+    store_fragment<2 * kCount, kAligned>(packed, corner + column, pitch, tile.queries.length - tile.first - row,
+                                         p.head_size - column);
   }
 };
 

@@ -18,6 +18,8 @@ __host__ DEVICE int lanes_for_head(int head_size) {
   return lanes;
 }
 
+__host__ DEVICE bool has_norms(const RotaryParams& p) { return p.gains[0] || p.gains[1] || p.value_norm; }
+
 // kAligned promises that a head, and each half of its rotated part, is whole and aligned vectors.
 template <class T, bool kAligned>
 class Rope {
@@ -70,12 +72,26 @@ class Rope {
     return load(head, wanted, otherwise, [](const T* from) { return Vector<T>::load(from); });
   }
 
-  // What the RMS norm multiplies a head by. The whole warp must call it.
-  DEVICE float inverse_rms(const Pair& x, int lanes, float eps) const {
+  // A warp holds only part of a wide head. These are the squares at this lane's place in the other parts.
+  DEVICE float other_squares(const T* head, bool wanted) const {
     float squares = 0;
+#pragma unroll 1
+    for (int at = first_ % (32 * kSize); wanted && at < size_; at += 32 * kSize) {
+#pragma unroll(kAligned ? kSize : 1)
+      for (int i = 0; i < kSize; ++i) {
+        const float x = at != first_ && (kAligned || at + i < size_) ? float(__ldcg(head + at + i)) : 0;
+        squares += x * x;
+      }
+    }
+    return squares;
+  }
+
+  // What the RMS norm multiplies a head by, given any `other_squares`. The whole warp must call it.
+  DEVICE float inverse_rms(const Pair& x, int lanes, float eps, float squares) const {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) squares += x.own[i] * x.own[i];
-    for (int distance = 1; distance < lanes; distance *= 2) squares += __shfl_xor_sync(kAllLanes, squares, distance);
+    for (int distance = 1; distance < min(lanes, 32); distance *= 2)
+      squares += __shfl_xor_sync(kAllLanes, squares, distance);
     return rsqrtf(squares * fast_reciprocal(size_) + eps);
   }
 
@@ -85,6 +101,14 @@ class Rope {
     for (int i = 0; i < kSize; ++i) {
       values[i] = (x.own[i] * (gain.own[i] * cosine_[i]) + x.partner[i] * (gain.partner[i] * sine_[i])) * scale;
     }
+    return Vector<T>::from(values);
+  }
+
+  // For values, which do not turn.
+  DEVICE Vector<T> scaled(const Pair& x, float scale) const {
+    float values[kSize];
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) values[i] = x.own[i] * scale;
     return Vector<T>::from(values);
   }
 

@@ -2,14 +2,18 @@
 // when drafts are verified. A *query* is one head of one such row.
 //
 // A block serves up to eight queries of one KV head over one split of the cached keys, which are cut into slices of 16.
-// Warps take slices in turn, each with its own two-stage ring buffer and online softmax; a warp's first two slices
+// Warps take slices in turn, each with its own ring buffer and online softmax; the slices that first fill a ring
 // arrive while the previous kernel runs. The step's new keys are one more slice, which Prologue leaves in shared
 // memory. The warps' results are merged in order, and so are the splits', by whichever block ends last.
+//
+// An FP8 cache's codes stay as they are in shared memory. They are widened in registers and multiplied in float16,
+// which holds them exactly and is the quickest to convert to.
 //
 // Reading the cache once bounds a long context or a large batch. Otherwise the bound is the latency from the previous
 // kernel's end to this one's store.
 #include <cfloat>
 
+#include "attention/fp8_cache.cuh"
 #include "attention/scores.cuh"
 #include "common/fragment.cuh"
 #include "common/paging.cuh"
@@ -23,12 +27,19 @@ constexpr int kGroup = kDecodeQueries, kSlice = kDecodeSlice;
 
 // Heads are padded with zeros to kSize. Shared memory has kRows new keys, as many values, the queries, a flag, and each
 // warp's ring.
-template <int kSize_, int kMaxWarps_, int kRows_, int kRowBytes_, int kFixedBytes, int kRingBytes_, int kRecord_>
+template <int kSize_, int kMaxWarps_, int kRows_, int kStages_, bool kFp8_, int kRowBytes_, int kFixedBytes,
+          int kRingBytes_, int kRecord_>
 struct Layout {
-  static constexpr int kSize = kSize_, kMaxWarps = kMaxWarps_, kRows = kRows_;
+  static constexpr int kSize = kSize_, kMaxWarps = kMaxWarps_, kRows = kRows_, kStages = kStages_;
+  static constexpr bool kFp8 = kFp8_;
+  // Small rings need more warps to keep memory busy, but the widest heads need all the registers that a warp can have.
+  static constexpr int kBlocksPerSm = (kFp8 || kStages == 1) && kSize <= 256 ? 2 : 1;
+  template <class T>
+  using Stored = std::conditional_t<kFp8, uint8_t, T>;
   static constexpr int kRowBytes = kRowBytes_, kRingBytes = kRingBytes_;
-  static constexpr int kLanes = kSize / 8;  // that copy or rotate one row
-  static constexpr int kRings = kFixedBytes, kFlag = kRings - 16, kStageBytes = kRingBytes / 2;
+  static constexpr int kQueriesAt = 2 * kRows * kRowBytes, kQueryBytes = 2 * kSize + 16;
+  static constexpr int kLanes = kSize / 8;  // that rotate one row
+  static constexpr int kRings = kFixedBytes, kFlag = kRings - 16, kStageBytes = kRingBytes / kStages;
   // A record is one query's result over some keys: kSize unscaled outputs, the highest score and the weights' sum.
   static constexpr int kRecord = kRecord_;
   static_assert(kGroup * kRecord * 4 <= kRingBytes, "a warp's records take the place of its ring");
@@ -80,16 +91,22 @@ struct Task {
 // Starts copying a slice's keys, then its values, with zeros for positions that the query does not see.
 template <class T, class L>
 DEVICE void fetch(const RotaryParams& s, const Task& task, int slice, int page, uint32_t to) {
+  using Stored = typename L::template Stored<T>;
+  constexpr int kEach = 16 / sizeof(Stored), kAcross = L::kSize < 32 * kEach ? L::kSize / kEach : 32;
   if (task.fetches(slice)) {
-    const int row = lane_index() / L::kLanes, column = lane_index() % L::kLanes * 8, key = task.first_key(slice) + row;
+    const int row = lane_index() / kAcross, column = lane_index() % kAcross * kEach, key = task.first_key(slice) + row;
     const int pitch = s.kv_heads * s.head_size;
-    const T* from = task.key<T>(s, page, key) + column;
-    to += row * L::kRowBytes + 2 * column;
+    const Stored* from = task.key<Stored>(s, page, key) + column;
+    to += row * L::kRowBytes + int(sizeof(Stored)) * column;
+#pragma unroll(L::kSize > 128 ? 4 : kSlice)
+    for (int r = 0; r < kSlice; r += 32 / kAcross) {
 #pragma unroll
-    for (int r = 0; r < kSlice; r += 32 / L::kLanes) {
-      const bool seen = key + r >= task.begin && key + r < task.place && column < s.head_size;
-      copy_async(to + r * L::kRowBytes, from + r * pitch, seen);
-      copy_async(to + (kSlice + r) * L::kRowBytes, from + (kPageTokens + r) * pitch, seen);
+      for (int c = 0; c < L::kSize; c += kAcross * kEach) {
+        const bool seen = key + r >= task.begin && key + r < task.place && column + c < s.head_size;
+        const uint32_t at = to + r * L::kRowBytes + int(sizeof(Stored)) * c;
+        copy_async(at, from + r * pitch + c, seen);
+        copy_async(at + kSlice * L::kRowBytes, from + (kPageTokens + r) * pitch + c, seen);
+      }
     }
   }
   copy_async_commit();
@@ -100,32 +117,49 @@ DEVICE void fetch(const RotaryParams& s, const Task& task, int slice, int page, 
 // The left operand of mma has 16 rows and there are only eight queries. So its upper rows hold 16 elements of each
 // query and its lower rows the next 16, and each half is multiplied by the keys' matching elements in a product of its
 // own. The softmax weights then already have the layout of the right operand of V^T P^T.
+//
+// ldmatrix moves codes in pairs. So a lane gets four adjacent elements of a key, for which Prologue reorders the
+// queries, and the values' elements arrive in the order 0, 2, ..., 14, 1, 3, ..., 15, which `store` undoes.
 template <class T, class L>
 struct WarpAttention {
   static constexpr int kSize = L::kSize;
+  using Operand = std::conditional_t<L::kFp8, half, T>;
   float peak = -FLT_MAX, sum = 0;  // of query lane / 4; the sum is this lane's share
   float out[kSize / 16][4] = {};   // value i is element lane / 4 + 8 * (i / 2), of query 2 * (lane % 4) + i % 2
 
   // The addresses are this lane's for ldmatrix. The slice's keys from `low` up to `high` count.
-  DEVICE void add(uint32_t queries, uint32_t keys, uint32_t values, int low, int high, float scale) {
+  DEVICE void add(uint32_t queries, uint32_t keys, uint32_t values, int low, int high, const ScoreParams& s) {
     float upper[2][4] = {}, lower[2][4] = {}, scores[4];
-#pragma unroll
+#pragma unroll 4
     for (int d = 0; d < kSize; d += 32) {
       uint32_t q[4], first[4], second[4];
       load_matrices(q, queries + 2 * d);
-      load_matrices(first, keys + 2 * d);
-      load_matrices(second, keys + 2 * d + 32);
+      if constexpr (L::kFp8) {
+        uint32_t codes[4];
+        load_matrices(codes, keys + d);
+#pragma unroll
+        for (int n = 0; n < 4; n += 2) {
+          first[n] = from_codes<half, 0>(codes[n]), first[n + 1] = from_codes<half, 1>(codes[n]);
+          second[n] = from_codes<half, 0>(codes[n + 1]), second[n + 1] = from_codes<half, 1>(codes[n + 1]);
+        }
+      } else {
+        load_matrices(first, keys + 2 * d);
+        load_matrices(second, keys + 2 * d + 32);
+      }
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
-        mma<T>(upper[n], q, first[2 * n], first[2 * n + 1]);
-        mma<T>(lower[n], q, second[2 * n], second[2 * n + 1]);
+        mma<Operand>(upper[n], q, first[2 * n], first[2 * n + 1]);
+        mma<Operand>(lower[n], q, second[2 * n], second[2 * n + 1]);
       }
     }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scores[i] = upper[i / 2][i % 2] + lower[i / 2][2 + i % 2];
+    if (s.cap) soft_cap(scores, s.cap);
     const int pair = lane_index() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int key = i / 2 * 8 + pair + i % 2;
-      scores[i] = key >= low && key < high ? (upper[i / 2][i % 2] + lower[i / 2][2 + i % 2]) * scale : -INFINITY;
+      scores[i] = key >= low && key < high ? scores[i] * (s.scale * kLog2E) : -INFINITY;
     }
     const float highest = fmaxf(peak, quad_max(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3]))));
     const float correction = fast_exp2(peak - highest);
@@ -134,13 +168,23 @@ struct WarpAttention {
 #pragma unroll
     for (float& score : scores) score = fast_exp2(score - highest);
     peak = highest, sum = sum * correction + ((scores[0] + scores[1]) + (scores[2] + scores[3]));
+    [[maybe_unused]] uint32_t codes[4];
 #pragma unroll
     for (int d = 0; d < kSize / 16; ++d) {
       uint32_t v[4];
-      load_matrices_transposed(v, values + 32 * d);
+      if constexpr (L::kFp8) {
+        if (d % 2 == 0) load_matrices_transposed(codes, values + 16 * d);
+#pragma unroll
+        for (int n = 0; n < 4; n += 2) {
+          const uint32_t by_element = __byte_perm(codes[n + d % 2], 0, 0x3120);
+          v[n] = from_codes<half, 0>(by_element), v[n + 1] = from_codes<half, 1>(by_element);
+        }
+      } else {
+        load_matrices_transposed(v, values + 32 * d);
+      }
 #pragma unroll
       for (int i = 0; i < 4; ++i) out[d][i] *= corrections[i % 2];
-      mma<T>(out[d], v, pack<T>(scores[0], scores[1]), pack<T>(scores[2], scores[3]));
+      mma<Operand>(out[d], v, pack<Operand>(scores[0], scores[1]), pack<Operand>(scores[2], scores[3]));
     }
   }
 
@@ -151,20 +195,21 @@ struct WarpAttention {
     if (wanted && lane % 4 == 0) *reinterpret_cast<float2*>(records + lane / 4 * kRecord + kSize) = {peak, total};
 #pragma unroll
     for (int i = 0; i < kSize / 4; ++i) {
-      if (wanted) records[(lane % 4 * 2 + i % 2) * kRecord + i / 2 * 8 + lane / 4] = out[i / 4][i % 4];
+      const int element = L::kFp8 ? i / 4 * 16 + lane / 4 * 2 + i / 2 % 2 : i / 2 * 8 + lane / 4;
+      if (wanted) records[(lane % 4 * 2 + i % 2) * kRecord + element] = out[i / 4][i % 4];
     }
   }
 };
 
 // Four output elements, merged from `count` records that lie `stride` floats apart.
-template <int kSize>
+template <class L>
 struct Merged {
   float4 out = {};
   float peak = -FLT_MAX, sum = 0;
 
   template <class Load>
   DEVICE Merged(const float* record, int element, int count, int stride, Load load) {
-    constexpr int kBatch = kSize / 16;  // of loads in flight, as registers allow
+    constexpr int kBatch = L::kSize > 64 && !L::kFp8 ? 8 : 4;  // of loads in flight, as registers allow
 #pragma unroll 1
     do {
       float4 parts[kBatch];
@@ -174,7 +219,7 @@ struct Merged {
       for (int i = 0; i < kBatch; ++i, record += stride) {
         parts[i] = {}, totals[i] = {-FLT_MAX, 0};
         if (i < count) parts[i] = load(reinterpret_cast<const float4*>(record + element));
-        if (i < count) totals[i] = load(reinterpret_cast<const float2*>(record + kSize));
+        if (i < count) totals[i] = load(reinterpret_cast<const float2*>(record + L::kSize));
         highest = fmaxf(highest, totals[i].x);
       }
       const float kept = fast_exp2(peak - highest);
@@ -190,8 +235,9 @@ struct Merged {
   }
 
   template <class T>
-  DEVICE void finish(const RotaryParams& s, const Task& task, int query, int element, bool wanted) const {
-    const float inverse = sum == 0 ? 0 : fast_reciprocal(sum);
+  DEVICE void finish(const DecodeParams& p, const Task& task, int query, int element, bool wanted) const {
+    const RotaryParams& s = p.step;
+    const float inverse = sum == 0 ? 0 : fast_reciprocal(with_sink(p.scores, sum, peak, task.head_of(query)));
     const int64_t row = task.sequence * task.rows + task.row_of(query);
     T* to = static_cast<T*>(s.out) + (row * s.heads + task.head_of(query)) * s.head_size + element;
     const uint2 four{pack<T>(out.x * inverse, out.y * inverse), pack<T>(out.z * inverse, out.w * inverse)};
@@ -210,9 +256,9 @@ DEVICE void merge(const DecodeParams& p, const Task& task, char* shared, bool li
   for (unsigned index = 4 * threadIdx.x; index < task.queries * kSize; index += 4 * blockDim.x) {
     const int query = index / kSize, element = index % kSize;
     const float* records = reinterpret_cast<const float*>(shared + L::kRings) + query * L::kRecord;
-    const Merged<kSize> merged(records, element, live ? p.warps : 0, L::kRingBytes / 4,
+    const Merged<L> merged(records, element, live ? p.warps : 0, L::kRingBytes / 4,
                                [](auto* from) { return *from; });
-    merged.template finish<T>(p.step, task, query, element, live && task.splits == 1);
+    merged.template finish<T>(p, task, query, element, live && task.splits == 1);
     if (live && task.splits > 1) {
       float* record = partials + blockIdx.y * kSplitFloats + query * L::kRecord;
       *reinterpret_cast<float4*>(record + element) = merged.out;
@@ -234,9 +280,9 @@ DEVICE void merge(const DecodeParams& p, const Task& task, char* shared, bool li
 #pragma unroll 1
   for (unsigned index = 4 * threadIdx.x; index < task.queries * kSize; index += 4 * blockDim.x) {
     const int query = index / kSize, element = index % kSize;
-    const Merged<kSize> merged(partials + query * L::kRecord, element, live ? task.splits : 0, kSplitFloats,
+    const Merged<L> merged(partials + query * L::kRecord, element, live ? task.splits : 0, kSplitFloats,
                                [](auto* from) { return __ldcg(from); });
-    merged.template finish<T>(p.step, task, query, element, live);
+    merged.template finish<T>(p, task, query, element, live);
   }
 }
 
@@ -255,15 +301,14 @@ class Prologue {
     const int head = is_query_ ? task.head_of(query) : s.heads + is_value_ * s.kv_heads + task.kv_head;
     const int64_t step_row = task.sequence * task.rows + row;
     in_ = static_cast<const T*>(s.qkv) + (step_row * (s.heads + 2 * s.kv_heads) + head) * s.head_size;
-    const int shared_row = is_query_ ? 2 * L::kRows + query : is_value_ * L::kRows + row;
-    out_ = reinterpret_cast<T*>(shared + shared_row * L::kRowBytes) + first_;
+    out_ = shared + (is_query_ ? L::kQueriesAt + query * L::kQueryBytes : (is_value_ * L::kRows + row) * L::kRowBytes);
     gains_ = static_cast<const T*>(is_query_ ? s.gains[0] : s.gains[1]);
     rope_.load_angles(s, step_row);
     gain_ = rope_.load(gains_, gains_ != nullptr, 1);
     if (!is_query_ && first_ < s.head_size && task.stop > task.old &&
         task.first_query == 0) {  // one block for each head
       const int place = task.place + row;
-      cached_ = task.key<T>(s, task.pages[place / kPageTokens], place) +
+      cached_ = task.key<Stored>(s, task.pages[place / kPageTokens], place) +
                 is_value_ * kPageTokens * s.kv_heads * s.head_size + first_;
     }
   }
@@ -272,31 +317,46 @@ class Prologue {
   DEVICE void run(bool live) const {
     const auto x = rope_.load(in_, live && exists_, 0, [](const T* from) { return load_fresh(from); });
     float scale = 1;
-    if (s_.gains[0] || s_.gains[1]) {
-      const float inverse = rope_.inverse_rms(x, L::kLanes, is_query_ ? s_.eps[0] : s_.eps[1]);
-      if (gains_ && first_ < s_.head_size) scale = inverse;
+    if (has_norms(s_)) {
+      const float eps = is_query_ ? s_.eps[0] : is_value_ ? s_.eps[2] : s_.eps[1];
+      const float others = rope_.other_squares(in_, L::kLanes > 32 && live && exists_);
+      const float inverse = rope_.inverse_rms(x, L::kLanes, eps, others);
+      if ((is_value_ ? s_.value_norm : gains_ != nullptr) && first_ < s_.head_size) scale = inverse;
     }
-    const Vector<T> result = is_value_ ? x.own : rope_(x, gain_, scale);
-    if (exists_) result.store(out_);
-    if (live && cached_) result.store(cached_);
+    const Vector<T> result = is_value_ ? rope_.scaled(x, scale) : rope_(x, gain_, scale);
+    if constexpr (!L::kFp8) {
+      if (exists_) result.store(reinterpret_cast<T*>(out_) + first_);
+      if (live && cached_) result.store(cached_);
+    } else if (!is_query_) {
+      const uint2 codes = to_codes(result);
+      *reinterpret_cast<uint2*>(out_ + first_) = codes;
+      if (live && cached_) *reinterpret_cast<uint2*>(cached_) = codes;
+    } else if (exists_) {  // of each 16 elements, the even pairs and then the odd ones
+      uint2* to = reinterpret_cast<uint2*>(out_) + first_ / 16 * 4 + first_ / 8 % 2;
+      to[0] = {pack<half>(result[0], result[1]), pack<half>(result[4], result[5])};
+      to[2] = {pack<half>(result[2], result[3]), pack<half>(result[6], result[7])};
+    }
   }
 
  private:
+  using Stored = typename L::template Stored<T>;
   const RotaryParams& s_;
   const int first_;
   Rope<T, true> rope_;
   typename Rope<T, true>::Pair gain_;
   bool is_query_, is_value_, exists_;
   const T *in_, *gains_;
-  T *out_, *cached_ = nullptr;
+  char* out_;
+  Stored* cached_ = nullptr;
 };
 
 template <class T, class L>
-__global__ void __launch_bounds__(32 * L::kMaxWarps, 1) decode_attention(const __grid_constant__ DecodeParams p) {
+__global__ void __launch_bounds__(32 * L::kMaxWarps, L::kBlocksPerSm)
+    decode_attention(const __grid_constant__ DecodeParams p) {
   extern __shared__ __align__(128) char shared[];
   begin_overlap(p.overlap);
   const RotaryParams& s = p.step;
-  const Task task(p, L::kRows == 1 ? 1 : s.sequences.length);
+  const Task task(p, L::kRows == 1 ? 1 : p.rows_each);
   if (blockIdx.y >= task.splits) {
     // The next kernel takes this one's end to mean that the previous has ended too, so some block must always wait.
     if (blockIdx.x == 0 && blockIdx.y == 0) wait_for_previous_kernel();
@@ -306,13 +366,13 @@ __global__ void __launch_bounds__(32 * L::kMaxWarps, 1) decode_attention(const _
   const uint32_t base = shared_address(shared), ring = base + L::kRings + warp * L::kRingBytes;
   const int pages[] = {task.page(first_slice), task.page(first_slice + p.warps)};
   fetch<T, L>(s, task, first_slice, pages[0], ring);
-  fetch<T, L>(s, task, first_slice + p.warps, pages[1], ring + L::kStageBytes);
+  if constexpr (L::kStages > 1) fetch<T, L>(s, task, first_slice + p.warps, pages[1], ring + L::kStageBytes);
   const Prologue<T, L> prologue(s, task, threadIdx.x / L::kLanes, shared);
 
   // This lane's addresses for ldmatrix. Where there are fewer than 8 queries or 16 new rows, the last one repeats.
   const int key_row = lane % 8 + lane / 16 * 8;
   const uint32_t queries =
-      base + (2 * L::kRows + min(lane % 8, task.queries - 1)) * L::kRowBytes + lane / 8 % 2 * 32 + lane / 16 * 16;
+      base + L::kQueriesAt + min(lane % 8, task.queries - 1) * L::kQueryBytes + lane / 8 % 2 * 32 + lane / 16 * 16;
   const uint32_t old_keys = ring + key_row * L::kRowBytes + lane / 8 % 2 * 16;
   const uint32_t new_keys = base + min(key_row, task.rows - 1) * L::kRowBytes + lane / 8 % 2 * 16;
   // The keys that this lane's query sees.
@@ -320,11 +380,11 @@ __global__ void __launch_bounds__(32 * L::kMaxWarps, 1) decode_attention(const _
   const int own_begin = first_visible_key(p.scores, own_end - 1);
 
   after_previous_kernel(p.overlap, [&](bool live) {
-    prologue.run(live);
+    if constexpr (!L::kFp8) prologue.run(live);  // else the registers that it holds are better spent on more warps
     if constexpr (L::kRows > 1) {
       const int at_once = blockDim.x / L::kLanes;
 #pragma unroll 1
-      for (int done = at_once; done < 2 * task.rows + task.queries; done += at_once) {
+      for (int done = L::kFp8 ? 0 : at_once; done < 2 * task.rows + task.queries; done += at_once) {
         Prologue<T, L>(s, task, done + threadIdx.x / L::kLanes, shared).run(live);
       }
     }
@@ -335,14 +395,15 @@ __global__ void __launch_bounds__(32 * L::kMaxWarps, 1) decode_attention(const _
     const int stop = live ? task.stop : task.old + 1;
 #pragma unroll 1
     for (int slice = live ? first_slice : task.old, stage = 0; slice < stop;
-         slice += p.warps, stage ^= L::kStageBytes) {
+         slice += p.warps, stage ^= L::kRingBytes - L::kStageBytes) {
       const bool is_new = slice == task.old;
-      const int next = slice + 2 * p.warps, page = task.page(next), key = is_new ? task.place : task.first_key(slice);
+      const int next = slice + L::kStages * p.warps, page = task.page(next);
+      const int key = is_new ? task.place : task.first_key(slice);
       const uint32_t keys = is_new ? new_keys : old_keys + stage;
-      if (!is_new) copy_async_wait<1>();
+      if (!is_new) copy_async_wait<L::kStages - 1>();
       __syncwarp();  // every lane's copies have landed
       running.add(queries, keys, keys + (is_new ? L::kRows : kSlice) * L::kRowBytes, own_begin - key,
-                  (is_new ? own_end : task.place) - key, p.scores.scale * kLog2E);
+                  (is_new ? own_end : task.place) - key, p.scores);
       __syncwarp();  // every lane is done with the stage
       fetch<T, L>(s, task, next, page, ring + stage);
     }
@@ -355,7 +416,7 @@ __global__ void __launch_bounds__(32 * L::kMaxWarps, 1) decode_attention(const _
 template <class T, class L>
 void launch(const DecodeParams& p, Queue& queue) {
   const RotaryParams& s = p.step;
-  const int queries = (L::kRows == 1 ? 1 : s.sequences.length) * s.heads / s.kv_heads;
+  const int queries = p.rows_each * s.heads / s.kv_heads;
   const int64_t blocks = int64_t(s.sequences.count) * s.kv_heads * ceil_div(queries, kGroup);
   queue.launch(decode_attention<T, L>, {blocks, 32 * p.warps, L::kRings + p.warps * L::kRingBytes, 1, p.splits}, p);
 }

@@ -1,5 +1,6 @@
 // Normalises and rotates the queries and keys of a fused QKV projection, and copies its values; into a cache, if given.
 // A thread takes the same vector of four heads of one row, which share their angles. Memory bandwidth bounds it.
+#include "attention/fp8_cache.cuh"
 #include "common/paging.cuh"
 #include "common/rotation.cuh"
 
@@ -7,6 +8,20 @@ namespace warpnet {
 namespace {
 
 constexpr int kThreads = 256, kEach = 4;
+
+// Writes the first `count` elements of a vector to an FP8 cache, or all of them if kAligned.
+template <bool kAligned, class T>
+DEVICE void store_codes(const Vector<T>& values, uint8_t* to, int count) {
+  const uint2 codes = to_codes(values);
+  if constexpr (!kAligned) {
+#pragma unroll 1
+    for (int i = 0; i < min(count, Vector<T>::kSize); ++i) to[i] = __byte_perm(codes.x, codes.y, i);
+  } else if constexpr (Vector<T>::kSize == 8) {
+    *reinterpret_cast<uint2*>(to) = codes;
+  } else {
+    *reinterpret_cast<uint32_t*>(to) = codes.x;
+  }
+}
 
 // `lanes` threads share a head, and `row_threads` a row.
 template <class T, bool kAligned>
@@ -33,17 +48,24 @@ __global__ void __launch_bounds__(kThreads, kAligned ? 3 : 2)
     const bool is_query = head < p.heads, is_value = head >= rotated_heads;
     const T* gain = static_cast<const T*>(is_query ? p.gains[0] : p.gains[1]);
     float scale = 1;
-    if (p.gains[0] || p.gains[1]) {
-      const float inverse = rope.inverse_rms(x[i], lanes, is_query ? p.eps[0] : p.eps[1]);
-      if (gain) scale = inverse;
+    if (has_norms(p)) {
+      const float eps = is_query ? p.eps[0] : is_value ? p.eps[2] : p.eps[1];
+      const float others = rope.other_squares(in + head * p.head_size, lanes > 32 && head < all);
+      const float inverse = rope.inverse_rms(x[i], lanes, eps, others);
+      if (is_value ? p.value_norm : gain != nullptr) scale = inverse;
     }
-    const Vector<T> result = is_value ? x[i].own : rope(x[i], rope.load(gain, gain != nullptr, 1), scale);
+    const Vector<T> result = is_value ? rope.scaled(x[i], scale) : rope(x[i], rope.load(gain, gain != nullptr, 1), scale);
 
     T* to = static_cast<T*>(p.out) + (row * (p.cache ? p.heads : all) + head) * p.head_size;
     if (p.cache && !is_query) {
-      if (page < 0) continue;
+      if (page < 0 || head >= all || first >= p.head_size) continue;
       const int64_t stored = int64_t(page) * p.paging.page_rows + is_value * kPageTokens + place.index % kPageTokens;
-      to = static_cast<T*>(p.cache) + (stored * p.kv_heads + head - (is_value ? rotated_heads : p.heads)) * p.head_size;
+      const int64_t at = (stored * p.kv_heads + head - (is_value ? rotated_heads : p.heads)) * p.head_size;
+      if (p.paging.fp8) {
+        store_codes<kAligned>(result, static_cast<uint8_t*>(p.cache) + at + first, p.head_size - first);
+        continue;
+      }
+      to = static_cast<T*>(p.cache) + at;
     }
     if (head >= all || first >= p.head_size) continue;
     if constexpr (kAligned) {
@@ -60,7 +82,7 @@ void launch(const RotaryParams& p, Queue& queue) {
   bool aligned = p.head_size % kSize == 0 && p.rotated % (2 * kSize) == 0;
   const void* pointers[] = {p.qkv, p.out, p.cache, p.angles, p.gains[0], p.gains[1]};
   for (const void* pointer : pointers) aligned &= is_aligned(pointer, 16);
-  const int lanes = p.gains[0] || p.gains[1] ? lanes_for_head<T>(p.head_size) : ceil_div(p.head_size, kSize);
+  const int lanes = has_norms(p) ? lanes_for_head<T>(p.head_size) : ceil_div(p.head_size, kSize);
   const int row_threads = lanes * ceil_div(p.heads + 2 * p.kv_heads, kEach);
   const Grid grid{ceil_div(int64_t(p.rows) * row_threads, kThreads), kThreads};
   queue.launch(aligned ? rotary<T, true> : rotary<T, false>, grid, p, lanes, row_threads);

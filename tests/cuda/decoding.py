@@ -8,6 +8,7 @@ from tests.cuda import forcing
 from tests.cuda.forcing import forced
 from tests.ops import decoder_cases as cases
 from tests.ops import token_cases
+from warpnet.backends.cuda.interface.attention import LEAST_CAPPED_SIZE
 from warpnet.core.dtypes import FLOATS
 
 # Rows and widths that lead to each kernel.
@@ -57,33 +58,37 @@ def check_decode(kernel, dtype, small=False):
     """Histories that end on either side of a slice and a page, with every count of warps and of splits."""
     size, _, most_rows = kernel.rpartition("_")[2].partition("x")
     size, histories = int(size), (0, 16, 300) if small else (0, 1, 15, 16, 61, 63, 64, 200, 1111)
+    fp8 = "fp8" in kernel
+    only_kernel = fp8 or size > 128  # it has no rival for a single row
     shapes = [
         {"heads": (4, 2), "size": size, "fraction": 1.0, "norms": True, "spare": 2},
-        {"heads": (20, 2), "size": size - 24, "window": 150},
-        {"heads": (3, 3), "size": size, "fraction": 0.75, "window": 17, "scale": 0.5},
-        {"heads": (7, 1), "size": size - 16, "fraction": 1.0, "norms": True, "order": "shared"},
+        {"heads": (20, 2), "size": size - (16 if fp8 else 24), "window": 150, "sinks": True},
+        {"heads": (3, 3), "size": size, "fraction": 0.75, "window": 17, "scale": 0.5, "cap": 5.0},
+        {"heads": (7, 1), "size": size - 16, "fraction": 1.0, "norms": "all", "order": "shared"},
         {"heads": (2, 1), "size": size, "window": 1},
     ]
     for index, variant in enumerate((2, 0, -1) if small else (2, 0, -1, 9, 1, 5, 7, -6, 14, 3)):
-        spans = [(cached, (5, 8, 2)[index % 3] if most_rows else 1) for cached in histories]
-        if index % 2 and not most_rows:  # beside chunks, whose rows it must leave alone
+        rows = (5, 8, 2)[index % 3] if most_rows and not (only_kernel and index % 4 < 2) else 1
+        spans = [(cached, rows) for cached in histories]
+        if index % 2 and rows == 1:  # beside chunks, whose rows it must leave alone
             spans += [(3, 20), (70, 1)]
         with forced(kernel, variant) as used:
-            cases.check_cached_attention("cuda", dtype, spans, **shapes[index % 5], seed=index)
+            cases.check_cached_attention("cuda", dtype, spans, **shapes[index % 5], fp8=fp8, seed=index)
         assert used
 
 
 def check_paged(kernel, dtype, small=False):
     tile = forcing.tile_of(kernel)
-    size = tile.size - (6 if tile.family == "unaligned" else 8)
+    size = tile.size - (6 if tile.family in ("unaligned", "simt") else 16 if tile.fp8 else 8)
     steps = [([(9, 1), (0, 5), (130, 70), (64, 1)], size, None, 2), ([(190, 3), (0, 140)], size, 70, None)]
     if not small:
         steps += [([(0, 700), (63, 1), (128, 1), (1000, 129)], tile.size, window, 3) for window in (None, 200)]
-    for spans, head_size, window, blocks in steps:
+    for index, (spans, head_size, window, blocks) in enumerate(steps):
+        cap = 3.0 if index % 2 and tile.size >= LEAST_CAPPED_SIZE else None
+        fp8 = tile.fp8 or (tile.family in ("mma", "simt") and index in (1, 2))
+        options = {"window": window, "cap": cap, "sinks": index % 3 == 0, "fp8": fp8, "spare": 1, "padding": 3}
         with forced(kernel, blocks=blocks) as used:
-            cases.check_cached_attention(
-                "cuda", dtype, spans, (4, 2), head_size, 0.5, window=window, spare=1, padding=3
-            )
+            cases.check_cached_attention("cuda", dtype, spans, (4, 2), head_size, 0.5, **options)
         assert used
 
 
@@ -92,6 +97,10 @@ def check_ends(_, dtype, small=False):
     cases.check_float32_embed("cuda", dtype, 3, 33, (5, 3))
     cases.check_rotation("cuda", dtype, 5, (3, 1), 26, 0.5, True)
     cases.check_rotation("cuda", dtype, 5, (3, 1), 96, 1.0, True)
+    cases.check_rotation("cuda", dtype, 5, (3, 1), 512, 0.25, "all")
+    cases.check_rotation("cuda", dtype, 5, (3, 1), 266, 1.0, "all")
+    for width in 4, 33, 516, 8192:
+        cases.check_post_norm("cuda", dtype, 3, width, 0.5)
     cases.check_gather("cuda", dtype, 9, 33, 4)
 
 

@@ -39,7 +39,10 @@ FP32_GEMM_KERNELS = [
     for pair in _named(gemm_plans.gemm_plans, lambda t: [gemm_plans.Gemm(8, 512, 512, t, fp32_out=True)])
     if pair[1] != "float32"
 ]
-PAGED_KERNELS = _named(attention.attention_tiles, lambda t: [attention.Attend(1, 8, 8, 1, 8, t, paged=True)])
+PAGED_KERNELS = _named(
+    attention.attention_tiles,
+    lambda t: [attention.Attend(1, 8, 8, 1, 16, t, paged=True, fp8=fp8) for fp8 in (False, True)],
+)
 PROJECT_KERNELS, PRE_NORM_KERNELS, DECODE_KERNELS = (
     [(each.kernel, dtype) for each in compiled for dtype in ("float16", "bfloat16")]
     for compiled in (PROJECTIONS, PRE_NORMS, _DECODES)

@@ -17,6 +17,7 @@ from tests.cuda.forcing import (
 )
 from tests.ops import cases, decoder_cases
 from warpnet.backends import get_backend
+from warpnet.backends.cuda.interface.attention import LEAST_CAPPED_SIZE
 
 pytestmark = pytest.mark.gpu
 
@@ -116,6 +117,17 @@ def test_packed_attention(kernel, dtype, case, schedule):
             "cuda", dtype, **_attention_case(kernel, {**case, "lengths": [3, *case["lengths"]]})
         )
     assert used
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), ATTENTION_KERNELS)
+def test_scores_options(kernel, dtype):
+    """Sinks and soft caps, on the widest heads that the kernel takes."""
+    tile = tile_of(kernel)
+    cap = 4.0 if tile.size >= LEAST_CAPPED_SIZE else None
+    for options in {"causal": True, "sinks": True}, {"window": 90, "cap": cap, "scale": 0.4}:
+        with forced(kernel, blocks=2) as used:
+            cases.check_packed_attention("cuda", dtype, [5, 333, 0, 129], (2, 1), tile.size, padding=3, **options)
+        assert used
 
 
 @pytest.mark.parametrize(("kernel", "dtype"), ROW_KERNELS)

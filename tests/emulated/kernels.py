@@ -4,6 +4,7 @@ import math
 import re
 
 import numpy as np
+from ml_dtypes import float8_e4m3fn
 
 from tests.emulated import (
     convolution_kernels,
@@ -16,6 +17,7 @@ from tests.emulated import (
     token_kernels,
 )
 from tests.ops import formulas
+from warpnet.backends.cuda.interface.attention import LEAST_CAPPED_SIZE
 from warpnet.backends.cuda.interface.common import HOPPER_SHARED_BYTES, Activation, Dtype, NormKind
 from warpnet.backends.cuda.interface.elementwise import Combine
 from warpnet.backends.cuda.interface.rows import Pooling
@@ -41,6 +43,10 @@ class Call:
     def constant_reads(self):
         """The log of what a decoder's kernel reads before it waits, if it is told that it may."""
         return self.early_reads if self.constants else self.reads
+
+    @property
+    def cache_itemsize(self):
+        return 1 if self.fp8 else NUMPY[self.dtype].itemsize
 
     def view(self, address, shape, dtype=None, strides=None, log=None):
         dtype = NUMPY[dtype or self.dtype]
@@ -105,7 +111,9 @@ class Call:
         for first in range(begin - begin % PAGE_TOKENS, end, PAGE_TOKENS):
             rows = range(max(begin - first, 0), min(end - first, PAGE_TOKENS))
             row = self.page(sequence, first, self.early_reads if log is None else log) * self.page_rows + rows.start
-            parts.append(self.read(address + row * width * NUMPY[self.dtype].itemsize, len(rows), width, log=log))
+            at = address + row * width * self.cache_itemsize
+            stored = self.view(at, (len(rows), width), "uint8" if self.fp8 else None, log=log)
+            parts.append((stored.view(float8_e4m3fn) if self.fp8 else stored).astype(np.float64))
         return np.concatenate(parts)
 
     def activated(self, x):
@@ -178,6 +186,9 @@ def _attention(p):
     if family not in ("unaligned", "simt"):
         assert p.q % 16 == p.k % 16 == p.v % 16 == p.q_pitch % 8 == p.kv_pitch % 8 == p.head_size % 8 == 0
     assert "mma" not in family or (p.scale > 0 and not p.bias)
+    assert not p.cap or int(largest) >= LEAST_CAPPED_SIZE
+    assert family != "wgmma" or (("fp8" in p.name) == p.fp8 and not (p.fp8 and p.head_size % 16))
+    assert family != "unaligned" or not p.fp8
 
     def heads(address, first, rows, pitch, count):
         address += first * pitch * NUMPY[p.dtype].itemsize
@@ -195,14 +206,14 @@ def _attention(p):
             k, v = (x.reshape(keys, p.kv_heads, -1).swapaxes(0, 1).repeat(p.heads // p.kv_heads, 0) for x in stored)
         else:
             k, v = (heads(address, first, keys, p.kv_pitch, p.kv_heads) for address in (p.k, p.v))
-        scores = heads(p.q, start, length, p.q_pitch, p.heads) @ k.swapaxes(1, 2) * p.scale
+        scores = decoder_kernels.scaled(p, heads(p.q, start, length, p.q_pitch, p.heads) @ k.swapaxes(1, 2))
         ahead = np.arange(keys) - np.arange(keys - length, keys)[:, None]
         if p.bias:
             bias = p.read(p.bias, p.heads, 2 * p.bias_reach + 1, dtype="float32")
             scores += bias[:, p.bias_reach + ahead.clip(-p.bias_reach, p.bias_reach)]
         scores[:, ((ahead > 0) & p.causal) | (abs(ahead) >= (p.window or np.inf))] = -np.inf
         out = p.out + start * p.heads * p.head_size * NUMPY[p.dtype].itemsize
-        p.write(out, (_softmax(scores) @ v).swapaxes(0, 1))
+        p.write(out, (decoder_kernels.weights(p, scores) @ v).swapaxes(0, 1))
 
 
 def _rows(p):

@@ -2,16 +2,19 @@
 
 import numpy as np
 from hypothesis import strategies as st
+from ml_dtypes import float8_e4m3fn
 
 from tests.ops import formulas
 from tests.ops.formulas import Expected, assert_matches
 from tests.ops.inputs import Inputs, with_nan_rows
 from tests.ops.quantized_cases import random_matrix
 from tests.ops.steps import Step
+from warpnet.backends import get_backend
 from warpnet.core import ops
 from warpnet.core.dtypes import NUMPY
 from warpnet.core.operands import ACTIVATIONS, Heads, Norm, Rotation, Scores
 from warpnet.core.ops import Attention, Linear
+from warpnet.core.ops.post_norm import PostNorm
 from warpnet.core.paging import PAGE_TOKENS, PagedKV
 
 _LAYERS = 2
@@ -82,6 +85,16 @@ def check_float32_embed(device, dtype, tokens, width, tables=(50,), seed=0):
     assert_matches(ops.Embed(tensors, dtype="float32").run(), expected, "float32", label)
 
 
+def check_post_norm(device, dtype, tokens, width, scale=1.0, seed=0):
+    """It is float32 in a model of any dtype."""
+    label = f"post-norm {locals()}"
+    make = Inputs(device, "float32", seed)
+    x, residual, gain = _stream(make, tokens, width, "spiked"), make.normal(tokens, width), make.normal(width, mean=1)
+    result = PostNorm(make.tensor(x), Norm("rms", 0.1, make.tensor(gain)), make.tensor(residual), scale).run()
+    values, slack = formulas.norm(x, "rms", 0.1, gain, residual)
+    assert_matches(result, Expected(values * scale, slack * scale), "float32", label)
+
+
 def check_gather(device, dtype, tokens, width, count, seed=0):
     label = f"gather {locals()}"
     make = Inputs(device, dtype, seed)
@@ -90,10 +103,13 @@ def check_gather(device, dtype, tokens, width, count, seed=0):
     assert_matches(result, Expected(x[rows], 0), dtype, label)
 
 
-def _rotated(make, q, k, fraction, norms, padding=0):
-    """A `Rotation` of about this fraction of each head, if any, and the `Expected` queries and keys."""
+def _rotated(make, q, k, v, fraction, norms, padding=0):
+    """A `Rotation` of about this fraction of each head, if any, and the `Expected` queries, keys and values.
+
+    `norms` is whether queries and keys have them, or "all" if values do too.
+    """
     if fraction is None:
-        return None, Expected(q, None), Expected(k, 0 * k)
+        return None, Expected(q, None), Expected(k, 0 * k), Expected(v, 0 * v)
     size, positions = q.shape[2], make.random.integers(_TABLE_ROWS, size=len(q))
     width = max(int(size * fraction) // 2 * 2, 2)
     angles = np.outer(np.arange(_TABLE_ROWS), 100 ** -(np.arange(0, width, 2) / width))
@@ -103,9 +119,11 @@ def _rotated(make, q, k, fraction, norms, padding=0):
         make.tensor(np.pad(positions, (0, padding)), "int32"),
         make.tensor(table, "float32"),
         *(Norm("rms", _HEAD_EPS, make.tensor(gain)) if norms else None for gain in gains),
+        0.1 if norms == "all" else None,
     )
     pairs = zip((q, k), gains, strict=True)
-    return rotation, *(formulas.rotation(x, table[positions], gain, _HEAD_EPS) for x, gain in pairs)
+    values = formulas.norm(v, "rms", 0.1) if norms == "all" else Expected(v, 0 * v)
+    return rotation, *(formulas.rotation(x, table[positions], gain, _HEAD_EPS) for x, gain in pairs), values
 
 
 def _side_by_side(*parts):
@@ -116,9 +134,9 @@ def check_rotation(device, dtype, tokens, heads, size, fraction=1.0, norms=False
     label = f"rotation {locals()}"
     make = Inputs(device, dtype, seed)
     q, k, v = (make.normal(tokens, count, size, deviation=2) for count in (*heads, heads[1]))
-    rotation, *turned = _rotated(make, q, k, fraction, norms)
+    rotation, *turned = _rotated(make, q, k, v, fraction, norms)
     result = ops.Rotary(make.tensor(_side_by_side(q, k, v)), Heads(*heads, size), rotation).run()
-    assert_matches(result, Expected(*map(_side_by_side, *turned, (v, 0 * v))), dtype, label)
+    assert_matches(result, Expected(*map(_side_by_side, *turned)), dtype, label)
 
 
 def check_cached_attention(
@@ -133,6 +151,7 @@ def check_cached_attention(
     window=None,
     cap=None,
     sinks=False,
+    fp8=False,
     seed=0,
     **packing,
 ):
@@ -141,22 +160,31 @@ def check_cached_attention(
     make = Inputs(device, dtype, seed)
     step, layer = Step(make, spans, **packing), seed % _LAYERS
     q, k, v = (make.normal(step.live, count, size) for count in (*heads, heads[1]))
-    rotation, queries, keys = _rotated(make, q, k, fraction, norms, step.padding)
+    if fp8:  # some are subnormal there, and one is out of range
+        v[..., ::5] /= 64
+        v[0, 0, 1] = -1024
+    rotation, queries, keys, values = _rotated(make, q, k, v, fraction, norms, step.padding)
+    stored_as = float8_e4m3fn if fp8 else NUMPY[dtype]
     before = np.full((step.page_count, _LAYERS, 2, PAGE_TOKENS, heads[1], size), np.nan, np.float32)
     for index, (rows, (cached, new)) in enumerate(zip(step.rows_of, spans, strict=True)):
         page, row = step.places(index, 0, cached)
         history = _history(make, cached, new, queries.values[rows.stop - 1, :: heads[0] // heads[1]], scale, window)
-        before[page, layer, :, row] = history.astype(NUMPY[dtype])
-    pool, table = make.tensor(before.reshape(*before.shape[:4], -1)), step.table(window)
+        before[page, layer, :, row] = history.clip(-448, 448).astype(stored_as)
+    flat, table = before.reshape(*before.shape[:4], -1), step.table(window)
+    pool = get_backend(device).upload(flat.astype(stored_as).view(np.uint8)) if fp8 else make.tensor(flat)
     qkv = make.tensor(with_nan_rows(_side_by_side(q, k, v), step.padding))
     sinks = make.normal(heads[0], deviation=3, dtype="float32") if sinks else None
     scores, cache = Scores(scale, True, window, None, cap, make.tensor(sinks, "float32")), PagedKV(pool, layer, table)
     result = Attention((qkv,), Heads(*heads, size), table.sequences, scores, rotation, cache).run()
 
-    after = pool.numpy().astype(np.float32).reshape(before.shape)
+    after = (pool.numpy().view(stored_as) if fp8 else pool.numpy()).astype(np.float32).reshape(before.shape)
     page, row = np.concatenate([step.places(index, cached) for index, (cached, _) in enumerate(spans)], 1)
     written = before[page, layer, :, row] = after[page, layer, :, row]
-    expected = Expected(*map(_side_by_side, keys, (v, 0 * v)))
+    expected = Expected(*map(_side_by_side, keys, values))
+    if fp8:  # half of a step of e4m3
+        expected = Expected(
+            expected.values.clip(-448, 448), expected.slack + np.maximum(abs(expected.values) / 16, 2**-10)
+        )
     assert_matches(make.tensor(written.reshape(step.live, -1)), expected, dtype, f"keys and values of {label}")
     assert np.array_equal(after, before, equal_nan=True), f"{label}: wrote to other places"
     alone = []
@@ -204,7 +232,8 @@ _SHAPES = st.fixed_dictionaries({"n": _WIDTHS, "k": _WIDTHS}) | one_of(
     {"n": 312, "k": 3584}, {"n": 3584, "k": 128}, {"n": 50_257, "k": 33}, {"n": 50_257, "k": 64}, {"n": 72, "k": 14_336}
 )
 _HEADS = one_of((4, 2), (2, 2), (1, 1), (3, 1), (14, 2), (9, 3), (8, 1), (20, 1))
-_SIZES = one_of(64, 128, 26, 80, 96, 32, 2)
+_SIZES = one_of(64, 128, 26, 80, 96, 32, 2, 256, 512, 138)
+_NORMS = one_of(False, True, "all")
 CACHED = one_of(0, 1, 62, 63, 64, 65, 127, 128, 200, 700)
 _DRAFTED = st.integers(2, 8)
 _NEW = one_of(1, 1, 2, 15, 63, 64, 65, 130)
@@ -233,14 +262,18 @@ PROJECT = _merged(
     ),
 ).map(lambda case: case | {"m": case["m"] % 9 + 1} if case["n"] > 10_000 and case["ending"] != "float32" else case)
 FLOAT32_EMBED = cases_of(tokens=_ROWS, width=_WIDTHS | one_of(3584), tables=one_of((50,), (50, 9)))
+POST_NORM = cases_of(tokens=_ROWS, width=_WIDTHS | one_of(3840, 8192, 8196), scale=one_of(1.0, 0.375))
 GATHER = cases_of(tokens=_ROWS, width=_WIDTHS | one_of(3584), count=_ROWS)
-ROTATION = cases_of(tokens=_ROWS, heads=_HEADS, size=_SIZES, fraction=one_of(1.0, 0.75, 0.5, 0.25), norms=FLAG)
+ROTATION = cases_of(tokens=_ROWS, heads=_HEADS, size=_SIZES, fraction=one_of(1.0, 0.75, 0.5, 0.25), norms=_NORMS)
 CACHED_ATTENTION = cases_of(
     spans=SPANS,
     heads=_HEADS,
     size=_SIZES,
     fraction=one_of(1.0, None, None, 0.75, 0.25),
-    norms=FLAG,
+    norms=_NORMS,
+    cap=one_of(None, None, 2.0, 50.0),
+    sinks=FLAG,
+    fp8=one_of(False, False, True),
     scale=one_of(None, None, 0.02, 0.5),
     window=one_of(None, None, None, 1, 4, 64, 65, 1000, 2**40),
     **PACKING,

@@ -14,6 +14,7 @@ CHECKS = {
     "float32_embed": (cases.check_float32_embed, cases.FLOAT32_EMBED),
     "rotation": (cases.check_rotation, cases.ROTATION),
     "gather": (cases.check_gather, cases.GATHER),
+    "post_norm": (cases.check_post_norm, cases.POST_NORM),
     "cached_attention": (cases.check_cached_attention, cases.CACHED_ATTENTION),
 }
 TOKEN_CHECKS = {

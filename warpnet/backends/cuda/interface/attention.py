@@ -8,6 +8,8 @@ from warpnet.backends.cuda.interface.structs import FloatsIn, FloatsOut, In, Int
 
 DECODE_QUERIES = 8  # the most queries, each one head of one row, that a block of the decode kernel serves
 DECODE_SLICE = 16  # the keys that one of its warps takes at a time
+LEAST_CAPPED_SIZE = 128  # the flash attention kernels for narrower heads leave out the soft cap
+MOST_VALUES = 256  # of a head, that one warp of a flash attention kernel has the registers to sum
 
 
 @dataclass(kw_only=True)
@@ -19,6 +21,7 @@ class PagingParams(Struct):
     pages: IntsIn = None
     decodes: IntsIn = None  # how many leading sequences are the decode kernel's, which the other kernels skip
     page_rows: int = 0  # of keys and values, from one page to the next
+    fp8: bool = False  # they are codes; see csrc/attention/fp8_cache.cuh
 
 
 @dataclass(kw_only=True)
@@ -30,6 +33,8 @@ class ScoreParams(Struct):
     window: int  # 0: none
     bias: FloatsIn = None  # [heads, 2 * bias_reach + 1]
     bias_reach: int = 0
+    cap: float = 0.0  # of the products before their scale; 0: none
+    sinks: FloatsIn = None  # [heads]
 
 
 @dataclass(kw_only=True)
@@ -68,7 +73,8 @@ class RotaryParams(Struct):
     angles: FloatsIn = None  # [positions, rotated]
     rotated: int = 0
     gains: Annotated[tuple[In, ...], 2] = ()  # of the RMS norms of the queries' heads and the keys'
-    eps: Annotated[tuple[float, ...], 2] = ()
+    eps: Annotated[tuple[float, ...], 3] = ()  # of those, and of the values' norm
+    value_norm: bool = False  # which has no gain
     sequences: SequenceParams = field(default_factory=SequenceParams)
     paging: PagingParams = field(default_factory=PagingParams)
 
@@ -80,6 +86,7 @@ class DecodeParams(Struct):
     step: RotaryParams  # but `out` is the attention's result
     scores: ScoreParams
     overlap: OverlapParams
+    rows_each: int  # that a decode brings
     warps: int
     splits: int  # the most parts that a sequence's keys are cut into
     least_slices: int  # they are cut into one part for each this many slices
@@ -98,19 +105,20 @@ class AttentionTile(NamedTuple):
     blocks_per_sm: int
     paged: bool = False
     stages: int = 0  # of the wgmma kernel's rings
+    fp8: bool = False  # a wgmma kernel for an FP8 cache alone; the paged portable kernels take either kind
 
     @property
     def kernel(self) -> str:
         """Its name in the extension, without the dtype."""
         name = f"attention_{self.family}{self.size}_{self.queries}x{self.keys}"
-        return f"{name}_paged" if self.paged else name
+        return name + "_fp8" * self.fp8 + "_paged" * self.paged
 
     @property
     def template(self) -> tuple[object, ...]:
         """Its arguments in C++."""
         shared = self.size, self.queries, self.keys, self.blocks_per_sm, self.paged
         if self.family == "wgmma":
-            return *shared, self.stages
+            return *shared, self.stages, self.fp8
         aligned, biased = self.family != "unaligned", self.family != "mma"
         return shared if self.family == "simt" else (*shared, aligned, biased)
 
@@ -121,26 +129,28 @@ class DecodeKernel(NamedTuple):
     size: int
     most_warps: int
     rows: int = 1
+    stages: int = 2
+    fp8: bool = False
 
     @property
     def kernel(self) -> str:
         """Its name in the extension, without the dtype."""
-        return f"decode_attention_{self.size}" if self.rows == 1 else f"decode_attention_{self.size}x{self.rows}"
+        return f"decode_attention{'_fp8' * self.fp8}_{self.size}" + f"x{self.rows}" * (self.rows > 1)
 
     @property
     def row_bytes(self) -> int:
-        """Of one head. The padding keeps ldmatrix free of bank conflicts."""
-        return 2 * self.size + 16
+        """Of one key or value. The padding keeps ldmatrix free of bank conflicts."""
+        return (1 if self.fp8 else 2) * self.size + 16
 
     @property
     def fixed_bytes(self) -> int:
         """The new keys and values, the queries, and a flag."""
-        return (2 * self.rows + DECODE_QUERIES) * self.row_bytes + 16
+        return 2 * self.rows * self.row_bytes + DECODE_QUERIES * (2 * self.size + 16) + 16
 
     @property
     def ring_bytes(self) -> int:
-        """Each warp's two stages, of a slice's keys and values."""
-        return 2 * 2 * DECODE_SLICE * self.row_bytes
+        """Each warp's stages, of a slice's keys and values."""
+        return self.stages * 2 * DECODE_SLICE * self.row_bytes
 
     @property
     def record(self) -> int:
@@ -150,7 +160,7 @@ class DecodeKernel(NamedTuple):
     @property
     def template(self) -> tuple[int, ...]:
         """Its arguments in C++."""
-        return self.size, self.most_warps, self.rows, self.row_bytes, self.fixed_bytes, self.ring_bytes, self.record
+        return *self, self.row_bytes, self.fixed_bytes, self.ring_bytes, self.record
 
 
 WGMMA_TILES = (
@@ -171,6 +181,16 @@ WGMMA_TILES = (
     AttentionTile("wgmma", 128, 64, 64, 2, paged=True, stages=2),
     AttentionTile("wgmma", 128, 128, 128, 1, paged=True, stages=2),
 )
+WIDE_TILES = (
+    AttentionTile("wgmma", 256, 128, 80, 1, stages=2),
+    AttentionTile("wgmma", 256, 128, 64, 1, stages=2),
+    AttentionTile("wgmma", 512, 64, 64, 1, stages=1),
+    AttentionTile("wgmma", 256, 128, 64, 1, paged=True, stages=2),
+    AttentionTile("wgmma", 512, 64, 64, 1, paged=True, stages=1),
+    AttentionTile("wgmma", 64, 128, 128, 1, paged=True, stages=4, fp8=True),
+    AttentionTile("wgmma", 128, 128, 128, 1, paged=True, stages=2, fp8=True),
+    AttentionTile("wgmma", 256, 128, 64, 1, paged=True, stages=2, fp8=True),
+)
 # "biased" also takes a bias or a scale that is not positive, and "unaligned" also heads that do not start on 16 bytes.
 MMA_TILES = (
     AttentionTile("mma", 32, 64, 64, 4),
@@ -178,12 +198,33 @@ MMA_TILES = (
     AttentionTile("mma", 64, 128, 64, 2),
     AttentionTile("mma", 96, 64, 64, 2),
     AttentionTile("mma", 128, 64, 64, 2),
+    AttentionTile("mma", 256, 64, 32, 1),
+    AttentionTile("mma", 512, 64, 16, 1),
     AttentionTile("biased", 64, 64, 64, 3),
     AttentionTile("unaligned", 32, 64, 64, 3),
     AttentionTile("unaligned", 128, 64, 32, 2),
     AttentionTile("mma", 64, 64, 64, 3, paged=True),
     AttentionTile("mma", 128, 64, 64, 2, paged=True),
+    AttentionTile("mma", 256, 64, 32, 1, paged=True),
+    AttentionTile("mma", 512, 64, 16, 1, paged=True),
     AttentionTile("unaligned", 128, 64, 32, 2, paged=True),
 )
-SIMT_TILES = (AttentionTile("simt", 128, 16, 32, 4), AttentionTile("simt", 128, 16, 32, 4, paged=True))
-DECODE_KERNELS = (DecodeKernel(64, 12), DecodeKernel(128, 8), DecodeKernel(64, 12, 8), DecodeKernel(128, 8, 8))
+# The widest also take the 16-bit problems that suit no other kernel.
+SIMT_TILES = (
+    AttentionTile("simt", 128, 16, 32, 4),
+    AttentionTile("simt", 512, 16, 32, 2),
+    AttentionTile("simt", 128, 16, 32, 4, paged=True),
+    AttentionTile("simt", 512, 16, 32, 2, paged=True),
+)
+DECODE_KERNELS = (
+    DecodeKernel(64, 12),
+    DecodeKernel(128, 8),
+    DecodeKernel(64, 12, 8),
+    DecodeKernel(128, 8, 8),
+    DecodeKernel(256, 6, 8, stages=1),
+    DecodeKernel(512, 6, 8, stages=1),
+    DecodeKernel(64, 8, 8, fp8=True),
+    DecodeKernel(128, 8, 8, fp8=True),
+    DecodeKernel(256, 6, 8, stages=1, fp8=True),
+    DecodeKernel(512, 8, 8, stages=1, fp8=True),
+)

@@ -26,8 +26,8 @@ from warpnet.core.paging import PAGE_TOKENS, BlockTable, PagedKV
 from warpnet.core.tensor import Tensor
 from warpnet.errors import UnsupportedError
 
-TILES = (*attention.WGMMA_TILES, *attention.MMA_TILES, *attention.SIMT_TILES)
-_WIDEST_HEAD = 128
+TILES = (*attention.WGMMA_TILES, *attention.WIDE_TILES, *attention.MMA_TILES, *attention.SIMT_TILES)
+_LARGEST_CAP = 1e4  # the 16-bit kernels' error in a score is in proportion to the cap
 _TYPICAL_CHUNK = 1024  # tokens; a step's graph does not know how many of its sequences are chunks
 _LEAST_SCALE = 1e-30  # the kernels without a bias need a positive one
 
@@ -46,22 +46,28 @@ class Attend(NamedTuple):
     biased: bool = False  # a relative bias, or a scale that is not positive
     aligned: bool = True  # every head starts on 16 bytes
     paged: bool = False  # the keys and values are in a decoder's cache
+    capped: bool = False
+    fp8: bool = False  # that cache's
 
 
 def attention_tiles(problem: Attend, target: Target) -> list[AttentionTile]:
     """Every tile that gives the right answer."""
     plain = problem.aligned and not problem.biased
     usable = {
-        "wgmma": plain and target.hopper and problem.keys > 0,
+        "wgmma": plain and target.hopper and problem.keys > 0 and not (problem.fp8 and problem.size % 16),
         "mma": plain,
         "biased": problem.aligned,
-        "unaligned": True,
+        "unaligned": not problem.fp8,
     }
-    if problem.dtype == "float32":
-        usable = {"simt": True}
-    return [
-        tile for tile in TILES if usable.get(tile.family) and tile.size >= problem.size and tile.paged == problem.paged
-    ]
+
+    def suits(tile: AttentionTile) -> bool:
+        if tile.family == "simt":
+            return problem.dtype == "float32" or tile.size > attention.MOST_VALUES
+        reads_the_cache = tile.family != "wgmma" or tile.fp8 == problem.fp8
+        return problem.dtype != "float32" and usable[tile.family] and reads_the_cache
+
+    least = max(problem.size, attention.LEAST_CAPPED_SIZE * problem.capped)
+    return [tile for tile in TILES if suits(tile) and tile.size >= least and tile.paged == problem.paged]
 
 
 def _cost(tile: AttentionTile, problem: Attend, target: Target) -> float:
@@ -72,14 +78,15 @@ def _cost(tile: AttentionTile, problem: Attend, target: Target) -> float:
         busiest = max(tiles / target.multiprocessors * mean + 0.2 * steps, steps)
     else:
         busiest = ceil_div(tiles, target.multiprocessors) * steps
-    rate = {"wgmma": 1, "mma": 1.7}.get(tile.family, 4) * {64: 1.1, 192: 0.85}.get(tile.queries, 1)
+    rate = {"wgmma": 1, "mma": 1.7, "simt": 1000}.get(tile.family, 4) * {64: 1.1, 192: 0.85}.get(tile.queries, 1)
     return busiest * tile.queries * (tile.keys + 6) * (tile.size + 40) * rate
 
 
 @lru_cache(maxsize=4096)
 def choose_attention(problem: Attend, target: Target) -> AttentionTile:
     """The tile that should be fastest."""
-    return min(attention_tiles(problem, target), key=lambda tile: _cost(tile, problem, target))
+    tiles, too_wide = attention_tiles(problem, target), 2 * max(problem.size, 128)
+    return min(tiles, key=lambda tile: (tile.size >= too_wide, _cost(tile, problem, target)))
 
 
 def attention_blocks(tile: AttentionTile, problem: Attend, target: Target) -> int:
@@ -90,17 +97,11 @@ def attention_blocks(tile: AttentionTile, problem: Attend, target: Target) -> in
 
 @lowers(Rotary)
 def _rotary(lowering: Lowering, op: Rotary, out: Tensor) -> None:
-    if op.rotation.norms and op.heads.size > _WIDEST_HEAD:
-        raise UnsupportedError(f"rotary: the GPU normalises heads of up to {_WIDEST_HEAD}, not {op.heads.size}")
     lowering.emit(Launch(f"rotary.{out.dtype}", _rotary_params(op.qkv, op.heads, op.rotation, out)))
 
 
 @lowers(Attention)
 def _attention(lowering: Lowering, op: Attention, out: Tensor) -> None:
-    if op.heads.size > _WIDEST_HEAD or op.scores.cap or op.scores.sinks is not None:
-        raise UnsupportedError(f"attention: the GPU has no soft caps, sinks or heads wider than {_WIDEST_HEAD}")
-    if op.cache and op.cache.fp8:
-        raise UnsupportedError("attention: the GPU has no FP8 cache")
     if op.cache:
         return _paged_attention(lowering, op, op.cache, out)
     if op.rotation:
@@ -136,6 +137,7 @@ def _paged_attention(lowering: Lowering, op: Attention, cache: PagedKV, out: Ten
     step.cache = keys
     step.sequences = sequence_params(op.sequences, rows)
     step.paging = paging_params(table, cache.pool.shape[1] * 2 * PAGE_TOKENS)
+    step.paging.fp8 = cache.fp8
     mixed = op.sequences.table is not None
     if (table.decodes is not None or not mixed) and decode_attention.suits(op):
         step.paging.decodes = table.decodes
@@ -159,7 +161,7 @@ def _paged_attention(lowering: Lowering, op: Attention, cache: PagedKV, out: Ten
         head_size=heads.size,
         scores=scores,
     )
-    # TMA's coordinates are 32-bit, and the one kernel that takes any alignment takes any size.
+    # TMA's coordinates are 32-bit, and the kernels that take any alignment take any size.
     aligned = heads.size % 8 == 0 and is_aligned(keys) and cache.pool.size // width < 1 << 31
     chunks = min(ceil_div(rows, _TYPICAL_CHUNK), count) if mixed else count
     typical = ceil_div(rows, chunks)
@@ -181,22 +183,32 @@ def _score_params(op: Attention, most_keys: int) -> ScoreParams:
     scores = op.scores
     window = int(scores.window) if scores.window and scores.window < most_keys else 0
     reach = 0 if scores.bias is None else scores.bias.shape[1] // 2
-    return ScoreParams(scale=op.scale, causal=scores.causal, window=window, bias=scores.bias, bias_reach=reach)
+    if (scores.cap or 0) > _LARGEST_CAP:
+        raise UnsupportedError(f"attention: the GPU takes soft caps of up to {_LARGEST_CAP:g}, not {scores.cap:g}")
+    cap = scores.cap / abs(op.scale) if scores.cap and abs(op.scale) >= _LEAST_SCALE else 0.0
+    return ScoreParams(
+        scale=op.scale,
+        causal=scores.causal,
+        window=window,
+        bias=scores.bias,
+        bias_reach=reach,
+        cap=cap,
+        sinks=scores.sinks,
+    )
 
 
 def _rotary_params(qkv: Tensor, heads: Heads, rotation: Rotation | None, out: Tensor) -> RotaryParams:
     params = RotaryParams(
         qkv=qkv, out=out, rows=qkv.shape[0], heads=heads.count, kv_heads=heads.kv_count, head_size=heads.size
     )
-    if rotation and rotation.value_eps is not None:
-        raise UnsupportedError("rotary: the GPU does not normalise values")
     if rotation:
         norms = rotation.query_norm, rotation.key_norm
         params.positions = rotation.positions
         params.angles = rotation.table
         params.rotated = rotation.table.shape[1]
         params.gains = tuple(norm.weight if norm else None for norm in norms)
-        params.eps = tuple(float(norm.eps) if norm else 0.0 for norm in norms)
+        params.eps = (*(float(norm.eps) if norm else 0.0 for norm in norms), float(rotation.value_eps or 0))
+        params.value_norm = rotation.value_eps is not None
     return params
 
 
@@ -216,6 +228,8 @@ def _problem(params: AttentionParams, dtype: str, sequences: int, queries: int, 
         biased,
         aligned,
         paged,
+        bool(scores.cap),
+        params.paging.fp8,
     )
 
 

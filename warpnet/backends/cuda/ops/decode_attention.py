@@ -12,7 +12,7 @@ from warpnet.backends.cuda.interface.attention import (
     RotaryParams,
     ScoreParams,
 )
-from warpnet.backends.cuda.interface.common import OverlapParams
+from warpnet.backends.cuda.interface.common import HOPPER_SHARED_BYTES, OverlapParams
 from warpnet.backends.cuda.interface.elementwise import CopyParams
 from warpnet.backends.cuda.launch import Launch, is_aligned, present, scratch
 from warpnet.backends.cuda.lowering import Lowering
@@ -34,6 +34,7 @@ class Decode(NamedTuple):
     heads: Heads
     window: int = 0
     rows: int = 1
+    fp8: bool = False
 
     @property
     def queries(self) -> int:
@@ -63,11 +64,14 @@ class DecodePlan(NamedTuple):
 
 def _shapes(problem: Decode, target: Target) -> list[DecodePlan]:
     """Unsplit plans, from the fewest warps that can rotate a block's heads to the most that fit."""
-    heads = problem.heads
-    kernel = next(each for each in DECODE_KERNELS if heads.size <= each.size and problem.rows <= each.rows)
-    fewest = max(ceil_div((2 + min(problem.queries, DECODE_QUERIES)) * kernel.size, 8 * 32), 2)
-    most = min((target.shared_budget - kernel.fixed_bytes) // kernel.ring_bytes, kernel.most_warps)
-    return [DecodePlan(kernel, warps, 1, 2 * warps) for warps in (2, 3, 4, 5, 6, 8, 12) if fewest <= warps <= most]
+    kernels = (each for each in DECODE_KERNELS if each.fp8 == problem.fp8 and problem.rows <= each.rows)
+    kernel = next(each for each in kernels if problem.heads.size <= each.size)
+    # A kernel for several rows rotates in as many passes as it needs. A head of 512 takes a pair of warps.
+    fewest = ceil_div((2 + min(problem.queries, DECODE_QUERIES)) * kernel.size, 8 * 32) if kernel.rows == 1 else 0
+    budget = HOPPER_SHARED_BYTES if kernel.size > 256 and target.hopper else target.shared_budget
+    most = min((budget - kernel.fixed_bytes) // kernel.ring_bytes, kernel.most_warps)
+    counts = (2, 4, 6, 8) if kernel.size > 256 else (2, 3, 4, 5, 6, 8, 12)
+    return [DecodePlan(kernel, warps, 1, 2 * warps) for warps in counts if fewest <= warps <= most]
 
 
 def decode_plans(problem: Decode, target: Target) -> list[DecodePlan]:
@@ -83,9 +87,10 @@ def choose_decode(problem: Decode, target: Target) -> DecodePlan:
     keys = min(longest * PAGE_TOKENS, problem.window or 1 << 31)
     # Small blocks share an SM when there are many; otherwise one block must keep its SM's loads in flight. Narrow heads
     # need twice the warps for that, once histories are long enough to feed them.
-    wanted = 8 if problem.blocks <= sms or (keys > _UNSPLIT_KEYS and problem.heads.size <= 64) else 4
+    narrow = keys > _UNSPLIT_KEYS and problem.heads.size <= 64
+    wanted = 8 if problem.blocks <= sms or narrow or problem.heads.size > 128 else 4
     plan = min(shapes, key=lambda plan: abs(plan.warps - wanted))
-    if keys <= _UNSPLIT_KEYS:
+    if keys <= _UNSPLIT_KEYS and problem.heads.size <= 128:
         return plan
     if problem.blocks <= sms // 2:
         return plan._replace(splits=min(sms // problem.blocks, ceil_div(keys, DECODE_SLICE * plan.least_slices), 32))
@@ -105,7 +110,9 @@ def suits(op: Attention) -> bool:
         *op.writes(),
         *(present(rotation.table, *(norm.weight for norm in rotation.norms)) if rotation else ()),
     ]
-    whole = op.heads.size % 8 == 0 and (rotation is None or rotation.table.shape[1] % 16 == 0)
+    whole = op.heads.size % (16 if op.cache and op.cache.fp8 else 8) == 0 and (
+        rotation is None or rotation.table.shape[1] % 16 == 0
+    )
     few = _rows_each(op) <= max(each.rows for each in DECODE_KERNELS)
     return op.qkv[0].dtype != "float32" and whole and few and all(map(is_aligned, vectors))
 
@@ -117,7 +124,8 @@ def _rows_each(op: Attention) -> int:
 def emit_decode(lowering: Lowering, op: Attention, step: RotaryParams, scores: ScoreParams, out: Tensor) -> None:
     """The one launch that rotates a step's decodes, writes them to the cache and attends."""
     assert op.cache
-    problem = Decode(op.sequences.count, op.cache.table.pages.size, op.heads, scores.window, _rows_each(op))
+    pages = op.cache.table.pages.size
+    problem = Decode(op.sequences.count, pages, op.heads, scores.window, _rows_each(op), op.cache.fp8)
     plan = choose_decode(problem, lowering.target)
     # A dry run warms the instruction cache (see csrc/decode/overlap.cuh), which later waves of blocks find warm.
     overlap = OverlapParams(dry_run=problem.blocks * plan.splits <= 2 * lowering.target.multiprocessors)
@@ -125,6 +133,7 @@ def emit_decode(lowering: Lowering, op: Attention, step: RotaryParams, scores: S
         step=step,
         scores=scores,
         overlap=overlap,
+        rows_each=problem.rows,
         warps=plan.warps,
         splits=plan.splits,
         least_slices=plan.least_slices,
