@@ -37,7 +37,7 @@ def decoded(launches):
         layout, params = layout_of(_STRUCTS[params_name]), {"serial": serial}
         values = iter(layout.format.unpack(data))
         for leaf in layout.leaves:
-            name = re.sub(r"^(layout|down|across|ahead)\.", r"\1_", leaf.name).rpartition(".")[2]
+            name = re.sub(r"\b(layout|down|across|ahead)\.", r"\1_", leaf.name).rpartition(".")[2]
             assert name not in params
             params[name] = tuple(itertools.islice(values, leaf.length)) if leaf.length else next(values)
         found.append((kernel, params))
