@@ -32,3 +32,12 @@ def check_kind(kind, form, dtype, cases=CASES):
     with mock.patch.object(expert_plans, "choose_mixing", choose):
         for case in cases:
             check_experts("cuda", dtype, form=form, **case)
+
+
+def check_small(kernel, dtype, small):
+    """For compute-sanitizer."""
+    _, kind, form = kernel.split("_")
+    check_kind(kind, form, dtype, (CASES[0], CASES[2], CASES[3]))
+
+
+CHECKS = [(check_small, [(f"experts_{kind}_{form}", "bfloat16") for kind in KINDS for form in forms_of(kind)])]

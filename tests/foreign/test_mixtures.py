@@ -4,6 +4,7 @@ import json
 import shutil
 
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -14,6 +15,7 @@ from tests.foreign.gguf_files import altered
 from tests.models import tiny
 from warpnet.checkpoint import Checkpoint
 from warpnet.checkpoint.gguf.blocks import QUANTIZED_TYPES
+from warpnet.core.operands import Quantized
 from warpnet.formats.mxfp4 import MXFP4
 
 pytestmark = pytest.mark.filterwarnings("error::warpnet.WarpNetWarning")
@@ -121,3 +123,43 @@ def test_mxfp4_is_not_quantised_again_nor_claimed_falsely(tmp_path):
     settings = json.loads((PACKED / "config.json").read_text())["quantization_config"]
     with pytest.raises(wn.CheckpointError, match="no experts in that format"):
         wn.load(tiny.altered("decoders/llama", tmp_path, config={"quantization_config": settings}), "cpu")
+
+
+def _gptq(weight):
+    """A layer's tensors in groups of 32, and their values."""
+    scales = (abs(weight).reshape(len(weight), -1, 32).max(2) / 7).astype(np.float16)
+    codes = np.rint(weight / scales.repeat(32, 1)).clip(-8, 7)
+    words = ((codes + 8).astype(np.uint32).reshape(len(weight), -1, 8) << np.arange(0, 32, 4, dtype=np.uint32)).sum(
+        2, np.uint32
+    )
+    zeros = np.full((scales.shape[1], len(weight) // 8), 0x77777777, np.int32)
+    return {"qweight": words.view(np.int32).T, "scales": scales.T, "qzeros": zeros}, codes * scales.repeat(32, 1)
+
+
+def _fp8(weight):
+    """The same in one block."""
+    scale = abs(weight).max(keepdims=True) / 448
+    codes = (weight / scale).astype(ml_dtypes.float8_e4m3fn)
+    return {"weight": codes, "weight_scale_inv": scale}, codes.astype(np.float32) * scale
+
+
+@pytest.mark.parametrize(
+    ("pack", "settings"),
+    [
+        (_gptq, {"quant_method": "gptq", "bits": 4, "group_size": 32}),
+        (_fp8, {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}),
+    ],
+    ids=["gptq", "fp8"],
+)
+def test_experts_that_another_program_quantised_stay_packed(pack, settings, device, tmp_path):
+    original, packed, floats = load_file(tiny.FOLDER / "decoders/qwen3-moe/model.safetensors"), {}, {}
+    for name, weight in original.items():
+        parts, floats[name] = pack(weight.astype(np.float32)) if ".experts." in name else ({"weight": weight}, weight)
+        packed |= {name.removesuffix("weight") + part: np.ascontiguousarray(x) for part, x in parts.items()}
+    folder = tiny.altered(
+        "decoders/qwen3-moe", tmp_path, config={"quantization_config": settings}, tensors=lambda _: packed
+    )
+    plain = tiny.altered("decoders/qwen3-moe", tmp_path / "plain", tensors=lambda _: floats)
+    assert isinstance(tiny.load(folder, device).blocks[0].mlp.down, Quantized)
+    assert_allclose(logits(folder, device), logits(plain), atol=1e-4, rtol=0)
+    assert_allclose(logits(folder, device, "bfloat16"), logits(plain), atol=16 * 2**-7, rtol=0)
