@@ -1,7 +1,7 @@
 """Whisper large-v3-turbo's shape in float16, from samples on the host to text, against transformers' batched generate.
 
 Weights are random and no token ends a reply, so every window gets the same number of tokens. transformers takes windows
-of exactly 30 s, with its spectrograms on the GPU, at its best batch size. WarpNet cuts at pauses, and has a few more.
+of exactly 30 s, all in one batch, with its spectrograms on the GPU. WarpNet cuts at pauses, and has a few more.
 """
 
 import json
@@ -20,7 +20,7 @@ from benchmarks.harness import accuracy
 from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
 
 _RATE, _WINDOW_SECONDS, _TOKENS = 16_000, 30, 100
-_PEER, _PEER_BATCHES = "transformers", (60, 120)
+_PEER = "transformers"
 _END, _START, _ENGLISH, _TRANSCRIBE, _NO_TIMESTAMPS, _VOCABULARY = 50257, 50258, 50259, 50360, 50364, 51866
 _IDS = {"decoder_start_token_id": _START, **dict.fromkeys(("eos_token_id", "bos_token_id", "pad_token_id"), _END)}
 _SHAPE = {
@@ -55,6 +55,7 @@ class Peer:
     """The same weights in transformers."""
 
     def __init__(self) -> None:
+        transformers.logging.set_verbosity_error()
         torch.manual_seed(0)
         with torch.device("cuda"):
             config = transformers.WhisperConfig(**_SHAPE, **_IDS)
@@ -62,13 +63,10 @@ class Peer:
         self.model.generation_config = transformers.GenerationConfig(**_GENERATION)
         self._extractor = transformers.WhisperFeatureExtractor(_SHAPE["num_mel_bins"])
 
-    def transcribe(self, samples: np.ndarray, batch: int) -> list[list[int]]:
+    def transcribe(self, samples: np.ndarray) -> list[list[int]]:
         """The tokens of each window."""
-        windows, replies = list(samples.reshape(-1, _WINDOW_SECONDS * _RATE)), []
-        for start in range(0, len(windows), batch):
-            features = self._features(windows[start : start + batch])
-            replies += self.model.generate(features, language="en", task="transcribe").tolist()
-        return replies
+        features = self._features(list(samples.reshape(-1, _WINDOW_SECONDS * _RATE)))
+        return self.model.generate(features, language="en", task="transcribe").tolist()
 
     @torch.inference_mode()
     def shortfalls(self, samples: np.ndarray, reply: list[int]) -> np.ndarray:
@@ -114,10 +112,10 @@ def _measure(setup: Setup, seconds: int) -> Figures:
     samples = hour[: seconds * _RATE]
     transcription = model.transcribe(samples, language="en")
     check(transcription, peer, samples)
-    if {len(reply) for reply in peer.transcribe(samples, _PEER_BATCHES[-1])} != {_TOKENS}:
+    if {len(reply) for reply in peer.transcribe(samples)} != {_TOKENS}:
         raise accuracy.WrongAnswerError(f"{_PEER} did not write {_TOKENS} tokens for each window")
     ours = _best_seconds(partial(model.transcribe, samples, language="en"), 3)
-    theirs = min(_best_seconds(partial(peer.transcribe, samples, batch), 2) for batch in _PEER_BATCHES)
+    theirs = _best_seconds(partial(peer.transcribe, samples), 2)
     note = f"{seconds / ours:,.0f} times real time; {len(transcription.segments)} x {_TOKENS} tokens"
     return compare("ms", {WARPNET: 1000 * ours, _PEER: 1000 * theirs}, note)
 

@@ -12,6 +12,7 @@ from tests.cuda import decoding, delta, experts, quantized
 from tests.cuda.folding import Chain
 from tests.cuda.forcing import ATTENTION_KERNELS, GEMM_KERNELS, ROW_KERNELS, folds_norms, forced, needs_hopper, tile_of
 from tests.ops import cases
+from tests.speech import cases as speech
 from warpnet.backends import get_backend
 from warpnet.core.dtypes import FLOATS
 from warpnet.core.operands import POOLING_MODES
@@ -69,6 +70,7 @@ def main(words):
             (partial(check, small=True), kernels)
             for check, kernels in decoding.CHECKS + delta.CHECKS + experts.CHECKS + quantized.CHECKS
         ),
+        (speech.small_shapes, [("speech", t) for t in FLOATS]),
         (others, [("others", t) for t in FLOATS]),
     )
     jobs = {f"{kernel}.{dtype}": partial(run, kernel, dtype) for run, pairs in groups for kernel, dtype in pairs}

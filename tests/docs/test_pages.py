@@ -1,6 +1,7 @@
 """The README and docs/: their Python runs and prints what it says, and their links lead somewhere."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,7 @@ def anchors(page):
         pytest.param("docs/tools.md", marks=pytest.mark.hub),
         pytest.param("docs/profiling.md", marks=pytest.mark.hub),
         pytest.param("docs/transformers.md", marks=pytest.mark.hub),
+        pytest.param("docs/speech.md", marks=pytest.mark.hub),
         "docs/api.md",
         "docs/models.md",
         "docs/tensors.md",
@@ -40,6 +42,7 @@ def anchors(page):
 def test_snippets_run_in_order(page, tmp_path, monkeypatch, capsys):
     """A comment after a `print` is its output."""
     monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "tests/data/references/weather_16k.flac", "weather.flac")
     names = {}
     runnable = [snippet for snippet in snippets(page) if not any(word in snippet for word in NOT_RUN)]
     assert runnable

@@ -45,5 +45,5 @@ def test_every_curl_example(documented):
 
 def test_the_stated_limits():
     stated = re.findall(r"^\| `--([\w-]+)` \| ([\d,]+) ", text_of(PAGE), re.MULTILINE)
-    assert len(stated) == 4
+    assert len(stated) == 5
     assert stated == [(flag, f"{getattr(Settings(), flag.replace('-', '_')):,}") for flag, _ in stated]
