@@ -42,3 +42,10 @@ def test_slots_count_against_the_budget():
     rig.finish()
     assert [request.reason for request in requests] == ["length"] * 5
     assert rig.gpu.committed <= 4 * toy.PAGE_BYTES and max(map(len, rig.steps)) == 1
+
+
+def test_slots_leave_half_of_the_memory_to_pages():
+    rig = Rig(pages=32, recurrent=4, cache_growth_bytes=0, step_tokens=64)
+    rig.add_batch([[1, 2]] * 30, 3)
+    rig.finish()
+    assert 12 * toy.PAGE_BYTES < rig.gpu.reservations[-1].committed <= 15 * toy.PAGE_BYTES

@@ -104,7 +104,7 @@ class Reservation:
 class Gpu:
     """A backend and its step runner, for a model that has one layer for each of `windows`.
 
-    With `recurrent`, it has recurrent layers too, whose slot is about as large as a page.
+    It has `recurrent` recurrent layers too, each of which makes a slot larger by most of a page.
 
     `log` has each start and each result, and `faults` has the error, if any, for each of these events or a resumption.
     `steps` has the count of each sequence's rows in each step, with 0 for a decode.

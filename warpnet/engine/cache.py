@@ -221,7 +221,10 @@ class Cache:
         """A `Pager`'s `grow`."""
         pages, page_bytes, most = self.pagers[group].total, self._page_bytes[group], self._capacities[group]
         if page_bytes and pages < most:
-            most = min(most, pages + self._room(self.nbytes) // page_bytes)
+            room = self._room(self.nbytes)
+            most = min(most, pages + room // page_bytes)
+            if group == len(self.layout.windows):  # a rush of short prompts must leave their replies room for pages
+                most = min(most, max((self.nbytes + room) // (2 * page_bytes), 1))
         share = 32 if len(self.layout.windows) > 1 else 8  # what one group takes ahead of need, another cannot use
         spare = max(pages // share, self._backend.traits.cache_growth_bytes // max(page_bytes, 1))
         for count in (min(max(wanted, pages + spare), most), least):
