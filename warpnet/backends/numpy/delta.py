@@ -79,7 +79,8 @@ def _chunk(op: GatedDelta, read: Read, matrix: Array, inputs: Array) -> Array:
     """
     heads, columns = op.heads, _columns(op.heads)[:, :-2]
     count = inputs.shape[1] - heads.taps + 1
-    mixed = sum(inputs[:, tap : tap + count, :-2] * row[columns][:, None] for tap, row in enumerate(read(op.filters)))
+    taps = enumerate(read(op.filters)[:, columns, None].swapaxes(2, 3))
+    mixed = np.sum([inputs[:, tap : tap + count, :-2] * weights for tap, weights in taps], axis=0)
     q, k, v = np.split(mixed * _sigmoid(mixed), [heads.key_size, 2 * heads.key_size], axis=2)
     q, k = (x / np.sqrt(np.vecdot(x, x)[..., None] + L2_EPS) for x in (q, k))
     beta = _sigmoid(inputs[:, -count:, -2:-1])

@@ -21,6 +21,7 @@ from warpnet.models.multimodal import text_model
 from warpnet.models.settings import DecoderSettings, Defaults
 
 _DEFAULTS = Defaults(131072, 4096, 14336, 262144, num_key_value_heads=8, head_dim=128, rms_norm_eps=1e-5, layers=34)
+_BETA = "llama_4_scaling_beta"
 _VECTOR = 8  # a GPU multiplies rows of this many 16-bit numbers without repacking them
 
 
@@ -83,7 +84,7 @@ def mistral3(build: Builder) -> DecoderNetwork:
 def _read_growth(build: Builder, heads: Heads, positions: int) -> Growth | None:
     config = build.config
     rotary = config.section("rope_scaling" if config.section("rope_scaling").values else "rope_parameters")
-    if not (beta := rotary.number("llama_4_scaling_beta")):
+    if not (beta := rotary.number(_BETA)):
         return None
     if rotary.text(kind := rotary.alias("rope_type", "type"), "") == "longrope":
         raise rotary.unsupported(kind, "this family has no long factors")
@@ -91,4 +92,4 @@ def _read_growth(build: Builder, heads: Heads, positions: int) -> Growth | None:
     by_position = np.ones((positions, _VECTOR), np.float32)
     by_position[:, 0] += beta * np.log1p(np.arange(positions) // period)
     by_column = np.eye(_VECTOR, dtype=np.float32)[np.repeat([0, 1, 1], heads.widths)]
-    return Growth(period, *(build.upload("llama_4_scaling_beta", table) for table in (by_position, by_column)))
+    return Growth(period, build.upload(_BETA, by_position), build.upload(_BETA, by_column))
