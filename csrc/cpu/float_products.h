@@ -10,30 +10,67 @@ namespace {
 constexpr long kBlock = kBandRows;
 constexpr long kDepthAtOnce = 128;  // of a panel, which then stays in the L1 cache
 
-// The products of `x` with `count` rows of plain values, which are widened in registers.
-template <Type kType>
-void plain_sums(const char* values, long stride, long count, long depth, const float* x, float* out) {
-  constexpr int kRows = 4;
-  constexpr long kBytes = bytes_of(kType);
-  for (long first = 0; first < count; first += kRows) {
-    const char* rows[kRows];
-    Floats totals[kRows] = {};
+// Vectors meet a *quarter* of a block at a time, and as many of them together as there are registers for.
+constexpr int kQuarter = kBlock / 4, kVectorsAtOnce = kRegisters / 8;
+
+struct Vectors {
+  const float* values;  // with zeros up to a whole vector
+  long count, stride;
+};
+
+// The products of some vectors with a quarter's plain rows, which are widened in registers. For every `kLanes` columns
+// it prefetches `lines` more from `upcoming`.
+template <Type kType, int kVectors>
+void quarter_sums(const char* const* rows, long depth, const Vectors& x, const char*& upcoming, long lines, float* out) {
+  Floats totals[round_up(kVectors * kQuarter, kLanes)] = {};
+  const char* ahead = upcoming;
+  const auto add = [&](long k, const auto& widened) {
+    Floats values[kQuarter];
     WARPNET_UNROLL
-    for (int r = 0; r < kRows; ++r) rows[r] = values + least(first + r, count - 1) * stride * kBytes;
-    const char* upcoming = rows[0] + kRows * stride * kBytes + kPrefetchBytes;
-    long k = 0;
-    for (; k + kLanes <= depth; k += kLanes, upcoming += kRows * kLanes * kBytes) {
+    for (int r = 0; r < kQuarter; ++r) values[r] = widened(rows[r] + k * bytes_of(kType));
+    WARPNET_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Floats elements = in_register(read<Floats>(x.values + v * x.stride + k));
       WARPNET_UNROLL
-      for (int line = 0; line < kRows * kLanes * kBytes; line += 64) prefetch(upcoming + line);
-      WARPNET_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        totals[r] = multiply_add(widen(rows[r] + k * kBytes, kType), read<Floats>(x + k), totals[r]);
+      for (int r = 0; r < kQuarter; ++r) {
+        totals[v * kQuarter + r] = multiply_add(values[r], elements, totals[v * kQuarter + r]);
       }
     }
+  };
+  if (const long rest = depth % kLanes) {
+    add(depth - rest, [&](const char* from) { return widen_some(from, kType, rest); });
+  }
+  for (long k = 0; k + kLanes <= depth; k += kLanes) {
+    for (long line = 0; line < lines; ++line, ahead += 64) prefetch(ahead);
+    add(k, [](const char* from) { return widen(from, kType); });
+  }
+  upcoming = ahead;
+  WARPNET_UNROLL
+  for (int first = 0; first < kVectors * kQuarter; first += kLanes) {
+    const Floats sums = sum_each(totals + first);
     WARPNET_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      if (k < depth) totals[r] += widen_some(rows[r] + k * kBytes, kType, depth - k) * read<Floats>(x + k);
-      out[first + r] = sum(totals[r]);
+    for (int i = 0; i < kLanes; i += kQuarter) {
+      const int v = (first + i) / kQuarter;
+      if (v < kVectors) write(out + v * kBlock, read<FourFloats>((const float*)&sums + i));
+    }
+  }
+}
+
+// The products of `count` rows of plain values with each vector, as `[vectors][kBlock]`.
+template <Type kType>
+void plain_sums(const char* values, long stride, long count, long depth, const Vectors& x, float* out) {
+  constexpr decltype(&quarter_sums<kType, 1>) kKernels[] = {quarter_sums<kType, 1>, quarter_sums<kType, 2>,
+                                                            quarter_sums<kType, least(3, kVectorsAtOnce)>,
+                                                            quarter_sums<kType, kVectorsAtOnce>};
+  const long row_bytes = stride * bytes_of(kType), passes = ceil_div(x.count, kVectorsAtOnce);
+  const long lines = ceil_div(kQuarter * kLanes * bytes_of(kType), 64 * passes);
+  for (long first = 0; first < count; first += kQuarter) {
+    const char* rows[kQuarter];
+    for (int r = 0; r < kQuarter; ++r) rows[r] = values + least(first + r, count - 1) * row_bytes;
+    const char *upcoming = rows[0] + kQuarter * row_bytes + kPrefetchBytes, *end = upcoming + kQuarter * row_bytes;
+    for (long done = 0; done < x.count; done += kVectorsAtOnce) {
+      const Vectors some{x.values + done * x.stride, least(kVectorsAtOnce, x.count - done), x.stride};
+      kKernels[some.count - 1](rows, depth, some, upcoming, upcoming < end ? lines : 0, out + done * kBlock + first);
     }
   }
 }
@@ -48,23 +85,18 @@ Strided float_rows(const Matrix& matrix, long first, long count, float* scratch)
   return {scratch, count, depth, room, 1};
 }
 
-// The sums of `count` rows of the weight with each of `rows` vectors, as `[rows][kBlock]`.
-void float_vector_sums(const Matrix& weight, long first, long count, const float* x, long x_stride, long rows,
-                       float* scratch, float* out) {
+// The sums of `count` rows of the weight with each vector, as `[vectors][kBlock]`.
+void float_vector_sums(const Matrix& weight, long first, long count, const Vectors& x, float* scratch, float* out) {
   const long depth = weight.columns;
-  if (count < kBlock) std::memset(out, 0, rows * kBlock * sizeof(float));
-  if (has_fp8_tile_scales(weight) && first % kBandRows == 0) {
-    for (long row = 0; row < rows; ++row) fp8_sums(weight, first / kBandRows, x + row * x_stride, out + row * kBlock);
+  if (count < kBlock) std::memset(out, 0, x.count * kBlock * sizeof(float));
+  if (has_fp8_tile_scales(weight) && first % kBandRows == 0 && x.count <= kVectorsAtOnce) {
+    for (long i = 0; i < x.count; ++i) fp8_sums(weight, first / kBandRows, x.values + i * x.stride, out + i * kBlock);
   } else if (weight.bits || weight.data.type == Type::kFloat32) {
     const Strided values = float_rows(weight, first, count, scratch);
-    for (long row = 0; row < rows; ++row) {
-      plain_sums<Type::kFloat32>((const char*)values.values, values.row_stride, count, depth, x + row * x_stride,
-                                 out + row * kBlock);
-    }
+    plain_sums<Type::kFloat32>((const char*)values.values, values.row_stride, count, depth, x, out);
   } else {
     const auto sums_of = weight.data.type == Type::kFloat16 ? plain_sums<Type::kFloat16> : plain_sums<Type::kBfloat16>;
-    const char* values = weight.data.bytes + first * depth * bytes_of(weight.data.type);
-    for (long row = 0; row < rows; ++row) sums_of(values, depth, count, depth, x + row * x_stride, out + row * kBlock);
+    sums_of(weight.data.bytes + first * depth * bytes_of(weight.data.type), depth, count, depth, x, out);
   }
 }
 

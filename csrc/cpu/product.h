@@ -12,7 +12,7 @@ namespace warpnet::cpu {
 namespace {
 
 // More rows than these fill enough of a panel to be faster there.
-constexpr long kMostFloatVectors = kLanes == 16 ? 4 : 3, kMostIntegerVectors = kByteDots ? 8 : 3;
+constexpr long kMostFloatVectors = 4 * kLanes, kMostIntegerVectors = kByteDots ? 8 : 3;
 constexpr long kPartFloats = 1 << 17;  // of the panels that meet each block: they stay in the L2 cache
 constexpr long kMostPartRows = 8 * 48;
 constexpr long kSlabFloats = 1 << 20, kSlabParts = 64;  // prepared at a time, which bounds the scratch
@@ -91,9 +91,12 @@ class Multiplication {
       if (span.rows <= kMostIntegerVectors) return Method::kIntegerVectors;
       if (kIntegerPanels && weight_.input_bits <= kPanelBits) return Method::kIntegerPanels;
     }
-    if (span.rows <= kMostFloatVectors) return Method::kFloatVectors;
-    const bool pairs = weight_.type == Type::kBfloat16 && !weight_.bits && weight_.columns % 2 == 0;
-    return kBfloatDots && pairs && has_fast_bfloat16() ? Method::kBfloatPanels : Method::kFloatPanels;
+    const bool is_bfloat16 = weight_.type == Type::kBfloat16 && !weight_.bits && weight_.columns % 2 == 0;
+    const bool pairs = kBfloatDots && is_bfloat16 && has_fast_bfloat16();
+    // A panel pays for its empty lanes. A vector pays about a quarter more for each row, to sum across its lanes.
+    const long panel_cost = round_up(span.rows, kLanes) * (pairs ? 2 : 4);
+    if (span.rows <= kMostFloatVectors && 5 * span.rows < panel_cost) return Method::kFloatVectors;
+    return pairs ? Method::kBfloatPanels : Method::kFloatPanels;
   }
 
   long row_floats(Method method) const {
@@ -166,7 +169,7 @@ class Multiplication {
       if (part.method == Method::kIntegerVectors) {
         integer_vector_sums(weight_, row / kBandRows, x, part.row_floats, part.rows, scratch, sums[half]);
       } else {
-        float_vector_sums(weight_, row, count, x, part.row_floats, part.rows, scratch, sums[half]);
+        float_vector_sums(weight_, row, count, {x, part.rows, part.row_floats}, scratch, sums[half]);
       }
     }
     finish(part, 0, part.rows, first, sums[0], sums[1]);
@@ -192,7 +195,8 @@ class Multiplication {
     for (long token = 0; token < part.rows; token += kPanelTokens) {
       alignas(64) float tile[kBlock * kPanelTokens], sums[2][kPanelTokens * kBlock];
       const float* panel = panels + token * part.row_floats;
-      const long width = part.width_at(token);
+      const long width = part.width_at(token), live = least(kPanelTokens, part.rows - token);
+      prefetch_results(part, token, live, first);
       for (long half = 0; half <= p_.gated; ++half) {
         const long next = token == 0 ? rows[half] + kBlock : 0;  // the row from which to prefetch
         if (integers) {
@@ -208,7 +212,17 @@ class Multiplication {
           }
         }
       }
-      finish(part, token, least(kPanelTokens, part.rows - token), first, sums[0], sums[1]);
+      finish(part, token, live, first, sums[0], sums[1]);
+    }
+  }
+
+  // Their rows lie too far apart for the processor to foresee.
+  void prefetch_results(const Part& part, long token, long rows, long first) const {
+    const long size = bytes_of(p_.out.type), stride = p_.out_stride * size;
+    long byte = (part.row + token) * stride + (part.column + first) * size;
+    for (; rows > 0; --rows, byte += stride) {
+      prefetch(p_.out.bytes + byte);
+      if (p_.residual.bytes) prefetch(p_.residual.bytes + byte);
     }
   }
 

@@ -176,7 +176,17 @@ float element(Data data, long index) {
 
 // Copies `count` elements, converting them.
 void copy(Data from, long from_index, Data to, long to_index, long count) {
-  for (long i = 0; i < count; i += kLanes) store(to, to_index + i, count - i, load(from, from_index + i, count - i));
+  const char* source = from.bytes + from_index * bytes_of(from.type);
+  char* target = to.bytes + to_index * bytes_of(to.type);
+  long i = 0;
+  const auto whole_vectors = [&](Type from_type, Type to_type) __attribute__((always_inline)) {
+    for (; i + kLanes <= count; i += kLanes) {
+      narrow(target + i * bytes_of(to_type), to_type, widen(source + i * bytes_of(from_type), from_type));
+    }
+  };
+  if (from.type == Type::kFloat32 && to.type == Type::kFloat32) whole_vectors(Type::kFloat32, Type::kFloat32);
+  if (from.type == Type::kBfloat16 && to.type == Type::kFloat32) whole_vectors(Type::kBfloat16, Type::kFloat32);
+  for (; i < count; i += kLanes) store(to, to_index + i, count - i, load(from, from_index + i, count - i));
 }
 
 void round_all(float* values, long count, Type type) {

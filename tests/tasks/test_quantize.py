@@ -228,7 +228,7 @@ def test_other_refusals(saved, bert_folder, tmp_path):
     with pytest.raises(wn.UnsupportedError, match="was saved in int8"):
         wn.load(saved, "cpu", quantize="int4")
     with pytest.raises(wn.UnsupportedError, match="bert is an encoder, which takes only"):
-        wn.load(bert_folder, "cpu", quantize="int8")
+        wn.load(bert_folder, "cpu", quantize="int4")
     name = "model.layers.0.self_attn.o_proj.weight"
     spoilt = tiny.altered("decoders/llama", tmp_path, tensors=lambda all_: all_ | {name: all_[name] * np.nan})
     with pytest.raises(wn.NumericError, match=r"layers\.0\.mlp\.gate_proj\+up_proj\.weight"):

@@ -119,9 +119,10 @@ def check_supported(config: Config, quantize: str | None = None) -> None:
     model_type = config.choice("model_type", sorted(_FAMILIES))
     if model_type == "whisper" and (is_foreign(config) or quantize):
         raise UnsupportedError(f"{config.source}: a speech model takes only unquantised weights")
-    if (is_saved(config) or is_foreign(config) or quantize not in (None, "fp8")) and not is_decoder(config):
+    if (is_saved(config) or is_foreign(config) or quantize not in (None, "fp8", "int8")) and not is_decoder(config):
         raise UnsupportedError(
-            f"{config.source}: {model_type} is an encoder, which takes only unquantised weights and quantize='fp8'"
+            f"{config.source}: {model_type} is an encoder, which takes only unquantised weights, "
+            "with quantize='int8' on the CPU or 'fp8' on a GPU"
         )
     if config.values.get("pruned_heads"):
         raise config.unsupported("pruned_heads", "use the unpruned checkpoint")

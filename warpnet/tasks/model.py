@@ -72,7 +72,8 @@ def load(
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". Without a `dtype`, the CPU computes in float32, and a GPU in
     bfloat16 if the checkpoint is stored so and otherwise in float16. `revision` is a hub branch, tag or commit.
-    `quantize` stores a decoder's matrices as "int8", "int4" or "fp8", and on a GPU an encoder's as "fp8".
+    `quantize` stores a decoder's matrices as "int8", "int4" or "fp8", and an encoder's as "int8" on the CPU or
+    "fp8" on a GPU.
     A folder from `Model.save` needs no such argument.
 
     `speculate` is "ngram" or a small draft model, either of which guesses tokens for the model to check several at a
