@@ -26,6 +26,7 @@ class Setup:
     tokenizers_path: Path | None = None
     skip_tuned_decoders: bool = False
     vllm_path: Path | None = None
+    llama_cpp_path: Path | None = None
     skip_vllm: bool = False
     requests: int | None = None
     speculation_model: str = chats.MODEL

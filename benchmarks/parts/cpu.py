@@ -28,13 +28,13 @@ def cases(setup: Setup) -> list[Case]:
         "CPU, peak memory": ("peak_mb", "MB"),
     }
     return [
-        Case(group, "all-MiniLM-L6-v2", partial(_figures, setup, *figure), partial(_prepare, setup), limit_s=900)
+        Case(group, "all-MiniLM-L6-v2", partial(_figures, setup, *figure), partial(encoder_files, setup), limit_s=900)
         for group, figure in groups.items()
     ]
 
 
 @cache
-def _prepare(setup: Setup) -> dict[str, str]:
+def encoder_files(setup: Setup) -> dict[str, str]:
     """Download what each library reads, and say where it finds its model."""
     from huggingface_hub import hf_hub_download, snapshot_download
 
@@ -47,7 +47,7 @@ def _prepare(setup: Setup) -> dict[str, str]:
 
 def _trial(setup: Setup, library: str, batch_size: int) -> dict[str, float]:
     files = setup.scratch / "sentences.json", setup.scratch / f"{library}.npy"
-    arguments = library, _prepare(setup)[library], batch_size, *files
+    arguments = library, encoder_files(setup)[library], batch_size, *files
     began = time.monotonic()
     found = run_module("benchmarks.trials.cpu_encoder", *arguments, variables=OFFLINE, limit_s=300)
     return {**found, "start_seconds": found["first_vector_at"] - began}

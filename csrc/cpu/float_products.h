@@ -21,7 +21,8 @@ struct Vectors {
 // The products of some vectors with a quarter's plain rows, which are widened in registers. For every `kLanes` columns
 // it prefetches `lines` more from `upcoming`.
 template <Type kType, int kVectors>
-void quarter_sums(const char* const* rows, long depth, const Vectors& x, const char*& upcoming, long lines, float* out) {
+void quarter_sums(const char* const* rows, long depth, const Vectors& x, const char*& upcoming, long lines,
+                  float* out) {
   Floats totals[round_up(kVectors * kQuarter, kLanes)] = {};
   const char* ahead = upcoming;
   const auto add = [&](long k, const auto& widened) {

@@ -10,14 +10,16 @@ out=build/cpu-check
 mkdir -p $out
 flags=(-std=c++17 -O1 -Icsrc -fno-math-errno -pthread)
 avx2=(-mavx2 -mfma -mf16c)
+avx512=("${avx2[@]}" -mavx512{f,bw,dq,vl})
 rest=(csrc/cpu/team.cpp csrc/cpu/variants.cpp tests/native/exercise.cpp)
 
 sanitized() {
     local compile=(g++ "${flags[@]}" -g1 "-fsanitize=$1")
     "${compile[@]}" "${avx2[@]}" -DWARPNET_VARIANT=avx2 -c csrc/cpu/kernels.cpp -o $out/avx2.o &
-    "${compile[@]}" "${avx2[@]}" -mavx512{f,bw,dq,vl} -DWARPNET_VARIANT=avx512 -c csrc/cpu/kernels.cpp -o $out/avx512.o
+    "${compile[@]}" "${avx512[@]}" -DWARPNET_VARIANT=avx512 -c csrc/cpu/kernels.cpp -o $out/avx512.o
     wait $!
-    "${compile[@]}" "${rest[@]}" $out/avx2.o $out/avx512.o -o "$out/$1"
+    "${compile[@]}" "${avx512[@]}" -mavx512vnni -DWARPNET_VARIANT=avx512_vnni -c csrc/cpu/kernels.cpp -o $out/vnni.o
+    "${compile[@]}" "${rest[@]}" $out/avx2.o $out/avx512.o $out/vnni.o -o "$out/$1"
 }
 
 echo "AddressSanitizer"
@@ -30,8 +32,10 @@ $out/thread compare $out/results
 
 if command -v aarch64-linux-gnu-g++ >/dev/null && command -v qemu-aarch64 >/dev/null; then
     echo "qemu"
-    aarch64-linux-gnu-g++ "${flags[@]}" -O2 -static -DWARPNET_VARIANT=neon csrc/cpu/kernels.cpp "${rest[@]}" -o $out/neon
-    qemu-aarch64 $out/neon compare $out/results
+    cross=(aarch64-linux-gnu-g++ "${flags[@]}" -O2)
+    "${cross[@]}" -march=armv8.2-a+dotprod -DWARPNET_VARIANT=neon_dotprod -c csrc/cpu/kernels.cpp -o $out/dotprod.o
+    "${cross[@]}" -static -DWARPNET_VARIANT=neon csrc/cpu/kernels.cpp "${rest[@]}" $out/dotprod.o -o $out/neon
+    qemu-aarch64 -cpu max $out/neon compare $out/results
 else
     echo "NEON is not checked: install g++-aarch64-linux-gnu and qemu-user"
 fi

@@ -25,6 +25,7 @@ STORED_DTYPES = {
 }
 _FP8_DTYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
 _MAX_AXES = 32
+_MAPPED_AT_ONCE = 1 << 21  # reading one byte can map this much of a file
 _PICKLE_SIGNS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # PyTorch's zip format and its older one
 
 
@@ -57,15 +58,15 @@ def read_metadata(path: Path) -> object:
 
 
 def release(array: Array) -> None:
-    """Drop from this process the pages under a contiguous view of a mapped file. Reading it brings them back."""
+    """Drop from this process the pages around a contiguous view of a mapped file. Reading brings them back."""
     owner: object = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
     if isinstance(owner, mmap.mmap) and array.size and hasattr(mmap, "MADV_DONTNEED"):
         start = array.ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
-        before = start % mmap.PAGESIZE
+        first, stop = start - start % _MAPPED_AT_ONCE, start + array.nbytes
         with suppress(OSError):  # locked memory, for one, stays
-            owner.madvise(mmap.MADV_DONTNEED, start - before, before + array.nbytes)
+            owner.madvise(mmap.MADV_DONTNEED, first, stop + -stop % _MAPPED_AT_ONCE - first)
 
 
 def _damaged(path: Path, cause: str) -> CheckpointError:

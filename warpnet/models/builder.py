@@ -44,6 +44,7 @@ class Builder:
     def matrix(self, parts: Mapping[str, Shape], *, transposed: bool = False, table: bool = False) -> Matrix:
         """A matrix that may be quantised; see `Wanted`."""
         matrix = self.source.matrix(Wanted(parts, self.dtype, transposed, table))
+        self.source.settle(matrix)
         if not (isinstance(matrix, Quantized) and is_wide(matrix.shape)):
             return matrix
         # A few channels of a last hidden state can be hundreds of times the others, as GPT-2's are.

@@ -12,6 +12,7 @@ from warpnet.core.dtypes import NUMPY, Array, nbytes
 from warpnet.core.operands import Matrix, Quantized, WeightFormat
 from warpnet.core.tensor import Shape, Tensor
 from warpnet.formats.halves import Halves
+from warpnet.models.huge_pages import HugePages
 
 _WIDEST_NARROW = 256
 
@@ -55,6 +56,8 @@ class WeightSource:
         self.weights, self.backend = weights, backend
         self.most_bytes = most_bytes
         """What the user's `max_memory` leaves for these weights."""
+        self.huge_pages: HugePages | None = None
+        """Where `settle` moves matrices."""
 
     def tensor(self, wanted: Wanted) -> Tensor:
         """A weight that is never quantised."""
@@ -72,6 +75,12 @@ class WeightSource:
             return self.tensor(wanted)
         values = self.weights.join(wanted.parts, kind, transposed=wanted.transposed)
         return Quantized(self.upload(values.view(np.uint8)), wanted.shape, Halves(kind), wanted.dtype)
+
+    def settle(self, matrix: Matrix) -> None:
+        """Move a matrix that will last to where it is quickest to read, unless it has no data yet."""
+        tensor = matrix.data if isinstance(matrix, Quantized) else matrix
+        if self.huge_pages and is_wide(matrix.shape) and tensor._memory is not None:
+            tensor._memory = self.huge_pages.holding(tensor._memory)
 
     def reworked(self, values: Tensor) -> Matrix:
         """A matrix that a family has computed from the checkpoint's tensors. Only an encoder's source quantises it."""
@@ -109,7 +118,7 @@ class WrappingSource(WeightSource):
 
     def __init__(self, inner: WeightSource) -> None:
         super().__init__(inner.weights, inner.backend, inner.most_bytes)
-        self.inner, self.format = inner, inner.format
+        self.inner, self.format, self.huge_pages = inner, inner.format, inner.huge_pages
 
     def tensor(self, wanted: Wanted) -> Tensor:
         return self.inner.tensor(wanted)

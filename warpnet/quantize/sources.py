@@ -85,6 +85,7 @@ class QuantizingSource(WrappingSource):
         if matrix.format.calibrated:
             costs = self.backend.upload(np.ones(matrix.shape[1], np.float32) if importance is None else importance)
         matrix.data._memory = Quantize(values, matrix.format, costs).run()._memory
+        self.settle(matrix)
 
     def needed_bytes(self, dtype: str) -> int:
         """The result, and the largest tensor before it is quantised."""

@@ -14,6 +14,7 @@ from warpnet.errors import OutOfMemoryError, UnsupportedError
 from warpnet.formats import FORMATS
 from warpnet.models import Network
 from warpnet.models.builder import Builder
+from warpnet.models.huge_pages import HugePages
 from warpnet.models.registry import build_network, check_supported, is_decoder, open_weights, overflows_float16
 from warpnet.models.sources import WeightSource
 
@@ -51,6 +52,8 @@ def load_network(
             f"{checkpoint.folder} was saved in {saved}; leave quantize out, or load the original for {quantize}"
         )
     source = WeightSource(open_weights(checkpoint), backend, most_bytes)
+    if backend.traits.shares_host_memory and is_decoder(checkpoint.config):
+        source.huge_pages = HugePages()
     build = Builder(checkpoint.config, source, dtypes.resolve(dtype, dtypes.FLOATS))
     if foreign := source.weights.quantized_by:
         from warpnet.quantize.foreign import build_foreign
