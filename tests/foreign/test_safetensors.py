@@ -139,3 +139,9 @@ def test_nothing_is_quantised_again_or_saved(tmp_path):
     assert model.quantize == "AWQ"
     with pytest.raises(wn.UnsupportedError, match="another program's quantised checkpoint"):
         model.save(tmp_path / "saved")
+
+
+def test_gptq_may_name_the_layers_that_it_left_unpacked(tmp_path):
+    folder = altered("gptq-act-order", tmp_path, {"dynamic": {"lm_head": {}, "-:.*visual.*": {}}})
+    found, wanted = (wn.load(path, "cpu").forward(IDS).numpy() for path in (folder, FOLDER / "gptq-act-order"))
+    np.testing.assert_array_equal(found, wanted)

@@ -46,7 +46,9 @@ def read_method(config: Config) -> Method:
         raise config.unsupported("quantization_config", f"for GPT-2, {_ORIGINAL}")
     if (name := own.text("quant_method").lower()) == "compressed-tensors":
         return _compressed_tensors(own)
-    own.refuse(_ORIGINAL, "dynamic", "is_marlin_format", "rotation", "adapter")
+    if any(own.section("dynamic").values.values()):  # a pattern without settings only says which layers are packed
+        raise own.unsupported("dynamic", _ORIGINAL)
+    own.refuse(_ORIGINAL, "is_marlin_format", "rotation", "adapter")
     schemes = {(_bits(own, "bits", (4, 8) if name == "gptq" else (4,)), own.integer("group_size", 128, minimum=-1))}
     if name == "gptq":
         form = own.choice(own.alias("checkpoint_format", "format"), ("gptq", "gptq_v2"), "gptq")
