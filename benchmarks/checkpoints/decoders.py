@@ -11,13 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.checkpoints import qwen3_5, weights
+from benchmarks.checkpoints import gemma3, qwen3_5, weights
 from benchmarks.checkpoints.weights import Shape
 from benchmarks.harness.processes import exclusive
 from benchmarks.harness.shapes import Decoder
 
 _SHARDS = 16  # writes to one file take turns in the kernel, so each thread gets a file of its own
-_ARCHITECTURES = {"llama": "LlamaForCausalLM", "gpt2": "GPT2LMHeadModel", "qwen3_5_text": "Qwen3_5ForCausalLM"}
+_ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "gpt2": "GPT2LMHeadModel",
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
+    "gemma3_text": "Gemma3ForCausalLM",
+}
+_FAMILIES = {"gemma3_text": gemma3, "qwen3_5_text": qwen3_5}  # those whose modules have `shapes` and `spread`
 
 
 def checkpoint(root: Path, shape: Decoder) -> Path:
@@ -50,7 +56,9 @@ def with_tokenizer(root: Path, shape: Decoder, files: Callable[[int], Mapping[st
 
 def tensor_shapes(config: Mapping[str, Any]) -> dict[str, Shape]:
     """Every tensor of the model, under transformers' names."""
-    return {"gpt2": _gpt2_shapes, "qwen3_5_text": qwen3_5.shapes}.get(config["model_type"], _llama_shapes)(config)
+    if family := _FAMILIES.get(config["model_type"]):
+        return dict(family.shapes(config))
+    return _gpt2_shapes(config) if config["model_type"] == "gpt2" else _llama_shapes(config)
 
 
 def _llama_shapes(config: Mapping[str, Any]) -> dict[str, Shape]:
@@ -121,7 +129,7 @@ def _write_shard(model: Decoder, path: Path, shapes: Mapping[str, Shape]) -> Non
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for name, shape in shapes.items():
-            spread = qwen3_5.spread(name) if model.config["model_type"] == "qwen3_5_text" else None
+            spread = family.spread(name) if (family := _FAMILIES.get(model.config["model_type"])) else None
             values = weights.period(name, shape, model.deviation, spread).view(np.uint16)
             for remaining in range(math.prod(shape), 0, -len(values)):
                 file.write(values[:remaining])

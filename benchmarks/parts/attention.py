@@ -20,7 +20,7 @@ def cases(setup: Setup) -> list[Case]:
     """The main shapes, then other models'."""
     groups = {"Attention": shapes.ATTENTION, "Attention, other models' shapes": shapes.OTHER_ATTENTION}
     return [
-        Case(group, str(shape), partial(measure, shape, (CUDNN, FLASH)), partial(_plan, shape))
+        Case(group, str(shape), partial(measure, shape, (CUDNN, FLASH)), partial(plan, shape))
         for group, listed in groups.items()
         for shape in listed
     ]
@@ -40,7 +40,7 @@ def _sizes(shape: shapes.Attention) -> list[tuple[int, ...]]:
     return [(shape.batch, shape.length, heads, shape.size) for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
 
 
-def _plan(shape: shapes.Attention) -> None:
+def plan(shape: shapes.Attention) -> None:
     """cuDNN compiles a kernel for each new shape. If it refuses one, the measurement says so."""
     operands.start()
     with contextlib.suppress(RuntimeError):

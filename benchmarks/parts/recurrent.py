@@ -7,11 +7,11 @@ import numpy as np
 
 import warpnet as wn
 from benchmarks.checkpoints import decoders
-from benchmarks.harness import accuracy, shapes
+from benchmarks.harness import shapes
 from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
 from benchmarks.harness.prompts import Prompts
 from benchmarks.harness.shapes import Decoder, Workload
-from benchmarks.trials.decoder import Run, generate
+from benchmarks.trials.decoder import COPY_BYTES_A_SECOND, Run, check_against_forward, generate
 
 _RELEASED = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32, "vocab_size": 248320}
 _HEADS = {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256}
@@ -20,7 +20,6 @@ QWEN = Decoder("Qwen3.5-9B", {"model_type": "qwen3_5_text", **_RELEASED, **_HEAD
 PEER = shapes.LLAMA_8B
 STEPS = (shapes.ONE_SEQUENCE, Workload(64, 128, 32, warm_ups=1, calls=2))
 FIRST_TOKENS = (Workload(1, 2048, 1, warm_ups=3, calls=9), Workload(1, 16384, 1, warm_ups=1, calls=3))
-_BYTES_A_SECOND = 3e12  # what an H100 reaches when it only copies
 _MOST_CHECKED = 8192  # tokens of a prompt, whose logits take 8 GB
 
 
@@ -52,28 +51,20 @@ def _runs(setup: Setup, work: Workload) -> tuple[list[Run], list[Run]]:
     return [turn[0] for turn in turns], [turn[1] for turn in turns]
 
 
-def _check(model: wn.Model, reply: wn.Generation) -> None:
-    """The reply must be greedy under `forward`, which has no state, no chunks of a prompt and no step kernel."""
-    ids = reply.prompt_ids + reply.token_ids[:-1]
-    logits = model.forward(ids).rows(len(reply.prompt_ids) - 1, len(ids)).numpy()
-    chosen = logits[np.arange(len(logits)), reply.token_ids]
-    accuracy.check_greedy(WARPNET, (logits.max(1) - chosen) / logits.std(1))
-
-
 def _step(setup: Setup, work: Workload) -> Figures:
     ours, theirs = _runs(setup, work)
-    _check(_prepare(setup)[QWEN][0], ours[-1].replies[-1])
+    check_against_forward(_prepare(setup)[QWEN][0], ours[-1].replies[-1])
     seconds, peer = (median(run.step_seconds for run in runs) for runs in (ours, theirs))
     note = f"{work.sequences / seconds:,.0f} tokens/s"
     if work.sequences == 1:
         sizes = decoders.tensor_shapes(QWEN.config)
         read = 2 * sum(np.prod(shape) for name, shape in sizes.items() if "embed_tokens" not in name)
-        note += f"; {read / _BYTES_A_SECOND / seconds:.0%} of the limit that its weights set at 3 TB/s"
+        note += f"; {read / COPY_BYTES_A_SECOND / seconds:.0%} of the limit that its weights set at 3 TB/s"
     return compare("ms a step", {WARPNET: 1000 * seconds, PEER.name: 1000 * peer}, note)
 
 
 def _first_token(setup: Setup, work: Workload) -> Figures:
     model, prompts = _prepare(setup)[QWEN]
-    _check(model, generate(model, [prompts.one(min(work.prompt, _MOST_CHECKED))], 8).replies[0])
+    check_against_forward(model, generate(model, [prompts.one(min(work.prompt, _MOST_CHECKED))], 8).replies[0])
     ours, theirs = (median(run.first_token_seconds for run in runs) for runs in _runs(setup, work))
     return compare("ms", {WARPNET: 1000 * ours, PEER.name: 1000 * theirs})

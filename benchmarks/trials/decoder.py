@@ -10,11 +10,16 @@ import traceback
 from statistics import median
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import warpnet as wn
 from benchmarks.harness import accuracy
+from benchmarks.harness.cases import WARPNET
 from benchmarks.harness.memory import peak_host_mb
 from benchmarks.harness.prompts import Prompts
 from benchmarks.harness.shapes import Workload
+
+COPY_BYTES_A_SECOND = 3e12  # what an H100 reaches when it only copies
 
 
 class Run(NamedTuple):
@@ -91,3 +96,11 @@ def main(folder: str, device: str, vocabulary: str, workloads_json: str, quantiz
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+
+
+def check_against_forward(model: wn.Model, reply: wn.Generation) -> None:
+    """The reply must be greedy under `forward`, which has no state, no chunks of a prompt and no step kernel."""
+    ids = reply.prompt_ids + reply.token_ids[:-1]
+    logits = model.forward(ids).rows(len(reply.prompt_ids) - 1, len(ids)).numpy()
+    chosen = logits[np.arange(len(logits)), reply.token_ids]
+    accuracy.check_greedy(WARPNET, (logits.max(1) - chosen) / logits.std(1))

@@ -45,6 +45,17 @@ def nomic_folder(folder):
     return folder
 
 
+def embedding_gemma_folder(folder):
+    """The original of embedding-gemma.gguf, with EmbeddingGemma's modules and its pattern of windows."""
+    plain = {"bias": False, "activation_function": folders.IDENTITY}
+    dense = [folders.dense(18, 32, **plain), folders.dense(32, 18, **plain)]
+    folders.make_folder(
+        folder, "decoders/gemma3-embedder", [folders.pooling(embedding_dimension=18), *dense, folders.NORMALIZE]
+    )
+    folders.update_json(folder / "config.json", {"layer_types": ["sliding_attention"] * 2, "query_pre_attn_scalar": 10})
+    return folder
+
+
 def dequantized(name, destination):
     """A copy in F32, with the values that the `gguf` package reads."""
     tensors = gguf.GGUFReader(FOLDER / f"{name}.gguf").tensors

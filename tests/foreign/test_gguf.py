@@ -1,5 +1,6 @@
 """GGUF files give their originals' results and hold exactly their own weights, or are refused by name."""
 
+import json
 import pickle
 import shutil
 import struct
@@ -13,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import warpnet as wn
-from tests.foreign.gguf_files import FOLDER, altered, dequantized, nomic_folder
+from tests.foreign.gguf_files import FOLDER, altered, dequantized, embedding_gemma_folder, nomic_folder
 from tests.models import tiny
 from warpnet.checkpoint.gguf.blocks import BLOCK_TYPES, TYPE_NAMES
 from warpnet.formats.grouped import Grouped
@@ -32,7 +33,12 @@ def logits(path, ids=IDS, device="cpu", **options):
 def test_a_converted_model_has_the_originals_logits(name, device, tmp_path):
     """A file cannot say which layers have a sliding window, so the original's is turned off."""
     drop = () if name.startswith(("granite-4", "qwen3.5")) else ("use_sliding_window", "layer_types", "sliding_window")
-    original = tiny.altered(f"decoders/{name}", tmp_path, drop=drop)
+    original = tiny.altered(f"decoders/{name}", tmp_path, drop=() if "gemma" in name else drop)
+    if name.startswith(("gemma2", "gemma3")):  # nor the scale of Gemma's scores, or which of 3's layers have the window
+        config = json.loads((original / "config.json").read_text())
+        text = config.get("text_config", config)
+        text |= {"query_pre_attn_scalar": text["head_dim"]} | ({} if text is config else {"layer_types": None})
+        (original / "config.json").write_text(json.dumps(config))
     for ids in IDS[:20], IDS:  # on both sides of LongRoPE's switch
         found = logits(FOLDER / f"{name}.gguf", ids, device)
         np.testing.assert_allclose(found, logits(original, ids, device), atol=1e-4, rtol=0)
@@ -81,6 +87,15 @@ def test_nomic_bert_embeds_as_its_original_does(device, tmp_path):
     packed = {name: (gguf.quantize(data, Type.Q8_0), Type.Q8_0) for name, data in stored.items() if data.ndim == 2}
     found = wn.load(altered("nomic-bert", tmp_path, tensors=packed), device, "float32").embed(texts)
     assert 0 < np.abs(found - wanted).max() < 0.02
+
+
+def test_embedding_gemma_embeds_as_its_original_does(device, tmp_path):
+    paths = embedding_gemma_folder(tmp_path), FOLDER / "embedding-gemma.gguf"
+    np.testing.assert_allclose(*(wn.load(path, device, "float32").embed(IDS) for path in paths), atol=1e-5)
+    with pytest.warns(wn.WarpNetWarning, match="lacks EmbeddingGemma's Dense modules"):
+        wn.load(
+            altered("embedding-gemma", tmp_path, tensors=dict.fromkeys(("dense_2.weight", "dense_3.weight"))), device
+        )
 
 
 def test_a_decoder_pools_as_its_file_says(tmp_path):

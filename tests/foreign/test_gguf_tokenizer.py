@@ -64,6 +64,12 @@ def test_qwen_composes_accents():
     assert pieces(build(BYTE_LEVEL | {"pre": "qwen2"}), "e\u0301") == "Ã ©"
 
 
+def test_gemma_4_merges_as_stated_over_marked_spaces():
+    tokenizer = build(SENTENCEPIECE | {"model": "gemma4", "merges": ["a b", "▁ a", "b c"]})
+    assert pieces(tokenizer, "abc aé") == "<s> ab c ▁a <0xC3> <0xA9>"
+    assert tokenizer.decode(tokenizer.ids(" abc é", special_tokens=True)) == " abc é"
+
+
 def test_sentencepiece_merges_by_score_and_falls_back_to_bytes():
     tokenizer = build(SENTENCEPIECE)
     assert pieces(tokenizer, "abc é<|end|> a") == "<s> ▁a bc ▁ <0xC3> <0xA9> <|end|> ▁ ▁a"

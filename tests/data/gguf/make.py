@@ -22,8 +22,12 @@ TYPES = {
     **{"gpt2": "f16", "llama-3": "bf16", "phi3-longrope": "f32", "qwen2-yarn": "f16", "qwen3": "bf16"},
     **dict.fromkeys(("granite-4", "granite-awkward", "ministral3-windowed", "smollm3"), "f16"),
     **dict.fromkeys(("qwen3.5-moe", "qwen3.5-multimodal"), "f16"),
+    **dict.fromkeys(("gemma2", "gemma3-multimodal", "gemma4", "gemma4-experts"), "f16"),
 }
 FAMILIES = (
+    "Gemma2",
+    "Gemma3",
+    "Gemma4",
     "Llama",
     "Phi3",
     "Qwen2",
@@ -45,7 +49,23 @@ MIXTURE = {
 def convert(folder, target, kind):
     sys.argv = ["convert", str(folder), "--outfile", str(target), "--outtype", kind]
     sys.argv += ["--no-mtp"] if target.name.startswith("qwen3.5") else []
+    sys.argv += ["--sentence-transformers-dense-modules"] if target.name.startswith("embedding") else []
     runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
+
+
+def embedding_gemma(folder):
+    """With its modules, of which the converter takes the two Dense ones if asked."""
+    from tests.foreign.gguf_files import embedding_gemma_folder
+
+    tensors = load_file(embedding_gemma_folder(folder) / "model.safetensors")
+    save_file({key: value.astype("float32") for key, value in tensors.items()}, folder / "model.safetensors")
+    count_gemmas_tokens(folder)
+    return folder
+
+
+def count_gemmas_tokens(folder):
+    """The converter cuts the embedding to the tokenizer's size."""
+    (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": [""] * 48}, "added_tokens": []}))
 
 
 def nomic_bert(folder):
@@ -91,13 +111,16 @@ with tempfile.TemporaryDirectory() as scratch:
             config["n_ctx"] = config["n_positions"]
         if name == "granite-4":  # as the released models have them
             config |= {"layer_types": ["attention"] * 2, "num_experts_per_tok": 0, "time_step_limit": None}
-        if name.startswith("qwen3.5"):  # or the converter would add 1 to the norms in float16
+        if name.startswith(("qwen3.5", "gemma")):  # or the converter would add 1 to the norms in float16
             tensors = load_file(folder / "model.safetensors")
             save_file({key: value.astype("float32") for key, value in tensors.items()}, folder / "model.safetensors")
+        if name.startswith("gemma"):
+            count_gemmas_tokens(folder)
         (folder / "config.json").write_text(json.dumps(config))
         convert(folder, HERE / f"{name}.gguf", kind)
     subprocess.run(["llama-gguf-split", "--split-max-tensors", "12", HERE / "llama-3.gguf", HERE / "split"], check=True)
     convert(nomic_bert(Path(scratch, "nomic")), HERE / "nomic-bert.gguf", "f16")
+    convert(embedding_gemma(Path(scratch, "embedder")), HERE / "embedding-gemma.gguf", "f32")
     wide_llama(f"{scratch}/wide")
     convert(f"{scratch}/wide", f"{scratch}/wide.gguf", "f32")
     choices = [word for name, kind in MIXTURE.items() for word in ("--tensor-type", f"{name}={kind}")]

@@ -7,6 +7,8 @@ from warpnet.checkpoint.config import Config
 from warpnet.checkpoint.gguf.container import Stored
 
 POOLING_FOLDER = "1_Pooling"
+DENSE_FOLDERS = ("dense_2", "dense_3")
+"""EmbeddingGemma's layers after pooling. A module's folder has the name of its tensor."""
 _POOLING_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}
 
 # Each word of a tensor's name in transformers.
@@ -31,7 +33,7 @@ def nomic_settings(own: Config, tensors: Mapping[str, Stored]) -> dict[str, Any]
     }
 
 
-def module_files(own: Config, width: int) -> dict[str, Any]:
+def module_files(own: Config, width: int, tensors: Mapping[str, Stored]) -> dict[str, Any]:
     """The files of sentence-transformers' modules, if the file says how to pool.
 
     No file says whether vectors are normalised. llama.cpp normalises them by default, and so do these modules.
@@ -40,8 +42,15 @@ def module_files(own: Config, width: int) -> dict[str, Any]:
         return {}
     if kind not in _POOLING_MODES:
         raise own.unsupported("pooling_type", "load a reranker from its original checkpoint")
-    folders = {"Transformer": "", "Pooling": POOLING_FOLDER, "Normalize": "2_Normalize"}
+    dense = {name: tensor.shape for name in DENSE_FOLDERS if (tensor := tensors.get(f"{name}.weight"))}
+    folders = [("Transformer", ""), ("Pooling", POOLING_FOLDER), *(("Dense", name) for name in dense)]
+    folders.append(("Normalize", "2_Normalize"))
+    plain = {"bias": False, "activation_function": "torch.nn.Identity"}
     return {
-        "modules.json": [{"type": f"sentence_transformers.{name}", "path": path} for name, path in folders.items()],
+        "modules.json": [{"type": f"sentence_transformers.{name}", "path": path} for name, path in folders],
+        **{
+            f"{name}/config.json": plain | {"in_features": shape[-1], "out_features": shape[0]}
+            for name, shape in dense.items()
+        },
         f"{POOLING_FOLDER}/config.json": {"embedding_dimension": width, "pooling_mode": _POOLING_MODES[kind]},
     }

@@ -10,6 +10,7 @@ from warpnet.checkpoint.folder import Checkpoint
 from warpnet.checkpoint.gguf import embedders, settings
 from warpnet.checkpoint.gguf.container import map_model
 from warpnet.checkpoint.gguf.weights import GgufWeights
+from warpnet.checkpoint.keys import warn
 from warpnet.checkpoint.weights import Weights
 
 
@@ -23,8 +24,10 @@ class GgufCheckpoint(Checkpoint):
         self.metadata, self._tensors = map_model(path)
         config = settings.model_config(self.metadata, self._tensors)
         own = settings.section(self.metadata, self.metadata.text("general.architecture") + ".")
+        if config.get("use_bidirectional_attention") and "dense_2.weight" not in self._tensors:
+            warn(f"{path} lacks EmbeddingGemma's Dense modules, so its vectors are not the original model's")
         self._files = {
-            **embedders.module_files(own, config["hidden_size"]),
+            **embedders.module_files(own, config["hidden_size"], self._tensors),
             "config.json": config,
             "generation_config.json": settings.generation_config(self.metadata, config["vocab_size"]),
             "tokenizer_config.json": settings.tokenizer_config(self.metadata),
@@ -50,8 +53,11 @@ class GgufCheckpoint(Checkpoint):
             return self
         module, prefix = copy(self), f"{name}/"
         module._files = {key.removeprefix(prefix): self._files[key] for key in self._files if key.startswith(prefix)}
+        module._tensors = {"linear.weight": tensor} if (tensor := self._tensors.get(f"{name}.weight")) else {}
         vars(module).pop("config", None)
         return module
 
     def weights(self, prefixes: tuple[str, ...] = ()) -> Weights:
-        return GgufWeights(self.folder, self.config, self._tensors)
+        modules = [f"{name}.weight" for name in embedders.DENSE_FOLDERS if self.has(f"{name}/config.json")]
+        tensors = {name: tensor for name, tensor in self._tensors.items() if name not in modules}
+        return GgufWeights(self.folder, self.config, tensors)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from warpnet.checkpoint.config import Config
-from warpnet.checkpoint.gguf import embedders, qwen35
+from warpnet.checkpoint.gguf import embedders, gemma, qwen35
 from warpnet.checkpoint.gguf.blocks import FLOAT_TYPES
 from warpnet.checkpoint.gguf.container import Stored
 from warpnet.checkpoint.gguf.experts import expert_settings
@@ -15,6 +15,10 @@ Json = dict[str, Any]
 
 # Each architecture, and its class in transformers. Mistral's and Mixtral's files say "llama".
 ARCHITECTURES = {
+    "gemma-embedding": "Gemma3TextModel",
+    "gemma2": "Gemma2ForCausalLM",
+    "gemma3": "Gemma3ForCausalLM",
+    "gemma4": "Gemma4ForCausalLM",
     "gpt2": "GPT2LMHeadModel",
     "gpt-oss": "GptOssForCausalLM",
     "granite": "GraniteForCausalLM",
@@ -31,7 +35,7 @@ ARCHITECTURES = {
     "smollm3": "SmolLM3ForCausalLM",
 }
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
-CONTROL = 3  # the type of a special token
+CONTROL, USER_DEFINED = 3, 4  # the types of a special token, and of another that was added
 
 _YARN = {
     "rope.scaling.yarn_attn_factor": "attention_factor",
@@ -71,6 +75,7 @@ _OWN_KEYS = {
         *(*_MULTIPLIERS, "expert_shared_feed_forward_length", "ssm.conv_kernel", "ssm.state_size"),
         *("ssm.group_count", "ssm.inner_size", "ssm.time_step_rank"),
     ),
+    **dict.fromkeys(gemma.MODEL_TYPES, gemma.KEYS),
     "granitemoe": tuple(_MULTIPLIERS),
     "mistral3": ("attention.temperature_scale",),
     **dict.fromkeys(qwen35.MODEL_TYPES, qwen35.KEYS),
@@ -80,6 +85,7 @@ _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p":
 # A file states one end token even where the original has several, so llama.cpp knows the others by their text.
 _END_TOKENS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"),
+    *("<eos>", "<turn|>", "<|tool_response>"),
     "<\uff5cend▁of▁sentence\uff5c>",
 )
 _HARMONY_END_TOKENS = ("<|return|>", "<|call|>", "<|endoftext|>")  # gpt-oss's reply goes on after an <|end|>
@@ -99,7 +105,7 @@ def model_config(metadata: Config, tensors: Mapping[str, Stored]) -> Json:
     applied = (*_KEYS.applied, *_OWN_KEYS.get(architecture, ()))
     refused = {key: advice for key, advice in _KEYS.refused.items() if key not in applied}
     KeyTable(applied, _KEYS.harmless, refused).check(own)
-    if architecture != "nomic-bert" and not own.flag("attention.causal", True):
+    if architecture not in ("nomic-bert", "gemma-embedding") and not own.flag("attention.causal", True):
         raise own.unsupported("attention.causal", "load this embedder from its original checkpoint")
     class_name = ARCHITECTURES[architecture]
     if own.values.get("pooling_type") and "output.weight" not in tensors:  # an embedder, which has no LM head
@@ -116,6 +122,9 @@ def model_config(metadata: Config, tensors: Mapping[str, Stored]) -> Json:
     }
     if architecture == "nomic-bert":
         return config | embedders.nomic_settings(own, tensors)
+    if architecture in gemma.MODEL_TYPES:
+        config |= _llama_style(architecture, *gemma.as_llamas(architecture, own, tensors))
+        return config | gemma.settings(architecture, own, tensors, config)
     if architecture != "gpt2":
         config |= _llama_style(architecture, own, tensors)
         return config | _particular(architecture, own, config) | expert_settings(architecture, own, config)
@@ -228,13 +237,14 @@ def generation_config(metadata: Config, vocab_size: int) -> Json:
     keys = [key for name in ("eos", "eot", "eom") if (key := f"tokenizer.ggml.{name}_token_id") in metadata]
     ends = [metadata.integer(key, minimum=0, maximum=vocab_size - 1) for key in keys]
     known = _HARMONY_END_TOKENS if "<|call|>" in tokens and "<|return|>" in tokens else _END_TOKENS
-    ends += [index for index, kind in enumerate(types) if kind == CONTROL and tokens[index] in known]
+    ends += [index for index, kind in enumerate(types) if kind in (CONTROL, USER_DEFINED) and tokens[index] in known]
     stated = section(metadata, "general.sampling.")
     KeyTable(applied=(*_SAMPLING, "penalty_repeat")).check(stated)
     sampling = {name: stated.values[key] for key, name in _SAMPLING.items() if key in stated}
     return sampling | {
         "do_sample": bool(sampling),
         "repetition_penalty": stated.values.get("penalty_repeat"),
+        "suppress_tokens": metadata.values.get("tokenizer.ggml.suppress_tokens"),
         "eos_token_id": list(dict.fromkeys(ends)) or None,
     }
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from warpnet.checkpoint.config import Config
-from warpnet.checkpoint.gguf import embedders, experts, qwen35
+from warpnet.checkpoint.gguf import embedders, experts, gemma, qwen35
 from warpnet.checkpoint.gguf.blocks import QUANTIZED_TYPES, Mxfp4Type
 from warpnet.checkpoint.gguf.container import Stored
 from warpnet.checkpoint.gguf.settings import ROPE_TENSORS
@@ -47,10 +47,12 @@ class GgufWeights(PackedWeights):
     settings_name = "its metadata"
 
     def __init__(self, source: Path, config: Config, stored: Mapping[str, Stored]) -> None:
-        model_type = config.text("model_type")
+        model_type = config.text("model_type", "")  # which a module after the transformer lacks
         words = _NAMES.get(model_type, _LLAMA_NAMES) | experts.NAMES | experts.OWN_NAMES.get(model_type, {})
         if model_type in qwen35.MODEL_TYPES.values():
             words, stored = words | qwen35.NAMES, dict(qwen35.original_tensors(config, stored))
+        if model_type in gemma.MODEL_TYPES.values():
+            words, stored = words | gemma.NAMES, dict(gemma.original_tensors(config, stored))
         self._orders: dict[str, Array] = {}
         tensors: dict[str, Array | Packed | PackedMxfp4] = {}
         counts: Counter[str] = Counter()

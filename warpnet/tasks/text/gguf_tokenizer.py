@@ -2,10 +2,11 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from warpnet.checkpoint import Config
-from warpnet.checkpoint.gguf.settings import CONTROL, for_each_token, section, vocabulary
+from warpnet.checkpoint.gguf.settings import CONTROL, USER_DEFINED, for_each_token, section, vocabulary
 from warpnet.errors import CheckpointError
 from warpnet.tasks.text.tokenizer import Tokenizer, TokenizerOptions, is_library_failure
 from warpnet.tasks.text.tokenizer_classes import (
@@ -20,7 +21,7 @@ from warpnet.tasks.text.tokenizer_classes import (
 )
 from warpnet.tasks.text.tokenizer_json import post_processor
 
-_NORMAL, _UNKNOWN, _USER_DEFINED = 1, 2, 4  # types of token
+_NORMAL, _UNKNOWN = 1, 2  # types of token
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _BERT_ENDS = {"bos_token": "[CLS]", "eos_token": "[SEP]"}
 _PADDING = re.compile(r"\[PAD\d+\]")  # what the converter calls the embedding's rows that have no token
@@ -72,13 +73,15 @@ def gguf_tokenizer(metadata: Config) -> Tokenizer | None:
     if len(vocab) < count or not count:
         raise own.invalid("tokens", "an array of texts that all differ")
     added = [
-        _added(index, token, special=types[index] != _USER_DEFINED)
+        _added(index, token, special=types[index] != USER_DEFINED)
         for token, index in vocab.items()
-        if types[index] in (_UNKNOWN, CONTROL, _USER_DEFINED)
+        if types[index] in (_UNKNOWN, CONTROL, USER_DEFINED)
     ]
-    if (model := own.choice("model", ("bert", "gpt2", "llama"))) == "bert":
+    if (model := own.choice("model", ("bert", "gemma4", "gpt2", "llama"))) == "bert":
         description, adds_bos = _word_piece(own, tokens[:count], types), True
         named |= {role: description["model"]["vocab"][text] for role, text in _BERT_ENDS.items()}
+    elif model == "gemma4":
+        description, adds_bos = _pieces(own, vocab, _stated_merges(own), prefix=False), True
     elif model == "gpt2":
         description, adds_bos = _byte_level(own, vocab)
     else:
@@ -120,8 +123,7 @@ def _byte_level(own: Config, vocab: dict[str, int]) -> tuple[Json, bool]:
     rules = _PRE_TOKENIZERS[own.choice("pre", _PRE_TOKENIZERS)]
     if own.flag("add_space_prefix", False):
         raise own.unsupported("add_space_prefix", "only SentencePiece tokenizers take it")
-    if not (merges := own.texts("merges")):
-        raise own.invalid("merges", "an array of pairs of tokens")
+    merges = _stated_merges(own)
     description = {
         "normalizer": rules.normalizer,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": rules.steps},
@@ -152,6 +154,12 @@ def _word_piece(own: Config, tokens: list[str], types: list[int]) -> Json:
     }
 
 
+def _stated_merges(own: Config) -> list[str]:
+    if not (merges := own.texts("merges")):
+        raise own.invalid("merges", "an array of pairs of tokens")
+    return merges
+
+
 def _sentencepiece(metadata: Config, own: Config, vocab: dict[str, int], types: list[int]) -> Json:
     """SentencePiece joins the neighbours that make the piece with the best score, which ranks its merges."""
     own.choice("pre", ("default",), "default")
@@ -166,8 +174,13 @@ def _sentencepiece(metadata: Config, own: Config, vocab: dict[str, int], types: 
     for piece in sorted(pieces, key=lambda piece: -scores[vocab[piece]]):
         pairs = [(piece[:cut], piece[cut:]) for cut in range(1, len(piece)) if piece[:cut] in vocab]
         merges += sorted((pair for pair in pairs if pair[1] in vocab), key=lambda pair: vocab[pair[0]])
+    return _pieces(own, vocab, merges, prefix=own.flag("add_space_prefix", True))
+
+
+def _pieces(own: Config, vocab: dict[str, int], merges: Sequence[object], *, prefix: bool) -> Json:
+    """BPE over a whole text, whose spaces are marked. With `prefix`, it starts with one."""
     steps: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
-    if prefix := own.flag("add_space_prefix", True):
+    if prefix:
         steps.insert(0, {"type": "Prepend", "prepend": "▁"})
     usual = llama_components(Config({"add_prefix_space": prefix}, own.source), {})
     return {
