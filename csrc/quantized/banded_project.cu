@@ -11,12 +11,10 @@
 // reading x from L2.
 #include "common/activation.cuh"
 #include "decode/projection.cuh"
-#include "quantized/banded.cuh"
+#include "quantized/tiles.cuh"
 
 namespace warpnet {
 namespace {
-
-constexpr int kMaxBands = 4;
 
 // The layout of shared memory, and other values that the host works out for the kernel. A stage has
 // a piece of each band, which is laid out as a narrower band would be.
@@ -35,34 +33,30 @@ struct Layout {
 };
 
 // Run by one thread if kBulk, and otherwise by a warp.
-template <int kBits, bool kBulk>
+template <bool kBulk>
 DEVICE void feed(const ProjectParams& p, const Layout& layout, const Share& share, uint32_t ring) {
-  using Format = BandLayout<kBits>;
   const uint64_t policy = l2_policy(p.evict_first);
-  const int64_t band_bytes = Format::band_bytes(layout.tiles);
+  const int64_t pitch = band_bytes(p.format, layout.tiles);
   Cursor cursor;
   for (int unit = share.begin; unit < share.end; unit += layout.pass_units) {
     const int bands = min(layout.pass_units, share.end - unit) << p.gated;
     for (int tile = 0; tile < layout.tiles; tile += layout.chunk_tiles, cursor.advance(p.stages)) {
-      const int bytes = Format::band_bytes(min(layout.chunk_tiles, layout.tiles - tile));
+      const int count = min(layout.chunk_tiles, layout.tiles - tile);
       const StageBarrier full = share.full[cursor.stage];
       share.empty[cursor.stage].wait(cursor.parity ^ 1);
-      if (kBulk) full.expect(bytes * bands);
+      if (kBulk) full.expect(band_bytes(p.format, count) * bands);
+      copy_tiles(p.format, tile, count, [&](int to, int from, int bytes) {
 #pragma unroll 1
-      for (int b = 0; b < bands; ++b) {
-        const int band = unit + (b >> p.gated) + (b & p.gated) * (p.n / kBandRows);
-        const char* from = static_cast<const char*>(p.weight) + band * band_bytes;
-        const uint32_t to = ring + cursor.stage * layout.stage_bytes + b * layout.weight_pitch;
-        if (kBits == 4) {
-          copy_to_stage<kBulk>(to, from + Format::header(tile), bytes, full, policy);
-        } else {
-          copy_to_stage<kBulk>(to, from, kHeaderBytes, full, policy);
-          copy_to_stage<kBulk>(to + kHeaderBytes, from + Format::codes(tile), bytes - kHeaderBytes, full, policy);
+        for (int b = 0; b < bands; ++b) {
+          const int band = unit + (b >> p.gated) + (b & p.gated) * (p.n / kBandRows);
+          copy_to_stage<kBulk>(ring + cursor.stage * layout.stage_bytes + b * layout.weight_pitch + to,
+                               static_cast<const char*>(p.weight) + band * pitch + from, bytes, full, policy);
         }
-      }
+      });
       if (!kBulk) full.arrive_after_copies();
     }
   }
+  if (kBulk) look_ahead(p.ahead);
   if (!kBulk) copy_async_commit(), copy_async_wait<0>();  // a thread must outlive its copies
 }
 
@@ -129,25 +123,18 @@ struct NormalisedX {
   DEVICE void refill() const {}
 };
 
-// The order of k within a product is free, so each half of a run meets the same columns of x as they come. The
-// product's rows g and g + 8 are the band's 2g and 2g + 1.
-template <class T, int kBits, int kHalves>
-DEVICE void multiply(const LaneTile<kBits>& tile, const Operand<kHalves>& x, float (&sums)[kHalves][4]) {
-  const Unpacker<T, kBits> even_row(tile.headers[0]), odd_row(tile.headers[1]);
+template <class T, class Codec, int kHalves>
+DEVICE void multiply(const TileFormat& format, const char* header, const char* tile, const Operand<kHalves>& x,
+                     float (&sums)[kHalves][4]) {
+  Vector<T> runs[2][2];
+  Codec::runs(format, header, tile, lane_index() / 4, lane_index() % 4, runs);
 #pragma unroll
-  for (int j = 0; j < 2; ++j) {
-    const Vector<T> even = even_row(tile.run(j, 0)), odd = odd_row(tile.run(j, 1));
-#pragma unroll
-    for (int i = 0; i < 4; i += 2) {
-      const uint32_t a[] = {even.words[i], odd.words[i], even.words[i + 1], odd.words[i + 1]};
-#pragma unroll
-      for (int h = 0; h < kHalves; ++h) mma<T>(sums[h], a, x[h][j][i], x[h][j][i + 1]);
-    }
-  }
+  for (int i = 0; i < 2 * kHalves; ++i)
+    multiply_runs<T>(sums[i % kHalves], runs[i / kHalves], x[i % kHalves][i / kHalves]);
 }
 
 // Ends a pass, band by band. Thread 16i + r finishes row i of x and the band's row r.
-template <class T, int kHalves>
+template <class T, int kMaxBands, int kHalves>
 class Finisher {
  public:
   // Starts reading the residual, and prefetches the bias into L2.
@@ -183,9 +170,10 @@ class Finisher {
     }
 #pragma unroll
     for (int b = 0; b < kMaxBands; ++b) totals[b] += float(biases[b]);
-    const float ups[] = {totals[1], totals[3]};
+    const float ups[] = {totals[1], totals[kMaxBands - 1]};
     activate<T>(p_.activation, totals);
-    if (p_.gated) totals[0] *= ups[0], totals[2] *= ups[1];
+#pragma unroll
+    for (int b = 0; b < kMaxBands; b += 2) totals[b] *= p_.gated ? ups[b / 2] : 1;
 #pragma unroll
     for (int b = 0; b < kMaxBands; ++b) {
       if (!owns(b) || (b & p_.gated)) continue;
@@ -207,38 +195,45 @@ class Finisher {
 
 template <class T, int kBits, int kHalves, class X>
 DEVICE void run_passes(const ProjectParams& p, const Layout& layout, const Share& share, char* shared, int warp, X x) {
-  using Format = BandLayout<kBits>;
+  constexpr int kMaxBands = kBits ? 4 : 2;  // the other formats are many, so each has less code
   Cursor cursor;
 #pragma unroll 1
   for (int unit = share.begin; unit < share.end; unit += layout.pass_units) {
     const int bands = min(layout.pass_units, share.end - unit) << p.gated;
-    const Finisher<T, kHalves> finisher(p, unit, bands);
+    const Finisher<T, kMaxBands, kHalves> finisher(p, unit, bands);
     float sums[kMaxBands][kHalves][4] = {};
 #pragma unroll 1
     for (int first = 0; first < layout.tiles; first += layout.chunk_tiles, cursor.advance(p.stages)) {
       const char* stage = shared + layout.ring + cursor.stage * layout.stage_bytes;
       const int count = min(layout.chunk_tiles, layout.tiles - first);
       share.full[cursor.stage].wait(cursor.parity);
+      const auto multiply_stage = [&](auto codec) {
 #pragma unroll 1
-      for (int tile = warp; tile < count; tile += kWarps) {
-        const char *header = stage + Format::header(tile), *codes = stage + Format::codes(tile);
-        LaneTile<kBits> tiles[kMaxBands];
-        Operand<kHalves> operand;
-        tiles[0].load(header, codes);
-        x.read(first + tile, operand);
+        for (int index = warp; index < count; index += kWarps) {
+          const char *header = stage + header_at(p.format, index), *tile = stage + tile_at(p.format, index);
+          Operand<kHalves> operand;
+          x.read(first + index, operand);
+          const auto band = [&](int b) {
+            const int offset = b * layout.weight_pitch;
+            multiply<T, decltype(codec)>(p.format, header + offset, tile + offset, operand, sums[b]);
+          };
 #pragma unroll
-        for (int b = 0; b < kMaxBands; b += 2) {
-          if (b >= bands) break;
-          if (b) tiles[b].load(header + b * layout.weight_pitch, codes + b * layout.weight_pitch);
-          if (b + 1 < bands) {  // two bands between branches give the scheduler more to interleave
-            tiles[b + 1].load(header + (b + 1) * layout.weight_pitch, codes + (b + 1) * layout.weight_pitch);
-            multiply<T>(tiles[b], operand, sums[b]);
-            multiply<T>(tiles[b + 1], operand, sums[b + 1]);
-          } else {
-            multiply<T>(tiles[b], operand, sums[b]);
+          for (int b = 0; b < kMaxBands; b += 2) {
+            if (b >= bands) break;
+            if (kBits && b + 1 < bands) {  // two bands between branches give the scheduler more to interleave
+              band(b), band(b + 1);
+            } else {
+              band(b);
+              if (!kBits && bands > 1) band(1);
+            }
           }
+          x.refill();
         }
-        x.refill();
+      };
+      if constexpr (kBits) {
+        multiply_stage(Codec<T, kBits, Factors::kOwn>{});
+      } else {
+        with_codec<T, false>(p.format, multiply_stage);
       }
       share.empty[cursor.stage].arrive();
     }
@@ -246,6 +241,7 @@ DEVICE void run_passes(const ProjectParams& p, const Layout& layout, const Share
   }
 }
 
+// kBits is that of int4 or int8, or 0 for every other format.
 // If kVectors > 0, x is the float32 residual stream, of which each thread holds that many vectors.
 template <class T, int kBits, int kVectors, int kHalves>
 __global__ void __launch_bounds__(kThreads, 2)
@@ -257,8 +253,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int warp = warp_index(), lane = lane_index();
   share.open_ring(p);
   if (warp == kWarps) {
-    if (!p.bulk) return feed<kBits, false>(p, layout, share, base + layout.ring);
-    if (is_bulk_lane()) feed<kBits, true>(p, layout, share, base + layout.ring);
+    if (!p.bulk) return feed<false>(p, layout, share, base + layout.ring);
+    if (is_bulk_lane()) feed<true>(p, layout, share, base + layout.ring);
     return;
   }
 

@@ -3,10 +3,35 @@
 // Four lanes share one row's group, each with two runs of every tile. The last row and column are repeated to fill
 // whole tiles. Arithmetic bounds the 4-bit search, at about 300 operations for each weight.
 #include "common/fragment.cuh"
-#include "quantized/banded.cuh"
+#include "common/ptx.cuh"
+#include "interface/project.h"
 
 namespace warpnet {
 namespace {
+
+// Where headers (scales and offsets) and codes lie in a band, in bytes.
+template <int kBits>
+struct BandLayout {
+  static constexpr int kRunWords = kBits / 4;
+  static constexpr int kTileBytes = kBits == 4 ? 512 + kHeaderBytes : 1024;  // from one tile to the next
+
+  static __host__ DEVICE int band_bytes(int tiles) { return tiles * kTileBytes + (kBits == 4 ? 0 : kHeaderBytes); }
+
+  // These two count from the start of a band.
+  static DEVICE int header(int tile) { return kBits == 4 ? tile * kTileBytes : 0; }
+  static DEVICE int codes(int tile) { return kHeaderBytes + tile * kTileBytes; }
+
+  // From the start of a tile's codes.
+  static DEVICE int run(int row, int j, int t) {
+    return 16 * (row / 2 * 4 + t) + (kBits == 4 ? 8 * j : 512 * j) + row % 2 * kBits;
+  }
+};
+
+// Where code `c` of a run lies in its word, which is number c / 4 if codes are bytes.
+template <int kBits>
+DEVICE int code_shift(int c) {
+  return kBits == 4 ? c / 2 * 4 + c % 2 * 16 : c % 4 * 8;
+}
 
 constexpr int kThreads = 4 * kBandRows, kOwn = 16;
 constexpr int kStarts = 8, kRounds = 3;

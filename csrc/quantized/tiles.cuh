@@ -23,7 +23,8 @@ __host__ DEVICE int tile_at(const TileFormat& f, int tile) {
 
 __host__ DEVICE int band_bytes(const TileFormat& f, int tiles) { return tile_at(f, tiles - 1) + f.tile_bytes; }
 
-// Calls `copy(to, from, bytes)` to make a narrower band of `count` tiles from `first`, which start a span or stay in one.
+// Calls `copy(to, from, bytes)` to make a narrower band of `count` tiles from `first`, which start a span or stay in
+// one.
 template <class Copy>
 DEVICE void copy_tiles(const TileFormat& f, int first, int count, Copy copy) {
   const int header = header_at(f, first), tiles = tile_at(f, first), bytes = band_bytes(f, count);
@@ -60,16 +61,11 @@ class Codec {
   static DEVICE void runs(const TileFormat& f, const char* header, const char* tile, int g, int t,
                           Vector<T> (&values)[2][2]) {
     const Codes codes(codes_at(f, tile), 4 * g + t);
+    Rounded groups[2][2];
+    round_groups(f, header, tile, g, kFine ? t / 2 : 0, groups);
 #pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      const Groups groups = read_groups(f, header, tile, g, j, kFine ? t / 2 : 0);
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const Rounded group(f, groups.rows[r]);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) values[j][r].words[i] = group(codes.own_pair(j, r, i));
-      }
-    }
+    for (int i = 0; i < 16; ++i)
+      values[i / 8][i / 4 % 2].words[i % 4] = groups[i / 8][i / 4 % 2](codes.own_pair(i / 8, i / 4 % 2, i % 4));
   }
 
   // The same for a matrix of float32, in which nothing is rounded.
@@ -88,19 +84,47 @@ class Codec {
     }
   }
 
+  // Calls `use(i, j, runs)` with the lane's runs of both rows, in each of the kTogether tiles of `band` from `first`.
+  // Where steps make the groups' numbers costly, the lanes of a quad share out the tiles, and pass the results round.
+  static constexpr int kTogether = kBits == 8 ? 2 : 4;
+
+  template <class Use>
+  static DEVICE void neighbours(const TileFormat& f, const char* band, int first, int g, int t, Use use) {
+    constexpr int kSharing = kFactors != Factors::kSteps ? 1 : kFine ? 2 : 4;
+    Rounded own[2][2];
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i) {
+      const int rounding = first + i + t % kSharing;
+      if (i % kSharing == 0)
+        round_groups(f, band + header_at(f, rounding), band + tile_at(f, rounding), g, kFine ? t / 2 : 0, own);
+      const Codes codes(codes_at(f, band + tile_at(f, first + i)), 4 * g + t);
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        Vector<T> values[2];
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+          const Rounded group = kSharing > 1 ? own[j][r].of_lane(i % kSharing, kSharing) : own[j][r];
+#pragma unroll
+          for (int w = 0; w < 4; ++w) values[r].words[w] = group(codes.own_pair(j, r, w));
+        }
+        use(i, j, values);
+      }
+    }
+  }
+
   // A lane's registers of a left operand, for four products of 16 columns each in their own order. That takes pair t of
   // every run of rows 2g and 2g + 1, which become the product's rows lane / 4 and lane / 4 + 8.
   static DEVICE void fragments(const TileFormat& f, const char* header, const char* tile, int g, int t,
                                uint32_t (&a)[4][4]) {
+    Rounded groups[2][2];
 #pragma unroll
     for (int run = 0; run < 4; ++run) {
       const Codes codes(codes_at(f, tile), 4 * g + run);
+      if (run == 0 || (kFine && run == 2)) round_groups(f, header, tile, g, run / 2, groups);
 #pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        const Groups groups = read_groups(f, header, tile, g, j, kFine ? run / 2 : 0);
-#pragma unroll
-        for (int r = 0; r < 2; ++r)
-          a[2 * j + run / 2][run % 2 * 2 + r] = Rounded(f, groups.rows[r])(codes.any_pair(j, r, t));
+      for (int i = 0; i < 4; ++i) {
+        const int j = i / 2, r = i % 2;
+        a[2 * j + run / 2][run % 2 * 2 + r] = groups[j][r](codes.any_pair(j, r, t));
       }
     }
   }
@@ -173,7 +197,8 @@ class Codec {
     for (int r = 0; r < 2; ++r) {
       const uint32_t word = r ? words.y : words.x;
       const bool halves = kStepped || (kFactors != Factors::kOwn && f.floats == Dtype::kFloat16);
-      const float2 both = halves ? unpack<half>(word) : unpack<bfloat16>(word);
+      const float2 as_halves = unpack<half>(word), as_bfloats = unpack<bfloat16>(word);
+      const float2 both{halves ? as_halves.x : as_bfloats.x, halves ? as_halves.y : as_bfloats.y};
       Group& group = groups.rows[r] = {both.x, both.y, kMiddle, word};
       if (kStepped) group.scale *= int8_t(steps >> 16 * r), group.offset *= int8_t(steps >> (16 * r + 8));
       if (kFactors == Factors::kScales) group.scale = j ? both.y : both.x, group.offset = 0;
@@ -189,11 +214,20 @@ class Codec {
   // A group's numbers in T. The offset is that of the middle code, so that rounding the scale costs least.
   class Rounded {
    public:
+    Rounded() = default;
+
     DEVICE Rounded(const TileFormat& f, const Group& group) {
       const float offset = kStepped ? fmaf(f.centre, group.scale, group.offset) : group.offset;
       both_ = as_pair(kFactors == Factors::kOwn && !kIsHalf<T> ? group.word : pack<T>(group.scale, offset));
       const float above_middle = int(group.zero) - kMiddle;
       zero_ = as_pair(kNarrow ? pack<T>(above_middle, above_middle) : group.zero * 0x10001 + kUnit);
+    }
+
+    // With the scale and offset that this lane of every `width` has.
+    DEVICE Rounded of_lane(int lane, int width) const {
+      Rounded other = *this;
+      other.both_ = as_pair(__shfl_sync(kAllLanes, reinterpret_cast<const uint32_t&>(both_), lane, width));
+      return other;
     }
 
     DEVICE uint32_t operator()(uint32_t pair) const {
@@ -218,14 +252,37 @@ class Codec {
 
     Pair both_, zero_;
   };
+
+  // By j and r.
+  static DEVICE void round_groups(const TileFormat& f, const char* header, const char* tile, int g, int h,
+                                  Rounded (&rounded)[2][2]) {
+    constexpr bool kAlike = kFactors == Factors::kOwn || kFactors == Factors::kZeros;
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const Groups groups = read_groups(f, header, tile, g, j, h);
+#pragma unroll
+      for (int r = 0; r < 2; ++r) rounded[j][r] = j && kAlike ? rounded[0][r] : Rounded(f, groups.rows[r]);
+    }
+  }
 };
+
+// Adds the product of a lane's runs of two rows with the same eight columns of a row of x. The order of k within a
+// product is free, so each half of a run meets those columns as they come. Its rows g and g + 8 are 2g and 2g + 1.
+template <class T>
+DEVICE void multiply_runs(float (&sums)[4], const Vector<T> (&runs)[2], const uint32_t (&x)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; i += 2) {
+    const uint32_t a[] = {runs[0].words[i], runs[1].words[i], runs[0].words[i + 1], runs[1].words[i + 1]};
+    mma<T>(sums, a, x[i], x[i + 1]);
+  }
+}
 
 // Calls `function` with the format's codec. Without kOwn, the format is neither int4 nor int8.
 template <class T, bool kOwn = true, class Function>
 DEVICE void with_codec(const TileFormat& f, Function function) {
   switch (f.codec) {
-#define CASE(name, number, bits, factors)                                                  \
-  case number:                                                                             \
+#define CASE(name, number, bits, factors)                                                \
+  case number:                                                                           \
     if constexpr (kOwn || factors != Factors::kOwn) function(Codec<T, bits, factors>{}); \
     break;
     WARPNET_CODECS(CASE)

@@ -1,6 +1,7 @@
 """For each kernel of csrc/quantized, the shapes and schedules that reach its edges. Checks are as `decoding`'s."""
 
 from contextlib import contextmanager
+from itertools import product
 from unittest import mock
 
 import numpy as np
@@ -10,8 +11,13 @@ from tests.cuda.decoding import ENDINGS
 from tests.cuda.random_decoder import Decoder
 from tests.ops import quantized_cases
 from tests.ops.decoder_cases import check_project
-from warpnet.backends.cuda.ops.linear import banded
+from tests.ops.foreign_cases import SOURCES, columns_step
+from warpnet.backends.cuda.interface.common import HOPPER_SHARED_BYTES, PORTABLE_SHARED_BYTES
+from warpnet.backends.cuda.interface.project import BANDED_PROJECTIONS
+from warpnet.backends.cuda.interface.tiles import TILED_GEMMS
+from warpnet.backends.cuda.ops.linear import banded, tiled_gemm
 from warpnet.backends.cuda.ops.linear.banded import quantized_plans
+from warpnet.backends.cuda.ops.linear.tiled_gemm import hopper_plan, tiled_plans
 from warpnet.core.dtypes import FLOATS
 from warpnet.core.sampling import Sampling
 
@@ -61,8 +67,98 @@ def check_quantized_project(kernel, dtype, small=False):
         assert used == [kernel]
 
 
+def _fitting(source, k):
+    """The least width from `k` that this kind of matrix can have."""
+    return k + -k % (8 if source in (4, 8) else columns_step(source))
+
+
+def check_foreign_project(kernel, dtype, small=False):
+    """Each kind of matrix once, and each schedule with several."""
+    size, schedules = kernel.split("_", 2)[2], [(0, 2, 2, 80), (1, 1, 2, 37), (2, None, 0, 150), (-1, 1, 1, 33)]
+    shapes = {"8": ((1, 1280), (8, 64), (5, 576)), "norm_4": ((1, 2304), (4, 768)), "norm_8": ((1, 4352), (8, 1024))}[
+        size
+    ]
+    for index, source in enumerate(SOURCES[:: 5 if small else 1]):
+        (*schedule, n), (m, k), (ending, activation) = (
+            schedules[index % 4],
+            shapes[index % len(shapes)],
+            ENDINGS[index // 2 % 4],
+        )
+        kind = ("layer", "rms")[index % 2] if "norm" in size else None
+        case = (
+            m,
+            n + -n % 16 if ending == "gated" else n,
+            _fitting(source, k),
+            kind,
+            ending,
+            activation,
+            index % 3 < 2,
+        )
+        with wn.use_kernels("portable" if index % 5 == 1 else "auto"), forced(*schedule) as used:
+            check_project("cuda", dtype, *case, seed=index, bits=source)
+        assert used == [kernel] or (kind and source == "act-order")
+
+
+def check_resident_project(kernel, dtype, small=False):
+    """Every kind of matrix, with and without a norm. A few blocks make several passes round a short ring."""
+    shapes = (1, 2368, 301), (2, 576, 600), (8, 64, 101), (1, 4160, 48), (5, 1024, 150), (3, 320, 33), (1, 1216, 40)
+    sources, used = [4, 8] * 7 + SOURCES, []
+
+    def choose(problem, target):
+        plan = banded.resident_plan(problem, target, (1, 2, 132)[index % 3], PORTABLE_SHARED_BYTES)
+        used.append(plan := plan and plan._replace(stages=min(plan.stages, 2 + index % 2)))
+        return plan
+
+    for index in range(0, len(sources), 5 if small else 1):
+        (m, k, n), (ending, activation) = shapes[index % 7], ENDINGS[(index + index // 4) % 4]
+        kind, stream = (None, "rms", "layer")[index // 2 % 3], ("offset", "spiked", "unit")[index % 3]
+        case = (m, n + -n % 16 if ending == "gated" else n, _fitting(sources[index], k), kind, ending, activation)
+        with (
+            wn.use_kernels("portable" if index % 5 == 1 else "auto"),
+            mock.patch.object(banded, "choose_quantized", choose),
+        ):
+            check_project("cuda", dtype, *case, index % 5 < 3, stream, seed=index, bits=sources[index])
+        assert used.pop().kernel == kernel
+
+
+def check_tiled_gemm(kernel, dtype, small=False):
+    """Every kind of matrix, at each height of the kernel: by clusters, by blocks that walk, and a tile to a block."""
+    portable, used = kernel == "tiled_mma", []
+    most = 128 if portable else int(kernel.rpartition("_")[2])
+
+    def choose(problem, target):
+        if portable:
+            plans = tiled_plans(problem, target)
+        else:
+            splits = range(2, 9) if index % 3 == 0 else (1,)
+            options = product((1, 2, 3, 4), splits, (1, 2, 4, 8), (HOPPER_SHARED_BYTES,))
+            card = target._replace(cluster_room=(0, 2)) if index % 3 == 1 else target
+            plans = list(filter(None, (hopper_plan(problem, card, height, *option) for option in options)))
+        used.append(plans[(7 * index + 3) % len(plans)])
+        return used[-1]
+
+    sources = [4, 8] * 6 + SOURCES
+    for index in range(0, len(sources), 5 if small else 1):
+        height, (ending, activation) = most - 16 * (index // 2 % 4), ENDINGS[(index + index // 4) % 4]
+        m = (height - 5, 2 * height - 9, height)[(index + index // 3) % 3]
+        n, k = (301, 144, 272, 52)[index // 3 % 4], _fitting(sources[index], (1088, 200, 576, 1352)[index % 4])
+        case = (m, n + -n % 16 if ending == "gated" else n, k, None, ending, activation, index % 5 < 3)
+        with (
+            wn.use_kernels("portable" if portable else "auto"),
+            mock.patch.object(banded, "choose_quantized", lambda *_: None),
+            mock.patch.object(tiled_gemm, "choose_tiled", choose),
+        ):
+            check_project("cuda", dtype, *case, padding=index % 2, seed=index, bits=sources[index])
+        assert used.pop().kernel == kernel
+
+
 def check_conversions(kernel, dtype, small=False):
-    """The kernels that have no rivals. A ragged width makes a projection unpack its weight."""
+    """The kernels that have no rivals. A ragged width or a ragged gate makes a projection unpack its weight."""
+    if kernel == "conversions_integers":
+        for source in SOURCES[:: 4 if small else 1]:
+            quantized_cases.check_lookup("cuda", dtype, source, 35, _fitting(source, 150), 40)
+            check_project("cuda", dtype, 20, 19, _fitting(source, 90), "rms", "gated", "silu", bits=source)
+        return
     bits = int(kernel[-1])
     for rows, columns in ((1, 1), (19, 77), (35, 200), *([] if small else [(300, 1024)])):
         quantized_cases.check_quantize("cuda", dtype, bits, rows, columns)
@@ -70,12 +166,16 @@ def check_conversions(kernel, dtype, small=False):
         check_project("cuda", dtype, 70, rows, columns, "rms", "gated", "silu", bits=bits)
 
 
-PROJECT_KERNELS = [
-    (f"project_int{b}_{size}", t) for b in (4, 8) for size in _PROJECTIONS for t in ("float16", "bfloat16")
-]
+def _in_16_bits(kernels):
+    return list(product(kernels, ("float16", "bfloat16")))
+
+
 CHECKS = (
-    (check_quantized_project, PROJECT_KERNELS),
-    (check_conversions, [(f"conversions_int{bits}", dtype) for bits in (4, 8) for dtype in FLOATS]),
+    (check_quantized_project, _in_16_bits(f"project_int{bits}_{size}" for bits in (4, 8) for size in _PROJECTIONS)),
+    (check_foreign_project, _in_16_bits(each.kernel for each in BANDED_PROJECTIONS if not each.bits)),
+    (check_resident_project, _in_16_bits([banded.RESIDENT])),
+    (check_tiled_gemm, _in_16_bits(["tiled_mma", *(each.kernel for each in TILED_GEMMS)])),
+    (check_conversions, list(product(("conversions_int4", "conversions_int8", "conversions_integers"), FLOATS))),
 )
 
 

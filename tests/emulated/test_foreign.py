@@ -6,6 +6,7 @@ import pytest
 import warpnet as wn
 from tests.foreign import test_safetensors as foreign
 from tests.foreign.gguf_files import FOLDER
+from tests.foreign.test_tiled import check_mixed
 from tests.models import tiny
 
 IDS = list(range(40))
@@ -18,18 +19,12 @@ def test_a_gguf_of_floats_runs_as_its_original_does(backend, name, dtype):
     np.testing.assert_array_equal(model.forward(IDS).numpy(), original.forward(IDS).numpy())
 
 
-def test_a_type_without_a_kernel_is_refused_by_name(backend):
-    with pytest.raises(wn.UnsupportedError, match="is in Q8_0, for which WarpNet has no GPU kernel"):
-        wn.load(FOLDER / "mixed.gguf", "cuda")
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_gguf_of_every_type_runs_as_on_the_cpu(either_backend, dtype):
+    check_mixed(dtype)
 
 
-@pytest.mark.parametrize("name", foreign.BANDED)
+@pytest.mark.parametrize("name", foreign.NAMES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_weights_that_fit_the_banded_layouts_run_on_their_kernels(either_backend, name, dtype):
+def test_integer_weights_run_packed(backend, name, dtype):
     foreign.check_logits(name, "cuda", dtype)
-
-
-@pytest.mark.parametrize("name", sorted(set(foreign.NAMES) - set(foreign.BANDED)))
-def test_other_integer_weights_are_refused_by_name(backend, name):
-    with pytest.raises(wn.UnsupportedError, match=r"is in \S+ int\d, for which WarpNet has no GPU kernel"):
-        wn.load(foreign.FOLDER / name, "cuda")

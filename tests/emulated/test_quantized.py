@@ -2,6 +2,7 @@
 
 import gc
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,15 +13,26 @@ import warpnet as wn
 from tests.cuda import forcing, quantized
 from tests.models import tiny
 from tests.ops.decoder_cases import check_project
+from tests.ops.foreign_cases import KINDS
 from tuning import sweep_decode, sweep_quantized
 from tuning.synthetic_network import SHAPES, Shape
-from warpnet.backends.cuda.interface.common import HALF_SHARED_BYTES
-from warpnet.backends.cuda.ops.linear import banded
+from warpnet.backends.cuda.interface.common import HALF_SHARED_BYTES, HOPPER_SHARED_BYTES, PORTABLE_SHARED_BYTES
+from warpnet.backends.cuda.ops.linear import banded, tiled_gemm
 from warpnet.backends.cuda.ops.linear.banded import choose_quantized, layout
 from warpnet.backends.cuda.ops.linear.project import Projection
+from warpnet.backends.cuda.ops.linear.tiled_gemm import choose_tiled
 from warpnet.core.operands import Heads
 from warpnet.formats import FORMATS
+from warpnet.formats.grouped import Grouped
+from warpnet.formats.tiled import Tiled
 from warpnet.quantize import calibration
+
+# The last is the widest layout that there is.
+_FORMS = (
+    FORMATS["int4"],
+    FORMATS["int8"],
+    Tiled.of(Grouped.holding([KINDS[name] for name in ("Q4_K", "Q6_K", "Q8_0")]), 256),
+)
 
 
 @settings(max_examples=300)
@@ -40,18 +52,35 @@ def test_every_projection_has_a_plan_that_fits(m, bands, tiles, bits, gated, hop
     assert 0 < plan.blocks <= min(bands, 2 * 132) and 0 < plan.tile_columns << gated <= 64 and plan.chunk % 512 == 0
 
 
-@pytest.mark.parametrize(("bits", "lengths", "each"), [(4, [70], 1), (8, [2] * 20, 2)])
-def test_a_decoding_step_unpacks_nothing_to_memory(backend, bits, lengths, each):
+@settings(max_examples=60)
+@given(
+    st.integers(1, 5000),
+    st.integers(1, 9000),
+    st.integers(1, 900),
+    st.sampled_from(_FORMS),
+    st.booleans(),
+    st.booleans(),
+)
+def test_every_gemm_has_a_plan_that_fits(m, bands, tiles, form, gated, hopper):
+    problem = Projection(m, 16 * bands, 256 * -(-tiles // 4), gated, format=form)
+    plan = choose_tiled(problem, forcing.H100._replace(hopper=hopper))
+    assert plan.shared_bytes <= (HOPPER_SHARED_BYTES if hopper else PORTABLE_SHARED_BYTES)
+
+
+@pytest.mark.parametrize(("bits", "lengths", "family"), [(4, [70], "project"), (8, [2] * 20, "tiled")])
+def test_a_decoding_step_reads_each_weight_once_and_packed(either_backend, bits, lengths, family):
     quantized.check_steps(bits, lengths)
-    families = [kernel.split("_")[0] for kernel, _ in backend.gpu.graphs[-1]]
-    assert families.count("project") == 9 * each and "dequantize" not in families
+    families = [kernel.split(".")[0].split("_")[0] for kernel, _ in either_backend.gpu.graphs[-1]]
+    assert families.count(family) == 9 and families.count("unpack") == 1  # which looks up the tokens
 
 
-def test_a_large_head_is_never_unpacked(backend, monkeypatch):
+def test_only_a_large_head_stays_packed_for_a_long_prompt(backend, monkeypatch):
+    monkeypatch.setattr(banded, "_MOST_PACKED_ROWS", 50)
     monkeypatch.setattr(banded, "_MOST_DEQUANTIZED_HEAD_WEIGHTS", 1000)
-    with quantized.forced(0, None, 0) as used:
-        check_project("cuda", "bfloat16", 70, 20, 64, "rms", "float32", bits=8)
-    assert used[-5:] == 4 * ["project_int8_16"] + ["project_int8_8"]
+    for n, packed in (20, True), (15, False):
+        with mock.patch.object(tiled_gemm, "emit_tiled", wraps=tiled_gemm.emit_tiled) as emit:
+            check_project("cuda", "bfloat16", 70, n, 64, "rms", "float32", bits=8)
+        assert emit.called == packed
 
 
 @pytest.mark.parametrize("name", ["decoders/gpt2-awkward", "decoders/qwen3"])

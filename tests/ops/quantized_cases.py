@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import warpnet as wn
+from tests.ops.foreign_cases import foreign_matrix
 from tests.ops.inputs import Inputs
 from warpnet.backends import get_backend
 from warpnet.core.dtypes import NUMPY
@@ -42,7 +43,12 @@ def values(data, shape, bits, dtype):
 
 
 def random_matrix(make, rows, columns, bits):
-    """The values and the `Quantized` of random codes, padding included, with a header of its own for every group."""
+    """The values and the `Quantized` of random codes, padding included, with a header of its own for every group.
+
+    `bits` is 4 or 8, or names one of the `SOURCES` of other programs.
+    """
+    if isinstance(bits, str):
+        return foreign_matrix(make, rows, columns, bits)
     form = FORMATS[f"int{bits}"]
     data = make.random.integers(256, size=form.data_shape((rows, columns)), dtype=np.uint8)
     headers = data.reshape(len(data), -1, 576 if bits == 4 else data.shape[1])[..., :64].view(NUMPY["bfloat16"])

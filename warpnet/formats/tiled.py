@@ -9,7 +9,6 @@ A tile is its steps, if it has any, and then its codes. docs/quantization.md des
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +20,7 @@ from warpnet.formats.grouped import Fields, Grouped
 
 HALF = TILE_COLUMNS // 2
 _MOST_SPAN_TILES = 4
+_WITH_ZEROS = ("scale", "offset", "offset_step")
 
 # What a row's word in a header may hold, and the widths of code for which each kind is compiled.
 WIDTHS = {
@@ -46,7 +46,7 @@ class Tiled:
     @classmethod
     def of(cls, source: Grouped, columns: int) -> Tiled | None:
         """None if the groups are too narrow."""
-        if source.block == source.group == columns > HALF:
+        if source.block == columns and source.fields in (("scale",), _WITH_ZEROS):
             return cls(source, 0)
         if source.block % TILE_COLUMNS:
             return None if source.block % HALF else cls(source, 1)
@@ -98,9 +98,9 @@ class Tiled:
         values = ((codes - zero[..., None]) * scale[..., None] + offset[..., None]).reshape(rows, -1)[:, :columns]
         return rounded(values.take(np.frombuffer(self.places, np.int32), axis=1) if self.places else values, dtype)
 
-    def encode(self, pieces: Sequence[Fields]) -> Array:
-        """The data of these rows together. They come in `source`, or in a format that it is `holding`."""
-        parts = [np.concatenate(same) for same in zip(*map(self._by_row, pieces), strict=True)]
+    def encode(self, source: Fields) -> Array:
+        """The data of rows that have the fields of `self.source`."""
+        parts = self._by_row(source)
         if spare := -len(parts[0]) % BAND_ROWS:
             parts = [np.pad(part, ((0, spare), (0, 0))) for part in parts]
         codes, words, *steps = parts
@@ -125,7 +125,7 @@ class Tiled:
             """A field with one value for every `width` columns."""
             values = np.full((rows, 1), absent) if values is None else values
             spread = values.astype(NUMPY.get(dtype, dtype)).repeat(columns // width // values.shape[1], axis=1)
-            return np.pad(spread, ((0, 0), (0, spare // width))) if spare >= width else spread
+            return np.pad(spread, ((0, 0), (0, spare // width))) if self.span and spare else spread
 
         codes = source.codes.view(np.uint8) + np.uint8(self.middle - self.centre)
         codes = np.pad(codes, ((0, 0), (0, spare))) if spare else codes
@@ -137,7 +137,7 @@ class Tiled:
         if self.factors in ("zeros", "any_zeros"):
             # Such a source states a zero as a step of its scale, or of the negative of that.
             shift = (
-                None if source.offset is None else np.where(source.offset == source.scale, -1, 1) * source.offset_step
+                None if source.offset is None else -np.sign(source.offset) * np.sign(source.scale) * source.offset_step
             )
             second = (each(width, shift, 0, "int16") + self.middle).view(np.uint16)
         else:

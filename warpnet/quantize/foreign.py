@@ -1,23 +1,30 @@
 """Builds a decoder from weights that another program quantised. They stay packed, and are never quantised again."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
 from warpnet.checkpoint.foreign_fp8 import Fp8Weights
-from warpnet.checkpoint.packed import Packed, PackedMxfp4, PackedWeights
-from warpnet.core.dtypes import NUMPY
+from warpnet.checkpoint.packed import Packed, PackedMxfp4, PackedWeights, row_slices
+from warpnet.core.dtypes import NUMPY, Array
 from warpnet.core.operands import Matrix, Quantized
+from warpnet.core.tensor import Shape
 from warpnet.errors import UnsupportedError
 from warpnet.formats import INT4, INT8
 from warpnet.formats.banded import BAND_ROWS, TILE_COLUMNS, Banded
 from warpnet.formats.grouped import Grouped
+from warpnet.formats.tiled import Tiled
 from warpnet.models import Network
 from warpnet.models.builder import Builder
 from warpnet.models.registry import build_network
 from warpnet.models.sources import Wanted, WeightSource, WrappingSource
 from warpnet.quantize.foreign_fp8 import Fp8Source
 from warpnet.quantize.mxfp4 import mxfp4_data
+
+_MOST_THREADS = 8
 
 
 def build_foreign(plain: Builder, quantize: str | None) -> Network:
@@ -48,31 +55,52 @@ class ForeignSource(WrappingSource):
         if len(parts) < len(found) or len({part.format.places for part in parts}) > 1:
             return self.inner.matrix(wanted)  # only floats hold every part exactly
         grouped = Grouped.holding([part.format for part in parts])
-        banded = _banded(grouped, wanted, parts)
-        if not (banded or self.backend.traits.shares_host_memory):
+        format: Banded | Grouped | Tiled | None = _banded(grouped, wanted)
+        order = None
+        if not format and self.backend.traits.shares_host_memory:
+            format = grouped
+        elif not format and not (format := Tiled.of(grouped, wanted.shape[1])):
             raise UnsupportedError(
-                f"{self.weights.source}: {wanted.name} is in {grouped.name}, for which WarpNet has no GPU kernel; "
-                "use device='cpu', or load unquantised weights with quantize='int4' or 'int8'"
+                f"{self.weights.source}: {wanted.name} is in groups of {grouped.block} columns, and a GPU takes "
+                "multiples of 32; use device='cpu', or load unquantised weights with quantize='int4' or 'int8'"
             )
-        format = banded or grouped
-        data, start = np.empty(format.data_shape(wanted.shape), np.uint8), 0
-        for fields in grouped.whole_bands(fields for part in parts for fields in part.pieces()):
-            piece = banded.encode(fields.codes, fields.scale) if banded else grouped.encode(fields)
-            data[start : start + len(piece)] = piece
-            start += len(piece)
-        return Quantized(self.upload(data), wanted.shape, format, wanted.dtype)
+        if isinstance(format, Tiled) and grouped.places:
+            places = np.frombuffer(grouped.places, np.int32)
+            order = self.upload(np.stack([np.argsort(places).astype(np.int32), places]))
+        return Quantized(
+            self.upload(_repacked(parts, grouped, format, wanted.shape)), wanted.shape, format, wanted.dtype, order
+        )
 
     def needed_bytes(self, dtype: str) -> int:
         return self.weights.unread_bytes(NUMPY[dtype].itemsize)
 
 
-def _banded(format: Grouped, wanted: Wanted, parts: list[Packed]) -> Banded | None:
-    """WarpNet's own format, which has kernels, if it holds these weights exactly and in as few bits."""
+def _repacked(parts: list[Packed], grouped: Grouped, format: Banded | Grouped | Tiled, shape: Shape) -> Array:
+    """The data of the stacked parts, which several threads make a few bands at a time."""
+    data, ends = np.empty(format.data_shape(shape), np.uint8), list(accumulate(part.shape[0] for part in parts))
+
+    def repack(rows: slice) -> None:
+        pieces = (
+            part.read(slice(max(rows.start - start, 0), min(rows.stop, end) - start))
+            for part, start, end in zip(parts, [0, *ends], ends, strict=False)
+            if start < rows.stop and rows.start < end
+        )
+        band = rows.start // BAND_ROWS
+        for fields in grouped.whole_bands(pieces):
+            piece = format.encode(fields.codes, fields.scale) if isinstance(format, Banded) else format.encode(fields)
+            data[band : band + len(piece)] = piece
+            band += len(piece)
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
+        list(threads.map(repack, row_slices(*shape)))
+    return data
+
+
+def _banded(format: Grouped, wanted: Wanted) -> Banded | None:
+    """WarpNet's own format, which has the fastest kernels, if it holds these weights exactly in about as few bits."""
     if (format.fields, format.floats, format.places) != (("scale",), "bfloat16", b""):
-        return None
-    if any(part.shape[0] % BAND_ROWS for part in parts[:-1]):
         return None
     if (format.low, format.high) == (-128, 127) and format.block == wanted.shape[1]:
         return INT8
     is_int4 = (format.low, format.high) == (-8, 7) and format.block % TILE_COLUMNS == 0
-    return INT4 if is_int4 and not wanted.table else None  # the kernels for tables are int8's
+    return INT4 if is_int4 and not wanted.table else None  # the CPU's kernels for tables are int8's

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from warpnet.backends.cuda.interface.common import Activation, NormKind, OverlapParams
-from warpnet.backends.cuda.interface.structs import FloatsIn, In, IntsIn, Out, Struct
+from warpnet.backends.cuda.interface.structs import FloatsIn, In, Out, Struct
 from warpnet.backends.cuda.interface.tiles import Lookahead, TileFormat
 
 PROJECT_MAX_ROWS = 16
@@ -69,16 +69,12 @@ class ProjectParams(Struct):
 
 @dataclass(kw_only=True)
 class QuantizeParams(Struct):
-    """To or from a quantised matrix of `rows` and `columns`, whose data starts on 16 bytes.
-
-    A lookup gives the `rows` rows that `ids` name.
-    """
+    """To or from a quantised matrix of `rows` and `columns`, whose data starts on 16 bytes."""
 
     source: In
     out: Out
     rows: int
     columns: int
-    ids: IntsIn = None
     importance: FloatsIn = None
 
 
@@ -124,4 +120,4 @@ BANDED_PROJECTIONS = tuple(
     ProjectKernel(vectors, halves, f"int{bits}", bits)
     for bits in (4, 8)
     for vectors, halves in ((0, 1), (0, 2), (2, 1), (4, 1), (8, 1))
-)
+) + tuple(ProjectKernel(vectors, 1, "integers", 0) for vectors in (0, 4, 8))

@@ -9,10 +9,11 @@ from itertools import product
 
 from warpnet.backends.cuda.interface import project
 from warpnet.backends.cuda.interface.common import HALF_SHARED_BYTES
-from warpnet.backends.cuda.interface.project import NORM_WARPS, PROJECT_MAX_ROWS, ProjectLayout
-from warpnet.backends.cuda.interface.tiles import BAND_ROWS, TILE_COLUMNS
-from warpnet.backends.cuda.launch import is_aligned
+from warpnet.backends.cuda.interface.project import NORM_THREADS, NORM_WARPS, ProjectLayout, ProjectParams
+from warpnet.backends.cuda.interface.tiles import BAND_ROWS, TILE_COLUMNS, Lookahead, TiledGemmParams
+from warpnet.backends.cuda.launch import is_aligned, is_constant, shifted
 from warpnet.backends.cuda.lowering import Lowering
+from warpnet.backends.cuda.ops.linear import tiled_gemm, tiles
 from warpnet.backends.cuda.ops.linear.project import (
     Projection,
     ProjectPlan,
@@ -26,11 +27,17 @@ from warpnet.backends.cuda.target import Target, ceil_div, round_up
 from warpnet.core.operands import Quantized
 from warpnet.core.ops import Linear
 from warpnet.core.tensor import Tensor
+from warpnet.formats.banded import Banded
 
-# Up to this many rows, a quantised projection for each slice of 16 moves fewer bytes than dequantising for a GEMM.
-_MOST_SLICED_ROWS = 4 * PROJECT_MAX_ROWS
-# A larger LM head is sliced for any number of rows: dequantised, it would take much of the memory that was saved.
+# Beyond so many rows, on Hopper and elsewhere, unpacking the weight once for the usual GEMM is faster.
+_MOST_PACKED_ROWS, _MOST_PORTABLE_ROWS = 3072, 256
+# A larger LM head is read packed for any number of rows: unpacked, it would take much of the memory that was saved.
 _MOST_DEQUANTIZED_HEAD_WEIGHTS = 1 << 28
+_AHEAD_BYTES = 8 << 20  # of a weight, that the product before it fetches into L2
+_AHEAD_LAST = False
+_MOST_AHEAD_ROWS = 128
+RESIDENT = "project_integers_resident"
+_RESIDENT_ROWS = 0
 _ROUND = NORM_WARPS * TILE_COLUMNS  # the columns that give each warp a tile
 _STAGE_BYTES = 20 << 10
 
@@ -38,6 +45,15 @@ _STAGE_BYTES = 20 << 10
 def layout(problem: Projection, plan: ProjectPlan) -> ProjectLayout:
     """The shared memory of a block. With a norm x lies there whole; without, each warp has slots for a few tiles."""
     assert problem.format
+    if plan.kernel == RESIDENT:
+        x = project.SUMS_OFFSET + NORM_WARPS * problem.m * plan.tile_columns * problem.rows_each * 4
+        ring = round_up(x + problem.m * (2 * problem.k + 64), 128)
+        stage_bytes = round_up(
+            problem.format.data_shape((BAND_ROWS, min(plan.chunk, round_up(problem.k, 256))))[1], 128
+        )
+        return ProjectLayout(
+            x=x, x_pitch=2 * problem.k + 64, ring=ring, stage_bytes=stage_bytes, bytes=ring + plan.stages * stage_bytes
+        )
     x = project.SUMS_OFFSET + NORM_WARPS * problem.m * BAND_ROWS * 4
     x_pitch = 2 * problem.k + 64  # a quarter of a warp reads 64 bytes from each of two rows, in different banks
     slots = project.X_SLOTS_FEW_ROWS if problem.m <= 8 else project.X_SLOTS_MANY_ROWS
@@ -60,9 +76,13 @@ def schedule(
     """The plan with even shares and passes of at most these sizes, and the deepest ring that is of use and fits."""
     if not problem.format or problem.k % TILE_COLUMNS or (problem.gated and problem.n % BAND_ROWS):
         return None
-    kernels = tuple(each for each in project.BANDED_PROJECTIONS if each.format == problem.format.name)
-    if not kernels or not (kernel := kernel_for(problem, target, kernels)):
+    own = isinstance(problem.format, Banded)
+    kernels = tuple(
+        each for each in project.BANDED_PROJECTIONS if each.format == (problem.format.name if own else "integers")
+    )
+    if problem.m > 8 * max(each.halves for each in kernels) or not (kernel := kernel_for(problem, target, kernels)):
         return None
+    bands = min(bands, 4 if own else 2)
     units = ceil_div(problem.n, BAND_ROWS)
     share = ceil_div(units, blocks)
     passes = ceil_div(share, bands // problem.rows_each)
@@ -71,6 +91,23 @@ def schedule(
     chunks = ceil_div(problem.k, most_rounds * _ROUND)
     plan = plan._replace(chunk=round_up(ceil_div(problem.k, chunks), _ROUND))
     return with_ring(partial(layout, problem), plan, passes * chunks, most_bytes or target.shared_budget)
+
+
+def resident_plan(problem: Projection, target: Target, blocks: int, most_bytes: int) -> ProjectPlan | None:
+    """The plan of the kernel that holds all of x, with the deepest ring that is of use and fits."""
+    assert problem.format
+    if problem.m > 8 or problem.k % TILE_COLUMNS or (problem.gated and problem.n % BAND_ROWS):
+        return None
+    row_threads = NORM_THREADS >> (problem.m - 1).bit_length() if problem.normed else 0
+    if problem.normed and problem.k > 32 * row_threads:
+        return None
+    units = ceil_div(problem.n, BAND_ROWS)
+    share = ceil_div(units, blocks)
+    pass_units = min(share, NORM_THREADS // (BAND_ROWS * problem.m * problem.rows_each))
+    chunk = _ROUND * (2 if problem.format.bits == 8 else 4)
+    plan = ProjectPlan(RESIDENT, row_threads, min(units, blocks), BAND_ROWS * pass_units, chunk, 0)
+    loads = share * problem.rows_each * ceil_div(problem.k, chunk)
+    return with_ring(partial(layout, problem), plan, loads, most_bytes)
 
 
 def quantized_plans(problem: Projection, target: Target) -> list[ProjectPlan]:
@@ -89,6 +126,8 @@ def choose_quantized(problem: Projection, target: Target) -> ProjectPlan | None:
     """
     assert problem.format
     sms = target.multiprocessors
+    if problem.m <= _RESIDENT_ROWS and (plan := resident_plan(problem, target, sms, target.shared_budget)):
+        return plan
     if target.hopper and problem.k > 2 * problem.n:
         return schedule(problem, target, 4, 2 * _STAGE_BYTES, sms, 2 * HALF_SHARED_BYTES)
     return schedule(problem, target, 4 if problem.format.bits_per_weight < 6 else 2, _STAGE_BYTES, 2 * sms)
@@ -96,23 +135,46 @@ def choose_quantized(problem: Projection, target: Target) -> ProjectPlan | None:
 
 def multiply(lowering: Lowering, op: Linear, weight: Quantized, out: Tensor) -> Linear | None:
     """Emit `op`, or else return what is left of it for the weight's unpacked values."""
-    (m, n), target = out.shape, lowering.target
-    problem = Projection(m, n, weight.shape[1], op.gated, format=weight.format)
-    large_head = op.pre_norm and out.dtype == "float32" and n * problem.k > _MOST_DEQUANTIZED_HEAD_WEIGHTS
-    if weight.dtype != "float32" and (m <= _MOST_SLICED_ROWS or large_head) and is_aligned(weight.data):
-        if op.pre_norm:
-            normed = problem._replace(normed=True)
-            if norm_is_aligned(op) and (plan := choose_quantized(normed, target)):
-                emit_projection(lowering, op, out, plan, layout(normed, plan))
-                return None
-            op = after_its_norm(lowering, op)
-        spans = [(start, min(start + PROJECT_MAX_ROWS, m)) for start in range(0, m, PROJECT_MAX_ROWS)]
-        slices = [problem._replace(m=stop - start) for start, stop in spans]
-        plans = [plan for part in slices if (plan := choose_quantized(part, target))]
-        if len(plans) == len(slices) and is_aligned(op.x):
-            for span, part, plan in zip(spans, slices, plans, strict=True):
-                residual = None if op.residual is None else op.residual.rows(*span)
-                sliced = replace(op, x=op.x.rows(*span), residual=residual)
-                emit_projection(lowering, sliced, out.rows(*span), plan, layout(part, plan))
-            return None
-    return op
+    (m, n), k, target = out.shape, weight.shape[1], lowering.target
+    problem = Projection(m, n, k, op.gated, format=weight.format)
+    large_head = op.pre_norm and out.dtype == "float32" and n * k > _MOST_DEQUANTIZED_HEAD_WEIGHTS
+    few = m <= (
+        _MOST_PACKED_ROWS // (1 if weight.format.bits_per_weight < 6 else 3) if target.hopper else _MOST_PORTABLE_ROWS
+    )
+    ragged = (
+        k % 8 or (op.gated and n % BAND_ROWS) or not is_aligned(weight.data) or not (op.pre_norm or is_aligned(op.x))
+    )
+    narrow_residual = op.residual is not None and out.dtype != "float32"
+    if (
+        not tiles.is_tiled(weight.format)
+        or weight.dtype == "float32"
+        or ragged
+        or narrow_residual
+        or not (few or large_head)
+    ):
+        return op
+    normed = problem._replace(normed=True)
+    if norm_is_aligned(op) and weight.order is None and (plan := choose_quantized(normed, target)):
+        problem = normed
+    else:
+        op = after_its_norm(lowering, op) if op.pre_norm else op
+        op, plan = replace(op, x=tiles.in_order_of(lowering, op.x, weight)), choose_quantized(problem, target)
+    if m <= _MOST_AHEAD_ROWS and target.hopper and is_constant(weight.data):
+        _look_ahead(lowering, weight.data)
+    if plan:
+        emit_projection(lowering, op, out, plan, layout(problem, plan)).format = tiles.tile_format(weight.format)
+    else:
+        tiled_gemm.emit_tiled(lowering, op, weight, out, tiled_gemm.choose_tiled(problem, target))
+    return None
+
+
+def _look_ahead(lowering: Lowering, data: Tensor) -> None:
+    """Have the product before this one, if it is near, fetch the start of each of these bands into L2."""
+    bands, pitch = data.shape
+    size = min(_AHEAD_BYTES // bands, pitch) // 128 * 128
+    for launch in reversed(lowering.launches[-4:]):
+        if isinstance(params := launch.params, ProjectParams | TiledGemmParams) and params.format.tile_bytes:
+            if size:
+                first = shifted(data, (pitch - size) * _AHEAD_LAST)
+                params.ahead = Lookahead(first=first, pieces=bands, pitch=pitch, bytes=size)
+            return
