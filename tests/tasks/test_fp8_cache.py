@@ -2,7 +2,6 @@
 
 import pickle
 
-import numpy as np
 import pytest
 
 import warpnet as wn
@@ -18,8 +17,9 @@ IDS = [index * 7 % 48 for index in range(150)]
 def test_scores_stay_near_the_plain_caches(name, dtype, device):
     """Three bits of mantissa move each key and value by 2.7% of itself, as a root mean square."""
     models = (wn.load(tiny.FOLDER / "decoders" / name, device, dtype, cache_dtype=kind) for kind in (None, "fp8"))
-    plain, narrow = (model.score([IDS[:100]] * 30, [[token] for token in range(30)]) for model in models)
-    assert 0 < np.abs(plain - narrow).max() < 0.25 * plain.std()
+    prompts = [IDS[:length] for length in range(5, 150, 5)]
+    plain, narrow = (model.score(prompts, [[token] for token in range(len(prompts))]) for model in models)
+    assert 0 < (plain - narrow).std() < 0.1 * plain.std()
 
 
 def test_the_cache_takes_a_byte_for_each_element_and_a_pickle_keeps_it():
