@@ -40,6 +40,7 @@ def _keep_private(scratch: str) -> None:
     os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     os.environ.update(HOME=scratch, PYTHONUSERBASE=site.getuserbase(), RAY_USAGE_STATS_ENABLED="0")
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this selects loopback; Ray reads it on import
+    os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")  # a busy laptop misses the usual 5
 
 
 class Pool(NamedTuple):
