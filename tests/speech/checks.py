@@ -26,7 +26,7 @@ def check_scores(folder, device, dtype):
     transcriber, done = parts_of(wn.load(folder, device, dtype)).transcriber, SimpleQueue()
     hearing, length = transcriber.hearing, len(tiny.SCORED)
     slots = [hearing.take(wait=False) for _ in range(3)]
-    hearing.encode([Window(tiny.sound(1.5, seed), 200) for seed in (1, 0, 2)], slots)
+    hearing.encode(zip(slots, [Window(tiny.sound(1.5, seed), 200) for seed in (1, 0, 2)], strict=True))
     unruled = Sampling(reply_start=length, top_logprobs=0)
     requests = [Request([*tiny.SCORED], length, unruled, frozenset(), done.put, score_from=1, encoded=n) for n in slots]
     transcriber.engine().submit(requests)

@@ -5,10 +5,11 @@ caller's thread, beside the engine's steps.
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextvars import copy_context
 from functools import cache, partial
 from heapq import heappop, heappush
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -98,18 +99,19 @@ class Hearing:
             heappush(self._free, slot)
             self._changed.notify_all()
 
-    def encode(self, windows: Sequence[Window], slots: Sequence[int]) -> None:
-        """Fill each slot from its window, and wait until that is done."""
-        padded, start = np.empty((min(self._batch, len(slots)), self._window_samples), np.float32), 0
-        started: list[Pending] = []
+    def encode(self, windows: Iterable[tuple[int, Window]]) -> None:
+        """Fill each slot from its window, and wait until that is done. A batch starts as soon as it has come."""
+        coming, started = iter(windows), list[Pending]()
+        padded = np.empty((self._batch, self._window_samples), np.float32)
         try:
-            while start < len(slots):
-                stop = start + _power_of_two_within(min(self._batch, len(slots) - start))
-                for row, (samples, _) in zip(padded, windows[start:stop], strict=False):
+            while batch := list(islice(coming, self._batch)):
+                for row, (_, (samples, _)) in zip(padded, batch, strict=False):
                     row[: len(samples)], row[len(samples) :] = samples, 0
-                tables = np.array([[each.frames for each in windows[start:stop]], slots[start:stop]], np.int32)
-                started.append(self._submit(padded[: stop - start], *tables))
-                start = stop
+                slots, frames = np.array([(slot, window.frames) for slot, window in batch], np.int32).T.copy()
+                start = 0
+                while start < len(batch):
+                    part = slice(start, start := start + _power_of_two_within(len(batch) - start))
+                    started.append(self._submit(padded[part], frames[part], slots[part]))
         finally:  # even after an interrupt, since a slot's next holder must not be overwritten
             for pending in started:
                 pending.result()

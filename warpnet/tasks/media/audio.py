@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _EXPECTED = f"a path, a file's bytes, an open binary file, or float samples at {SAMPLE_RATE:,} Hz"
 _LOUDEST = 10.0  # no recording's root mean square is this far beyond full scale
+_BLOCK_SAMPLES = 150 * SAMPLE_RATE  # of an array, which are checked while earlier ones are transcribed
 
 
 def is_one_recording(audio: object) -> bool:
@@ -34,7 +35,7 @@ def _is_file(audio: object) -> bool:
 
 
 class Audio:
-    """Input `index` of a call. Making it checks all that can be checked without decoding."""
+    """Input `index` of a call. Making it checks all that can be checked without reading the samples."""
 
     def __init__(self, source: Any, index: int) -> None:
         self._source, self.index = source, index
@@ -52,11 +53,17 @@ class Audio:
 
     def blocks(self) -> Generator[Array, None, None]:
         """The samples, with the channels averaged."""
-        if self._samples is not None:
-            yield self._samples
-        else:
+        if self._samples is None:
             with self._opened() as file:
                 yield from file.blocks()
+            return
+        for start in range(0, len(self._samples), _BLOCK_SAMPLES):
+            with np.errstate(all="ignore"):
+                block = np.ascontiguousarray(self._samples[start : start + _BLOCK_SAMPLES], np.float32)
+                power = np.einsum("i,i", block, block) / len(block)
+            if not power <= _LOUDEST**2:
+                raise self.error(InputError, "has samples that are not finite, or far too large; scale them to -1 to 1")
+            yield block
 
     def error(self, kind: type[WarpNetError], reason: str) -> WarpNetError:
         """An error that names this input."""
@@ -72,11 +79,6 @@ class Audio:
             raise self.error(InputError, f"has shape {samples.shape}; give one channel, or a list of recordings")
         if not len(samples):
             raise self.error(InputError, "has no samples")
-        with np.errstate(all="ignore"):
-            samples = np.ascontiguousarray(samples, np.float32)
-            power = np.dot(samples, samples) / len(samples)
-        if not power <= _LOUDEST**2:
-            raise self.error(InputError, "has samples that are not finite, or far too large; scale them to -1 to 1")
         return samples
 
     @contextmanager

@@ -50,14 +50,8 @@ class _Reply(NamedTuple):
     timed: bool
     logprob: float
     """The mean."""
-    repeats: bool
     overflows: bool
     """Whether it filled the model's context without ending."""
-
-    @property
-    def is_sound(self) -> bool:
-        """With timestamps, the next window takes up what did not fit."""
-        return not self.repeats and self.logprob >= _LEAST_LOGPROB and (self.timed or not self.overflows)
 
 
 Turns = Generator[Turn | None, None, None]
@@ -107,9 +101,9 @@ class Decoder:
             if probe.top_logprobs[0].get(no_speech, _NO_SPEECH_LOGPROB) > _NO_SPEECH_LOGPROB:
                 return None
         # Speech may be repetitive or unclear, so only a reply that never ends is taken to have gone wrong.
-        if reply.overflows and not reply.is_sound and fixed is None:
+        if reply.overflows and not self._is_sound(reply) and fixed is None:
             for temperature in _RETRIES if timed else (0, *_RETRIES):
-                if (retry := (yield from self._reply(language, True, temperature, None))).is_sound:
+                if self._is_sound(retry := (yield from self._reply(language, True, temperature, None))):
                     return retry
         return reply
 
@@ -130,9 +124,13 @@ class Decoder:
         yield Turn(request, window)
         reply = tokens[start : -1 if tokens[-1] == end else None]
         overflows = request.reason == "length" and limit == context
-        text = self._text(reply).encode()
+        return _Reply(reply, timed, sum(request.logprobs) / len(request.logprobs), overflows)
+
+    def _is_sound(self, reply: _Reply) -> bool:
+        """With timestamps, the next window takes up what did not fit."""
+        text = self._text(reply.tokens).encode()
         repeats = len(text) > _MOST_COMPRESSION * len(zlib.compress(text))
-        return _Reply(reply, timed, sum(request.logprobs) / len(request.logprobs), repeats, overflows)
+        return not repeats and reply.logprob >= _LEAST_LOGPROB and (reply.timed or not reply.overflows)
 
     def _note(self, recording: Recording, position: int, length: int, reply: _Reply) -> int:
         """Keep a reply's segments, and return how many of its window's samples they account for."""

@@ -16,19 +16,19 @@ from warpnet.checkpoint import Checkpoint
 from warpnet.core.backend import Backend
 from warpnet.core.ops.speech import SAMPLE_RATE
 from warpnet.engine import Counters, Engine, Request
-from warpnet.engine.hearing import Hearing
+from warpnet.engine.hearing import Hearing, Window
 from warpnet.errors import NumericError, OutOfMemoryError
 from warpnet.models.speech import SpeechNetwork
 from warpnet.tasks.encode import threads
 from warpnet.tasks.generate.replies import require_finished
 from warpnet.tasks.media.audio import Audio
-from warpnet.tasks.speech.decoding import Decoder, Recording, Turn, Turns
+from warpnet.tasks.speech.decoding import Decoder, Recording, Turns
 from warpnet.tasks.speech.settings import Options, Settings
 from warpnet.tasks.speech.stretches import Tape, stretches
 from warpnet.tasks.text.tokenizer import Tokenizer
 from warpnet.tasks.transcription import Transcription
 
-_STEP_SHARE = 8  # a call takes at most this fraction of a step's sequences, which also bounds the audio that it holds
+_MOST_STRETCHES = 128  # of one call at a time, which bounds the audio that it holds
 
 
 class _Stretch(NamedTuple):
@@ -51,7 +51,7 @@ class Transcriber:
         self._network, self._tokenizer, self._backend = network, tokenizer, backend
         self.hearing = Hearing(network, backend, settings.suppressed, settings.marks, most_bytes)
         self._engine_bytes = None if most_bytes is None else most_bytes - self.hearing.most_bytes
-        self._round_size = backend.traits.step_sequences // _STEP_SHARE
+        self._round_size = min(backend.traits.ridge_rows, _MOST_STRETCHES)
         self._engine: Engine | None = None
         self._starting = threading.Lock()
         if backend.traits.pads_to_buckets:  # so that no request waits for the first graphs
@@ -89,43 +89,51 @@ class Transcriber:
             for recording in recordings
             for tape in stretches(Tape(recording.audio.blocks()), window, options.sequential)
         )
-        # Files are read and cut one round ahead.
-        with closing(threads.ahead(lambda _: next(cut, None), repeat(None), 1, self._round_size)) as read:
+        # Files are read and cut half a round ahead.
+        with closing(threads.ahead(lambda _: next(cut, None), repeat(None), 1, self._round_size // 2)) as read:
             self._run_rounds(takewhile(bool, read), done)
         return [_result(recording) for recording in recordings]
 
     def _run_rounds(self, waiting: Iterator[_Stretch | None], done: SimpleQueue[Request]) -> None:
         hearing, stretch = self.hearing, next(waiting, None)
         running: dict[int, _Stretch] = {}  # by slot
+        requests: list[Request] = []
+
+        def slots() -> Iterator[int]:
+            """Those of the running stretches, and then of as many new ones as can start."""
+            nonlocal stretch
+            yield from list(running)
+            while stretch and len(running) < self._round_size and (slot := hearing.take(wait=not running)) is not None:
+                running[slot] = stretch
+                yield slot
+                stretch = next(waiting, None)
+
+        def windows() -> Iterator[tuple[int, Window]]:
+            """Note each stretch's next request, or let go of its slot."""
+            for slot in slots():
+                try:
+                    turn = next(running[slot].turns)
+                except StopIteration:
+                    del running[slot]
+                    hearing.give_back(slot)
+                    continue
+                if turn:
+                    turn.request.encoded = slot
+                    requests.append(turn.request)
+                    if turn.window:
+                        yield slot, turn.window
+
         try:
             while running or stretch:
-                turns: dict[int, Turn] = {}
-                for slot in list(running):
-                    self._resume(slot, running, turns)
-                while stretch and len(running) < self._round_size:
-                    if (free := hearing.take(wait=not running)) is None:
-                        break
-                    running[free] = stretch
-                    self._resume(free, running, turns)
-                    stretch = next(waiting, None)
-                self._run_round(turns, running, done)
+                requests.clear()
+                hearing.encode(windows())
+                self._run_requests([*requests], running, done)
         finally:
             for slot in running:
                 hearing.give_back(slot)
 
-    def _resume(self, slot: int, running: dict[int, _Stretch], turns: dict[int, Turn]) -> None:
-        """Note a stretch's next turn, or let go of its slot."""
-        try:
-            if turn := next(running[slot].turns):
-                turn.request.encoded, turns[slot] = slot, turn
-        except StopIteration:
-            del running[slot]
-            self.hearing.give_back(slot)
-
-    def _run_round(self, turns: dict[int, Turn], running: dict[int, _Stretch], done: SimpleQueue[Request]) -> None:
-        windows = {slot: turn.window for slot, turn in turns.items() if turn.window is not None}
-        self.hearing.encode(list(windows.values()), list(windows))
-        engine, requests = self.engine(), [turn.request for turn in turns.values()]
+    def _run_requests(self, requests: list[Request], running: dict[int, _Stretch], done: SimpleQueue[Request]) -> None:
+        engine = self.engine()
         try:
             engine.submit(requests)
             for _ in requests:
