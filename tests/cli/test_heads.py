@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import warpnet as wn
@@ -78,3 +79,9 @@ def test_usage_errors(arguments, named, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
     assert named in capsys.readouterr().err
+
+
+def test_token_vectors(run, models):
+    rows = run(models["tag"], "embed", "--tokens", *TEXTS)
+    for row, vectors in zip(rows, models["tag"].embed_tokens(TEXTS), strict=True):
+        np.testing.assert_array_equal(np.float32(row["embedding"]), vectors)

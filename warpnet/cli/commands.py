@@ -21,8 +21,8 @@ _IMAGE_SUFFIXES = (".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".t
 
 def embed(options: argparse.Namespace) -> None:
     """Writes one vector for each input, in input order."""
-    if options.sparse:
-        _embed_sparse(options)
+    if options.sparse or options.tokens:
+        _embed_each_token(options)
         return
     check_outputs(options, output=(".npy", ".jsonl"), rows=(".jsonl",))
     settings = method_settings(options, "normalize", "prompt", "prompt_name", "dimensions")
@@ -44,20 +44,27 @@ def embed(options: argparse.Namespace) -> None:
             output.flush()
 
 
-def _embed_sparse(options: argparse.Namespace) -> None:
+def _embed_each_token(options: argparse.Namespace) -> None:
+    """Writes sparse vectors, or each token's dense one."""
+    flag = "--sparse" if options.sparse else "--tokens"
     for name in ("normalize", "dimensions", "rows"):
         if getattr(options, name) is not None:
-            options.parser.error(f"--{name} applies to dense vectors, so it cannot go with --sparse")
+            options.parser.error(f"--{name} applies to dense vectors of whole texts, so it cannot go with {flag}")
     check_outputs(options, output=(".jsonl",))
     settings = method_settings(options, "prompt", "prompt_name")
     job = Job(source_of(options), options.progress)
     with open_outputs(options.output) as (output,):
         model, size = load_for_job(options.model, options)
-        for chunk, vectors in job.run(size, lambda c: model.embed_sparse([r.text for r in c], **settings)):
-            for record, vector in zip(chunk, vectors, strict=True):
-                weights = {"indices": list(vector), "values": list(map(short_float, vector.values()))}
-                output.write(json_line(record.fields() | weights))
+        method = model.embed_sparse if options.sparse else model.embed_tokens
+        size = size if options.sparse else CPU_CHUNK  # a text's vectors can take megabytes
+        for chunk, results in job.run(size, lambda c: method([r.text for r in c], **settings)):
+            for record, result in zip(chunk, results, strict=True):
+                output.write((_sparse_line if options.sparse else vector_line)(record.fields(), result))
             output.flush()
+
+
+def _sparse_line(fields: dict[str, Any], vector: dict[int, float]) -> bytes:
+    return json_line(fields | {"indices": list(vector), "values": list(map(short_float, vector.values()))})
 
 
 def rerank(options: argparse.Namespace) -> None:

@@ -95,8 +95,13 @@ def json_line(fields: dict[str, Any]) -> bytes:
 
 def vector_line(fields: dict[str, Any], vector: NDArray[np.float32]) -> bytes:
     """`fields` and an "embedding" as one line. Nine digits give every float32 back exactly."""
-    numbers = (b"%.9g, " * len(vector) % tuple(vector.tolist()))[:-2]
-    return b'%s, "embedding": [%s]}\n' % (json_line(fields)[:-2], numbers)
+    return b'%s, "embedding": %s}\n' % (json_line(fields)[:-2], _listed(vector))
+
+
+def _listed(array: NDArray[np.float32]) -> bytes:
+    if array.ndim > 1:
+        return b"[%s]" % b", ".join(map(_listed, array))
+    return b"[%s]" % (b"%.9g, " * len(array) % tuple(array.tolist()))[:-2]
 
 
 class NpyWriter:
