@@ -72,6 +72,8 @@ struct PrepareShared {
   alignas(16) float diagonals[4][16][20];
 };
 
+DEVICE void prefetch_to_l1(const void* pointer) { asm volatile("prefetch.global.L1 [%0];" ::"l"(pointer)); }
+
 // One part of a head after the convolution and SiLU. A thread takes eight columns of a few rows.
 template <class T>
 DEVICE void convolve(const DeltaChunkParams& chunks, const DeltaHead& head, int part, const DeltaSequence& sequence,
@@ -220,9 +222,10 @@ __global__ void __launch_bounds__(kPrepareThreads, 2) delta_prepare(const __grid
   };
   for (int i = threadIdx.x / 128; i < kValues + shares && threadIdx.x % kChunk < chunk.count; i += 2) {
     const DeltaHead head = head_of(max(i - kValues, 0));
-    prefetch_to_l2(head.input<T>(row + threadIdx.x % kChunk, min(i, int(kValues)), threadIdx.x & 64));
+    prefetch_to_l1(head.input<T>(row + threadIdx.x % kChunk, min(i, int(kValues)), threadIdx.x & 64));
   }
-  if (warp < shares) sum_decays<T>(chunks, head_of(warp), row, chunk.count, shared.logs[warp], shared.betas[warp]);
+  if (threadIdx.x < 2 * kChunk && threadIdx.x % kChunk < chunk.count)
+    prefetch_to_l1(head_of(0).template input<T>(row + threadIdx.x % kChunk, kGates, threadIdx.x / kChunk));
 #pragma unroll 1
   for (int i = 0; i < kValues + shares; ++i)
     convolve<T>(chunks, head_of(max(i - kValues, 0)), min(i, int(kValues)), sequence, chunk, shared);
@@ -230,6 +233,8 @@ __global__ void __launch_bounds__(kPrepareThreads, 2) delta_prepare(const __grid
 
   // Lower rows have more work, so the two warps that share a scheduler take opposite ends.
   const int part = warp / 4, down = part == kKeys ? warp % 4 : 3 - warp;
+  if (const int share = 2 * down + part; share < shares)  // by the warps that have least to multiply
+    sum_decays<T>(chunks, head_of(share), row, chunk.count, shared.logs[share], shared.betas[share]);
   const uint32_t tiles = shared_address(shared.tiles);
   float products[4][8] = {};
 #pragma unroll 2
@@ -241,6 +246,7 @@ __global__ void __launch_bounds__(kPrepareThreads, 2) delta_prepare(const __grid
       if (b <= down) multiply_transposed<T>(products[b], left, tiles + kKeys * kTileBytes, b, across);
     }
   }
+  __syncthreads();
 #pragma unroll 1
   for (int share = 0; share < shares; ++share) {
     const int64_t first = ((row + 16 * down) * p.heads + head_of(share).index) * 2 + (part == kQueries);
@@ -275,22 +281,26 @@ DEVICE void store_if(bool wanted, void* to, uint2 bits) {
 
 // Starts to copy a chunk's queries, keys, mixing and decays to a stage, with zeros for the rows that it lacks.
 template <class T>
-DEVICE void fetch(const DeltaChunkParams& chunks, const DeltaHead& head, int64_t first_row, int count, uint32_t stage) {
+DEVICE void fetch(const DeltaChunkParams& chunks, const DeltaHead& head, int key_head, int64_t first_row, int count,
+                  uint32_t stage) {
   const DeltaParams& p = chunks.delta;
-  const int thread = threadIdx.x - 32 * chunks.warps, piece = thread % 16, keys = p.key_heads * kSize;
-  const T* queries = static_cast<const T*>(chunks.queries_and_keys) + head.key_head() * kSize + 8 * piece;
-  const T* mixing = static_cast<const T*>(chunks.mixing) + head.index * 2 * kChunk + 8 * piece;
+  const uint32_t thread = threadIdx.x - 32 * chunks.warps, piece = thread % 16, row = thread / 16;
+  const uint32_t keys = p.key_heads * kSize, mixing_pitch = p.heads * 2 * kChunk, to = stage + tile_offset(row, piece);
+  const T* queries =
+      static_cast<const T*>(chunks.queries_and_keys) + first_row * 2 * keys + key_head * kSize + 8 * piece;
+  const T* mixing =
+      static_cast<const T*>(chunks.mixing) + first_row * mixing_pitch + head.index * 2 * kChunk + 8 * piece;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const int row = 8 * i + thread / 16;
-    const int64_t from = first_row + min(row, count - 1);
-    const uint32_t to = stage + tile_offset(row, piece);
-    copy_async(to, queries + from * 2 * keys, row < count);
-    copy_async(to + kTileBytes, queries + from * 2 * keys + keys, row < count);
-    if (piece % 8 / 2 <= i / 2) copy_async(to + 2 * kTileBytes, mixing + from * p.heads * 2 * kChunk, row < count);
+  for (int i = 0; i < kChunk; i += 8) {
+    const bool live = row + i < count;
+    const uint32_t from = live ? row + i : 0;
+    copy_async(to + i * kRowBytes, queries + from * 2 * keys, live);
+    copy_async(to + i * kRowBytes + kTileBytes, queries + (from * 2 + 1) * keys, live);
+    if (piece % 8 / 2 <= i / 16) copy_async(to + i * kRowBytes + 2 * kTileBytes, mixing + from * mixing_pitch, live);
   }
+  if (thread / 2 < count) prefetch_to_l2(head.out<T>(first_row + thread / 2) + thread % 2 * 64);
   if (thread < kChunk) {
-    const float* from = chunks.decays + 2 * (head.index * int64_t(p.rows) + first_row + min(thread, count - 1));
+    const float* from = chunks.decays + 2 * (head.index * int64_t(p.rows) + first_row + min(int(thread), count - 1));
     asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(stage + 3 * kTileBytes + 8 * thread), "l"(from),
                  "r"(thread < count ? 8 : 0));
   }
@@ -305,16 +315,23 @@ DEVICE void note_inputs(const DeltaHead& head, const DeltaSequence& sequence, in
     const int place = sequence.kept_place(p, number), slot = sequence.kept_slot(number);
     if (!place) continue;
     if (element == 0) head.settled(slot) = place;
-#pragma unroll 1
-    for (int part = 0; part < 4 && element < head.width(part); ++part) {
-      const int channel = head.first_channel(part) + element;
-      for (int back = 1 - p.taps; back < 0; ++back) {
-        const int early = place + back - sequence.start;
-        head.noted(slot)[back * head.channels() + channel] =
-            early >= 0 ? float(*head.input<T>(sequence.row_of(place + back), part, element))
-                       : head.noted(sequence.slots[kSourceSlot])[early * head.channels() + channel];
+    const auto each_input = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < 4 * kBefore; ++i) {
+        const int part = i / kBefore, back = i % kBefore - kBefore;
+        if (element < head.width(part) && back > -p.taps) visit(i, part, back, head.first_channel(part) + element);
       }
-    }
+    };
+    T brought[4 * kBefore] = {};
+    float earlier[4 * kBefore] = {};
+    each_input([&](int i, int part, int back, int channel) {
+      const int early = place + back - sequence.start;
+      if (early >= 0) brought[i] = *head.input<T>(sequence.row_of(place + back), part, element);
+      if (early < 0) earlier[i] = head.noted(sequence.slots[kSourceSlot])[early * head.channels() + channel];
+    });
+    each_input([&](int i, int, int back, int channel) {
+      head.noted(slot)[back * head.channels() + channel] = float(brought[i]) + earlier[i];
+    });
   }
 }
 
@@ -420,6 +437,7 @@ __global__ void __launch_bounds__(128 + kFetchThreads, 1) delta_scan(const __gri
     const int numbers = ceil_div(sequence.length, kChunk) - sequence.start / kChunk;
 
     if (warp >= chunks.warps) {
+      const int key_head = head.key_head();
       for (int number = 1 - chunks.stages; number < numbers; ++number) {
         if (number >= 0) {
           chunks.stages == 2 ? copy_async_wait<0>() : copy_async_wait<2>();
@@ -427,7 +445,7 @@ __global__ void __launch_bounds__(128 + kFetchThreads, 1) delta_scan(const __gri
         }
         const int ahead = number + chunks.stages - 1;
         if (const Chunk chunk(sequence, ahead); chunk.count > 0)
-          fetch<T>(chunks, head, sequence.row_of(chunk.place), chunk.count, shared_address(stage(ahead)));
+          fetch<T>(chunks, head, key_head, sequence.row_of(chunk.place), chunk.count, shared_address(stage(ahead)));
         copy_async_commit();
       }
       if (p.records && item % parts == 0) note_inputs<T>(head, sequence, threadIdx.x - 32 * chunks.warps);

@@ -93,7 +93,7 @@ struct Shared {
   float gain[kDeltaSize];
 };
 
-// Has L2 fetch the matrix of a block of the next wave, so that memory stays busy while this one computes.
+// Has L2 fetch the matrix of a later block, so that memory stays busy while this one computes.
 DEVICE void prefetch_matrix(const DeltaParams& p, int block) {
   const int index = block / p.heads;
   if (!p.records || index >= p.sequences.count || !p.lengths[index]) return;

@@ -53,7 +53,7 @@ class DeltaStepParams(Struct):
     delta: DeltaParams
     overlap: OverlapParams
     most_rows: int
-    wave: int  # the blocks that run at once
+    wave: int  # a block prefetches for the one this much later
 
 
 @dataclass(kw_only=True)

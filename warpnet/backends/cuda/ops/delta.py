@@ -47,7 +47,7 @@ def _gated_delta(lowering: Lowering, op: GatedDelta, out: Tensor) -> None:
     early = present(op.sequences.table, *((state.lengths, state.slots, state.first_slot) if state else ()))
     weights = [op.filters, *op.norm.vectors]
     step = DeltaStepParams(
-        delta=params, overlap=OverlapParams(), most_rows=most_rows, wave=2 * lowering.target.multiprocessors
+        delta=params, overlap=OverlapParams(), most_rows=most_rows, wave=lowering.target.multiprocessors
     )
     lowering.emit(Launch(f"delta_step.{out.dtype}", step, reads_early=early, prefetches=weights))
 
