@@ -16,7 +16,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from warpnet.core import checks, ops
-from warpnet.core.program import Program, record
+from warpnet.core.program import Program, evaluate, record
 from warpnet.core.tap import TAP
 from warpnet.core.tensor import Symbol, Tensor
 from warpnet.errors import InputError, InputTypeError
@@ -123,18 +123,30 @@ def _is_stand_in(tensor: Tensor) -> bool:
     return isinstance(tensor._memory, Symbol)
 
 
-def _lookups(program: Program) -> list[tuple[int, Tensor, int]]:
-    """For each embedding of an argument: which input holds the ids, the view of them, and the table's rows."""
-    inputs = {stand_in._memory: index for index, stand_in in enumerate(program.inputs)}
-    pairs = [
-        pair for op, _ in program.nodes if isinstance(op, ops.Embed) for pair in op.lookups if _is_stand_in(pair[1])
-    ]
-    if any(ids._memory not in inputs for _, ids in pairs):
+def _lookups(program: Program) -> list[tuple[Program, int]]:
+    """For each embedding: what gives those of its ids that come from the arguments, and the table's rows."""
+    makers = {result._memory: (op, results) for op, results in program.nodes for result in results}
+
+    def sources(ids: Tensor, count: int) -> list[Program]:
+        if not _is_stand_in(ids):
+            checks.ids_in_range("embedding", ids.numpy(), count)
+            return []
+        if ids._memory not in makers:
+            return [Program(program.inputs, (), (ids,))]
+        op, _ = node = makers[ids._memory]
+        if isinstance(op, ops.Select) and op.x._memory not in makers:
+            return [Program(program.inputs, (node,), (ids,))]
+        if isinstance(op, ops.Select | ops.Concat):
+            return [source for tensor in op.reads() for source in sources(tensor, count)]
+        if isinstance(op, ops.Reduce) and op.mode == "argmax" and op.x.shape[1] <= count:
+            return []
         raise InputError(
             "graph: embedding ids computed inside the function cannot have their range checked; "
             "compute them outside and pass them as an argument"
         )
-    return [(inputs[ids._memory], ids, table.shape[0]) for table, ids in pairs]
+
+    pairs = [pair for op, _ in program.nodes if isinstance(op, ops.Embed) for pair in op.lookups]
+    return [(source, table.shape[0]) for table, ids in pairs for source in sources(ids, table.shape[0])]
 
 
 class _Recording:
@@ -166,9 +178,9 @@ class _Recording:
         self._program, self._replay = program, backend.replayer(program)
 
     def __call__(self, inputs: Sequence[Tensor]) -> Any:
-        for index, ids, count in self._lookups:
-            view = inputs[index].reshape(-1).rows(ids._offset, ids._offset + ids.size)
-            checks.ids_in_range("embedding", view.numpy(), count)
+        for source, count in self._lookups:
+            (ids,) = evaluate(source, inputs, ops.Op.run_all)
+            checks.ids_in_range("embedding", ids.numpy(), count)
         if (tap := TAP.get()) is not None:
             tap.note_graph(self._program, inputs)
         fresh = iter(self._replay(inputs))

@@ -16,15 +16,17 @@ _ALIGNMENT = 256  # elements; each tensor starts as aligned as a fresh allocatio
 
 
 class Operands:
-    """Sets of bfloat16 tensors of these shapes, normally distributed with the given deviations, by default 1.
+    """Sets of 16-bit tensors of these shapes, normally distributed with the given deviations, by default 1.
 
     Every call, whoever makes it, takes the next set. Outputs are not rotated: each side allocates from its own pool.
     """
 
-    def __init__(self, *shapes: Sequence[int], deviations: Mapping[int, float] | None = None) -> None:
+    def __init__(
+        self, *shapes: Sequence[int], deviations: Mapping[int, float] | None = None, dtype: torch.dtype = torch.bfloat16
+    ) -> None:
         widths = [math.ceil(math.prod(shape) / _ALIGNMENT) * _ALIGNMENT for shape in shapes]
         count = max(2, math.ceil(ROTATION_BYTES / (2 * sum(widths))))
-        columns = torch.randn(count, sum(widths), dtype=torch.bfloat16, device="cuda").split(widths, dim=1)
+        columns = torch.randn(count, sum(widths), dtype=dtype, device="cuda").split(widths, dim=1)
         for index, deviation in (deviations or {}).items():
             columns[index].mul_(deviation)
         self._theirs = [

@@ -10,6 +10,7 @@ GPU_PARTS = (
     "texts",
     "start",
     "vit",
+    "vision",
     "decoders",
     "decoder_scale",
     "quantized",

@@ -1,72 +1,96 @@
 // Swaps the axis that is contiguous in the source with the one that is in the result. Memory bandwidth bounds it.
 //
-// A block turns one square tile in shared memory, so that it reads and writes whole cache lines. A thread moves kCount
-// elements at a time: 16 bytes, or one element where rows are not aligned. T stands for any type of its size.
+// A block turns one tile in shared memory, and moves aligned vectors of 16 bytes whatever the shape. It reads each row
+// of the source from the vector that holds its first element. Two blocks that shared a 32-byte sector of the result
+// would both be slow, so each row of that starts at its own sector, for which a block fetches a few rows of the tile
+// above. T stands for any type of its size.
 #include "tensors/elements.cuh"
 
 namespace warpnet {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kSectorBytes = 32;
 
-template <class T, int kCount, int kSide>
+template <class T, int kColumns, int kLanes>
+struct Tile {
+  static constexpr int kSize = 16 / sizeof(T), kRows = kLanes * kSize, kHalo = kSectorBytes / sizeof(T);
+  static constexpr int kVectors = kColumns / kSize + 1;
+
+  // Neighbouring lanes read rows that are kSize apart, which a gap of one vector puts in different banks.
+  static constexpr __host__ DEVICE int row_start(unsigned row) { return (row * kVectors + row / kSize) * kSize; }
+};
+
+template <class T, int kColumns, int kLanes>
 __global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ TransposeParams p,
                                                       const __grid_constant__ Axes axes, const LongDivisor down,
-                                                      const LongDivisor across, const LongDivisor band) {
-  constexpr int kLanes = kSide / kCount, kRowsAtOnce = kThreads / kLanes, kTurns = kSide / kRowsAtOnce;
-  constexpr int kPerWord = 4 / sizeof(T);
-  __shared__ __align__(4) T tile[kSide][kSide + kPerWord];  // an odd number of words, against bank conflicts
+                                                      const LongDivisor across) {
+  using C = Tile<T, kColumns, kLanes>;
+  constexpr int kSize = C::kSize;
+  __shared__ __align__(16) T tile[C::row_start(C::kRows + C::kHalo)];
   int64_t index = blockIdx.x;
-  const int64_t within = band.split(index), top = down.split(index) * kSide;
-  const int64_t left = (across.split(index) * band.value + within) * kSide;
-  const int rows = min(p.rows - top, int64_t(kSide)), columns = min(p.columns - left, int64_t(kSide));
-  const int line = threadIdx.x / kLanes, first = threadIdx.x % kLanes * kCount;
-  const T* from = static_cast<const T*>(p.source) + axes.offset(index, p.strides, p.rank) + (top + line) * p.pitch;
-  T* to = static_cast<T*>(p.out) + axes.offset(index, p.out_strides, p.rank) + (left + line) * p.out_pitch;
-  from += left + first, to += top + first;
+  const int halo = p.in_sectors ? 0 : C::kHalo;
+  const int64_t top = down.split(index) * C::kRows - halo, left = across.split(index) * kColumns;
+  // The tile's rows that exist are those from `first_row` to `rows`, and the source has `room` columns from `left`.
+  const int first_row = max(-top, int64_t(0)), rows = min(p.rows - top, int64_t(C::kRows + halo));
+  const int room = min(p.columns - left, int64_t(kColumns + kSize)), columns = min(room, kColumns);
+  const T* source = static_cast<const T*>(p.source) + axes.offset(index, p.strides, p.rank) + top * p.pitch + left;
+  T* out = static_cast<T*>(p.out) + axes.offset(index, p.out_strides, p.rank) + left * p.out_pitch + top;
+  const unsigned corner = reinterpret_cast<uintptr_t>(source) / sizeof(T), pitch = p.pitch;
+  const auto lead = [&](int row) { return int((corner + row * pitch) % kSize); };  // elements before the tile's first
 
   wait_for_previous_kernel();
-  using Run = std::conditional_t<kCount == 1, T, uint4>;
-  Run held[kTurns] = {};
-#pragma unroll
-  for (int turn = 0; turn < kTurns; ++turn, from += kRowsAtOnce * p.pitch) {
-    if (line + turn * kRowsAtOnce < rows && first < columns) held[turn] = *reinterpret_cast<const Run*>(from);
-  }
-#pragma unroll
-  for (int turn = 0; turn < kTurns; ++turn) {
-    T* at = &tile[line + turn * kRowsAtOnce][first];
-    if constexpr (kCount == 1) {
-      *at = held[turn];
+  for (unsigned vector = threadIdx.x + first_row * C::kVectors; vector < rows * C::kVectors; vector += kThreads) {
+    const int row = vector / C::kVectors, place = vector % C::kVectors * kSize, first = place - lead(row);
+    if (first >= columns) continue;
+    const T* from = source + row * p.pitch + first;
+    T* to = &tile[C::row_start(row) + place];
+    if (left + first >= 0 && first + kSize <= room) {
+      copy_async(shared_address(to), from, true);
     } else {
-      uint32_t* words = reinterpret_cast<uint32_t*>(at);
-      words[0] = held[turn].x, words[1] = held[turn].y, words[2] = held[turn].z, words[3] = held[turn].w;
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) to[i] = unsigned(first + i) < unsigned(columns) ? from[i] : 0;
     }
   }
+  copy_async_commit();
+  copy_async_wait<0>();
   __syncthreads();
+
+  for (int column = threadIdx.x / kLanes; column < columns; column += kThreads / kLanes) {
+    T* to = out + column * p.out_pitch;
+    const int skew = halo ? reinterpret_cast<uintptr_t>(to) % kSectorBytes / sizeof(T) : 0;
+    const int row = halo - skew + threadIdx.x % kLanes * kSize;
+    if (row >= rows) continue;
+    uint32_t values[kSize];
 #pragma unroll
-  for (int turn = 0; turn < kTurns; ++turn, to += kRowsAtOnce * p.out_pitch) {
-    const int column = line + turn * kRowsAtOnce;
-    if (column >= columns || first >= rows) break;
-    if constexpr (kCount == 1) {
-      *to = tile[first][column];
+    for (int i = 0; i < kSize; ++i) values[i] = tile[C::row_start(row + i) + lead(row + i) + column];
+    if (row >= first_row && row + kSize <= rows) {
+      const auto word = [&](int i) { return kSize == 4 ? values[i] : values[2 * i % kSize] | values[(2 * i + 1) % kSize] << 16; };
+      *reinterpret_cast<uint4*>(to + row) = {word(0), word(1), word(2), word(3)};
     } else {
-      uint32_t words[4] = {};
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) words[i / kPerWord] |= uint32_t(tile[first + i][column]) << i % kPerWord * 16;
-      *reinterpret_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
+      for (int i = 0; i < kSize; ++i) {
+        if (row + i >= first_row && row + i < rows) to[row + i] = values[i];
+      }
     }
   }
 }
 
+template <class T, int kColumns, int kLanes>
+void launch_tile(const TransposeParams& p, Queue& queue) {
+  using C = Tile<T, kColumns, kLanes>;
+  const int64_t down = ceil_div(p.rows + (p.in_sectors ? 0 : C::kHalo - 1), C::kRows);
+  const int64_t across = ceil_div(p.columns, kColumns);
+  int64_t blocks = down * across;
+  for (int axis = 0; axis < p.rank; ++axis) blocks *= p.shape[axis];
+  queue.launch(transpose<T, kColumns, kLanes>, {blocks, kThreads, 1}, p, Axes(p.rank, p.shape), LongDivisor(down), LongDivisor(across));
+}
+
 template <class T>
 void launch(const TransposeParams& p, Queue& queue) {
-  const int64_t down = ceil_div(p.rows, p.side), all = ceil_div(p.columns, p.side);
-  const int64_t across = ceil_div(all, p.band), band = ceil_div(all, across);
-  int64_t blocks = down * across * band;
-  for (int axis = 0; axis < p.rank; ++axis) blocks *= p.shape[axis];
-  auto kernel = p.in_vectors ? transpose<T, 16 / sizeof(T), 64> : transpose<T, 1, 64>;
-  if constexpr (sizeof(T) == 2) kernel = p.side == 128 ? transpose<T, 8, 128> : kernel;
-  queue.launch(kernel, {blocks, kThreads}, p, Axes(p.rank, p.shape), LongDivisor(down), LongDivisor(across), LongDivisor(band));
+  if (p.side == 0) launch_tile<T, 64, 16>(p, queue);
+  if (p.side == 1) launch_tile<T, 128, 16>(p, queue);
+  if (p.side == 2) launch_tile<T, 64, 32>(p, queue);
+  if (p.side == 3) launch_tile<T, 128, 8>(p, queue);
 }
 
 const bool registered = for_each_type<float, half, bfloat16, int>([](auto value) {

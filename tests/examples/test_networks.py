@@ -2,7 +2,7 @@
 
 import re
 
-from tests.examples.running import run
+from tests.examples.running import ROOT, run
 
 
 def accuracy(output):
@@ -23,3 +23,13 @@ def test_the_transformer_block(device):
     errors = re.findall(r"on the CPU (\S+)", run("transformer_block.py", "--device", device))
     # The values reach 4, where a float16 step is 0.004, and they are rounded three times.
     assert len(errors) == 2 and all(float(error) <= (0 if device == "cpu" else 0.01) for error in errors)
+
+
+def test_the_cnn_classifies_new_pictures(device):
+    output = run("cnn.py", "--device", device)
+    assert accuracy(output) > 99 and f"on {device}" in output
+
+
+def test_the_llama_block_matches_the_loaded_model(device):
+    output = run("llama_block.py", ROOT / "tests/data/tiny/decoders/llama", "--device", device)
+    assert float(re.search(r"by (\S+) on average", output)[1]) < 1e-5

@@ -85,12 +85,15 @@ class Builder:
         )
         return Projection(weight, None if vector is None else self.upload(f"{first}.bias", gain * vector))
 
-    def scaled_linear(self, name: str, rows: int, columns: int, gain: Array | float) -> Projection:
-        """A layer with a bias, whose results are multiplied by a number, or each by its own."""
-        if isinstance(gain, float) and gain == 1:
+    def scaled_linear(
+        self, name: str, rows: int, columns: int, gain: Array | float = 1.0, input_gain: float = 1.0
+    ) -> Projection:
+        """A layer with a bias, whose results are multiplied by `gain`, and whose input is by `input_gain`."""
+        if isinstance(gain, float) and gain == input_gain == 1:
             return self.linear({name: rows}, columns, bias=True)
         weight, bias = self.weights.take(f"{name}.weight", (rows, columns)), self.weights.take(f"{name}.bias", (rows,))
-        return Projection(self.upload(f"{name}.weight", (weight.T * gain).T), self.upload(f"{name}.bias", bias * gain))
+        weight = (weight.T * (gain * input_gain)).T
+        return Projection(self.upload(f"{name}.weight", weight), self.upload(f"{name}.bias", bias * gain))
 
     def classifies(self) -> bool:
         """Whether the checkpoint's head labels whole inputs. A token classifier's tensors can look just the same."""

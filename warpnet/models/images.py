@@ -88,6 +88,10 @@ class PatchNetwork(ImageNetwork):
     class_token: bool = True
 
     def tokens(self, size: Size) -> int:
+        if min(size) < self.patch_size:
+            raise InputError(
+                f"images of {size[0]} x {size[1]} pixels are smaller than the patch_size, {self.patch_size}"
+            )
         return self.class_token + (size[0] // self.patch_size) * (size[1] // self.patch_size)
 
     def states(self, pixels: Tensor, scale: Tensor, offset: Tensor, first_only: bool) -> Tensor:

@@ -29,7 +29,7 @@ class Embedder:
 
     def __call__(self, hidden: Tensor, sequences: Sequences) -> Tensor:
         x = normalize(ops.Pool(hidden, sequences, (self.pooling,)).run(), self.norm)
-        return x if self.projection is None else self.projection(x)
+        return x if self.projection is None else self.projection.in_float32(x)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

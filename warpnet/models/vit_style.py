@@ -63,14 +63,11 @@ def read_block(build: Builder, settings: EncoderSettings, style: Style, index: i
     out = build.scaled_linear(prefix + names.out, width, width, gains[0])
     up_rows = {prefix + name: inner * (1 + style.gated) // len(names.up) for name in names.up}
     up = build.linear_after_norm(second, up_rows, width, bias=True, norm_bias=True, gain=style.slope)
-    down = build.scaled_linear(prefix + names.down, width, inner, gains[1] / style.slope)
-    attention, bare_norm = (
-        SelfAttention(settings.heads, qkv, out, Scores(causal=style.causal)),
-        Norm("layer", settings.eps),
-    )
-    return Block(
-        bare_norm, attention, bare_norm, Mlp(replace(up, activation=settings.activation, gated=style.gated), down)
-    )
+    down = build.scaled_linear(prefix + names.down, width, inner, gains[1], 1 / style.slope)
+    attention = SelfAttention(settings.heads, qkv, out, Scores(causal=style.causal))
+    mlp = Mlp(replace(up, activation=settings.activation, gated=style.gated), down)
+    bare_norm = Norm("layer", settings.eps)
+    return Block(bare_norm, attention, bare_norm, mlp)
 
 
 class Patching(NamedTuple):

@@ -73,7 +73,8 @@ class Convolve(Op):
         m, n, k = math.prod(meter.shape[:-1]), self.weight.shape[0], math.prod(self.weight.shape[1:])
         window = "x".join(map(str, self.weight.shape[1:3]))
         name = fused_name(f"conv {window}", None if self.residual is None else "residual", self.activation)
-        nbytes = meter.moved(self.reads(), self.x, self.residual)
+        skipped = max(meter.live_bytes(self.x) - m * self.groups * self.weight.nbytes // max(n, 1), 0)  # by a stride
+        nbytes = meter.moved(self.reads(), self.x, self.residual) - skipped
         return Cost(name, shape_text(m, n, k), self.x.dtype, 2 * m * n * k, nbytes)
 
 

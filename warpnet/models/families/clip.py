@@ -67,7 +67,7 @@ def clip(build: Builder) -> PatchNetwork:
     additions = np.array(build.weights.take(_POSITIONS, (1 + patching.count, width)))
     additions[0] += build.weights.take("vision_model.embeddings.class_embedding", (width,))
     additions = build.weights.convert(_POSITIONS, additions, build.dtype)
-    dense = partial(build.dense, rows=build.config.integer("projection_dim", 512), activation=None, bias=False)
+    size = build.config.integer("projection_dim", 512)
     embedding = text.embedding(build, 49408, 77)
     return PatchNetwork(
         image_size=patching.image_size,
@@ -80,13 +80,13 @@ def clip(build: Builder) -> PatchNetwork:
         embedder=Embedder(
             "first",
             vision.norm(build.float32, "vision_model.post_layernorm"),
-            dense("visual_projection", columns=width),
+            build.linear({"visual_projection": size}, width, bias=False),
         ),
         text=_text_tower(
             build,
             text,
             embedding,
-            dense("text_projection", columns=text.settings.width),
+            build.linear({"text_projection": size}, text.settings.width, bias=False),
             partial(_up_to_end, text.config.integer("eos_token_id", 49407, minimum=0)),
             causal=True,
         ),
@@ -144,7 +144,7 @@ def siglip(build: Builder) -> PatchNetwork:
         final_norm=vision.norm(build, "vision_model.post_layernorm"),
         embedder=_attention_pooling(build, vision),
         text=_text_tower(
-            build, text, embedding, build.dense("text_model.head", width, text.settings.width, None), padded
+            build, text, embedding, build.linear({"text_model.head": width}, text.settings.width, bias=True), padded
         ),
     )
 
@@ -174,7 +174,7 @@ def _attention_pooling(build: Builder, vision: _Tower) -> _AttentionPooling:
         keys=keys,
         values=values,
         out=build.linear({f"{name}.attention.out_proj": width}, width, bias=True),
-        mlp=Mlp(up, build.scaled_linear(f"{name}.mlp.fc2", width, inner, 1 / slope)),
+        mlp=Mlp(up, build.scaled_linear(f"{name}.mlp.fc2", width, inner, input_gain=1 / slope)),
     )
 
 

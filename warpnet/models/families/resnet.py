@@ -1,6 +1,6 @@
 """ResNet: blocks of convolutions around a shortcut. Each batch norm is folded into the convolution before it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
@@ -11,6 +11,7 @@ from warpnet.core.ops.convolve import Slide
 from warpnet.core.tensor import Tensor
 from warpnet.models.builder import Builder
 from warpnet.models.images import ImageNetwork, Size
+from warpnet.models.layers import Head
 from warpnet.models.layers.convolution import Convolution
 from warpnet.models.settings import read_activation
 
@@ -82,8 +83,14 @@ def resnet(build: Builder) -> ResNet:
             blocks.append(_block(build, name, width, out, stride, activation))
             width = out
     build.weights.ignore(suffixes=(".num_batches_tracked",))
-    head = replace(build.head("classifier.1", width), pooling="mean") if build.classifies() else None
+    head = _head(build, width) if build.classifies() else None
     return ResNet(blocks=(), image_size=None, channels=channels, stem=stem, stages=tuple(blocks), head=head)
+
+
+def _head(build: Builder, width: int) -> Head:
+    """In float32, so wide a layer would take a fifth of a large batch's time."""
+    labels = build.head("classifier.1", width).labels
+    return Head(labels, build.linear({"classifier.1": len(labels)}, width, bias=True), pooling="mean")
 
 
 def _block(build: Builder, name: str, width: int, out: int, stride: int, activation: str) -> Block:

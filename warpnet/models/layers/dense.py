@@ -37,6 +37,10 @@ class Projection:
             x, self.weight, self.bias, self.activation, residual, self.gated, pre_norm, dtype, single_use
         ).run()
 
+    def in_float32(self, x: Tensor) -> Tensor:
+        """From float32 to float32. A 16-bit weight rounds `x`, and on many rows is far quicker than a float32 one."""
+        return self(x.to(dtype=self.weight.dtype), dtype="float32")
+
 
 @dataclass(frozen=True)
 class Mlp:
@@ -69,7 +73,7 @@ class Embedding:
 
 @dataclass(frozen=True)
 class Head:
-    """Pools each sequence and classifies it, all in float32. `labels` names the columns, and may repeat a name."""
+    """Pools each sequence and classifies it in float32. `labels` names the columns, and may repeat a name."""
 
     labels: tuple[str, ...]
     classifier: Projection
@@ -80,7 +84,7 @@ class Head:
     def __call__(self, hidden: Tensor, sequences: Sequences) -> Tensor:
         """Logits, `[sequences.count, len(labels)]`."""
         x = self.pool(hidden, sequences)
-        return self.classifier(normalize(x if self.dense is None else self.dense(x), self.norm))
+        return self.classifier.in_float32(normalize(x if self.dense is None else self.dense(x), self.norm))
 
     def pool(self, hidden: Tensor, sequences: Sequences) -> Tensor:
         """The float32 row that stands for each sequence."""

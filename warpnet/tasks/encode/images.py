@@ -49,8 +49,6 @@ class ImageEncoder:
         self._processor = processor = Processor.read(layout.transformer, network.image_size, network.channels)
         size = processor.shape[:2]
         self.max_length = self.positions = network.tokens(size)
-        if not self.max_length:
-            raise layout.transformer.config.invalid("patch_size", f"no larger than the processor's images, {size}")
         self._backend = backend
         upload, ones = partial(backend.upload, lasting=True), np.ones_like(processor.scale)
         # Float pixels come only from `forward`, and are normalised already.

@@ -8,7 +8,6 @@ from warpnet.backends.cuda.interface.common import Activation, Dtype
 from warpnet.backends.cuda.interface.structs import Double, FloatsIn, In, Int64, IntsIn, IntsOut, Out, Struct
 
 MOST_AXES = 8
-TRANSPOSE_SIDE = 64  # of a block's tile
 REDUCE_THREADS = 256
 SCAN_STEPS = 8  # that a thread takes at a time
 
@@ -64,9 +63,8 @@ class TransposeParams(Struct):
     columns: Int64
     pitch: Int64
     out_pitch: Int64
-    in_vectors: bool  # every row of both starts on 16 bytes, and holds whole vectors
-    side: int = 64
-    band: int = 1
+    in_sectors: bool  # every row of `out` starts on 32 bytes, or on 16 if `out` itself does no better
+    side: int = 0
     rank: int
     shape: _Axes
     strides: _Axes

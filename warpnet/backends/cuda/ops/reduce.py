@@ -11,7 +11,6 @@ from warpnet.core.ops import Cumsum, Reduce
 from warpnet.core.tensor import Tensor
 
 _LOADS = 8  # that a thread should have at least, to repay the merging of its result
-_BLOCKS_PER_SM = 8  # that a cut aims for
 _MOST_ACROSS = 32  # threads side by side, if the rest have steps to share
 _SCAN_TURNS = 4  # fewer threads on an axis pass fewer barriers
 _MOST_SPAN = 1 << 30
@@ -53,7 +52,8 @@ def _reduce_parts(lowering: Lowering, kernel: str, x: Tensor, params: AlongParam
 
 def _cut(lowering: Lowering, x: Tensor) -> int:
     """The steps in each part."""
-    whole, wanted = _reduction(x, x.shape[1]), _BLOCKS_PER_SM * lowering.target.multiprocessors
+    whole = _reduction(x, x.shape[1])
+    wanted = (4 if whole.inner == 1 else 3) * lowering.target.multiprocessors  # the blocks that run at once
     columns, steps = _per_load(x)
     rows_in_block = REDUCE_THREADS // (whole.across * whole.along)
     blocks = ceil_div(whole.outer, rows_in_block) * ceil_div(whole.inner, whole.across * columns)

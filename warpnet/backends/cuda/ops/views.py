@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from warpnet.backends.cuda.interface.common import Activation, Dtype
 from warpnet.backends.cuda.interface.tensors import (
     MOST_AXES,
-    TRANSPOSE_SIDE,
     ElementParams,
     Function,
     Operator,
@@ -22,7 +21,7 @@ from warpnet.core.ops import Concat, Map, Rope, Select
 from warpnet.core.tensor import Shape, Tensor
 from warpnet.errors import UnsupportedError
 
-_LEAST_TURNED = TRANSPOSE_SIDE // 8  # a tile that is narrower either way leaves too many threads idle
+_LEAST_TURNED = 8  # a tile that is narrower either way leaves too many threads idle
 
 
 def map_elements(lowering: Lowering, op: Map, out: Tensor) -> None:
@@ -95,8 +94,7 @@ def gather_view(out: Tensor, source: Tensor, strides: Shape) -> Launch:
     rows = axes.pop()
     axes.remove(columns)
     shape, outer_strides, out_strides = _columns(axes)
-    per_vector = 16 // dtypes.NUMPY[out.dtype].itemsize
-    whole = all(each % per_vector == 0 for each in (*rows[:2], columns[0], columns[2], *outer_strides, *out_strides))
+    per_sector = 32 // dtypes.NUMPY[out.dtype].itemsize
     params = TransposeParams(
         source=source,
         out=out,
@@ -104,7 +102,7 @@ def gather_view(out: Tensor, source: Tensor, strides: Shape) -> Launch:
         columns=columns[0],
         pitch=rows[1],
         out_pitch=columns[2],
-        in_vectors=whole and is_aligned(source) and is_aligned(out),
+        in_sectors=is_aligned(out) and not any(step % per_sector for step in (columns[2], *out_strides)),
         rank=len(shape),
         shape=shape,
         strides=outer_strides,
