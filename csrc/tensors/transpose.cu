@@ -9,11 +9,11 @@
 namespace warpnet {
 namespace {
 
-constexpr int kThreads = 256, kSectorBytes = 32;
+constexpr int kThreads = 256;
 
 template <class T, int kColumns, int kLanes>
 struct Tile {
-  static constexpr int kSize = 16 / sizeof(T), kRows = kLanes * kSize, kHalo = kSectorBytes / sizeof(T);
+  static constexpr int kSize = 16 / sizeof(T), kRows = kLanes * kSize;
   static constexpr int kVectors = kColumns / kSize + 1;
 
   // Neighbouring lanes read rows that are kSize apart, which a gap of one vector puts in different banks.
@@ -26,9 +26,10 @@ __global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ Tr
                                                       const LongDivisor across) {
   using C = Tile<T, kColumns, kLanes>;
   constexpr int kSize = C::kSize;
-  __shared__ __align__(16) T tile[C::row_start(C::kRows + C::kHalo)];
+  extern __shared__ __align__(16) char shared[];
+  T* tile = reinterpret_cast<T*>(shared);
   int64_t index = blockIdx.x;
-  const int halo = p.in_sectors ? 0 : C::kHalo;
+  const int halo = p.halo;
   const int64_t top = down.split(index) * C::kRows - halo, left = across.split(index) * kColumns;
   // The tile's rows that exist are those from `first_row` to `rows`, and the source has `room` columns from `left`.
   const int first_row = max(-top, int64_t(0)), rows = min(p.rows - top, int64_t(C::kRows + halo));
@@ -57,7 +58,7 @@ __global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ Tr
 
   for (int column = threadIdx.x / kLanes; column < columns; column += kThreads / kLanes) {
     T* to = out + column * p.out_pitch;
-    const int skew = halo ? reinterpret_cast<uintptr_t>(to) % kSectorBytes / sizeof(T) : 0;
+    const int skew = halo ? reinterpret_cast<uintptr_t>(to) / sizeof(T) & halo - 1 : 0;
     const int row = halo - skew + threadIdx.x % kLanes * kSize;
     if (row >= rows) continue;
     uint32_t values[kSize];
@@ -78,11 +79,11 @@ __global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ Tr
 template <class T, int kColumns, int kLanes>
 void launch_tile(const TransposeParams& p, Queue& queue) {
   using C = Tile<T, kColumns, kLanes>;
-  const int64_t down = ceil_div(p.rows + (p.in_sectors ? 0 : C::kHalo - 1), C::kRows);
+  const int64_t down = ceil_div(p.rows + (p.halo ? p.halo - 1 : 0), C::kRows);
   const int64_t across = ceil_div(p.columns, kColumns);
   int64_t blocks = down * across;
   for (int axis = 0; axis < p.rank; ++axis) blocks *= p.shape[axis];
-  queue.launch(transpose<T, kColumns, kLanes>, {blocks, kThreads, 1}, p, Axes(p.rank, p.shape), LongDivisor(down), LongDivisor(across));
+  queue.launch(transpose<T, kColumns, kLanes>, {blocks, kThreads, int(C::row_start(C::kRows + p.halo) * sizeof(T))}, p, Axes(p.rank, p.shape), LongDivisor(down), LongDivisor(across));
 }
 
 template <class T>
@@ -90,7 +91,7 @@ void launch(const TransposeParams& p, Queue& queue) {
   if (p.side == 0) launch_tile<T, 64, 16>(p, queue);
   if (p.side == 1) launch_tile<T, 128, 16>(p, queue);
   if (p.side == 2) launch_tile<T, 64, 32>(p, queue);
-  if (p.side == 3) launch_tile<T, 128, 8>(p, queue);
+  if (p.side == 3) launch_tile<T, 32, 32>(p, queue);
 }
 
 const bool registered = for_each_type<float, half, bfloat16, int>([](auto value) {

@@ -65,8 +65,8 @@ def check_tensors(_, dtype, small=False):
             tensor_cases.check_reduce("cuda", dtype, (shape, 1), mode)
 
 
-CHECKS = [
+CHECKS = (
     (check_tile, [(tile.kernel, dtype) for tile in CONV_TILES for dtype in ("float16", "bfloat16")]),
     (check_portable, [("conv_portable", dtype) for dtype in FLOATS]),
     (check_tensors, [("tensors", dtype) for dtype in FLOATS]),
-]
+)

@@ -9,7 +9,7 @@ from warpnet.backends.cuda.interface.tensors import REDUCE_THREADS, Function, Op
 from warpnet.core.dtypes import NUMPY
 
 
-def _elements(p):
+def _map(p):
     number, shape = np.int32 if p.dtype == "int32" else np.float32, p.shape[: p.rank] or (p.count,)
     assert math.prod(shape) == p.count > 0
 
@@ -33,9 +33,7 @@ def _place(p):
 def _transpose(p):
     shape, strides = (*p.shape[: p.rank], p.rows, p.columns), (*p.strides[: p.rank], p.pitch, 1)
     out_strides, size = (*p.out_strides[: p.rank], 1, p.out_pitch), NUMPY[p.dtype].itemsize
-    assert not p.in_sectors or not any(
-        each % 16 for each in (p.out, *(size * s for s in (p.out_pitch, *p.out_strides)))
-    )
+    assert p.halo or not any(each % 16 for each in (p.out, *(size * s for s in (p.out_pitch, *p.out_strides))))
     p.write(p.out, p.view(p.source, shape, strides=strides), strides=out_strides)
 
 
@@ -72,4 +70,4 @@ def _rope(p):
     p.write(p.out, np.concatenate([turned.real, turned.imag], 2))
 
 
-KERNELS = {function.__name__[1:]: function for function in (_elements, _place, _transpose, _reduce, _scan, _rope)}
+KERNELS = {function.__name__[1:]: function for function in (_map, _place, _transpose, _reduce, _scan, _rope)}

@@ -73,8 +73,8 @@ def test_a_launch_lacks_no_field_and_has_no_stranger():
 def test_the_extension_refuses_params_of_another_kernel():
     kernels = pytest.importorskip("warpnet._kernels")
     kernels.check([Launch("copy", CopyParams(out=0)).bind()])
-    with pytest.raises(RuntimeError, match="no kernel map_strided that takes CopyParams"):
-        kernels.check([Launch("map_strided", CopyParams(out=0)).bind()])
+    with pytest.raises(RuntimeError, match=r"no kernel map\.int32 that takes CopyParams"):
+        kernels.check([Launch("map.int32", CopyParams(out=0)).bind()])
 
 
 @settings(max_examples=100)

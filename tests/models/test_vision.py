@@ -67,7 +67,7 @@ def test_texts_and_images_share_a_call(clip, tmp_path):
     assert_near(pickle.loads(pickle.dumps(clip)).embed(TEXTS), texts)
     assert clip.embed([]).shape == (0, 10)
     assert clip.forward("a cat").shape == (4, 16) and clip.forward(path).shape == (17, 24)
-    assert clip.decode(clip.tokenize("A cat")).strip() == "a cat"
+    assert clip.decode(clip.tokenize("A cat")) == "a cat"
 
 
 def test_the_caller_can_say_what_a_string_is(clip, tmp_path, monkeypatch):

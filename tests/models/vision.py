@@ -22,7 +22,8 @@ def scene(height, width):
 
 
 def pictures():
-    return [scene(50, 71), scene(64, 33), scene(16, 16)]
+    """Pillow's versions resize a much taller one differently."""
+    return [scene(50, 71), scene(64, 57), scene(16, 16)]
 
 
 def _images(nn):

@@ -9,7 +9,7 @@ import numpy as np
 
 from warpnet.backends.cuda.compiler import lower
 from warpnet.backends.cuda.launch import Launch, address
-from warpnet.backends.cuda.ops.elementwise import gather_view, is_contiguous
+from warpnet.backends.cuda.ops.views import gather_view
 from warpnet.backends.cuda.runtime.buffer import Buffer
 from warpnet.backends.cuda.runtime.replayer import Replayer
 from warpnet.backends.cuda.runtime.reservation import CudaReservation, WholeReservation
@@ -19,6 +19,7 @@ from warpnet.backends.cuda.runtime.steps import CudaStepRunner
 from warpnet.backends.cuda.target import Target
 from warpnet.backends.numpy.memory import free_memory
 from warpnet.core import dtypes
+from warpnet.core.axes import is_contiguous
 from warpnet.core.backend import DLPACK_CUDA, Traits
 from warpnet.core.dtypes import Array
 from warpnet.core.kernels import KERNEL_CHOICE

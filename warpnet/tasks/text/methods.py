@@ -24,6 +24,8 @@ _JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 def decode_as_transformers(tokenizer: Tokenizer, ids: list[int], *, special_tokens: bool) -> str:
     """The text of `ids`, with the spaces cleaned up if the tokenizer's settings ask for that."""
     text = tokenizer.decode(ids, special_tokens=special_tokens)
+    if suffix := tokenizer.options.spelling.suffix:  # with which CLIP ends each word
+        text = text.replace(suffix, " ").strip()
     if tokenizer.options.cleans_up_spaces:
         for spaced in _JOINED:
             text = text.replace(spaced, spaced.strip())

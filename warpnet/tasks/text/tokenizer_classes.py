@@ -181,11 +181,10 @@ def _gemma(settings: Config, stored: Json) -> Json:
 def _clip(settings: Config, stored: Json) -> Json:
     normalizers = [{"type": "NFC"}, _replace(r"\s+", " "), {"type": "Lowercase"}]
     words = [split_step(CLIP_WORDS) | {"behavior": "Removed", "invert": True}, byte_level_step()]
-    spaces = {"type": "Replace", "pattern": {"String": "</w>"}, "content": " "}
     return {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": words},
-        "decoder": {"type": "Sequence", "decoders": [byte_level_step(), spaces]},
+        "decoder": byte_level_step(),
         "model": PLAIN_BPE | {"end_of_word_suffix": "</w>", "unk_token": _END},
     }
 

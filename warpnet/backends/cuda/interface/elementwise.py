@@ -2,33 +2,11 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Annotated
 
-from warpnet.backends.cuda.interface.common import Activation, Dtype
-from warpnet.backends.cuda.interface.structs import Double, FloatsIn, In, Int64, Out, Struct
-
-MAX_RANK = 8
+from warpnet.backends.cuda.interface.common import Dtype
+from warpnet.backends.cuda.interface.structs import FloatsIn, In, Int64, Out, Struct
 
 Combine = IntEnum("Combine", "none add multiply", start=0)
-
-
-@dataclass(kw_only=True)
-class MapParams(Struct):
-    """`out = activation(a <combine> b)`, where a null `b` stands for the scalar. Only map_strided reads the rest."""
-
-    a: In
-    b: In = None
-    out: Out
-    count: Int64
-    scalar: Double = 0.0
-    combine: Combine = Combine.none
-    activation: Activation = Activation.none
-    in_dtype: Dtype = Dtype.float32
-    out_dtype: Dtype = Dtype.float32
-    rank: int = 0
-    shape: Annotated[tuple[Int64, ...], MAX_RANK] = ()
-    a_strides: Annotated[tuple[Int64, ...], MAX_RANK] = ()
-    b_strides: Annotated[tuple[Int64, ...], MAX_RANK] = ()
 
 
 @dataclass(kw_only=True)

@@ -19,7 +19,7 @@ _Axes = Annotated[tuple[Int64, ...], MOST_AXES]
 
 
 @dataclass(kw_only=True)
-class ElementParams(Struct):
+class MapParams(Struct):
     """`out = function(activation(a <combine> b))`, where a null operand stands for the scalar.
 
     An operand is a view with these strides along the axes of `shape`, unless it is `flat`: laid out as `out` is.
@@ -63,7 +63,7 @@ class TransposeParams(Struct):
     columns: Int64
     pitch: Int64
     out_pitch: Int64
-    in_sectors: bool  # every row of `out` starts on 32 bytes, or on 16 if `out` itself does no better
+    halo: int
     side: int = 0
     rank: int
     shape: _Axes

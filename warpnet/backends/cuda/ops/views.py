@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from warpnet.backends.cuda.interface.common import Activation, Dtype
 from warpnet.backends.cuda.interface.tensors import (
     MOST_AXES,
-    ElementParams,
     Function,
+    MapParams,
     Operator,
     PlaceParams,
     RopeParams,
@@ -24,13 +24,14 @@ from warpnet.errors import UnsupportedError
 _LEAST_TURNED = 8  # a tile that is narrower either way leaves too many threads idle
 
 
-def map_elements(lowering: Lowering, op: Map, out: Tensor) -> None:
+@lowers(Map)
+def _map(lowering: Lowering, op: Map, out: Tensor) -> None:
     x, other = op.x, op.other if isinstance(op.other, Tensor) else None
     if op.activation and x.dtype != out.dtype == "float32":  # a 16-bit kernel's functions are only as exact as it needs
         x, other = converted(lowering, x, out.dtype), None if other is None else converted(lowering, other, out.dtype)
     a, b = (other, x) if op.reflected else (x, other)
     strides = (broadcast_strides(out.shape if each is None else each.shape, out.shape) for each in (a, b))
-    params = _element_params(out, a, b, *strides)
+    params = _map_params(out, a, b, *strides)
     params.combine = Operator[op.combine or "none"]
     if op.activation in Function.__members__:
         params.function = Function[op.activation]
@@ -38,7 +39,7 @@ def map_elements(lowering: Lowering, op: Map, out: Tensor) -> None:
         params.activation = Activation[op.activation or "none"]
     if not isinstance(op.other, Tensor | None):
         params.scalar = float(op.other)
-    lowering.emit(Launch(f"elements.{x.dtype}", params))
+    lowering.emit(Launch(f"map.{x.dtype}", params))
 
 
 @lowers(Select)
@@ -81,8 +82,8 @@ def broadcast(lowering: Lowering, tensor: Tensor, shape: Shape) -> Tensor:
 
 def filled(out: Tensor, value: float) -> Launch:
     """The launch that sets every element of `out`."""
-    params = ElementParams(a=None, out=out, count=out.size, scalar=value, out_dtype=Dtype[out.dtype])
-    return Launch("elements.float32", params)
+    params = MapParams(a=None, out=out, count=out.size, scalar=value, out_dtype=Dtype[out.dtype])
+    return Launch("map.float32", params)
 
 
 def gather_view(out: Tensor, source: Tensor, strides: Shape) -> Launch:
@@ -90,7 +91,7 @@ def gather_view(out: Tensor, source: Tensor, strides: Shape) -> Launch:
     axes = _merged(out.shape, strides, strides_of(out.shape))
     columns = next((axis for axis in axes[:-1] if axis[1] == 1), None)
     if columns is None or axes[-1][1] in (0, 1) or min(columns[0], axes[-1][0]) < _LEAST_TURNED:
-        return Launch(f"elements.{out.dtype}", _element_params(out, source, None, strides, strides_of(out.shape)))
+        return Launch(f"map.{out.dtype}", _map_params(out, source, None, strides, strides_of(out.shape)))
     rows = axes.pop()
     axes.remove(columns)
     shape, outer_strides, out_strides = _columns(axes)
@@ -102,7 +103,7 @@ def gather_view(out: Tensor, source: Tensor, strides: Shape) -> Launch:
         columns=columns[0],
         pitch=rows[1],
         out_pitch=columns[2],
-        in_sectors=is_aligned(out) and not any(step % per_sector for step in (columns[2], *out_strides)),
+        halo=0 if is_aligned(out) and not any(step % per_sector for step in (columns[2], *out_strides)) else per_sector,
         rank=len(shape),
         shape=shape,
         strides=outer_strides,
@@ -111,10 +112,8 @@ def gather_view(out: Tensor, source: Tensor, strides: Shape) -> Launch:
     return Launch(f"transpose.{out.dtype}", params)
 
 
-def _element_params(
-    out: Tensor, a: Tensor | None, b: Tensor | None, a_strides: Shape, b_strides: Shape
-) -> ElementParams:
-    params = ElementParams(a=a, b=b, out=out, count=out.size, out_dtype=Dtype[out.dtype])
+def _map_params(out: Tensor, a: Tensor | None, b: Tensor | None, a_strides: Shape, b_strides: Shape) -> MapParams:
+    params = MapParams(a=a, b=b, out=out, count=out.size, out_dtype=Dtype[out.dtype])
     shape, a_strides, b_strides = _columns(_merged(out.shape, a_strides, b_strides))
     params.a_flat, params.b_flat = (strides == strides_of(shape) for strides in (a_strides, b_strides))
     if not (params.a_flat and params.b_flat):

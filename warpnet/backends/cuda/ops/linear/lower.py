@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from warpnet.backends.cuda.launch import is_aligned
 from warpnet.backends.cuda.lowering import Lowering, lowers
-from warpnet.backends.cuda.ops.elementwise import broadcast
 from warpnet.backends.cuda.ops.linear import banded, fp8, gemm, project, quantized
 from warpnet.backends.cuda.ops.linear.fold import FoldedLinear
 from warpnet.backends.cuda.ops.linear.project import Projection
+from warpnet.backends.cuda.ops.views import broadcast
 from warpnet.core.operands import Quantized
 from warpnet.core.ops import Linear, Matmul
 from warpnet.core.tensor import Tensor

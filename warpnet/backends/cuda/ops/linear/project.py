@@ -14,7 +14,7 @@ from warpnet.backends.cuda.interface.common import HALF_SHARED_BYTES, Activation
 from warpnet.backends.cuda.interface.project import NORM_THREADS, PROJECT_STEP, ProjectLayout, ProjectParams
 from warpnet.backends.cuda.launch import Launch, is_aligned, present, scratch
 from warpnet.backends.cuda.lowering import Lowering
-from warpnet.backends.cuda.ops.elementwise import converted
+from warpnet.backends.cuda.ops.views import converted
 from warpnet.backends.cuda.target import Target, ceil_div, round_up
 from warpnet.core.operands import Norm, Quantized, WeightFormat
 from warpnet.core.ops import Linear, Normalize

@@ -1,6 +1,6 @@
 // Element-by-element arithmetic, bound by memory bandwidth. A thread takes 16 bytes of neighbouring elements.
 //
-// elements covers broadcasts, strided views and conversions; it is named after the dtype that it reads.
+// map covers broadcasts, strided views and conversions; it is named after the dtype that it reads.
 // place copies a tensor into its part of a concatenation, and rope rotates pairs of elements.
 #include "tensors/elements.cuh"
 
@@ -56,7 +56,7 @@ DEVICE float fast_power(float base, float exponent) {
 
 // With each branch outside its loop over the values, their chains of instructions interleave.
 template <class T, class Number, int kCount>
-DEVICE void compute(const ElementParams& p, Number (&a)[kCount], const Number (&b)[kCount]) {
+DEVICE void compute(const MapParams& p, Number (&a)[kCount], const Number (&b)[kCount]) {
   using Operand = std::conditional_t<Elements<T>::kWhole, unsigned, float>;  // so that overflow wraps
   const auto each = [&](auto function) {
 #pragma unroll
@@ -80,7 +80,7 @@ DEVICE void compute(const ElementParams& p, Number (&a)[kCount], const Number (&
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    elements(const __grid_constant__ ElementParams p, const __grid_constant__ Axes axes) {
+    map(const __grid_constant__ MapParams p, const __grid_constant__ Axes axes) {
   using E = Elements<T>;
   using Number = typename E::Number;
   wait_for_previous_kernel();
@@ -143,8 +143,8 @@ __global__ void __launch_bounds__(kThreads) rope(const RopeParams p) {
 }
 
 template <class T>
-void launch_elements(const ElementParams& p, Queue& queue) {
-  queue.launch(elements<T>, {ceil_div(p.count, kThreads * Elements<T>::kSize), kThreads}, p, Axes(p.rank, p.shape));
+void launch_map(const MapParams& p, Queue& queue) {
+  queue.launch(map<T>, {ceil_div(p.count, kThreads * Elements<T>::kSize), kThreads}, p, Axes(p.rank, p.shape));
 }
 
 template <class T>
@@ -159,7 +159,7 @@ void launch_rope(const RopeParams& p, Queue& queue) {
 
 const bool registered = for_each_type<float, half, bfloat16, int>([](auto value) {
   using T = decltype(value);
-  add_launcher("elements." + Elements<T>::name(), launch_elements<T>);
+  add_launcher("map." + Elements<T>::name(), launch_map<T>);
   add_launcher("place." + Elements<T>::name(), launch_place<std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>);
   if constexpr (!Elements<T>::kWhole) add_launcher<T>("rope", launch_rope<T>);
 });
