@@ -182,3 +182,20 @@ def test_subtitles():
     assert found.to_srt() == "1\n00:00:00,000 --> 00:00:01,500\na <b> & c\n\n2\n01:01:01,007 --> 01:01:02,000\nd e\n\n"
     cues = "00:00:00.000 --> 00:00:01.500\na &lt;b&gt; &amp; c\n\n01:01:01.007 --> 01:01:02.000\nd e\n\n"
     assert found.to_vtt() == f"WEBVTT\n\n{cues}"
+
+
+def test_an_adapter_gives_what_its_merged_weights_give(tmp_path):
+    weights = load_file(path := tiny.write("whisper", tmp_path / "merged") / "model.safetensors")
+    random, update = np.random.default_rng(0), {}
+    for layer in ("encoder.layers.0.self_attn.q", "decoder.layers.1.encoder_attn.v"):
+        a, b = (random.normal(0, 0.3, shape).astype(np.float32) for shape in ((2, 128), (128, 2)))
+        update |= {f"base_model.model.model.{layer}_proj.lora_{name}.weight": x for name, x in (("A", a), ("B", b))}
+        weights[f"model.{layer}_proj.weight"] += b @ a
+    save_file(weights, path)
+    (adapter := tmp_path / "adapter").mkdir()
+    save_file(update, adapter / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["q_proj", "v_proj"]}
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    models = altered(tmp_path / "base", adapter=adapter), wn.load(path.parent, "cpu"), altered(tmp_path / "plain")
+    adapted, merged, plain = (each.transcribe(sound(3)) for each in models)
+    assert adapted == merged != plain
