@@ -11,6 +11,7 @@ GPU_PARTS = (
     "start",
     "vit",
     "vision",
+    "speech",
     "decoders",
     "decoder_scale",
     "quantized",
