@@ -22,6 +22,8 @@ def _portable_cost(plan: GemmPlan, problem: Gemm, sms: int) -> float:
     Loading an element counts as 32, starting and ending a tile as 128 more of k, and adding up split sums as a
     launch and 4 for each. On an H100, in the shapes that they were fitted to, the choice is 1% slower than the best.
     """
+    if plan.kernel == "gemv_wide":
+        return 0.5
     if plan.algorithm == "gemv":
         # Four warps a block are best when there are blocks enough to keep every SM loading.
         return -1 if (plan.kernel == "gemv_4") == (problem.n > 256 * sms) else 0
@@ -39,7 +41,7 @@ def choose_gemm(problem: Gemm, target: Target) -> GemmPlan:
     plans, sms = gemm_plans(problem, target), target.multiprocessors
     hopper = [plan for plan in plans if plan.blocks]
     # In a graph a Hopper kernel fetches more of its weight early, which outweighs a matrix-vector kernel's quick start.
-    if hopper and (problem.in_graph or not any(plan.algorithm == "gemv" for plan in plans)):
+    if hopper and (problem.in_graph or not any(plan.kernel == "gemv_8" for plan in plans)):
         return fastest(hopper, problem, target)
     unwanted = "mma" if target.wmma else "wmma"
     portable = [plan for plan in plans if not plan.blocks and plan.algorithm != unwanted]

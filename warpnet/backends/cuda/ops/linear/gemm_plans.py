@@ -80,6 +80,8 @@ def gemm_plans(problem: Gemm, target: Target) -> list[GemmPlan]:
     if problem.dtype == "float32":
         return [GemmPlan("gemm_simt", "simt"), *([GemmPlan("gemv_simt", "gemv")] if few_rows else [])]
     plans = [GemmPlan(each.kernel, "gemv") for each in gemm.GEMVS if few_rows]
+    if problem.m <= 2 * gemm.GEMV_MAX_ROWS and problem.batch == 1 and not folded:
+        plans.append(GemmPlan("gemv_wide", "gemv"))
     if not folded:
         plans += [GemmPlan(kernel, "wmma", side, side) for kernel, (side, *_) in gemm.WMMA_GEMMS]
         plans += _mma_plans(problem, target)
