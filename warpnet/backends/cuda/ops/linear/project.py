@@ -178,20 +178,21 @@ def choose_project(problem: Projection, target: Target) -> ProjectPlan | None:
     """The plan that should be fastest, or None if a GEMM is better or the only way.
 
     The kernel wins only among the other early kernels of a decoder's step, which all work on the residual stream.
+    Without dependent launch and bulk copies, a norm and a matrix-vector kernel are faster.
     """
     sms = target.multiprocessors
     weight_bytes = 2 * problem.k * ceil_div(problem.n, sms) * problem.rows_each
     room = target.shared_budget - _ring_offset(problem)
-    if not problem.on_residual_stream or room < min(weight_bytes, _LEAST_RING_BYTES):
+    if not (target.hopper and problem.on_residual_stream) or room < min(weight_bytes, _LEAST_RING_BYTES):
         return None
-    if target.hopper and problem.m > (8 if weight_bytes <= room else 2):  # wgmma takes further rows at no cost
+    if problem.m > (8 if weight_bytes <= room else 2):  # wgmma takes further rows at no cost
         return None
     # Each tile and each stage adds latency after the previous kernel ends, which is the bound while a block's share of
     # the weight fits in shared memory. Beyond that, long contiguous reads of each row are fastest, and for the largest
     # shares a deep ring is worth the whole SM.
     if weight_bytes <= room:
         best = schedule(problem, target, 32, (48 if weight_bytes <= 48 << 10 else 32) << 10, sms)
-    elif target.hopper and weight_bytes > _LARGE_SHARE_BYTES:
+    elif weight_bytes > _LARGE_SHARE_BYTES:
         best = schedule(problem, target, 16, 32 << 10, sms, 2 * HALF_SHARED_BYTES)
     else:
         best = schedule(problem, target, 8 if problem.k >= 8192 else 16, (16 if problem.k >= 8192 else 32) << 10, sms)
