@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import warpnet as wn
+from warpnet.tasks.media.audio import Audio
 
 pytestmark = pytest.mark.hub
 pytest.importorskip("av")
@@ -29,3 +30,20 @@ def test_texts_and_languages(whisper):
 
 def test_noise_gives_no_text(whisper):
     assert whisper.transcribe(np.random.default_rng(0).normal(0, 0.003, 80000)).text == ""
+
+
+def spoken(name):
+    return np.concatenate(list(Audio(FOLDER / name, 0).blocks()))
+
+
+@pytest.mark.parametrize("sequential", [True, False])
+def test_hiss_before_speech_gives_neither_words_nor_the_language(whisper, sequential):
+    hiss = np.random.default_rng(0).normal(0, 0.003, 31 * 16000)
+    found = whisper.transcribe(np.concatenate([hiss, spoken("spanish_22k.flac")]), sequential=sequential)
+    assert found.language == "es" and found.text.startswith("Buenos días")
+
+
+def test_speech_under_a_louder_hum_is_heard(whisper):
+    speech = spoken("weather_16k.flac")
+    hum = 0.7 * np.sin(2 * np.pi * 50 * np.arange(len(speech)) / 16000)
+    assert whisper.transcribe(speech / 3 + hum).text == CASES[0]["text"]

@@ -69,7 +69,7 @@ def test_a_reply_that_never_ends_is_tried_again_and_then_warned_of(tmp_path):
     with pytest.warns(wn.WarpNetWarning, match="input 0 gave more text from 0 s on"):
         assert model.transcribe(sound(1), max_new_tokens=500).text == "a" * 78
     counted = parts_of(model).transcriber.counters().prompt_tokens
-    assert counted == 2 + 6  # a first try, and six with timestamps
+    assert counted == 1 + 2 + 6  # a check for speech, a first try, and six with timestamps
 
 
 def test_few_slots_serve_many_callers(tmp_path):

@@ -14,7 +14,7 @@ from warpnet.models.settings import EncoderSettings
 
 @dataclass(frozen=True)
 class Block:
-    """Each sublayer reads its input through a norm, and adds to it. The norms' weights are in the projections."""
+    """Each sublayer reads its input through a norm, and adds to it."""
 
     attention_norm: Norm
     attention: SelfAttention
@@ -53,7 +53,7 @@ class Style:
 
 
 def read_block(build: Builder, settings: EncoderSettings, style: Style, index: int) -> Block:
-    """The block with this number."""
+    """The block with this number. Its norms' weights are folded into the projections."""
     names, width, inner = style.names, settings.width, settings.intermediate_size
     prefix = names.prefix.format(index)
     first, second = (prefix + name for name in names.norms)

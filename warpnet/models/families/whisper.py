@@ -11,27 +11,14 @@ from warpnet.core.ops.speech import FREQUENCIES, SAMPLE_RATE
 from warpnet.core.tensor import Tensor
 from warpnet.models.builder import Builder
 from warpnet.models.decoder import require_room
-from warpnet.models.layers import Embedding, Forward, Mlp, Projection, SelfAttention, normalize
+from warpnet.models.layers import Embedding, Forward, Mlp, Projection, SelfAttention
 from warpnet.models.layers.cross_attention import CrossAttention
 from warpnet.models.settings import read_activation, read_heads
 from warpnet.models.speech import AudioEncoder, SpeechNetwork
+from warpnet.models.vit_style import Block as EncoderBlock
 
 _EPS = 1e-5
 _EMBEDDING, _LM_HEAD = "decoder.embed_tokens.weight", "proj_out.weight"
-
-
-@dataclass(frozen=True)
-class EncoderBlock:
-    """Each sublayer reads its input through a norm, and adds to it."""
-
-    attention_norm: Norm
-    attention: SelfAttention
-    mlp_norm: Norm
-    mlp: Mlp
-
-    def __call__(self, x: Tensor, forward: Forward) -> Tensor:
-        x = self.attention(normalize(x, self.attention_norm), forward, residual=x)
-        return self.mlp(normalize(x, self.mlp_norm), residual=x)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from warpnet.engine.hearing import Window
 from warpnet.tasks.media.audio import Audio
 from warpnet.tasks.speech.segments import split_reply
 from warpnet.tasks.speech.settings import Options, Settings
-from warpnet.tasks.speech.stretches import Tape, is_silent
+from warpnet.tasks.speech.stretches import Tape, is_silent, is_steady
 from warpnet.tasks.text.tokenizer import Tokenizer
 from warpnet.tasks.transcription import Segment
 
@@ -32,7 +32,7 @@ class Recording:
     audio: Audio
     language: str | None
     detecting: bool = False
-    """Whether one of its stretches has set about finding the language."""
+    """Whether one of its stretches is about to find the language, so that the others should wait."""
     segments: list[Segment] = field(default_factory=list)
     """In the order in which they were decoded, and with their spaces."""
     samples: int = 0
@@ -84,12 +84,16 @@ class Decoder:
 
     def _listen(self, recording: Recording, window: Window, timed: bool) -> Generator[Turn | None, None, _Reply | None]:
         """The reply to one window, unless it has no speech."""
-        while recording.language is None and recording.detecting:
+        steady, no_speech, probe = is_steady(window.samples), self.settings.marks.no_timestamps - 1, None
+        while not steady and recording.language is None and recording.detecting:
             yield None
-        probe = None
-        if recording.language is None:
-            recording.detecting = True
+        if steady or recording.language is None:
+            recording.detecting |= not steady
             yield Turn(probe := self._probe(), window)
+            if steady and no_speech in probe.top_logprobs[0]:  # Whisper would give it a language and confident words
+                return None
+        if recording.language is None:
+            assert probe is not None
             codes = {token: code for code, token in self.settings.languages.items()}
             recording.language = codes[probe.tokens[1]]
         language, fixed = recording.language, self.options.temperature
@@ -97,7 +101,6 @@ class Decoder:
         if reply.logprob < (_LEAST_LOGPROB if len(reply.tokens) > _FEW_TOKENS else _LEAST_LOGPROB_OF_FEW):
             if not probe:
                 yield Turn(probe := self._probe(), None)
-            no_speech = self.settings.marks.no_timestamps - 1
             if probe.top_logprobs[0].get(no_speech, _NO_SPEECH_LOGPROB) > _NO_SPEECH_LOGPROB:
                 return None
         # Speech may be repetitive or unclear, so only a reply that never ends is taken to have gone wrong.

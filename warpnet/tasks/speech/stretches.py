@@ -10,6 +10,8 @@ from warpnet.core.ops.speech import HOP_SAMPLES, SAMPLE_RATE
 SEQUENTIAL_WINDOWS = 4  # a recording no longer than this gains little from being cut
 _PAUSE_HOPS = 30  # 0.3 s, longer than the closure of a consonant
 _SILENT_POWER = 1e-7  # 70 dB below full scale, which is still 20 dB above the dither of 16-bit audio
+_SYLLABLE_SAMPLES = SAMPLE_RATE // 5
+_STEADY_RANGE = 4  # 6 dB. Speech rises and falls by far more, unless a louder noise covers it
 
 
 class Tape:
@@ -53,6 +55,14 @@ def is_silent(samples: Array) -> bool:
     return not any((_powers(second) > _SILENT_POWER).any() for second in seconds)
 
 
+def is_steady(samples: Array) -> bool:
+    """Whether a second or more of sound keeps one loudness, as the hiss or hum of an empty room does."""
+    if len(samples) < SAMPLE_RATE:
+        return False
+    powers = _powers(samples, _SYLLABLE_SAMPLES)
+    return bool(powers.max() < _STEADY_RANGE * powers.min())
+
+
 def _pause(samples: Array) -> int:
     """The middle of the quietest moment in the last fifth. Of two that are nearly as quiet, the later wins."""
     start = len(samples) // HOP_SAMPLES * 4 // 5
@@ -62,8 +72,8 @@ def _pause(samples: Array) -> int:
     return (start + int((loudness * np.linspace(2, 1, len(loudness))).argmin()) + (span + 1) // 2) * HOP_SAMPLES
 
 
-def _powers(samples: Array) -> Array:
-    """The variance of each whole hop, which leaves out a constant offset."""
-    hops = samples[: len(samples) // HOP_SAMPLES * HOP_SAMPLES].reshape(-1, HOP_SAMPLES)
-    powers: Array = np.vecdot(hops, hops) / HOP_SAMPLES - np.square(hops @ np.full(HOP_SAMPLES, 1 / HOP_SAMPLES, "f"))
+def _powers(samples: Array, size: int = HOP_SAMPLES) -> Array:
+    """The variance of each whole run of `size` samples, which leaves out a constant offset."""
+    runs = samples[: len(samples) // size * size].reshape(-1, size)
+    powers: Array = np.vecdot(runs, runs) / size - np.square(runs @ np.full(size, 1 / size, "f"))
     return powers
