@@ -14,19 +14,26 @@ FORMATS = {
     "m4a": ("ipod", "aac"),
     "webm": ("webm", "libopus"),
 }
+RARE_FORMATS = {
+    "aiff": ("aiff", "pcm_s16be"),
+    "au": ("au", "pcm_s16be"),
+    "w64": ("w64", "pcm_f32le"),
+    "wv": ("wv", "wavpack"),
+    "ac3": ("ac3", "ac3"),
+}
 
 
-def encoded(suffix, channels, rate=48000, options=None, metadata=None):
-    """The bytes of a file of float `[channels, samples]`."""
+def encoded(suffix, channels, rate=48000, options=None, metadata=None, start=0):
+    """The bytes of a file of float `[channels, samples]`, whose clock begins at `start` seconds."""
     import av
 
-    (container, codec), file = FORMATS[suffix], io.BytesIO()
+    (container, codec), file = (FORMATS | RARE_FORMATS)[suffix], io.BytesIO()
     layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(channels)]
     with av.open(file, "w", container, options=options) as output:
         output.metadata.update(metadata or {})
         stream = output.add_stream(codec, rate, layout=layout)
         frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(channels, np.float32), "fltp", layout)
-        frame.sample_rate, frame.pts = rate, 0
+        frame.sample_rate, frame.pts = rate, start * rate
         output.mux([*stream.encode(frame), *stream.encode(None)])
     return file.getvalue()
 

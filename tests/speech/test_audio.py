@@ -4,7 +4,7 @@ import io
 import re
 import sys
 import tracemalloc
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -75,6 +75,11 @@ def piped(size):
         lambda: files.encoded("mp3", tone(48000, 0.3), options={"write_xing": "0"}),
         lambda: stereo("mp3") + b"APETAGEX" + np.random.default_rng(0).bytes(300),
         lambda: stereo("mp3") + bytes(2000),
+        lambda: stereo("ogg") + bytes(2000),
+        lambda: files.encoded("ogg", tone(48000, 0.3), start=100),  # a piece of a broadcast
+        lambda: files.encoded("webm", tone(48000, 0.3), start=100),
+        lambda: files.encoded("wav", tone(48000, 0.3), options={"rf64": "always"}),
+        *(partial(stereo, suffix) for suffix in files.RARE_FORMATS),
         lambda: stereo("flac") + b"TAG" + bytes(125),
         lambda: stereo("wav").replace("éé".encode(), b"\xe9" * 4),
         lambda: piped(b"\xff\xff\xff\xff"),
@@ -114,6 +119,23 @@ def test_a_damaged_file_is_refused_by_name(suffix, tmp_path):
             samples_of(path)
 
 
+@pytest.mark.parametrize("suffix", ["flac", "mp3", "ogg", "m4a", "webm"])
+@pytest.mark.parametrize("end", [0.6, 1])
+def test_an_unfinished_download_is_refused(suffix, end):
+    """Such a file has its whole size, and zeros where the data has not arrived."""
+    data = np.frombuffer(files.encoded(suffix, np.tile(tone(48000, 0.3), 3)), np.uint8).copy()
+    data[len(data) // 3 : int(len(data) * end)] = 0
+    with pytest.raises(wn.InputError, match="is damaged"):
+        samples_of(data.tobytes())
+
+
+def test_every_uncompressed_format_that_states_its_size_is_held_to_it():
+    rf64 = files.encoded("wav", tone(48000, 0.3), options={"rf64": "always"})
+    for data in (rf64, *map(stereo, ("aiff", "au", "w64"))):
+        with pytest.raises(wn.InputError, match="cut short"):
+            samples_of(data[: len(data) // 2])
+
+
 @pytest.mark.parametrize(
     ("source", "error", "words"),
     [
@@ -135,6 +157,12 @@ def test_a_damaged_file_is_refused_by_name(suffix, tmp_path):
 def test_what_is_not_audio_is_refused(source, error, words):
     with pytest.raises(error, match=words):
         samples_of(source)
+
+
+def test_a_file_of_floats_must_be_in_range_too():
+    for loudness in (3000, 3000), (np.inf, -np.inf):
+        with pytest.raises(wn.InputError, match="not finite, or far too large"):
+            samples_of(files.encoded("w64", np.outer(loudness, np.ones(999)), 16000))
 
 
 def test_a_playlist_cannot_name_another_file(tmp_path, monkeypatch):

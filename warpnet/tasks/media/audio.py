@@ -53,21 +53,25 @@ class Audio:
 
     def blocks(self) -> Generator[Array, None, None]:
         """The samples, with the channels averaged."""
-        if self._samples is None:
+        if (samples := self._samples) is None:
             with self._opened() as file:
-                yield from file.blocks()
-            return
-        for start in range(0, len(self._samples), _BLOCK_SAMPLES):
-            with np.errstate(all="ignore"):
-                block = np.ascontiguousarray(self._samples[start : start + _BLOCK_SAMPLES], np.float32)
-                power = np.einsum("i,i", block, block) / len(block)
-            if not power <= _LOUDEST**2:
-                raise self.error(InputError, "has samples that are not finite, or far too large; scale them to -1 to 1")
-            yield block
+                yield from map(self._in_range, file.blocks())
+        else:
+            yield from (
+                self._in_range(samples[at : at + _BLOCK_SAMPLES]) for at in range(0, len(samples), _BLOCK_SAMPLES)
+            )
 
     def error(self, kind: type[WarpNetError], reason: str) -> WarpNetError:
         """An error that names this input."""
         return blame(kind, self.index, self.name + reason)
+
+    def _in_range(self, samples: Array) -> Array:
+        with np.errstate(all="ignore"):
+            block = np.ascontiguousarray(samples, np.float32)
+            energy = np.einsum("i,i", block, block)
+        if not energy <= len(block) * _LOUDEST**2:
+            raise self.error(InputError, "has samples that are not finite, or far too large; scale them to -1 to 1")
+        return block
 
     def _checked(self, source: Any) -> Array:
         samples = np.asarray(source) if is_one_recording(source) else np.array(None)
@@ -105,7 +109,9 @@ class Audio:
         except DamageError as error:
             raise self.error(InputError, str(error)) from None
         except FFmpegError as error:
-            raise self.error(InputError, f"is damaged, or is not an audio file ({error.strerror})") from None
+            raise self.error(
+                InputError, f"is damaged, or is not an audio file of a known format ({error.strerror})"
+            ) from None
         except FileNotFoundError:
             raise self.error(MissingFileError, "does not exist") from None
         except (OSError, ValueError) as error:  # the second for a closed file
