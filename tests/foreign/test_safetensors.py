@@ -76,23 +76,85 @@ def test_the_banded_layouts_hold_any_symmetric_weights_with_bfloat16_scales(form
     np.testing.assert_array_equal(form.decode(data, columns, "float32")[:rows], expected)
 
 
-def test_stacked_matrices_may_order_their_columns_differently(tmp_path):
+def test_stacked_matrices_may_order_their_columns_differently(tmp_path, monkeypatch):
     """Reversing the groups of K along with their zeros and scales leaves the weights as they were."""
     changes = {"g_idx": lambda groups: 3 - groups, "scales": np.flipud, "qzeros": np.flipud}
-    found = wn.load(altered("gptq-act-order", tmp_path, tensors=changes), "cpu").forward(IDS).numpy()
+    monkeypatch.setattr("warpnet.quantize.foreign._MANY_WEIGHTS", 256 * 128)
+    with pytest.warns(wn.WarpNetWarning, match="so they are unpacked to float32"):
+        found = wn.load(altered("gptq-act-order", tmp_path, tensors=changes), "cpu").forward(IDS).numpy()
     np.testing.assert_allclose(found, load_file(FOLDER / "expected.safetensors")["gptq-act-order"], atol=2e-5, rtol=0)
+
+
+def stacked_keys(folder, device="cpu"):
+    """The weights of `LAYER`, which must have stayed packed."""
+    matrix = tiny.load(folder, device).blocks[0].attention.qkv.weight
+    return matrix.format.decode(matrix.data.numpy(), 128, "float32")[128:192]
+
+
+@pytest.mark.parametrize("name", ["gptq-act-order", "gptq-v2"])
+def test_gptq_stores_a_zero_of_0_as_all_ones(name, tmp_path):
+    def keys(word, form):
+        changes = {"qzeros": lambda zeros: np.full_like(zeros, word)}
+        return stacked_keys(altered(name, tmp_path / form, {"checkpoint_format": form}, changes))
+
+    np.testing.assert_array_equal(found := keys(-1, "gptq"), keys(0, "gptq_v2"))
+    assert found.min() == 0
+
+
+@pytest.mark.parametrize(("form", "word"), [("gptq", 0x88888888), ("gptq_v2", 0x77777777)])
+def test_symmetric_gptq_may_store_the_other_versions_zeros(form, word, tmp_path):
+    changes = {"qzeros": lambda zeros: np.full(zeros.shape, word, np.uint32).view(np.int32)}
+    folder = altered("gptq-symmetric", tmp_path, {"sym": True, "checkpoint_format": form}, changes)
+    np.testing.assert_array_equal(stacked_keys(folder), stacked_keys(FOLDER / "gptq-symmetric"))
+
+
+def regrouped(name, destination, size):
+    """A copy and its tensors, with two groups in a row, of which the first has `size` columns."""
+    folder = altered(name, destination, {"group_size": size})
+    stored = load_file(folder / "model.safetensors")
+    stored |= {key: x[:2] for key, x in stored.items() if key.endswith(("scales", "qzeros"))}
+    stored |= {key: (np.argsort(np.argsort(x)) // size).astype(np.int32) for key, x in stored.items() if "g_idx" in key}
+    return folder, stored
+
+
+def check_short_last_group(device, act_order, tmp_path):
+    """Groups of 96 and 32 columns, as SmolLM2's 576 end in half a group of 128."""
+    folder, stored = regrouped("gptq-act-order", tmp_path, 96)
+    stored |= {key: np.sort(x) for key, x in stored.items() if "g_idx" in key and not act_order}
+    save_file(stored, folder / "model.safetensors")
+    words, zeros, scales, owners = (stored[f"{LAYER}.{part}"] for part in ("qweight", "qzeros", "scales", "g_idx"))
+    codes, zeros = ((x[..., None] >> np.arange(0, 32, 4) & 15).reshape(len(x), -1) for x in (words.T, zeros))
+    expected = (codes - zeros[owners].T - 1) * scales[owners].T.astype(np.float32)
+    np.testing.assert_array_equal(stacked_keys(folder, device), expected)
+
+
+@pytest.mark.parametrize("act_order", [False, True])
+def test_a_rows_last_group_may_be_short(act_order, tmp_path):
+    check_short_last_group("cpu", act_order, tmp_path)
+
+
+def test_a_last_group_of_few_columns_is_refused(tmp_path):
+    folder, stored = regrouped("gptq-act-order", tmp_path, 120)
+    save_file(stored, folder / "model.safetensors")
+    with pytest.raises(wn.UnsupportedError, match="a last group of 8 columns"):
+        wn.load(folder, "cpu")
+
+
+def test_packed_weights_that_config_json_does_not_describe_are_named(tmp_path):
+    folder = tiny.altered("../quantized/awq", tmp_path / "tiny", drop=["quantization_config"])
+    with pytest.raises(wn.UnsupportedError, match=r"so it is quantised, but .* has no 'quantization_config'"):
+        wn.load(folder, "cpu")
 
 
 def test_one_scale_and_one_zero_may_serve_a_whole_matrix_of_bytes(tmp_path):
     def stacked(shape, folder):
         changes = {"weight_scale": np.full(shape, 1e-3, np.float32), "weight_zero_point": np.full(shape, -3, np.int8)}
         folder = altered("compressed-w8a8", folder, tensors={part: lambda _, x=x: x for part, x in changes.items()})
-        return tiny.load(folder).blocks[0].attention.qkv.weight
+        return stacked_keys(folder)
 
     codes = map_file(FOLDER / "compressed-w8a8" / "model.safetensors")[f"{LAYER}.weight"]
     for shape in (1,), (64, 1):
-        matrix = stacked(shape, tmp_path / str(len(shape)))
-        found = matrix.format.decode(matrix.data.numpy(), 128, "float32")[128:192]
+        found = stacked(shape, tmp_path / str(len(shape)))
         np.testing.assert_allclose(found, (codes + 3.0) * 1e-3, rtol=0, atol=2e-8)
 
 

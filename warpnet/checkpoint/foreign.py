@@ -4,6 +4,7 @@ In all three, `weight = (code - zero) * scale`, with a zero and a scale for each
 in how they pack codes and zeros into 32-bit words. Layers that a method left alone keep their ordinary tensors.
 """
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from warpnet.checkpoint.packed import Packed, PackedWeights
 from warpnet.checkpoint.weights import map_weights, plain_name
 from warpnet.core.dtypes import FLOATS, Array
 from warpnet.errors import CheckpointError, UnsupportedError
-from warpnet.formats.grouped import Fields, Grouped
+from warpnet.formats.grouped import SLICE_COLUMNS, Fields, Grouped
 
 _ORIGINAL = "load the original with quantize='int4'"
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its eight rows
@@ -32,9 +33,9 @@ class Method(NamedTuple):
     reordered: bool = False
     """Whether a group's columns are scattered, which is called act-order."""
     symmetric: bool = False
-    """Whether zeros may be left out."""
+    """Whether a layer's zeros may all be the middle code."""
     zero_shift: int = 0
-    """What to add to a stored zero."""
+    """What to add to a stored zero. The sum wraps around."""
     bytes_each: bool = False
     """Whether a code has a byte to itself, as in W8A8, and is not packed into words."""
 
@@ -52,7 +53,7 @@ def read_method(config: Config) -> Method:
     schemes = {(_bits(own, "bits", (4, 8) if name == "gptq" else (4,)), own.integer("group_size", 128, minimum=-1))}
     if name == "gptq":
         form = own.choice(own.alias("checkpoint_format", "format"), ("gptq", "gptq_v2"), "gptq")
-        return Method("GPTQ", schemes, own.flag("desc_act", False), zero_shift=int(form == "gptq"))
+        return Method("GPTQ", schemes, own.flag("desc_act", False), own.flag("sym", False), int(form == "gptq"))
     for key in ("version", "format", "checkpoint_format"):
         own.choice(key, ("gemm", "GEMM"), "gemm")
     if own.text("backend", "") == "llm-awq":
@@ -141,25 +142,28 @@ class _Layer(NamedTuple):
         sizes = [columns if size < 1 else min(size, columns) for width, size in self.method.schemes if width == bits]
         if (size := next((size for size in sizes if -(-columns // size) == groups), None)) is None:
             raise self.damaged(f"has {groups} groups of {bits}-bit codes in a row, unlike what config.json says")
-        if columns % size:
-            raise UnsupportedError(f"{self.source}: {self.name!r} has a last group of fewer columns; {_ORIGINAL}")
-        order, shift = self._order(columns, size), self.method.zero_shift
-        symmetric = bool((zeros == middle - shift).all())
+        width = math.gcd(columns, size)  # where the last group is short, the others are cut into pieces that tile a row
+        if width < size and width % SLICE_COLUMNS:
+            raise UnsupportedError(
+                f"{self.source}: {self.name!r} has a last group of {columns % size} columns, and the others {size}, "
+                f"which are not both multiples of {SLICE_COLUMNS}; {_ORIGINAL}"
+            )
+        order, owners = self._order(columns, size), np.arange(0, columns, width) // size
+        symmetric = bool((zeros == middle).all())
         kept = None if symmetric else zeros
-        sign = 1 if shift else -1  # so that every zero's step fits in int8
 
         def read(part: slice) -> Fields:
             signed = (codes(part) - np.uint8(middle)).view(np.int8)
             signed = signed if order is None else signed.take(order, axis=1)
-            scale = np.array(scales[part], order="C")
+            scale = scales[part].take(owners, axis=1)
             if kept is None:
                 return Fields(signed, scale)
-            return Fields(signed, scale, None, scale * sign, (middle - shift - kept[part].astype(np.int16)) * sign)
+            return Fields(signed, scale, None, -scale, kept[part].take(owners, axis=1).astype(np.int16) - middle)
 
         fields = ("scale",) if symmetric else ("scale", "offset", "offset_step")
         places = b"" if order is None else np.argsort(order).astype(np.int32).tobytes()
         name = f"{self.method.name} int{bits}"
-        format = Grouped(name, -middle, middle - 1, size, size, fields, scales.dtype.name, places)
+        format = Grouped(name, -middle, middle - 1, width, width, fields, scales.dtype.name, places)
         return Packed((rows, columns), format, read)
 
     def _order(self, columns: int, size: int) -> Array | None:
@@ -186,12 +190,18 @@ def _gptq(layer: _Layer) -> Packed:
     [(bits, _)] = layer.method.schemes
     words = layer.take("qweight", None, None)
     scales = layer.take("scales", None, words.shape[1], dtypes=FLOATS)
-    zeros = _numbers(layer.take("qzeros", len(scales), -(-words.shape[1] * bits // 32)), bits)
+    zeros = _numbers(layer.take("qzeros", len(scales), -(-words.shape[1] * bits // 32)), bits).T
+    zeros, middle = zeros[: words.shape[1]], 2 ** (bits - 1)
+    # Some symmetric checkpoints name one version of the format and store the other's zeros.
+    if layer.method.symmetric and any((zeros == stored).all() for stored in (middle - 1, middle)):
+        zeros = np.broadcast_to(np.uint8(middle), zeros.shape)
+    else:
+        zeros = (zeros + np.uint8(layer.method.zero_shift)) & np.uint8(2**bits - 1)
 
     def codes(rows: slice) -> Array:
         return _numbers(_read(words, words[:, rows].T, last=rows.stop == words.shape[1]), bits)
 
-    return layer.packed(bits, len(words) * 32 // bits, codes, scales.T, zeros.T[: words.shape[1]])
+    return layer.packed(bits, len(words) * 32 // bits, codes, scales.T, zeros)
 
 
 def _awq(layer: _Layer) -> Packed:

@@ -21,6 +21,7 @@ INDEX_FILE = "model.safetensors.index.json"
 
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 _BUFFERS = ("position_ids", "token_type_ids", "inv_freq")  # stored by some versions, and implied by the config
+_QUANTIZED_PARTS = (".qweight", ".scales", ".weight_packed", ".weight_scale", ".weight_scale_inv")
 _BLOCK = 1 << 18  # elements converted or compared at a time
 _THREADS = 4
 
@@ -220,6 +221,8 @@ class Weights:
 
     def _find(self, name: str, shape: tuple[int, ...]) -> Array:
         array = self._arrays.get(name)
+        if array is None or array.shape != shape:
+            self._refuse_undeclared_method()
         if array is None:
             raise CheckpointError(
                 f"{self.source} has no tensor {name!r}, which {self.settings_name} calls for; "
@@ -232,6 +235,15 @@ class Weights:
             )
         self._unread.discard(name)
         return array
+
+    def _refuse_undeclared_method(self) -> None:
+        """MLX and early AutoGPTQ, for two, describe their weights somewhere else than transformers does."""
+        parts = (name for name in self._arrays if name.endswith(_QUANTIZED_PARTS))
+        if not self.quantized_by and (part := next(parts, None)):
+            raise UnsupportedError(
+                f"{self.source} holds {part!r:.200}, so it is quantised, but config.json has no 'quantization_config' "
+                "that says how; add the settings there with their 'quant_method', or load the original with quantize"
+            )
 
     def convert(self, name: str, array: Array, dtype: str) -> Array:
         """`array`, which was made from the tensor `name`, in `dtype`, whose range must hold it."""

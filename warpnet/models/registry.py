@@ -49,7 +49,7 @@ _FAMILIES = {
     "gemma4_unified": _gemma("gemma4.gemma4_unified"),
     "gemma4_unified_text": _gemma("gemma4.gemma4_unified_text"),
     "gpt2": _Family("gpt2.gpt2", "transformer.", ("multiple_choice_head.",), decoder=True),
-    "gpt_oss": _Family("gpt_oss.gpt_oss", "model.", decoder=True),
+    "gpt_oss": _Family("gpt_oss.gpt_oss", "model.", decoder=True, overflows=True),
     "granite": _Family("granite.granite", "model.", decoder=True),
     "granitemoe": _Family("granite.granite_moe", "model.", decoder=True),
     "granitemoehybrid": _Family("granite.granite_hybrid", "model.", decoder=True),

@@ -1,5 +1,6 @@
 """Builds a decoder from weights that another program quantised. They stay packed, and are never quantised again."""
 
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -8,6 +9,7 @@ from itertools import accumulate
 import numpy as np
 
 from warpnet.checkpoint.foreign_fp8 import Fp8Weights
+from warpnet.checkpoint.keys import warn
 from warpnet.checkpoint.packed import Packed, PackedMxfp4, PackedWeights, row_slices
 from warpnet.core.dtypes import NUMPY, Array
 from warpnet.core.operands import Matrix, Quantized
@@ -25,6 +27,7 @@ from warpnet.quantize.foreign_fp8 import Fp8Source
 from warpnet.quantize.mxfp4 import mxfp4_data
 
 _MOST_THREADS = 8
+_MANY_WEIGHTS = 1 << 27  # of one matrix, from which on unpacking them is worth a warning
 
 
 def build_foreign(plain: Builder, quantize: str | None) -> Network:
@@ -53,6 +56,11 @@ class ForeignSource(WrappingSource):
             return Quantized(self.upload(mxfp4_data(floats)), wanted.shape, floats[0].format, wanted.dtype)
         parts = [part for part in found if isinstance(part, Packed)]
         if len(parts) < len(found) or len({part.format.places for part in parts}) > 1:
+            if sum(math.prod(part.shape) for part in found if part) >= _MANY_WEIGHTS:
+                warn(
+                    f"{self.weights.source} has matrices that run as one but differ in type or act-order, so they are "
+                    f"unpacked to {wanted.dtype}, which takes several times the memory"
+                )
             return self.inner.matrix(wanted)  # only floats hold every part exactly
         grouped = Grouped.holding([part.format for part in parts])
         format: Banded | Grouped | Tiled | None = _banded(grouped, wanted)
