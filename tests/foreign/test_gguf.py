@@ -189,6 +189,7 @@ def test_misplaced_parts_are_refused(tmp_path):
     [
         ({"general.architecture": "mamba"}, {}, "'general.architecture' is 'mamba'"),
         ({"general.type": "adapter"}, {}, "'general.type' is 'adapter'"),
+        ({"prism.hadamard.version": 1}, {}, "'prism.hadamard.version' is 1"),
         ({"llama.expert_shared_count": 8}, {}, "'llama.expert_shared_count' is 8"),
         ({"llama.rope.dimension_count": 8}, {}, "rotates whole heads"),
         ({"llama.rope.scaling.factor": 2.0}, {}, "a factor for each frequency"),
@@ -203,6 +204,11 @@ def test_misplaced_parts_are_refused(tmp_path):
 def test_what_would_change_the_result_is_refused(tmp_path, metadata, tensors, message):
     with pytest.raises(wn.WarpNetError, match=message):
         wn.load(altered("llama-3", tmp_path, metadata, tensors), "cpu")
+
+
+def test_a_false_number_of_heads_costs_no_memory(tmp_path):
+    with pytest.raises(wn.CheckpointError, match="but its metadata implies"):
+        wn.load(altered("ministral3-windowed", tmp_path, {"mistral3.attention.head_count": 2**30}), "cpu")
 
 
 def test_an_adapter_is_refused():

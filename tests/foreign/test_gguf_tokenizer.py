@@ -64,6 +64,21 @@ def test_qwen_composes_accents():
     assert pieces(build(BYTE_LEVEL | {"pre": "qwen2"}), "e\u0301") == "Ã ©"
 
 
+def test_accents_are_composed_where_the_file_says_so():
+    assert pieces(build(BYTE_LEVEL | {"normalizer.nfc": True}), "e\u0301") == "<s> Ã ©"
+    assert pieces(build(SENTENCEPIECE | {"normalizer.nfc": True}), "e\u0301") == "<s> ▁ <0xC3> <0xA9>"
+
+
+def test_an_end_token_that_the_file_calls_normal_is_special():
+    assert pieces(build(BYTE_LEVEL | {"token_type": [NORMAL] * 20}), "a<|im_end|>") == "<s> a <|im_end|>"
+
+
+def test_an_unknown_key_is_reported_but_not_another_roles_token():
+    build(BYTE_LEVEL | {"fim_pre_token_id": 3})
+    with pytest.warns(wn.WarpNetWarning, match="sets 'reversed'"):
+        build(BYTE_LEVEL | {"reversed": True})
+
+
 def test_gemma_4_merges_as_stated_over_marked_spaces():
     tokenizer = build(SENTENCEPIECE | {"model": "gemma4", "merges": ["a b", "▁ a", "b c"]})
     assert pieces(tokenizer, "abc aé") == "<s> ab c ▁a <0xC3> <0xA9>"
@@ -84,6 +99,10 @@ def test_sentencepiece_merges_by_score_and_falls_back_to_bytes():
         ({"pre": "falcon"}, "'tokenizer.ggml.pre' is 'falcon'"),
         ({"pre": None}, "does not say how to split"),
         ({"model": "rwkv"}, "'tokenizer.ggml.model' is 'rwkv'"),
+        ({"normalizer.lowercase": True}, "only WordPiece tokenizers take it"),
+        ({"add_space_prefix": True}, "only SentencePiece tokenizers take it"),
+        ({"metaspace.prepend_scheme": "first"}, "prepend_scheme' is 'first'"),
+        ({"remove_extra_whitespaces": True}, "remove_extra_whitespaces' is True"),
         ({"merges": None}, "'tokenizer.ggml.merges' is not set"),
         ({"merges": ["a z"]}, "damaged tokenizer"),
         ({"merges": ["a a"]}, "damaged tokenizer"),

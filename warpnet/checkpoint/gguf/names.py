@@ -7,7 +7,7 @@ from warpnet.checkpoint.gguf.blocks import READABLE
 from warpnet.checkpoint.gguf.container import PART, part_names
 from warpnet.errors import InputError, MissingFileError, UnsupportedError
 
-_UNREADABLE = re.compile(r"(UD-)?([IT]Q\d|Q[123]_|NVFP4)\w*", re.IGNORECASE)
+_UNREADABLE = re.compile(r"(UD-)?([IT]Q\d|Q[123]_|NVFP4|FP?8)\w*", re.IGNORECASE)
 _SPELLINGS = {"F16": "FP?16", "FP16": "FP?16", "F32": "FP?32", "FP32": "FP?32"}
 
 

@@ -35,7 +35,7 @@ ARCHITECTURES = {
     "smollm3": "SmolLM3ForCausalLM",
 }
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
-CONTROL, USER_DEFINED = 3, 4  # the types of a special token, and of another that was added
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4  # types of token; the last two were added, as special or not
 
 _YARN = {
     "rope.scaling.yarn_attn_factor": "attention_factor",
@@ -100,6 +100,8 @@ def section(metadata: Config, prefix: str) -> Config:
 def model_config(metadata: Config, tensors: Mapping[str, Stored]) -> Json:
     """config.json."""
     metadata.choice("general.type", ("model",), "model")
+    rotations = (key for key in metadata.values if key.startswith("prism."))
+    metadata.refuse("these weights need their inputs rotated, so use another file", *rotations)
     architecture = metadata.choice("general.architecture", ARCHITECTURES)
     own = section(metadata, f"{architecture}.")
     applied = (*_KEYS.applied, *_OWN_KEYS.get(architecture, ()))
@@ -215,9 +217,12 @@ def _factors(own: Config, tensors: Mapping[str, Stored], name: str) -> list[floa
 
 
 def vocabulary(metadata: Config) -> tuple[list[str], list[int]]:
-    """Each token's text and type."""
+    """Each token's text and type. Some files call an end token normal, and llama.cpp takes it as special too."""
     tokens = metadata.texts("tokenizer.ggml.tokens")
-    return tokens, for_each_token(metadata, "tokenizer.ggml.token_type", int, 1)
+    types, ends = for_each_token(metadata, "tokenizer.ggml.token_type", int, NORMAL), frozenset(_END_TOKENS)
+    return tokens, [
+        CONTROL if token in ends and kind == NORMAL else kind for token, kind in zip(tokens, types, strict=True)
+    ]
 
 
 def for_each_token(metadata: Config, key: str, kind: type, default: object) -> list[Any]:

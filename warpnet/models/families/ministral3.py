@@ -61,10 +61,13 @@ def ministral3(build: Builder) -> DecoderNetwork:
     """Ministral 3's text model."""
     settings = DecoderSettings(build.config, _DEFAULTS)
     window, parts = settings.window_of_all_layers(None), LlamaParts(build, settings)
+    attentions = [
+        parts.attention(index, window) for index in range(settings.layers)
+    ]  # first, to check the heads' sizes
     growth = _read_growth(build, settings.heads, parts.table.shape[0])
 
     def block(index: int) -> Block:
-        attention = parts.attention(index, window)
+        attention = attentions[index]
         return Block(
             parts.norm(index, "input_layernorm"),
             GrowingAttention(**vars(attention), growth=growth) if growth else attention,

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from warpnet.checkpoint import Config
-from warpnet.checkpoint.gguf.settings import CONTROL, USER_DEFINED, for_each_token, section, vocabulary
+from warpnet.checkpoint.gguf.settings import CONTROL, NORMAL, UNKNOWN, USER_DEFINED, for_each_token, section, vocabulary
+from warpnet.checkpoint.keys import KeyTable
 from warpnet.errors import CheckpointError
 from warpnet.tasks.text.tokenizer import Tokenizer, TokenizerOptions, is_library_failure
 from warpnet.tasks.text.tokenizer_classes import (
@@ -18,11 +19,26 @@ from warpnet.tasks.text.tokenizer_classes import (
     byte_level_step,
     llama_components,
     split_step,
+    steps,
 )
 from warpnet.tasks.text.tokenizer_json import post_processor
 
-_NORMAL, _UNKNOWN = 1, 2  # types of token
+_KEYS = KeyTable(
+    applied=(
+        *("model", "pre", "tokens", "token_type", "scores", "merges", "suppress_tokens", "add_space_prefix"),
+        *("add_bos_token", "add_eos_token", "normalizer.lowercase", "normalizer.strip_accents", "normalizer.nfc"),
+    ),
+    # As in llama.cpp, SentencePiece's first space follows `add_space_prefix`, and BERT always adds its separator.
+    harmless=(
+        *("metaspace.prepend_scheme", "add_sep_token", "token_type_count", "clean_spaces"),
+        *("add_padding_token", "add_unknown_token", "add_mask_token"),
+    ),
+    refused=dict.fromkeys(
+        ("remove_extra_whitespaces", "precompiled_charsmap", "dna_auto_tags"), "load the original checkpoint"
+    ),
+)
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_NFC = {"type": "NFC"}
 _BERT_ENDS = {"bos_token": "[CLS]", "eos_token": "[SEP]"}
 _PADDING = re.compile(r"\[PAD\d+\]")  # what the converter calls the embedding's rows that have no token
 _LONGEST_PIECE = 256  # characters; SentencePiece's are 16 by default
@@ -49,9 +65,9 @@ _PRE_TOKENIZERS = {
     "gpt-2": _Rules([byte_level_step()]),
     **dict.fromkeys(("smollm", "refact"), _Rules([{"type": "Digits", "individual_digits": True}, byte_level_step()])),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Rules(_words(_LLAMA3_WORDS), None, True, True)),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Rules(_words(QWEN2_WORDS), {"type": "NFC"})),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Rules(_words(QWEN2_WORDS), _NFC)),
     **dict.fromkeys(("tekken", "pixtral"), _Rules(_words(MISTRAL_WORDS), None, True, True)),
-    "qwen35": _Rules(_words(QWEN3_5_WORDS), {"type": "NFC"}),
+    "qwen35": _Rules(_words(QWEN3_5_WORDS), _NFC),
     "dbrx": _Rules(_words(_LLAMA3_WORDS)),  # Phi-4's and Granite 4's
     "smaug-bpe": _Rules(_words(_LLAMA3_WORDS), ignore_merges=True),  # SmolLM3's
     "gpt-4o": _Rules(_words(_GPT4O_WORDS)),  # Phi-4-mini's
@@ -63,6 +79,8 @@ def gguf_tokenizer(metadata: Config) -> Tokenizer | None:
     own = section(metadata, "tokenizer.ggml.")
     if own.text("model", "none") in ("none", "no_vocab"):
         return None
+    model = own.choice("model", ("bert", "gemma4", "gpt2", "llama"))
+    _check_keys(own, model)
     tokens, types = vocabulary(metadata)
     ids = {role: f"{name}_token_id" for name, role in _ROLES.items() if f"{name}_token_id" in own}
     named = {role: own.integer(key, minimum=0, maximum=len(tokens) - 1) for role, key in ids.items()}
@@ -75,9 +93,9 @@ def gguf_tokenizer(metadata: Config) -> Tokenizer | None:
     added = [
         _added(index, token, special=types[index] != USER_DEFINED)
         for token, index in vocab.items()
-        if types[index] in (_UNKNOWN, CONTROL, USER_DEFINED)
+        if types[index] in (UNKNOWN, CONTROL, USER_DEFINED)
     ]
-    if (model := own.choice("model", ("bert", "gemma4", "gpt2", "llama"))) == "bert":
+    if model == "bert":
         description, adds_bos = _word_piece(own, tokens[:count], types), True
         named |= {role: description["model"]["vocab"][text] for role, text in _BERT_ENDS.items()}
     elif model == "gemma4":
@@ -89,6 +107,8 @@ def gguf_tokenizer(metadata: Config) -> Tokenizer | None:
         if metadata.text("general.architecture") == "phi3":  # whose tokens take the spaces after them
             added = [entry | {"rstrip": entry["content"] not in ("<unk>", "<s>", "<|endoftext|>")} for entry in added]
 
+    if own.flag("normalizer.nfc", False) and description["normalizer"] != _NFC:
+        description["normalizer"] = {"type": "Sequence", "normalizers": [_NFC, *steps(description["normalizer"])]}
     ends = [end for end in ("bos", "eos") if own.flag(f"add_{end}_token", adds_bos and end == "bos") or model == "bert"]
     for end in ends:
         if f"{end}_token" not in named:
@@ -111,6 +131,16 @@ def gguf_tokenizer(metadata: Config) -> Tokenizer | None:
         ) from error
 
 
+def _check_keys(own: Config, model: str) -> None:
+    """The ids of tokens for other roles, such as filling in code, change no text's ids."""
+    _KEYS.check(own.overridden({key: None for key in own.values if key.endswith("_token_id")}))
+    if model != "bert":
+        own.refuse("only WordPiece tokenizers take it", "normalizer.lowercase", "normalizer.strip_accents")
+    if model in ("gpt2", "gemma4"):
+        own.refuse("only SentencePiece tokenizers take it", "add_space_prefix")
+        own.choice("metaspace.prepend_scheme", ("never",), "never")
+
+
 def _added(index: int, token: str, *, special: bool) -> Json:
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {"id": index, "content": token, **flags, "special": special}
@@ -121,8 +151,6 @@ def _byte_level(own: Config, vocab: dict[str, int]) -> tuple[Json, bool]:
     if own.text("pre", "default") == "default":
         raise own.unsupported("pre", "the file does not say how to split a text into words, so convert it again")
     rules = _PRE_TOKENIZERS[own.choice("pre", _PRE_TOKENIZERS)]
-    if own.flag("add_space_prefix", False):
-        raise own.unsupported("add_space_prefix", "only SentencePiece tokenizers take it")
     merges = _stated_merges(own)
     description = {
         "normalizer": rules.normalizer,
@@ -163,11 +191,8 @@ def _stated_merges(own: Config) -> list[str]:
 def _sentencepiece(metadata: Config, own: Config, vocab: dict[str, int], types: list[int]) -> Json:
     """SentencePiece joins the neighbours that make the piece with the best score, which ranks its merges."""
     own.choice("pre", ("default",), "default")
-    for key in ("remove_extra_whitespaces", "precompiled_charsmap"):
-        if own.values.get(key):
-            raise own.unsupported(key, "load the original checkpoint")
     scores = for_each_token(metadata, "tokenizer.ggml.scores", float, 0.0)
-    pieces = [piece for piece, index in vocab.items() if types[index] == _NORMAL]
+    pieces = [piece for piece, index in vocab.items() if types[index] == NORMAL]
     if max(map(len, pieces), default=0) > _LONGEST_PIECE:
         raise own.invalid("tokens", f"an array of pieces of at most {_LONGEST_PIECE} characters")
     merges = []
@@ -179,12 +204,12 @@ def _sentencepiece(metadata: Config, own: Config, vocab: dict[str, int], types: 
 
 def _pieces(own: Config, vocab: dict[str, int], merges: Sequence[object], *, prefix: bool) -> Json:
     """BPE over a whole text, whose spaces are marked. With `prefix`, it starts with one."""
-    steps: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+    marks: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
     if prefix:
-        steps.insert(0, {"type": "Prepend", "prepend": "▁"})
+        marks.insert(0, {"type": "Prepend", "prepend": "▁"})
     usual = llama_components(Config({"add_prefix_space": prefix}, own.source), {})
     return {
-        "normalizer": {"type": "Sequence", "normalizers": steps},
+        "normalizer": {"type": "Sequence", "normalizers": marks},
         "pre_tokenizer": None,
         "decoder": usual["decoder"],
         "model": {"type": "BPE", **usual["model"], "vocab": vocab, "merges": merges},
