@@ -45,7 +45,7 @@ def divergence(exact: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> tupl
     return float(each.mean()), float(np.concatenate([p.argmax(1) == q.argmax(1) for p, q in pairs]).mean())
 
 
-def _matrix_sizes(model: wn.Model, original: Path) -> tuple[float, int]:
+def matrix_sizes(model: wn.Model, original: Path) -> tuple[float, int]:
     """Bits for each weight of the blocks' matrices, and the bytes of all matrices."""
     counts = _matrix_elements(original)
     if model.quantize:
@@ -89,7 +89,7 @@ def main() -> None:
         began = time.perf_counter()
         model = wn.load(options.model, options.device, quantize=form)
         seconds = time.perf_counter() - began
-        bits, nbytes = _matrix_sizes(model, original)
+        bits, nbytes = matrix_sizes(model, original)
         kl, agreement = divergence(exact, log_probabilities(model, texts))
         reply = model.generate("Once", max_new_tokens=17, temperature=0, ignore_eos=True)
         speed = 16 / (reply.seconds - reply.first_token_seconds)

@@ -19,11 +19,13 @@ GPU_PARTS = (
     "fp8",
     "gguf",
     "experts",
+    "gemma",
+    "recurrent",
     "server",
     "options",
     "speculation",
     "load",  # last, since vLLM wants the whole card and a part holds some of it until it has run
 )
-PARTS = (*GPU_PARTS, "cpu", "cpu_decoder")
+PARTS = (*GPU_PARTS, "cpu", "cpu_decoder", "cpu_races", "quality")
 # These also run under `--device cpu`, at a small size, so that a change to them can be tried without a GPU.
 SMALL_PARTS = ("server", "options", "speculation", "load")

@@ -1,7 +1,7 @@
 """Rows of figures as Markdown tables, which read as well in a terminal."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from benchmarks.harness.cases import WARPNET, Figures
@@ -46,19 +46,19 @@ def summarise(group: str, rows: Sequence[Row]) -> list[Summary]:
     return summaries
 
 
-def summary_table(rows: Iterable[Row]) -> str:
-    """One line for each group and peer. Its last column also counts the rows that failed."""
+def summary_table(rows: Iterable[Row], titles: Mapping[str, str] = {}) -> str:
+    """One line for each group and peer, under any title of the group's. The last column counts failed rows too."""
     lines = []
     for group, members in by_group(rows).items():
-        summaries = summarise(group, members)
+        summaries, title = summarise(group, members), titles.get(group, group)
         for _, peer, mean, worst, worst_name, measured, count in summaries:
             cases = str(count) if measured == count else f"{measured} of {count}"
-            lines.append([group, peer, ratio_text(mean), ratio_text(worst), worst_name, cases])
+            lines.append([title, peer, ratio_text(mean), ratio_text(worst), worst_name, cases])
         if not summaries:
             count = sum(not row.figures.error for row in members)
             cases = str(count) if count == len(members) else f"{count} of {len(members)}"
-            lines.append([group, "no peer" if count else "failed", "", "", "", cases])
-    return _table(["Benchmark", "Against", "Geometric mean", "Worst", "Worst case", "Cases"], lines)
+            lines.append([title, "no peer" if count else "failed", "", "", "", cases])
+    return table(["Benchmark", "Against", "Geometric mean", "Worst", "Worst case", "Cases"], lines)
 
 
 def group_table(rows: Sequence[Row]) -> str:
@@ -69,13 +69,13 @@ def group_table(rows: Sequence[Row]) -> str:
     lines = [
         [
             row.name,
-            *(_number(row.figures.values[name]) if name in row.figures.values else "" for name in names),
+            *(number(row.figures.values[name]) if name in row.figures.values else "" for name in names),
             *(ratio_text(row.figures.ratios[peer]) if peer in row.figures.ratios else "" for peer in against),
-            _remarks(row.figures),
+            remarks(row.figures),
         ]
         for row in rows
     ]
-    return _table(["Case", *(f"{name}, {unit}" for name in names), *(f"Against {p}" for p in against), "Note"], lines)
+    return table(["Case", *(f"{name}, {unit}" for name in names), *(f"Against {p}" for p in against), "Note"], lines)
 
 
 def change_table(old: Iterable[Row], new: Iterable[Row]) -> str:
@@ -86,13 +86,14 @@ def change_table(old: Iterable[Row], new: Iterable[Row]) -> str:
         was, now = before.get((row.group, row.name), Figures()), row.figures
         peer = next(iter(now.ratios or was.ratios), "")
         ratios = [ratio_text(figures.ratios[peer]) if peer in figures.ratios else "" for figures in (was, now)]
-        lines.append([row.group, row.name, _own_figure(was), _own_figure(now), _change(was, now), peer, *ratios])
-    return _table(["Benchmark", "Case", "Old", "New", "Change", "Against", "Old ratio", "New ratio"], lines)
+        lines.append([row.group, row.name, own_figure(was), own_figure(now), _change(was, now), peer, *ratios])
+    return table(["Benchmark", "Case", "Old", "New", "Change", "Against", "Old ratio", "New ratio"], lines)
 
 
-def _own_figure(figures: Figures) -> str:
+def own_figure(figures: Figures) -> str:
+    """WarpNet's value with its unit."""
     if WARPNET in figures.values:
-        return f"{_number(figures.values[WARPNET])} {figures.unit}"
+        return f"{number(figures.values[WARPNET])} {figures.unit}"
     return "failed" if figures.error else ""
 
 
@@ -110,16 +111,19 @@ def ratio_text(ratio: float) -> str:
     return f"{min(ratio, 0.99) if ratio < 1 else ratio:.{2 if ratio < 10 else 1}f}x"
 
 
-def _remarks(figures: Figures) -> str:
-    remarks = figures.note, figures.error and f"failed: {figures.error}"
-    return "; ".join(filter(None, remarks)).replace("|", "/")
+def remarks(figures: Figures) -> str:
+    """The note and any error, for one cell."""
+    parts = figures.note, figures.error and f"failed: {figures.error}"
+    return "; ".join(filter(None, parts)).replace("|", "/")
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
+    """To three digits or more."""
     if value >= 1000:
         return f"{value:,.0f}"
     return f"{value:.1f}" if value >= 10 else f"{value:#.3g}"
 
 
-def _table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+def table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    """Markdown for these cells."""
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *lines))

@@ -36,7 +36,8 @@ def test_every_public_name_has_a_docstring():
 def test_the_api_page_lists_every_public_name():
     listed = set(re.findall(r"`(?:wn\.)?(\w+)[`(]", text_of("docs/api.md")))
     assert {*(name.rpartition(".")[2] for name in EXPORTED), *members(wn.Model)} <= listed
+    assert {*members(wn.Tensor), *members(wn.nn.Module)} <= listed
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"^\| \[.+?\]\((docs/.+?)\)", text_of("README.md"), re.MULTILINE)) == set(PAGES[1:])
+    assert set(re.findall(r"^\| \[.+?\]\((docs/[^#]+?)\)", text_of("README.md"), re.MULTILINE)) == set(PAGES[1:])

@@ -15,8 +15,23 @@ def text_of(page):
     return (ROOT / page).read_text(encoding="utf-8")
 
 
+def snippets_in(text):
+    return re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
 def snippets(page):
-    return re.findall(r"^```python\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
+    return snippets_in(text_of(page))
+
+
+def run_snippets(sources, capsys):
+    """The names that they leave. A comment after a `print` is its output."""
+    assert sources
+    names = {}
+    for source in sources:
+        exec(source, names)
+        printed = capsys.readouterr().out.splitlines()
+        assert set(re.findall(r"^print\(.*\)  # (.+)", source, re.MULTILINE)) <= set(printed)
+    return names
 
 
 def anchors(page):
@@ -29,27 +44,18 @@ def anchors(page):
     [
         pytest.param("README.md", marks=pytest.mark.hub),
         pytest.param("docs/tasks.md", marks=pytest.mark.hub),
-        pytest.param("docs/tokens.md", marks=pytest.mark.hub),
         pytest.param("docs/tools.md", marks=pytest.mark.hub),
         pytest.param("docs/profiling.md", marks=pytest.mark.hub),
-        pytest.param("docs/transformers.md", marks=pytest.mark.hub),
+        pytest.param("docs/migrating.md", marks=pytest.mark.hub),
         pytest.param("docs/speech.md", marks=pytest.mark.hub),
         "docs/api.md",
-        "docs/models.md",
         "docs/tensors.md",
     ],
 )
 def test_snippets_run_in_order(page, tmp_path, monkeypatch, capsys):
-    """A comment after a `print` is its output."""
     monkeypatch.chdir(tmp_path)
     shutil.copy(ROOT / "tests/data/references/weather_16k.flac", "weather.flac")
-    names = {}
-    runnable = [snippet for snippet in snippets(page) if not any(word in snippet for word in NOT_RUN)]
-    assert runnable
-    for snippet in runnable:
-        exec(compile(snippet, page, "exec"), names)
-        printed = capsys.readouterr().out.splitlines()
-        assert set(re.findall(r"^print\(.*\)  # (.+)", snippet, re.MULTILINE)) <= set(printed)
+    run_snippets([snippet for snippet in snippets(page) if not any(word in snippet for word in NOT_RUN)], capsys)
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -7,8 +7,9 @@ import pytest
 from benchmarks.harness import results
 from benchmarks.harness.cases import WARPNET, Figures, compare
 from benchmarks.harness.results import Result, Row
-from benchmarks.report import tables
-from benchmarks.report.__main__ import comparison, replace_block, write_headline, write_report
+from benchmarks.parts import PARTS
+from benchmarks.report import formats, headline, performance, tables
+from benchmarks.report.__main__ import comparison, fill, write_all, write_report
 from benchmarks.report.plots import ratio_chart
 
 ROWS = [
@@ -39,34 +40,74 @@ def test_a_loss_is_drawn_as_long_as_the_same_win():
 
 def test_saved_results_fill_the_page_and_leave_its_prose(tmp_path):
     page = shutil.copyfile(results.ROOT / "docs" / "performance.md", tmp_path / "performance.md")
-    method = page.read_text(encoding="utf-8").partition("## Method")[2]
-    results.save(Result("gemm", results.describe_run(gpu=False), ROWS), tmp_path)
+    shutil.copytree(results.ROOT / "docs" / "plots", tmp_path / "plots")
+    method = page.read_text(encoding="utf-8").partition("## Method")[2].partition("<!--")[0]
+    for part in "gemm", "decoders":
+        results.save(Result(part, results.describe_run(gpu=False), ROWS[:3] if part == "gemm" else ROWS[3:]), tmp_path)
     write_report(results.load(tmp_path), page)
     text = page.read_text(encoding="utf-8")
-    assert "| lost | 4.00 | 2.00 | 0.50x |" in text
-    assert "failed: it ran out of time" in text
-    assert method and text.endswith(method)
-    assert sorted(re.findall(r"\(plots/(.+)\)", text)) == sorted(path.name for path in (tmp_path / "plots").iterdir())
+    assert "| [GEMM](plots/gemm.svg) | cuBLAS | 2.00x | 0.50x | lost | 2 of 3 |" in text
+    assert "| Other | broken | failed |  |  | failed: no GPU |" in text
+    assert method and method in text
+    assert [path.name for path in (tmp_path / "plots").iterdir()] == ["gemm.svg"]
     write_report(results.load(tmp_path), page)
     assert page.read_text(encoding="utf-8") == text
 
 
-def test_the_readme_gets_the_main_benchmarks_and_their_hardware(tmp_path):
-    readme = shutil.copyfile(results.ROOT / "README.md", tmp_path / "README.md")
-    write_headline([Result("gemm", {"card": "a card", "host": "a host"}, ROWS)], readme)
-    block = readme.read_text(encoding="utf-8").partition("<!-- headline -->")[2].partition("<!-- /headline -->")[0]
-    chart = (tmp_path / re.search(r"!\[.+\]\((.+)\)", block)[1]).read_text(encoding="utf-8")
-    assert {"GEMM / cuBLAS", "2.00x"} <= set(ElementTree.fromstring(chart).itertext())
-    assert block.strip().splitlines()[4:] == [
-        "| GEMM | cuBLAS | 2.00x | 0.50x | lost | 2 of 3 |",
+def test_the_published_pages_have_the_stored_results(tmp_path):
+    shutil.copytree(results.ROOT / "docs", tmp_path / "docs")
+    shutil.copy(results.ROOT / "README.md", tmp_path)
+    write_all(results.load(results.FOLDER), tmp_path)
+    for path in (*tmp_path.rglob("*.md"), *tmp_path.rglob("*.svg")):
+        published = results.ROOT / path.relative_to(tmp_path)
+        assert path.read_bytes() == published.read_bytes(), "run python -m benchmarks.report"
+
+
+def test_every_part_has_a_place():
+    assert {"quality", *(part for parts in performance.SECTIONS.values() for part in parts)} == set(PARTS)
+
+
+def test_the_losses_leave_out_draws_and_limits():
+    rows = [
+        *ROWS,
+        Row("Softmax", "wide", compare("µs", {WARPNET: 10.0, "copy bandwidth": 5.0, "eager": 9.8})),
+    ]
+    losses = performance.blocks([Result("gemm", results.describe_run(gpu=False), rows)], {})["losses"]
+    assert losses.splitlines()[2:] == ["| GEMM | cuBLAS | 1 of 3 | 0.50x | lost |"]
+
+
+def test_the_readme_gets_a_line_for_each_job_and_says_when_a_peer_is_stored():
+    rows = [
+        Row("FP8, Llama-3.1-8B", "won", compare("ms", {WARPNET: 1.0, "vLLM's FP8 on an H100 (stored)": 8.0})),
+        Row("FP8, Llama-3.1-8B", "lost", compare("ms", {WARPNET: 4.0, "vLLM's FP8 on an H100 (stored)": 2.0})),
+        Row("FP8, Llama-3.1-8B", "broken", Figures(error="wrong")),
+        *ROWS,
+    ]
+    assert headline.block([Result("fp8", {"card": "a card", "host": "a host"}, rows)]).splitlines()[2:] == [
+        "| Llama 8B in FP8 | random | vLLM, from an earlier run | 2.00x | 0.50x | 2 of 3 |",
         "",
         "Measured on a card.",
     ]
 
 
-def test_a_page_without_its_markers_is_refused():
+def test_the_formats_stand_side_by_side():
+    rows = [
+        Row("Quantised Llama-3.1-8B, 128-token prompt", "int8", compare("ms", {WARPNET: 2.0, "bfloat16": 5.0})),
+        Row("FP8, Llama-3.1-8B", "step, batch 64", compare("ms", {WARPNET: 4.0})),
+        Row("KL from float32", "int4", compare("nats", {WARPNET: 0.125})),
+    ]
+    assert formats.block([Result("fp8", {}, rows)]).splitlines()[2:] == [
+        "| bfloat16 |  |  | 200 |  |  |",
+        "| fp8 |  |  |  | 16,000 |  |",
+        "| int8 |  |  | 500 |  |  |",
+        "| int4 |  | 0.1250 |  |  |  |",
+    ]
+
+
+def test_a_page_without_its_markers_is_refused(tmp_path):
+    (page := tmp_path / "page.md").write_text("<!-- summary --> prose")
     with pytest.raises(ValueError, match="<!-- /summary -->"):
-        replace_block("<!-- summary --> prose", "summary", "table")
+        fill(page, {"summary": "table"})
 
 
 def test_outcomes_of_tests_and_sanitizers_are_read(tmp_path):
@@ -96,8 +137,8 @@ def test_a_figure_without_a_peer_is_no_failure(tmp_path):
     rows = [Row("Loading", "large", compare("s", {WARPNET: 2.0}, "8 GB/s"))]
     write_report([Result("decoder_scale", results.describe_run(gpu=False), rows)], page)
     text = page.read_text(encoding="utf-8")
-    assert "| Loading | no peer |  |  |  | 1 |" in text
-    assert "| large | 2.00 | 8 GB/s |" in text
+    assert "| Loading | large | 2.00 s |  |  | 8 GB/s |" in text
+    assert tables.summary_table(rows).endswith("| Loading | no peer |  |  |  | 1 |")
 
 
 def test_warpnets_figure_and_note_outlast_a_peer_that_failed():
