@@ -136,6 +136,12 @@ class TorchLike:
         return self.shared.__dlpack_device__()
 
 
+def test_a_state_dict_loads_under_pytorchs_name_too():
+    source = nn.Linear(2, 1)
+    assert nn.Linear(2, 1).load_state_dict(source.state_dict()).weight.tolist() == source.weight.tolist()
+    assert nn.Linear(2, 1).load_state_dict({"bias": [3.0]}, strict=False).bias.tolist() == [3]
+
+
 def test_a_bfloat16_tensor_of_pytorchs_can_be_copied():
     copy = wn.tensor(TorchLike([1.5, -2.0]))
     assert (copy.dtype, copy.numpy().tolist()) == ("bfloat16", [1.5, -2.0])

@@ -38,7 +38,15 @@ def test_repr_shows_values_and_a_tensor_is_hashed_by_identity():
     x = wn.tensor([[1, 2.5], [3, 4]], "bfloat16")
     assert repr(x) == "Tensor([[1. , 2.5],\n        [3. , 4. ]], shape=(2, 2), dtype='bfloat16', device='cpu')"
     assert len(repr(wn.tensor(np.zeros((999, 999))))) < 500
-    assert len({x, x, x[:]}) == 2
+    assert len({x, x, x[:]}) == 2 and x in [None, x] and x != x[:]
+    assert f"{x.mean():.3f} {x}" == f"2.625 {x!r}"
+
+
+def test_numpys_functions_read_a_tensor(device):
+    x = wn.tensor(VALUES, device=device)
+    for function in (np.sum, np.mean, np.max, np.argmax, np.min, np.std):
+        assert_allclose(function(x, axis=1), function(VALUES, axis=1), rtol=1e-6)
+    assert np.mean(x) < 12 and np.concatenate([x, x]).shape == (4, 3, 4) and np.shape(x) == (2, 3, 4)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -102,6 +110,8 @@ def test_a_graph_embeds_ids_that_it_has_sliced_or_chosen(device):
         (ValueError, "not one number", lambda x: float(x)),
         (TypeError, "no length", lambda x: list(x.sum())),
         (TypeError, "by identity", lambda x: 1 in x),
+        (TypeError, r"compare \.item", lambda x: x.argmax() == 23),
+        (TypeError, r"compare \.item", lambda x: np.int64(23) != x.argmax()),
         (TypeError, "convert it", lambda x: x.argmax(0) / 2),
         (TypeError, "convert it", lambda x: x.argmax(0).mean()),
         (TypeError, "must be a Tensor", lambda x: VALUES - x),

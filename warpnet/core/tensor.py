@@ -190,6 +190,13 @@ class Tensor:
     def __contains__(self, value: object) -> bool:
         raise InputTypeError("tensors compare by identity, so 'in' would always be false; search .numpy() instead")
 
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, numbers.Number):
+            raise InputTypeError("tensors compare by identity, so none equals a number; compare .item() or .numpy()")
+        return self is other or NotImplemented
+
+    __hash__ = object.__hash__
+
     def __getitem__(self, key: Any) -> Tensor:
         from warpnet.core.axes import index
 
@@ -235,6 +242,11 @@ class Tensor:
             raise InputError("converting a tensor to NumPy makes a copy; numpy.from_dlpack shares CPU memory")
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
 
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function not in (np.shape, np.ndim, np.size):  # np.mean, for one, would call our method, and give a tensor
+            args = [np.asarray(each) if each is self else each for each in args]
+        return function.__wrapped__(*args, **kwargs)
+
     def __dlpack__(self, **options: Any) -> Any:
         self._require_values("share")
         return self._backend.to_dlpack(self, **options)
@@ -252,6 +264,9 @@ class Tensor:
         if isinstance(self._memory, Symbol):
             return f"Tensor({facts})"
         return f"Tensor({np.array2string(self._host_values(), precision=4, separator=', ', prefix='Tensor(')}, {facts})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
 
     def _combined(self, how: str, other: Tensor | float, reflected: bool = False) -> Tensor:
         from warpnet.core.ops import Map

@@ -80,6 +80,10 @@ class Module(Watched):
                 raise CheckpointError(f"{tied} differ in {origin} but are one tensor in the module; give each its own")
         return self._replace(loaded)
 
+    def load_state_dict(self: _Self, state_dict: Mapping[str, Any], strict: bool = True) -> _Self:
+        """`load_weights`, under PyTorch's name."""
+        return self.load_weights(state_dict, strict=strict)
+
     def to(self: _Self, device: str | None = None, dtype: object = None) -> _Self:
         """Move the parameters to `device` and the floating-point ones to `dtype`, all or none; returns the module."""
         device = None if device is None else get_backend(device).name

@@ -35,7 +35,9 @@ class Map(Op):
             checks.activation(op, self.activation)
         shape = x.shape
         if isinstance(self.other, numbers.Real):
-            if x.dtype == "int32" and not (isinstance(self.other, numbers.Integral) and abs(self.other) < 2**31):
+            if x.dtype == "int32" and not (
+                isinstance(self.other, numbers.Integral) and -(2**31) <= int(self.other) < 2**31
+            ):
                 raise InputTypeError(f"{op}: {self.other!r} is not an int32 like the tensor; use .to(dtype=...) first")
         elif self.combine:
             other = checks.tensor(op, "the second operand", self.other, (x.dtype,))
