@@ -253,12 +253,14 @@ _DEFAULT_CLASSES = {
     "camembert": "Camembert",
     "clip": "CLIP",
     "distilbert": "Bert",
+    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "Gemma"),
     "gpt2": "GPT2",
     "gte": "XLMRoberta",
     "mpnet": "MPNet",
     "nomic_bert": "Bert",
     "qwen3": "Qwen2",
     "qwen3_5_text": "Qwen3_5",
+    "qwen3_moe": "Qwen2",
     "roberta": "Roberta",
     "siglip": "Siglip",
     "whisper": "Whisper",
@@ -266,8 +268,8 @@ _DEFAULT_CLASSES = {
 }
 # For these model types, transformers disregards the class that the folder names.
 _FORCED_CLASSES = {
-    **dict.fromkeys(("granite", "granitemoehybrid", "ministral3", "mistral", "mistral3"), "PreTrained"),
-    **dict.fromkeys(("modernbert", "phi3"), "PreTrained"),
+    **dict.fromkeys(("granite", "granitemoe", "granitemoehybrid", "modernbert", "phi3"), "PreTrained"),
+    **dict.fromkeys(("ministral3", "mistral", "mistral3", "mixtral"), "PreTrained"),
     "qwen2": "Qwen2",
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5"),
 }
