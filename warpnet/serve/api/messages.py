@@ -9,6 +9,7 @@ from warpnet.serve.api.inputs import WITHIN_MAX_INPUTS
 from warpnet.serve.http.schema import Items, OptionalText, Schema, Tag
 
 _Role = Literal["system", "developer", "user", "assistant", "tool"]
+NO_MEDIA = "(images and other media are not supported, even by a multimodal checkpoint)"
 
 
 @with_config(ConfigDict(extra="ignore"))
@@ -49,7 +50,7 @@ class Message(Schema):
     )
     tool_call_id: OptionalText = None
     content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = Field(
-        None, validate_default=True, description="a string or a list of text parts"
+        None, validate_default=True, description=f"a string or a list of text parts {NO_MEDIA}"
     )
     parsed: Tag = None  # OpenAI's client keeps a copy of the content here
 

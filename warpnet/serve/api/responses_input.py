@@ -6,7 +6,7 @@ from pydantic import ConfigDict, Field, PlainValidator, ValidationInfo, with_con
 from typing_extensions import TypedDict
 
 from warpnet.serve.api.inputs import check_length
-from warpnet.serve.api.messages import joined_text, template_role
+from warpnet.serve.api.messages import NO_MEDIA, joined_text, template_role
 from warpnet.serve.errors import invalid, shown
 from warpnet.serve.http.schema import Items, OptionalText, Schema, Tag, Text
 
@@ -23,7 +23,7 @@ class InputPart(TypedDict):
 
 _Content = Annotated[
     str | Annotated[list[InputPart], Field(fail_fast=True)],
-    Field(description="a string or a list of input_text or output_text parts"),
+    Field(description=f"a string or a list of input_text or output_text parts {NO_MEDIA}"),
 ]
 
 
