@@ -73,7 +73,17 @@ def test_a_setting_that_would_not_be_applied_is_refused_by_name(name, key, value
         wn.load(with_text_settings(name, tmp_path, **{key: value}), "cpu")
 
 
-@pytest.mark.parametrize("name", ["gemma3-multimodal", "gemma4-experts", "gemma4-unified"])
+def test_a_multimodal_classifier_skips_the_padding_of_its_text_model(tmp_path):
+    config = {"architectures": ["Gemma3ForSequenceClassification"], "pad_token_id": 5}
+    head = {"score.weight": np.eye(2, 18, dtype=np.float16)}
+    model = wn.load(tiny.altered("decoders/gemma3-multimodal", tmp_path, config=config, tensors=head.__or__), "cpu")
+    plain, padded, longer = model.logits([[7, 8], [7, 8, 1], [7, 8, 5]])
+    assert np.allclose(padded, plain, atol=1e-6) and not np.allclose(longer, plain, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma3-multimodal", "gemma4-experts", "gemma4-unified", "mistral3-multimodal", "qwen3.5-multimodal"]
+)
 def test_a_multimodal_checkpoint_refuses_images(name, tmp_path):
     files = {folders.TOKENIZER: {"chat_template": folders.TEMPLATE}}
     model = wn.load(folders.make_folder(tmp_path, f"decoders/{name}", files=files), "cpu")

@@ -82,7 +82,9 @@ class AdaptedCheckpoint(Checkpoint):
         elif trained.endswith("Classification"):
             values["architectures"] = [trained]
         for name, array in lora.replacements.items():
-            if name.endswith(_EMBEDDINGS):
+            if name.endswith(_EMBEDDINGS) and "text_config" in stored:
+                values["text_config"] = stored.section("text_config").values | {"vocab_size": len(array)}
+            elif name.endswith(_EMBEDDINGS):
                 values["vocab_size"] = len(array)
             if name in _CLASSIFIERS and len(array) != len(stored.section("id2label").values):
                 values |= {"id2label": None, "num_labels": len(array)}

@@ -17,8 +17,8 @@ _ADOPTED_CODE = {
 }
 # Keys by which transformers shortens its cache of keys and values, even in the families whose layers ignore them.
 _CACHE_LIMITS = {
-    "sliding_window": ("gpt2", "granite", "llama"),
-    "attention_chunk_size": ("gpt2", "granite", "llama", "ministral3", "mistral", "phi3"),
+    "sliding_window": ("gpt2", "granite", "granitemoe", "llama"),
+    "attention_chunk_size": ("gpt2", "granite", "granitemoe", "llama", "ministral3", "mistral", "mixtral", "phi3"),
 }
 
 

@@ -6,7 +6,12 @@ from dataclasses import replace
 from warpnet.checkpoint import Config
 from warpnet.models.builder import Builder
 
-_SHARED = ("architectures", "tie_word_embeddings", "id2label", "num_labels", "pad_token_id")  # the top level's count
+_SHARED = (
+    "architectures",
+    "tie_word_embeddings",
+    "id2label",
+    "num_labels",
+)  # which transformers reads at the top level
 
 
 def text_model(build: Builder, model_type: str, towers: Sequence[str], *, tied: bool) -> Builder:

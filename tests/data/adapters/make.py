@@ -43,6 +43,11 @@ ADAPTERS = {
         {"target_modules": ["in_proj_a", "qkv", "q_proj"]},
     ),
     "mistral3-multimodal": ("decoders/mistral3-multimodal", MULTIMODAL, {"target_modules": ["q_proj", "linear_1"]}),
+    "gemma3-more-tokens": (
+        "decoders/gemma3-multimodal",
+        MULTIMODAL,
+        {"target_modules": ["o_proj"], "modules_to_save": VOCABULARY},
+    ),
     "bert": ("bert-awkward", BODY, {"target_modules": ["dense", "word_embeddings"]}),
     "modernbert": ("modernbert-biased", BODY, {"target_modules": ["Wqkv", "Wi"]}),
 }
@@ -53,7 +58,7 @@ def make(name, base, kind, settings):
     torch.manual_seed(0)
     labels = {"num_labels": 4} if kind == CLASSIFIER else {}
     model = getattr(transformers, kind[0]).from_pretrained(HERE.parent / "tiny" / base, dtype="float32", **labels)
-    if name == "more-tokens":
+    if name.endswith("more-tokens"):
         model.resize_token_embeddings(51)
     model = peft.get_peft_model(model, peft.LoraConfig(task_type=kind[1], r=2, lora_alpha=3, **settings)).eval()
     for parameter in model.parameters():
