@@ -2,10 +2,27 @@
 
 import re
 import warnings
+from collections.abc import Sequence
 
 from warpnet.backends.numpy import CPU
 from warpnet.core.backend import Backend
 from warpnet.errors import DeviceError, InputError, WarpNetWarning
+
+_MOST_RANKS = 64
+
+
+def get_ranks(device: str | Sequence[str]) -> Backend | None:
+    """The `Ranks` of devices in a list or with commas between them; None for a single name."""
+    names = [name.strip() for name in device.split(",")] if isinstance(device, str) and "," in device else device
+    if not isinstance(names, list | tuple):
+        return None
+    if len(names) == 1:
+        return get_backend(names[0])
+    if not 0 < len(names) <= _MOST_RANKS or "auto" in names:
+        raise InputError(f"a list of devices names 1 to {_MOST_RANKS}, each 'cpu' or 'cuda:N'; got {device!r:.100}")
+    from warpnet.backends.parallel import join
+
+    return join(list(map(get_backend, names)))
 
 
 def get_backend(device: str) -> Backend:

@@ -113,7 +113,7 @@ def load_for_job(name: str, options: argparse.Namespace) -> tuple[wn.Model, int]
     model = wn.load(name, options.device, options.dtype, options.quantize, options.revision, adapter=options.adapter)
     if not model.takes_images:
         warn_of_file_names(options.texts, "to read a file, use --input FILE")
-    return model, CPU_CHUNK if model.device == "cpu" else GPU_CHUNK
+    return model, CPU_CHUNK if model.device.startswith("cpu") else GPU_CHUNK
 
 
 def method_settings(options: argparse.Namespace, *names: str) -> dict[str, Any]:

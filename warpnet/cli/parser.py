@@ -44,7 +44,8 @@ def _build() -> argparse.ArgumentParser:
     def command(name: str, run: Callable[[argparse.Namespace], None], summary: str) -> argparse.ArgumentParser:
         sub = choices.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         sub.set_defaults(run=run, parser=sub)
-        sub.add_argument("--device", default="auto", help="auto (default: a GPU if there is one), cpu, cuda or cuda:N")
+        devices = "auto (default: a GPU if there is one), cpu, cuda or cuda:N; cuda:0,cuda:1 splits a decoder"
+        sub.add_argument("--device", default="auto", help=devices)
         sub.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), help="default: what suits the device")
         sub.add_argument("--quantize", choices=("int8", "int4", "fp8"), help="store the weights in fewer bits")
         if name != "info":

@@ -68,7 +68,7 @@ def _generate_many(options: argparse.Namespace) -> None:
             return model.generate_batch([_as_prompt(record.text, options) for record in chunk], **_settings(options))
 
         started, count, tokens, cut = time.perf_counter(), 0, 0, 0
-        for chunk, replies in job.run(CPU_PROMPTS if model.device == "cpu" else GPU_PROMPTS, reply_to):
+        for chunk, replies in job.run(CPU_PROMPTS if model.device.startswith("cpu") else GPU_PROMPTS, reply_to):
             for record, reply in zip(chunk, replies, strict=True):
                 output.write(json_line(record.fields() | _reply_fields(reply)))
                 count += 1

@@ -1,10 +1,10 @@
-"""What a device must provide. `warpnet.backends` holds the two implementations."""
+"""What a device must provide. `warpnet.backends` holds the implementations."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
     from warpnet.core.dtypes import Array
@@ -169,3 +169,22 @@ class Backend(Protocol):
 
     def from_dlpack(self, source: Any) -> Tensor:
         """A tensor that shares `source`'s memory, or copies it if it is not contiguous."""
+
+
+@runtime_checkable
+class Ranks(Backend, Protocol):
+    """Several ranks as one backend, for tensor parallelism. Shapes and sizes of memory are those of one rank."""
+
+    count: int
+    sharing: int
+    """The most ranks on one device."""
+    first: Backend
+
+    def scatter(self, arrays: Sequence[Array], *, summed: bool = False) -> Tensor:
+        """A weight whose values on each rank are its own of these arrays.
+
+        An op that ends in a product with a `summed` matrix gives the sum over the ranks, with its residual added once.
+        """
+
+    def host(self) -> Backend:
+        """Where weights wait to be split: the host's memory, in the formats that the ranks read."""

@@ -55,9 +55,20 @@ def evaluate(program: Program, inputs: Sequence[Tensor], run: Callable[[Op], Seq
 
 def _real(value: Any, values: Mapping[Symbol, Tensor]) -> Any:
     """`value`, with a view of its tensor in `values` for each stand-in in it."""
-    if isinstance(value, Tensor) and isinstance(value._memory, Symbol):
-        base = values[value._memory]
-        return Tensor(value.shape, value.dtype, base._backend, base._memory, base._offset + value._offset)
+
+    def real(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor._memory, Symbol):
+            return tensor
+        base = values[tensor._memory]
+        return Tensor(tensor.shape, tensor.dtype, base._backend, base._memory, base._offset + tensor._offset)
+
+    return with_tensors(value, real)
+
+
+def with_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """An op or one of its arguments, with what `change` makes of each tensor in it."""
+    if isinstance(value, Tensor):
+        return change(value)
     if isinstance(value, Op | Operand):
-        return replace(value, **{name: _real(field, values) for name, field in vars(value).items()})  # type: ignore[type-var]
-    return tuple(_real(item, values) for item in value) if type(value) is tuple else value
+        return replace(value, **{name: with_tensors(field, change) for name, field in vars(value).items()})  # type: ignore[type-var]
+    return tuple(with_tensors(item, change) for item in value) if type(value) is tuple else value

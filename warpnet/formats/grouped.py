@@ -75,7 +75,7 @@ class Grouped:
 
     def __post_init__(self) -> None:
         self.bits = min(bits for bits in _PLANES if self.high - self.low < 2**bits)
-        fields = sum(count * dtype.itemsize for _, count, dtype in self._stored(self.block))
+        fields = sum(count * dtype.itemsize for _, count, dtype in self.stored(self.block))
         self.bits_per_weight = self.bits + 8 * fields / self.block
 
     @classmethod
@@ -95,7 +95,7 @@ class Grouped:
     def starts(self, columns: int) -> dict[str, int]:
         """The byte of a band at which each stored field starts, and the codes."""
         starts, end = {}, 0
-        for field, count, kind in self._stored(columns):
+        for field, count, kind in self.stored(columns):
             starts[field], end = end, end + BAND_ROWS * count * kind.itemsize
         return starts | {"codes": end}
 
@@ -114,7 +114,7 @@ class Grouped:
         codes = np.ascontiguousarray(np.moveaxis(quads, 3, 1)).view(np.uint8).reshape(rows, -1)[:, :columns]
         codes += self.low % 256
         fields = {}
-        for field, count, kind in self._stored(columns):
+        for field, count, kind in self.stored(columns):
             stored = data[:, starts[field] :][:, : BAND_ROWS * count * kind.itemsize].view(kind)
             fields[field] = stored.reshape(len(data), count, BAND_ROWS).swapaxes(1, 2).reshape(rows, count)
         return rounded(self.values(Fields(codes.view(np.int8), **fields)), dtype)
@@ -167,14 +167,14 @@ class Grouped:
     def _conformed(self, source: Fields) -> Fields:
         """With exactly the fields that this format stores."""
         (rows, columns), fields = source.codes.shape, {}
-        for field, count, kind in self._stored(columns):
+        for field, count, kind in self.stored(columns):
             if (values := getattr(source, field)) is None:
                 values = np.full((rows, 1), field != "offset")
             values = values.astype(kind, copy=False)
             fields[field] = values if values.shape[1] == count else values.repeat(count // values.shape[1], axis=1)
         return Fields(source.codes, **fields)
 
-    def _stored(self, columns: int) -> list[tuple[str, int, np.dtype[np.generic]]]:
+    def stored(self, columns: int) -> list[tuple[str, int, np.dtype[np.generic]]]:
         """Each field, with the number and dtype of its values in a row."""
         return [
             (field, columns // self.group, np.dtype(np.int8))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from warpnet.checkpoint import Config, Weights
+from warpnet.core.backend import Ranks
 from warpnet.core.dtypes import Array
 from warpnet.core.operands import Matrix, Norm, Quantized
 from warpnet.core.tensor import Shape, Tensor
@@ -22,6 +24,10 @@ class Builder:
     config: Config
     source: WeightSource
     dtype: str
+    ranks: Ranks | None = None
+    """Those among which the network will then be split."""
+    defers: bool = False
+    """Whether `matrix` gives a stand-in, whose memory is the function that reads it."""
 
     @property
     def weights(self) -> Weights:
@@ -43,12 +49,18 @@ class Builder:
 
     def matrix(self, parts: Mapping[str, Shape], *, transposed: bool = False, table: bool = False) -> Matrix:
         """A matrix that may be quantised; see `Wanted`."""
-        matrix = self.source.matrix(Wanted(parts, self.dtype, transposed, table))
+        wanted = Wanted(parts, self.dtype, transposed, table)
+        if self.defers:
+            return Tensor(wanted.shape, self.dtype, self.source.backend, partial(self._read, wanted))
+        return self._read(wanted)
+
+    def _read(self, wanted: Wanted) -> Matrix:
+        matrix = self.source.matrix(wanted)
         self.source.settle(matrix)
         if not (isinstance(matrix, Quantized) and is_wide(matrix.shape)):
             return matrix
         # A few channels of a last hidden state can be hundreds of times the others, as GPT-2's are.
-        return replace(matrix, input_bits=16 if table else 8)
+        return replace(matrix, input_bits=16 if wanted.table else 8)
 
     def layer_norm(self, name: str, width: int, eps: float, *, bias: bool = True) -> Norm:
         """A layer norm."""

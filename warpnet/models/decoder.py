@@ -139,9 +139,9 @@ def _sources(build: Builder, embedding: str, tied: bool) -> tuple[str, str | Non
 
 def require_room(build: Builder) -> None:
     """Refuse weights that could not fit, before any is read."""
-    source = build.source
-    needed, room = source.needed_bytes(build.dtype), source.backend.free_bytes()
-    limit = f"{source.backend.name} has {room:,} free; free some"
+    source, backend = build.source, build.ranks or build.source.backend
+    needed, room = source.needed_bytes(build.dtype) // (build.ranks.count if build.ranks else 1), backend.free_bytes()
+    limit = f"{backend.name} has {room:,} free; free some"
     if source.most_bytes is not None and source.most_bytes < room:
         room, limit = source.most_bytes, f"max_memory leaves {source.most_bytes:,}; raise it"
     if needed > room:
@@ -150,7 +150,7 @@ def require_room(build: Builder) -> None:
             cure = "dtype=bfloat16"
         elif plain and needed <= 1.25 * NUMPY[build.dtype].itemsize * room:
             cure = "quantize='int4'"
-        form = f"in {build.dtype}" if plain else "quantised"
+        form = (f"in {build.dtype}" if plain else "quantised") + (" for each rank" if build.ranks else "")
         raise OutOfMemoryError(
             f"{build.weights.source}: the weights take {needed:,} bytes {form}, but {limit}, or use {cure}"
         )

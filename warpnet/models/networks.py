@@ -66,15 +66,15 @@ class Network:
     @cached_property
     def weight_bytes(self) -> int:
         """The memory that its tensors take."""
-        return sum(tensor.nbytes for tensor in set(_parts(self, Tensor)))
+        return sum(tensor.nbytes for tensor in set(parts_of(self, Tensor)))
 
     @cached_property
     def scratch_bytes_per_token(self) -> int:
         """A bound on a pass's temporaries: the widest projection's input and output, and the residual, in float32."""
         from warpnet.models.layers.experts import Mixture
 
-        widest = max(sum(projection.weight.shape) for projection in _parts(self.blocks, Projection))
-        for mixture in _parts(self.blocks, Mixture):
+        widest = max(sum(projection.weight.shape) for projection in parts_of(self.blocks, Projection))
+        for mixture in parts_of(self.blocks, Mixture):
             widest = max(widest, mixture.router.active * (2 * self.hidden_size + mixture.down.shape[1]))
         return 4 * (widest + 2 * self.hidden_size)
 
@@ -142,12 +142,12 @@ class TextNetwork(Network):
         return self.stream(batch.ids, Forward(batch.sequences, batch.positions), batch.types)
 
 
-def _parts(value: object, kind: type[_Part]) -> Iterator[_Part]:
+def parts_of(value: object, kind: type[_Part]) -> Iterator[_Part]:
     """Every object of this kind in some layers."""
     if isinstance(value, kind):
         yield value
     elif isinstance(value, tuple):
         for item in value:
-            yield from _parts(item, kind)
+            yield from parts_of(item, kind)
     elif is_dataclass(value):
-        yield from _parts(tuple(getattr(value, part.name) for part in fields(value)), kind)
+        yield from parts_of(tuple(getattr(value, part.name) for part in fields(value)), kind)

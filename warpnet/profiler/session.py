@@ -11,7 +11,7 @@ from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from warpnet.core.backend import Backend
+from warpnet.core.backend import Backend, Ranks
 from warpnet.core.dtypes import Array
 from warpnet.core.kernels import KERNEL_CHOICE, KernelChoice
 from warpnet.core.ops import Embed, Map, Op
@@ -20,7 +20,7 @@ from warpnet.core.tap import OPEN, TAP
 from warpnet.core.tensor import Tensor
 from warpnet.engine.program import StepProgram
 from warpnet.engine.step import Entry, shape_of
-from warpnet.errors import InputError, InputTypeError
+from warpnet.errors import InputError, InputTypeError, UnsupportedError
 from warpnet.profiler import workloads
 from warpnet.profiler.measure import join_eager, measure
 from warpnet.profiler.records import Pass
@@ -102,13 +102,19 @@ class Session:
             TAP.reset(token)
         output = settings[-1] if isinstance(settings, tuple) else settings
         key = function, output, array.dtype, *_classes(array.size, count)
-        self._note(key, lambda: partial(workloads.batch, backend, function, settings, array.copy(), count))
+        self._note(
+            key,
+            lambda: _on_one_device(backend, partial(workloads.batch, backend, function, settings, array.copy(), count)),
+        )
 
     def note_step(self, program: StepProgram, entries: Sequence[Entry], drafts: int) -> None:
         """Note a decoder's step."""
         shape = shape_of(entries, drafts)
         key = program, not shape.tokens, drafts, *_classes(shape.rows, len(entries), shape.pages)
-        self._note(key, lambda: partial(workloads.step, program, deepcopy(list(entries)), drafts))
+        backend = program.cache.tokens._backend
+        self._note(
+            key, lambda: _on_one_device(backend, partial(workloads.step, program, deepcopy(list(entries)), drafts))
+        )
 
     def _note(self, call: Hashable, keep: Callable[[], Rebuild]) -> None:
         key = _Key(call, KERNEL_CHOICE.get())
@@ -117,6 +123,15 @@ class Session:
                 if key not in self._calls:
                     self._calls[key] = keep()
                 self._counts[key] += 1
+
+
+def _on_one_device(backend: Backend, rebuild: Rebuild) -> Rebuild:
+    """A split model is refused when the profile ends, since the step that is being noted may have other callers."""
+
+    def refuse() -> workloads.Workload:
+        raise UnsupportedError(f"profile: the model is split among {backend.name}; load it on one device to profile it")
+
+    return refuse if isinstance(backend, Ranks) else rebuild
 
 
 def _classes(*sizes: int) -> list[int]:

@@ -37,7 +37,7 @@ _FLOOR = 0.01  # of the mean importance: a channel that is small on this text ma
 def calibrate(network: DecoderNetwork, source: QuantizingSource, passages: Passages) -> Array | None:
     """Fit every matrix that `source` deferred. Returns the LM head's correction, if it `needs_correction`."""
     if not source.format.calibrated:
-        _fit_blindly(source)
+        _fit_blindly(source, final=True)
         if not needs_correction(network):
             return None
     most = min(_PASSAGE_TOKENS, network.max_tokens)
@@ -57,9 +57,11 @@ def needs_correction(network: DecoderNetwork) -> bool:
     return network.lm_head is not None and network.hidden_norm.kind == "layer"
 
 
-def _fit_blindly(source: QuantizingSource) -> None:
+def _fit_blindly(source: QuantizingSource, *, final: bool = False) -> None:
     for matrix in source.deferred:
         source.fit(matrix, source.originals[matrix].read())
+        if final:
+            source.finish(matrix)
 
 
 def _encode(
@@ -88,6 +90,7 @@ def _fit(source: QuantizingSource, matrix: Quantized, importance: Array) -> Tens
         raise _not_finite(f"the input of {original.name!r:.200} is", matrix.dtype, "the weights before it")
     values = original.read()
     source.fit(matrix, values, importance + _FLOOR)
+    source.finish(matrix)
     return values
 
 

@@ -25,6 +25,11 @@ def build_quantized(
     assert isinstance(network, DecoderNetwork)
     if isinstance(source, QuantizingSource):
         build.weights.finish()  # before the long part
+        if build.ranks:
+            from warpnet.models.sharding import check_split
+
+            check_split(network, build.ranks.count, build.weights.source)
+            source.sets_aside = not (needs_correction(network) or source.backend.traits.shares_host_memory)
         if (correction := calibrate(network, source, passages)) is not None:
             keeping.stored[_CORRECTION], bias = correction, build.upload(_CORRECTION, correction)
     elif needs_correction(network):

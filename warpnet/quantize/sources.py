@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from warpnet.backends.numpy import CPU
 from warpnet.core.dtypes import NUMPY, Array
 from warpnet.core.operands import Matrix, Quantized, WeightFormat
 from warpnet.core.ops import Quantize
@@ -51,6 +52,8 @@ class QuantizingSource(WrappingSource):
         self.format = format
         self.originals: dict[Quantized, Original] = {}
         self.deferred: list[Quantized] = []
+        self.sets_aside = False
+        """Whether finished matrices wait on the host, since they are to be split and may not fit on one GPU."""
 
     def matrix(self, wanted: Wanted) -> Matrix:
         for name, shape in wanted.parts.items():
@@ -86,6 +89,11 @@ class QuantizingSource(WrappingSource):
             costs = self.backend.upload(np.ones(matrix.shape[1], np.float32) if importance is None else importance)
         matrix.data._memory = Quantize(values, matrix.format, costs).run()._memory
         self.settle(matrix)
+
+    def finish(self, matrix: Quantized) -> None:
+        """Hear that calibration will neither fit nor read `matrix` again."""
+        if self.sets_aside:
+            matrix.data._memory, matrix.data._backend = matrix.data.numpy().reshape(-1), CPU
 
     def needed_bytes(self, dtype: str) -> int:
         """The result, and the largest tensor before it is quantised."""

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from warpnet.checkpoint import Checkpoint
+from warpnet.checkpoint import Checkpoint, Config
 from warpnet.checkpoint.manifest import ADAPTER_FILE
 from warpnet.checkpoint.saved import saved_format
 from warpnet.core import dtypes
-from warpnet.core.backend import Backend
+from warpnet.core.backend import Backend, Ranks
 from warpnet.core.dtypes import Array
 from warpnet.core.tensor import Tensor
 from warpnet.errors import OutOfMemoryError, UnsupportedError
@@ -51,10 +51,15 @@ def load_network(
         raise UnsupportedError(
             f"{checkpoint.folder} was saved in {saved}; leave quantize out, or load the original for {quantize}"
         )
+    ranks, defers = backend if isinstance(backend, Ranks) else None, False
+    if ranks:
+        require_splittable(checkpoint.config)
+        defers = bool(saved or not quantize)  # quantising needs the whole network, on a device
+        backend = ranks.host() if defers else ranks.first
     source = WeightSource(open_weights(checkpoint), backend, most_bytes)
-    if backend.traits.shares_host_memory and is_decoder(checkpoint.config):
+    if backend.traits.shares_host_memory and is_decoder(checkpoint.config) and not ranks:
         source.huge_pages = HugePages()
-    build = Builder(checkpoint.config, source, dtypes.resolve(dtype, dtypes.FLOATS))
+    build = Builder(checkpoint.config, source, dtypes.resolve(dtype, dtypes.FLOATS), ranks, defers)
     if foreign := source.weights.quantized_by:
         from warpnet.quantize.foreign import build_foreign
 
@@ -70,12 +75,26 @@ def load_network(
         loaded = Loaded(network, name, stored)
     else:
         loaded = Loaded(build_network(build))
+    if ranks:
+        from warpnet.models.sharding import shard
+
+        loaded = Loaded(shard(loaded.network, ranks, source.weights.source), loaded.quantize)
     source.weights.finish()
     if most_bytes is not None and (nbytes := loaded.network.weight_bytes) >= most_bytes:
+        taken = f"{nbytes:,} bytes for each rank" if ranks else f"{nbytes:,} bytes"
         raise OutOfMemoryError(
-            f"{checkpoint.folder}: the weights take {nbytes:,} bytes, but max_memory leaves {most_bytes:,}; raise it"
+            f"{checkpoint.folder}: the weights take {taken}, but max_memory leaves {most_bytes:,}; raise it"
         )
     return loaded
+
+
+def require_splittable(config: Config) -> None:
+    """Refuse a family that cannot be split among devices."""
+    if not is_decoder(config):
+        raise UnsupportedError(
+            f"{config.source}: only decoders are split among devices, and {config.text('model_type')} is not one; "
+            "name one device, or load a copy on each"
+        )
 
 
 def default_dtype(checkpoint: Checkpoint, backend: Backend) -> str:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from warpnet.backends import get_backend
+from warpnet.backends import get_backend, get_ranks
 from warpnet.checkpoint import Checkpoint
 from warpnet.checkpoint.saved import read_companions, save_folder
 from warpnet.core import dtypes
-from warpnet.core.backend import Backend
+from warpnet.core.backend import Backend, Ranks
 from warpnet.core.dtypes import Array
 from warpnet.core.ops import Softmax
 from warpnet.core.tensor import Tensor
@@ -37,7 +37,7 @@ from warpnet.tasks.speech.methods import Transcribing
 from warpnet.tasks.text.vocabulary import load_tokenizer
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
+    from collections.abc import Callable, Mapping, Sequence
 
     from warpnet.models.token_heads import TokenHeads
     from warpnet.tasks.encode.images import ImageEncoder
@@ -56,7 +56,7 @@ _MANY_LABELS = 100  # from here on, the host would take longer over a softmax th
 
 def load(
     name_or_folder: str | os.PathLike[str],
-    device: str = "auto",
+    device: str | Sequence[str] = "auto",
     dtype: object = None,
     quantize: str | None = None,
     revision: str | None = None,
@@ -72,6 +72,7 @@ def load(
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". Without a `dtype`, the CPU computes in float32, and a GPU in
     bfloat16 if the checkpoint is stored so and otherwise in float16. `revision` is a hub branch, tag or commit.
+    A list of devices, such as ["cuda:0", "cuda:1"], splits a decoder's weights and cache among them.
     `quantize` stores a decoder's matrices as "int8", "int4" or "fp8", and an encoder's as "int8" on the CPU or
     "fp8" on a GPU.
     A folder from `Model.save` needs no such argument.
@@ -89,7 +90,8 @@ def load(
         raise UnsupportedError(f"cache_dtype={cache_dtype!r:.60} is not supported; use 'fp8' or None")
     asked = None if dtype is None else dtypes.resolve(dtype, dtypes.FLOATS)
     options = *read_speculate(speculate, draft_tokens), read_max_memory(max_memory)
-    backend = get_backend(device)
+    backend = get_ranks(device) or get_backend(device)  # type: ignore[arg-type]
+    device = device if isinstance(device, str) else backend.name
     name_or_folder = _with_owner(name_or_folder)
     lora = open_adapter(adapter, adapter_revision)
     checkpoint = Checkpoint.open(name_or_folder, revision, vet=partial(check_supported, quantize=quantize))
@@ -115,10 +117,13 @@ class Model(Generating, TokenLevel, Transcribing):
         self._recipe, self._layout, self._device = recipe, layout, backend.name
         self._dtype = recipe.dtype or default_dtype(layout.transformer, backend)
         self._prompts = Prompts(layout.saved)
+        most_bytes, self._is_split = recipe.max_memory, isinstance(backend, Ranks)
+        if most_bytes is not None and isinstance(backend, Ranks):
+            most_bytes //= backend.sharing
         network, self._quantize, self._stored = load_network(
-            layout.transformer, backend, self._dtype, recipe.quantize, partial(_passages, layout), recipe.max_memory
+            layout.transformer, backend, self._dtype, recipe.quantize, partial(_passages, layout), most_bytes
         )
-        spare_bytes = None if recipe.max_memory is None else recipe.max_memory - network.weight_bytes
+        spare_bytes = None if most_bytes is None else most_bytes - network.weight_bytes
         # Read now, since the folder may have changed or gone by the time of a save.
         can_save = self._stored and checkpoint.metadata is None
         self._companions = read_companions(checkpoint, layout.transformer) if can_save else None
@@ -178,7 +183,7 @@ class Model(Generating, TokenLevel, Transcribing):
 
     @property
     def device(self) -> str:
-        """`"cpu"` or `"cuda:N"`."""
+        """`"cpu"` or `"cuda:N"`; or several, as in `"cuda:0,cuda:1"`, if the model is split among them."""
         return self._device
 
     @property
@@ -332,6 +337,8 @@ class Model(Generating, TokenLevel, Transcribing):
 
         `folder` must be new, empty or an earlier save of this model. A failed save leaves it as it was.
         """
+        if self._is_split:
+            raise UnsupportedError(f"{self!r} is split among devices; load it on one to save it")
         if self._recipe.quantize and not self._stored:
             raise UnsupportedError(f"{self!r} is an encoder, which is quantised as it loads; keep its checkpoint")
         if self._quantize and not self._companions:

@@ -100,7 +100,9 @@ class CpuBackend:
         return self.upload(dtypes.convert(array, dtypes.resolve(array.dtype)))
 
 
-class _Finished(NamedTuple):
+class Finished(NamedTuple):
+    """A `Pending` that has nothing to wait for."""
+
     output: Array
 
     def result(self) -> Array:
@@ -114,13 +116,13 @@ class _Runner:
         self._backend, self._function = backend, function
         self._replays = lru_cache(_MOST_RECORDINGS)(partial(_record, backend, function))
 
-    def submit(self, settings: Hashable, *arrays: Array, rows: int | None = None) -> _Finished:
+    def submit(self, settings: Hashable, *arrays: Array, rows: int | None = None) -> Finished:
         if variant := library.chosen_variant():
             inputs = tuple((array.shape, dtypes.NAMES[array.dtype]) for array in arrays)
             (output,) = self._replays(variant, settings, inputs)(arrays)
         else:
             output = view(self._function(settings, *map(self._backend.upload, arrays)))
-        return _Finished(output[:rows])
+        return Finished(output[:rows])
 
 
 def _record(

@@ -20,7 +20,7 @@ from warpnet.models import gemma_style
 from warpnet.models.builder import Builder
 from warpnet.models.decoder import DecoderNetwork
 from warpnet.models.gemma_style import GemmaParts, read_cap, rotary_settings
-from warpnet.models.layers import Embedding, Forward, Mlp, Projection, SelfAttention, normalize, rope
+from warpnet.models.layers import Embedding, Forward, Projection, SelfAttention, normalize, rope
 from warpnet.models.layers.experts import Mixture
 from warpnet.models.mixtures import MixtureSizes, read_counts, read_experts, read_router
 from warpnet.models.multimodal import text_model
@@ -53,12 +53,13 @@ class Experts:
 class OwnInput:
     """A third branch, in which the residual stream gates the layer's own embedding of the token."""
 
-    mlp: Mlp
+    gate: Projection
+    back: Projection
     post_norm: Norm
 
     def __call__(self, x: Tensor, own: Tensor, scale: float) -> Tensor:
-        gated = self.mlp.up(x.to(dtype=own.dtype)) * own
-        return PostNorm(self.mlp.down(gated, dtype="float32"), self.post_norm, x, scale).run()
+        gated = self.gate(x.to(dtype=own.dtype)) * own
+        return PostNorm(self.back(gated, dtype="float32"), self.post_norm, x, scale).run()
 
 
 @dataclass(frozen=True)
@@ -264,7 +265,7 @@ def _own_input(parts: GemmaParts, layer: str, own_width: int) -> OwnInput:
     linear, width, activation = parts.build.linear, parts.settings.width, parts.settings.activation
     gate = linear({f"{layer}.per_layer_input_gate": own_width}, width, bias=False, activation=activation)
     back = linear({f"{layer}.per_layer_projection": width}, own_width, bias=False)
-    return OwnInput(Mlp(gate, back), parts.norm(f"{layer}.post_per_layer_input_norm", dtype="float32"))
+    return OwnInput(gate, back, parts.norm(f"{layer}.post_per_layer_input_norm", dtype="float32"))
 
 
 def _layer_embeddings(parts: GemmaParts, own_width: int) -> LayerEmbeddings:

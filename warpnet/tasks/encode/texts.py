@@ -10,7 +10,7 @@ import numpy as np
 from warpnet.checkpoint import Config
 from warpnet.checkpoint.keys import warn
 from warpnet.checkpoint.manifest import TEMPLATE_FILES
-from warpnet.core.backend import Backend
+from warpnet.core.backend import Backend, Ranks
 from warpnet.core.batch import Capacity, pack, unpack
 from warpnet.core.dtypes import Array
 from warpnet.core.tensor import Tensor
@@ -73,7 +73,8 @@ class TextEncoder:
         self._messages = self._rerank_messages if layout.lists_modules else None
         marked = self.tokenizer if network.needs_special_tokens else None
         self._boundary = marked and _boundary_ids(marked, self._checkpoint.config)
-        self._network, self.vocab_size, self._backend = network, network.vocab_size, backend
+        self._network, self.vocab_size = network, network.vocab_size
+        self._backend = backend.first if isinstance(backend, Ranks) else backend
         self._pipeline = Pipeline(backend, partial(_forward, network, outputs), dtype, network, most_bytes)
         self._budget = self._pipeline.budget
         self._forward_output = _VOCABULARY if network.lm_head else "hidden"

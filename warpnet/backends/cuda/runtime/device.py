@@ -18,7 +18,7 @@ from warpnet.core.dtypes import Array
 from warpnet.core.tensor import Shape
 from warpnet.errors import DeviceError, OutOfMemoryError, WarpNetError
 
-_MEMORY_ALLOCATION = 2  # cudaErrorMemoryAllocation
+_MEMORY_ALLOCATION, _NOT_READY = 2, 600  # cudaErrorMemoryAllocation and cudaErrorNotReady
 
 
 class Device:
@@ -121,6 +121,13 @@ class Device:
         except RuntimeError as error:
             raise self.explain(error) from error
 
+    def has_ended(self, work: Any) -> bool:
+        """Whether `wait` would return at once. Unlike CuPy's `done`, it raises if the GPU has failed."""
+        status = (runtime.eventQuery if isinstance(work, cupy.cuda.Event) else runtime.streamQuery)(work.ptr)
+        if status not in (0, _NOT_READY):
+            raise runtime.CUDARuntimeError(status)
+        return not status
+
     def copy(self, to: int, source: int, nbytes: int, stream: Any) -> None:
         """Copy between any two addresses. Pageable host memory has been read, or written, when this returns."""
         if nbytes:
@@ -137,6 +144,21 @@ class Device:
     def graph(self, launches: Sequence[Bound], dependent: bool) -> Callable[..., None]:
         """A function that runs `launches` as one CUDA graph, on a stream's handle, then records an event's if given."""
         launch: Callable[..., None] = self._kernels.Graph(self.index, launches, dependent).launch
+        return launch
+
+    def begin_capture(self, stream: Any) -> None:
+        """Note the work that is queued on a stream from now on, in place of running it."""
+        stream.begin_capture(runtime.streamCaptureModeRelaxed)
+
+    def end_capture(self, stream: Any) -> Callable[..., None]:
+        """The work that was noted, as `graph` gives it."""
+        graph = stream.end_capture()
+
+        def launch(handle: int, event: int) -> None:
+            with self.active():
+                runtime.graphLaunch(graph.graphExec, handle)
+                runtime.eventRecord(event, handle)
+
         return launch
 
     @contextmanager

@@ -15,7 +15,7 @@ from warpnet.backends.cuda.interface.elementwise import CopyParams
 from warpnet.backends.cuda.launch import Bound, Launch, is_constant
 from warpnet.backends.cuda.probe import require_same_process
 from warpnet.backends.cuda.runtime.buffer import Buffer
-from warpnet.backends.cuda.target import ceil_div
+from warpnet.backends.cuda.target import Target, ceil_div
 from warpnet.backends.planning.arena import aligned
 from warpnet.core import dtypes
 from warpnet.core.dtypes import Array
@@ -63,9 +63,21 @@ class CudaStepRunner:
     def release(self) -> None:
         self.arena.release()
 
-    def compile(self, program: Program) -> "_CompiledStep":
-        device, target = self.device, self._backend.target
-        compiled = compile_program(program, target)
+    @property
+    def target(self) -> Target:
+        """What programs are compiled for."""
+        return self._backend.target
+
+    def graph(self, launches: Sequence[Bound]) -> Callable[..., None]:
+        """As `Device.graph`."""
+        return self.device.graph(launches, self.target.dependent_launch)
+
+    def compile(self, program: Program) -> "CompiledGraphs":
+        return self.plan(program)()
+
+    def plan(self, program: Program) -> Callable[[], "CompiledGraphs"]:
+        """The part of compiling that touches no GPU. The function that it gives does the rest."""
+        compiled = compile_program(program, self.target)
         launches, placed = compiled.launches, compiled.arena.at(self.arena.tensor._memory.address)
         touched = [{tensor._memory for tensor in launch.tensors() if not is_constant(tensor)} for launch in launches]
         direct = _written_directly(program, launches, touched)
@@ -77,11 +89,15 @@ class CudaStepRunner:
             for launch, symbols in zip(launches, touched, strict=True)
         ]
         parts = [shared[:cut], shared[cut:]] if late else [shared]
-        with device.active():
-            device.wait(device.current_stream())  # for any constant that is still being computed
-            graphs = [self._build(lane, program, parts, placed, direct) for lane in self.lanes]
         constants = [tensor._memory for launch in launches for tensor in launch.tensors() if is_constant(tensor)]
-        return _CompiledStep(self, graphs, compiled.arena.nbytes, set(constants))
+
+        def build() -> CompiledGraphs:
+            with self.device.active():
+                self.device.wait(self.device.current_stream())  # for any constant that is still being computed
+                graphs = [self._build(lane, program, parts, placed, direct) for lane in self.lanes]
+            return CompiledGraphs(self, graphs, compiled.arena.nbytes, set(constants))
+
+        return build
 
     def _build(
         self,
@@ -106,8 +122,7 @@ class CudaStepRunner:
             for tensor, part in zip(inputs, parts, strict=True)
         ]
         bound[-1] += [copy(tensor._memory, placed, pinned) for tensor in outputs if tensor._memory not in direct]
-        graphs = [self.device.graph(part, self._backend.target.dependent_launch) for part in bound]
-        return _Graphs(graphs, views[: len(inputs)], views[len(inputs) :])
+        return _Graphs(list(map(self.graph, bound)), views[: len(inputs)], views[len(inputs) :])
 
     def _pinned_views(self, lane: _Lane, tensors: Sequence[Tensor]) -> list[Array]:
         """Graphs that were built on a smaller block keep that one alive through their views."""
@@ -131,30 +146,34 @@ def _written_directly(program: Program, launches: Sequence[Launch], touched: Seq
     return found
 
 
-class _CompiledStep:
+class CompiledGraphs:
+    """The `CompiledStep` of a GPU."""
+
     def __init__(
         self, runner: CudaStepRunner, graphs: list[_Graphs], scratch_bytes: int, constants: set[Buffer]
     ) -> None:
-        self._runner, self._graphs, self.scratch_bytes = runner, graphs, scratch_bytes
+        self._runner, self.graphs, self.scratch_bytes = runner, graphs, scratch_bytes
         self._constants = constants  # the weights and the cache, which must outlive the graphs
 
-    def start(self, array: Array) -> "_PendingStep":
+    def start(self, array: Array) -> "PendingGraphs":
         require_same_process()
         runner = self._runner
         if self.scratch_bytes > runner.arena.committed:
             runner.arena.commit(self.scratch_bytes)
-        lane, graphs = runner.lanes[runner.turn], self._graphs[runner.turn]
+        lane, graphs = runner.lanes[runner.turn], self.graphs[runner.turn]
         if lane.busy:  # its last step was never collected
             runner.device.wait(runner.stream)
         graphs.inputs[0][...] = array
-        pending = _PendingStep(runner.device, runner.stream, lane, graphs)
+        pending = PendingGraphs(runner.device, runner.stream, lane, graphs)
         runner.turn ^= 1
         return pending
 
 
-class _PendingStep:
+class PendingGraphs:
+    """The `PendingStep` of a GPU."""
+
     def __init__(self, device: "Device", stream: Any, lane: _Lane, graphs: _Graphs) -> None:
-        self._device, self._stream, self._lane, self._graphs = device, stream, lane, graphs
+        self._device, self._stream, self.lane, self._graphs = device, stream, lane, graphs
         self.late_input = graphs.inputs[1] if len(graphs.inputs) > 1 else None
         self._launch(0)
         lane.busy = True
@@ -163,12 +182,12 @@ class _PendingStep:
         self._launch(1)
 
     def results(self) -> list[Array]:
-        self._device.wait(self._lane.end)
-        self._lane.busy = False
+        self._device.wait(self.lane.end)
+        self.lane.busy = False
         return self._graphs.outputs
 
     def _launch(self, part: int) -> None:
         try:
-            self._graphs.parts[part](self._stream.ptr, self._lane.end.ptr)
+            self._graphs.parts[part](self._stream.ptr, self.lane.end.ptr)
         except (RuntimeError, MemoryError) as error:
             raise self._device.explain(error) from error
