@@ -93,6 +93,7 @@ class NcclLink:
         while not _STARTS.acquire(timeout=_WATCH_SECONDS):
             self._require_sound()
         try:
+            self._require_sound()
             yield
         finally:
             _STARTS.release()
@@ -100,7 +101,6 @@ class NcclLink:
     def start(self, jobs: Sequence[Callable[[], _Result]]) -> list[_Result]:
         """Call each GPU's job in its own thread. If one fails, the others' work could never end, so the link fails."""
         with self.quiet():
-            self._require_sound()
             self._last_start = time.monotonic()
             futures: list[Future[_Result]] = [Future() for _ in jobs]
             try:
@@ -122,7 +122,6 @@ class NcclLink:
         runs = [[(sums, list(run)) for sums, run in groupby(own, _is_all_reduce)] for own in launches]
         graphs: list[Callable[..., None]] = []
         with self.quiet(), ExitStack() as captures:
-            self._require_sound()
             for gpu, stream in zip(self._gpus, self._capture_streams, strict=True):
                 with gpu.active():
                     gpu.begin_capture(stream)
