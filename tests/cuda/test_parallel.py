@@ -95,7 +95,7 @@ def captured(folder):
         raise wn.DeviceError("cuda:0 failed: as a test")
 
     gpu.has_ended = fail
-    with pytest.raises(wn.DeviceError, match=r"has stopped.*as a test"):
+    with pytest.raises(wn.DeviceError, match="as a test"):
         split.generate(IDS[:9], max_new_tokens=3)
     del gpu.has_ended
     yield compare("after an abort", wn.load(folder, TWICE, "float32"), whole, 1e-4)

@@ -1,4 +1,4 @@
-"""Stand-ins for several GPUs and for NCCL. As on real ones, a sum holds up its stream until every GPU has reached it."""
+"""Stand-ins for several GPUs and for NCCL. A sum holds up its stream until every GPU has reached it."""
 
 import threading
 from collections import deque

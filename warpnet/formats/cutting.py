@@ -43,7 +43,7 @@ def taken(array: Array, indices: Array, axis: int = 0) -> Array:
     if first >= 0 and np.array_equal(indices, np.arange(first, first + len(indices))):
         return array[(*before, slice(first, first + len(indices)))].copy()
     found = array.take(indices, axis)
-    found[(*before, indices < 0)] = 0
+    np.moveaxis(found, axis, 0)[indices < 0] = 0
     return found
 
 
