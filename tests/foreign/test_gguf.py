@@ -85,8 +85,10 @@ def test_nomic_bert_embeds_as_its_original_does(device, tmp_path):
     np.testing.assert_allclose(model.embed(texts), wanted := original.embed(texts), atol=1e-5)
     stored = {tensor.name: tensor.data for tensor in gguf.GGUFReader(FOLDER / "nomic-bert.gguf").tensors}
     packed = {name: (gguf.quantize(data, Type.Q8_0), Type.Q8_0) for name, data in stored.items() if data.ndim == 2}
-    found = wn.load(altered("nomic-bert", tmp_path, tensors=packed), device, "float32").embed(texts)
-    assert 0 < np.abs(found - wanted).max() < 0.02
+    model = wn.load(path := altered("nomic-bert", tmp_path, tensors=packed), device, "float32")
+    assert model.quantize == "Q8_0" and 0 < np.abs(model.embed(texts) - wanted).max() < 0.02
+    with pytest.raises(wn.UnsupportedError, match="is in Q8_0 already"):
+        wn.load(path, device, quantize="int8")
 
 
 def test_embedding_gemma_embeds_as_its_original_does(device, tmp_path):

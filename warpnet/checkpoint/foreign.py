@@ -247,7 +247,7 @@ def _bytes(layer: _Layer) -> Packed:
     scales = by_row("weight_scale", FLOATS)
     zeros = np.broadcast_to(np.uint8(128), scales.shape)
     if layer.has("weight_zero_point") or not layer.method.symmetric:
-        zeros = by_row("weight_zero_point", ("int8",)).view(np.uint8) ^ 128
+        zeros = by_row("weight_zero_point", ("int8",)).view(np.uint8) ^ np.uint8(128)
     if zeros.shape != scales.shape:
         raise layer.damaged(f"has {zeros.shape[1]} zeros and {scales.shape[1]} scales in a row")
     for part in ("input_scale", "input_zero_point"):

@@ -118,12 +118,13 @@ class Fp8Weights(Weights):
     def _take(self, arrays: dict[str, Array], layer: str, blocks: set[Block]) -> Coded:
         """Takes the layer's scales out of `arrays`."""
         codes = arrays[f"{layer}.weight"].view(np.uint8)
-        if (name := next((name for part in _SCALES if (name := f"{layer}.{part}") in arrays), None)) is None:
+        names = [name for part in _SCALES if (name := f"{layer}.{part}") in arrays]
+        if not names:
             raise self._damaged(layer, f"has no {' or '.join(_SCALES)}")
-        stored = arrays.pop(name)
+        stored = arrays.pop(name := names[0])
         if stored.dtype.name not in (*FLOATS, "float8_e8m0fnu"):
             raise UnsupportedError(f"{self.source}: tensor {name!r:.200} has scales of {stored.dtype}; {_ORIGINAL}")
-        scales = stored.astype(np.float32).reshape(stored.shape + (1,) * (2 - stored.ndim))
+        scales: Array = stored.astype(np.float32).reshape(stored.shape + (1,) * (2 - stored.ndim))
         fitting = {
             (height * (height < codes.shape[0]), width * (width < codes.shape[1]))
             for height, width in blocks

@@ -97,7 +97,8 @@ def widen(codes: Array) -> Array:
 def _code_values() -> Array:
     from ml_dtypes import float8_e4m3fn
 
-    return np.arange(256, dtype=np.uint8).view(float8_e4m3fn).astype(np.float32)
+    values: Array = np.arange(256, dtype=np.uint8).view(float8_e4m3fn).astype(np.float32)
+    return values
 
 
 def _code_bytes(columns: int) -> int:

@@ -21,7 +21,7 @@ from warpnet.formats.grouped import Grouped
 from warpnet.formats.tiled import Tiled
 from warpnet.models import Network
 from warpnet.models.builder import Builder
-from warpnet.models.registry import build_network
+from warpnet.models.registry import build_network, is_decoder
 from warpnet.models.sources import Wanted, WeightSource, WrappingSource
 from warpnet.quantize.foreign_fp8 import Fp8Source
 from warpnet.quantize.mxfp4 import mxfp4_data
@@ -37,6 +37,8 @@ def build_foreign(plain: Builder, quantize: str | None) -> Network:
             f"{plain.weights.source} is in {plain.weights.quantized_by} already; leave quantize out, "
             f"or load unquantised weights for {quantize}"
         )
+    if not is_decoder(plain.config):  # an encoder's weights are few, and are unpacked as they load
+        return build_network(plain)
     source = Fp8Source if isinstance(plain.weights, Fp8Weights) else ForeignSource
     return build_network(replace(plain, source=source(plain.source)))
 

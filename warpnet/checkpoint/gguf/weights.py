@@ -71,8 +71,6 @@ class GgufWeights(PackedWeights):
                 tensors[name] = tensor.data
                 self._orders |= {} if order is None else {name: order}
         kind = "+".join(name for name, _ in counts.most_common()) or None
-        if model_type == "nomic_bert":  # an encoder's weights are few, and are unpacked as they load
-            kind = None
         super().__init__(source, tensors, (), kind, lambda name: bool(_TRANSPOSED.fullmatch(name)))
 
     def claim(self, name: str, shape: tuple[int, ...]) -> Array:
