@@ -65,7 +65,9 @@ def test_each_way_gives_the_same_and_pickles(name, way, tmp_path):
         assert_close(*outputs(copy, name), "float32")
 
 
-@pytest.mark.parametrize("name", ["all-linear", "biases", "more-tokens", "tied-head", "decoder-classifier"])
+@pytest.mark.parametrize(
+    "name", ["all-linear", "biases", "more-tokens", "tied-head", "decoder-classifier", "gpt-oss-experts"]
+)
 def test_it_is_merged_before_quantising_and_a_save_needs_it_no_more(name, device, tmp_path):
     model = wn.load(copied(name, tmp_path / "adapter"), device, "float32", "int8")
     found, wanted = outputs(model, name)
@@ -132,6 +134,20 @@ def test_the_commands_take_an_adapter(tmp_path, capsys):
 def test_refused_by_name(changes, message, tmp_path):
     with pytest.raises(wn.WarpNetError, match=message):
         wn.load(copied("all-linear", tmp_path, **changes), "cpu")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"peft_version": "0.18.1"}, "'target_parameters' .* before 0.19"),
+        ({"peft_version": None}, "before 0.19"),
+        ({"target_parameters": ["gate_up_proj_bias"]}, "'target_parameters' .* stacks of experts"),
+        ({"rank_pattern": {"gate_up_proj": 2}}, "as 6 experts .* has 3"),
+    ],
+)
+def test_an_update_to_experts_is_refused_by_name(changes, message, tmp_path):
+    with pytest.raises(wn.WarpNetError, match=message):
+        wn.load(copied("mixtral-experts", tmp_path, **changes), "cpu")
 
 
 @pytest.mark.parametrize(

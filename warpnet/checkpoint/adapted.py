@@ -6,6 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from warpnet.checkpoint.adapted_names import stored_updates
 from warpnet.checkpoint.config import Config
 from warpnet.checkpoint.folder import Checkpoint
 from warpnet.checkpoint.lora import Lora
@@ -116,7 +119,7 @@ class AdaptedCheckpoint(Checkpoint):
             weights.remove(_LM_HEAD)
         elif tied and generates and self._changes_vocabulary:
             weights.untie(self._lora)
-        weights.merge(self._lora)
+        weights.merge(self._lora, self.config)
         return weights
 
     @property
@@ -137,11 +140,12 @@ class AdaptedCheckpoint(Checkpoint):
 class MergedWeights(Weights):
     """Adds an adapter's update to a matrix each time that it is claimed, so the merged ones do not pile up."""
 
-    def merge(self, lora: Lora) -> None:
+    def merge(self, lora: Lora, config: Config) -> None:
         """Put in the adapter's whole tensors, and note its updates."""
         whole = {plain_name(name, self._prefixes): array for name, array in lora.replacements.items()}
         self._lora = lora
-        self._updates = {plain_name(name, self._prefixes): update for name, update in lora.updates.items()}
+        updates = {plain_name(name, self._prefixes): update for name, update in lora.updates.items()}
+        self._updates = stored_updates(lora, updates, config, self)
         self._arrays |= whole
         self._unread |= {*whole, *self._updates}
         self.computed = {*whole, *self._updates}
@@ -166,12 +170,15 @@ class MergedWeights(Weights):
         self._unread.discard(name)
 
     def claim(self, name: str, shape: tuple[int, ...]) -> Array:
-        stored, update = super().claim(name, shape), self._updates.get(name)
-        if update is None:
+        stored, updates = super().claim(name, shape), self._updates.get(name)
+        if updates is None:
             return stored
-        if update.shape != shape:
-            raise self._mismatch(f"{name!r} as {update.shape}, but it is {shape}")
-        return update.added_to(stored)
+        runs = []
+        for rows, update in zip(np.array_split(stored, len(updates)), updates, strict=True):
+            if update and update.shape != rows.shape:
+                raise self._mismatch(f"{name!r} as {update.shape}, but it is {rows.shape}")
+            runs.append(update.added_to(rows) if update else rows.astype(np.float32))
+        return runs[0] if len(runs) == 1 else np.concatenate(runs)
 
     def unread(self) -> list[Array]:
         return [self._arrays[name] for name in self._unread if name in self]

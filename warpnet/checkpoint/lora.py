@@ -13,24 +13,24 @@ from warpnet.checkpoint.mapped import map_file, release
 from warpnet.core.dtypes import Array
 from warpnet.errors import CheckpointError, UnsupportedError
 
-_MERGE_IT = "merge it with peft's merge_and_unload, and load what that saves"
+MERGE_IT = "merge it with peft's merge_and_unload, and load what that saves"
 _KEYS = KeyTable(
     applied=(
         *("peft_type", "task_type", "auto_mapping", "base_model_name_or_path", "revision", "init_lora_weights"),
         *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora"),
-        *("modules_to_save", "ensure_weight_tying"),
+        *("modules_to_save", "ensure_weight_tying", "target_parameters", "peft_version"),
     ),
     harmless=(
         # The adapter's tensors show which layers these chose.
         *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias", "fan_in_fan_out"),
-        *("peft_version", "inference_mode", "lora_dropout", "runtime_config", "megatron_core", "qalora_group_size"),
+        *("inference_mode", "lora_dropout", "runtime_config", "megatron_core", "qalora_group_size"),
         *("eva_config", "loftq_config", "corda_config", "astra_config", "velora_config"),
     ),
     refused={
         **dict.fromkeys(("alora_invocation_tokens", "arrow_config"), "its effect varies by token, so cannot be merged"),
-        **dict.fromkeys(("lora_bias", "trainable_token_indices", "target_parameters", "layer_replication"), _MERGE_IT),
-        **dict.fromkeys(("use_qalora", "use_bdlora", "megatron_config", "kasa_config"), _MERGE_IT),
-        **dict.fromkeys(("lora_ga_config", "monteclora_config"), _MERGE_IT),
+        **dict.fromkeys(("lora_bias", "trainable_token_indices", "layer_replication"), MERGE_IT),
+        **dict.fromkeys(("use_qalora", "use_bdlora", "megatron_config", "kasa_config"), MERGE_IT),
+        **dict.fromkeys(("lora_ga_config", "monteclora_config"), MERGE_IT),
     },
 )
 # The others, such as PiSSA, also change the base model's weights, in a way that the adapter does not hold.
@@ -39,6 +39,7 @@ _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)
 _WRAPPER = re.compile(r"\.(base_layer|modules_to_save)\.")
 _SIMPLE_PATTERN = re.compile(r"[^*+?{(]*([*+][^*+?{(]*){0,2}")  # which cannot backtrack for long
 _LONGEST_NAME = 200
+_STACKS = ("gate_up_proj", "down_proj")  # the parameters of a layer of experts, in the order in which peft wraps them
 
 
 class Update(NamedTuple):
@@ -50,6 +51,8 @@ class Update(NamedTuple):
     magnitudes: Array | None
     transposed: bool
     """The matrix is stored as (in, out), as embeddings and GPT-2's layers are."""
+    experts: int = 1
+    """The matrices in a stack, for each of which `a` has rows and `b` has columns."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -94,9 +97,20 @@ class Lora:
                 self.replacements[_WRAPPER.sub(".", name)] = array
         if not factors:
             raise CheckpointError(f"{self.source} holds no LoRA matrices; save the adapter again")
-        self.updates = {f"{layer}.weight": self._update(layer, arrays) for layer, arrays in factors.items()}
+        self.updates: dict[str, Update] = {}
+        for layer, arrays in factors.items():
+            parameter = self._targeted_parameter(layer)
+            self.updates[parameter or f"{layer}.weight"] = self._update(parameter or layer, arrays, bool(parameter))
 
-    def _update(self, layer: str, factors: dict[str, Array]) -> Update:
+    def _targeted_parameter(self, layer: str) -> str | None:
+        """The tensor that `target_parameters` chose. peft wraps a layer once for each, and the last is outermost."""
+        module, targets = layer.replace(".base_layer", ""), self.config.texts("target_parameters")
+        names = (f"{module}.{name}" for name in (_STACKS if module.endswith(".experts") else ["weight"]))
+        chosen = [name for name in names if any(f".{name}".endswith(f".{target}") for target in targets)]
+        depth = layer.count(".base_layer")
+        return chosen[-1 - depth] if depth < len(chosen) else None
+
+    def _update(self, layer: str, factors: dict[str, Array], is_parameter: bool) -> Update:
         config, embedding = self.config, "embedding_A" in factors
         first, second = ("embedding_A", "embedding_B") if embedding else ("A", "B")
         wanted = {first, second, *(["magnitude_vector"] if config.flag("use_dora", False) else [])}
@@ -107,12 +121,13 @@ class Lora:
             )
         a, b, magnitudes = factors[first], factors[second], factors.get("magnitude_vector")
         if a.ndim != 2 or b.ndim != 2:
-            raise UnsupportedError(f"{self.source} adapts the convolution {layer!r}; {_MERGE_IT}")
+            raise UnsupportedError(f"{self.source} adapts the convolution {layer!r}; {MERGE_IT}")
         if embedding and magnitudes is not None:
-            raise config.unsupported("use_dora", f"since it applies to the embedding {layer!r}, {_MERGE_IT}")
+            raise config.unsupported("use_dora", f"since it applies to the embedding {layer!r}, {MERGE_IT}")
         holder, key = self._setting(layer, "r", "rank_pattern")
         rank = holder.integer(key, 8)
-        if (len(a), b.shape[1]) != (rank, rank) or (magnitudes is not None and magnitudes.shape != (len(b),)):
+        experts = max(len(a) // rank, 1) if is_parameter and layer.endswith(_STACKS) else 1
+        if {len(a), b.shape[1]} != {rank * experts} or (magnitudes is not None and magnitudes.shape != (len(b),)):
             raise CheckpointError(
                 f"{self.source}: the tensors for {layer!r} do not have the rank in {ADAPTER_FILE}, {rank}, or do not "
                 "fit each other; check that both files belong to the same adapter"
@@ -120,7 +135,7 @@ class Lora:
         holder, key = self._setting(layer, "lora_alpha", "alpha_pattern")
         scale = holder.number(key, 8) / (rank**0.5 if config.flag("use_rslora", False) else rank)
         # peft corrects `fan_in_fan_out` by the layer's class, so the setting cannot be trusted.
-        return Update(a, b, scale, magnitudes, embedding or layer.endswith((".c_attn", ".c_proj", ".c_fc")))
+        return Update(a, b, scale, magnitudes, embedding or layer.endswith((".c_attn", ".c_proj", ".c_fc")), experts)
 
     def _setting(self, layer: str, usual: str, exceptions: str) -> tuple[Config, str]:
         """Where a layer's value is: under the first pattern in `exceptions` that ends its name, or else `usual`."""
@@ -136,7 +151,7 @@ class Lora:
         return self.config, usual
 
     def _unknown(self, key: str) -> UnsupportedError:
-        return UnsupportedError(f"{self.source} holds tensor {key!r:.200}, which no plain LoRA has; {_MERGE_IT}")
+        return UnsupportedError(f"{self.source} holds tensor {key!r:.200}, which no plain LoRA has; {MERGE_IT}")
 
 
 def _read_settings(folder: Checkpoint) -> Config:
@@ -144,6 +159,8 @@ def _read_settings(folder: Checkpoint) -> Config:
     config = Config.read(folder.path(ADAPTER_FILE))
     config.choice("peft_type", ("LORA",))
     if config.values.get("init_lora_weights") not in _PLAIN_STARTS:
-        raise config.unsupported("init_lora_weights", f"it may change the base model's weights too, so {_MERGE_IT}")
+        raise config.unsupported("init_lora_weights", f"it may change the base model's weights too, so {MERGE_IT}")
+    if any(name.rpartition(".")[2] not in ("weight", *_STACKS) for name in config.texts("target_parameters")):
+        raise config.unsupported("target_parameters", f"it updates layers' weights and stacks of experts; {MERGE_IT}")
     _KEYS.check(config)
     return config

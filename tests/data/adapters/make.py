@@ -22,6 +22,11 @@ BODY = "AutoModel", None
 VOCABULARY = ["embed_tokens", "lm_head"]
 PATTERNS = {"rank_pattern": {"v_proj": 3}, "alpha_pattern": {r"^model.layers.1.*up_proj": 1, "o_proj": 7}}
 
+
+def parameters(*names):
+    return {"target_modules": [], "target_parameters": list(names)}
+
+
 # folder: base, (class, task), settings. The bases "phi3-longrope" and "gpt2" tie their LM heads.
 ADAPTERS = {
     "all-linear": ("decoders/llama-3", CAUSAL, {"target_modules": "all-linear"}),
@@ -48,6 +53,13 @@ ADAPTERS = {
         MULTIMODAL,
         {"target_modules": ["o_proj"], "modules_to_save": VOCABULARY},
     ),
+    "mixtral-experts": ("decoders/mixtral-windowed", CAUSAL, {"target_modules": "all-linear"}),
+    "granite-experts": ("decoders/granite-moe", CAUSAL, parameters("router.weight", "experts.gate_up_proj")),
+    "gpt-oss-experts": ("decoders/gpt-oss", CAUSAL, parameters("1.mlp.experts.gate_up_proj", "experts.down_proj")),
+    "gemma4-experts": ("decoders/gemma4-experts", MULTIMODAL, parameters("gate_up_proj", "down_proj")),
+    "qwen3.5-experts": ("decoders/qwen3.5-moe", CAUSAL, parameters("gate_up_proj", "down_proj", "mlp.gate.weight")),
+    "nomic-bert": ("nomic-bert", BODY, {"target_modules": "all-linear"}),
+    "gte": ("gte", BODY, {"target_modules": ["q_proj", "v_proj", "o_proj", "gate_proj"], "use_dora": True}),
     "bert": ("bert-awkward", BODY, {"target_modules": ["dense", "word_embeddings"]}),
     "modernbert": ("modernbert-biased", BODY, {"target_modules": ["Wqkv", "Wi"]}),
 }
@@ -58,6 +70,7 @@ def make(name, base, kind, settings):
     torch.manual_seed(0)
     labels = {"num_labels": 4} if kind == CLASSIFIER else {}
     model = getattr(transformers, kind[0]).from_pretrained(HERE.parent / "tiny" / base, dtype="float32", **labels)
+    model.set_experts_implementation("eager")  # the default takes only some widths
     if name.endswith("more-tokens"):
         model.resize_token_embeddings(51)
     model = peft.get_peft_model(model, peft.LoraConfig(task_type=kind[1], r=2, lora_alpha=3, **settings)).eval()
