@@ -230,6 +230,7 @@ class Card(CpuBackend):
         ("mistral", {"drop": ["dtype"]}, "float16"),
         ("mistral", {"config": {"torch_dtype": "bfloat16"}}, "float16"),
         ("mistral", {"config": {"torch_dtype": "bfloat16"}, "drop": ["dtype"]}, "bfloat16"),
+        ("mistral3-multimodal", {"config": {"text_config": {"dtype": "bfloat16"}}, "drop": ["dtype"]}, "bfloat16"),
     ],
 )
 def test_default_dtype(name, changes, dtype, tmp_path):

@@ -180,9 +180,6 @@ class MergedWeights(Weights):
             runs.append(update.added_to(rows) if update else rows.astype(np.float32))
         return runs[0] if len(runs) == 1 else np.concatenate(runs)
 
-    def unread(self) -> list[Array]:
-        return [self._arrays[name] for name in self._unread if name in self]
-
     def finish(self) -> None:
         if unused := sorted(self._unread & self._updates.keys()):
             raise self._mismatch(f"{unused[0]!r}, but there is no such tensor")

@@ -200,9 +200,9 @@ class Weights:
         self._arrays |= pieces
         self._unread |= pieces.keys()
 
-    def unread(self) -> list[Array]:
+    def unread(self) -> dict[str, Array]:
         """The tensors not yet taken or ignored."""
-        return [self._arrays[name] for name in self._unread]
+        return {name: array for name, array in self._arrays.items() if name in self._unread}
 
     def stored_dtype(self, name: str) -> str:
         """The name of the tensor's dtype, or nothing if there is no such tensor."""

@@ -9,15 +9,17 @@ import numpy as np
 
 from warpnet.checkpoint.manifest import GENERATING_CLASSES
 from warpnet.core.batch import Batch
-from warpnet.core.dtypes import NUMPY, Array
-from warpnet.core.operands import Matrix, Norm
+from warpnet.core.dtypes import Array
+from warpnet.core.operands import Matrix, Norm, WeightFormat
 from warpnet.core.paging import KVState
 from warpnet.core.recurrence import RecurrentState
 from warpnet.core.tensor import Tensor
 from warpnet.errors import OutOfMemoryError, WarpNetWarning
+from warpnet.formats import INT4, INT8
 from warpnet.models.builder import Builder
 from warpnet.models.layers import Block, Embedding, Head, Projection, normalize
 from warpnet.models.networks import TextNetwork
+from warpnet.models.sources import bytes_to_quantize
 
 _LM_HEAD = "lm_head.weight"
 
@@ -65,7 +67,7 @@ def read_vocabulary(build: Builder, name: str, vocab_size: int, width: int, *, t
     name, head = _sources(build, name, build.config.flag("tie_word_embeddings", tied))
     if _LM_HEAD not in (name, head):
         build.weights.ignore(_LM_HEAD)
-    require_room(build)
+    require_room(build, (INT8, INT4))
     embedding = build.matrix({name: (vocab_size, width)}, table=True)
     if head is None or head == name:
         return Vocabulary(embedding, None if head is None else embedding)
@@ -137,20 +139,21 @@ def _sources(build: Builder, embedding: str, tied: bool) -> tuple[str, str | Non
     return embedding, _LM_HEAD
 
 
-def require_room(build: Builder) -> None:
-    """Refuse weights that could not fit, before any is read."""
-    source, backend = build.source, build.ranks or build.source.backend
-    needed, room = source.needed_bytes(build.dtype) // (build.ranks.count if build.ranks else 1), backend.free_bytes()
+def require_room(build: Builder, formats: Sequence[WeightFormat] = ()) -> None:
+    """Refuse weights that could not fit, before any is read. The error offers those of the `formats` that would."""
+    source, backend, ranks = build.source, build.ranks or build.source.backend, build.ranks.count if build.ranks else 1
+    needed, room = source.needed_bytes(build.dtype) // ranks, backend.free_bytes()
     limit = f"{backend.name} has {room:,} free; free some"
     if source.most_bytes is not None and source.most_bytes < room:
         room, limit = source.most_bytes, f"max_memory leaves {source.most_bytes:,}; raise it"
-    if needed > room:
-        plain, cure = source.format is None, "a smaller model or another device"
-        if plain and build.dtype == "float32" and needed <= 2 * room:
-            cure = "dtype=bfloat16"
-        elif plain and needed <= 1.25 * NUMPY[build.dtype].itemsize * room:
-            cure = "quantize='int4'"
-        form = (f"in {build.dtype}" if plain else "quantised") + (" for each rank" if build.ranks else "")
-        raise OutOfMemoryError(
-            f"{build.weights.source}: the weights take {needed:,} bytes {form}, but {limit}, or use {cure}"
-        )
+    if needed <= room:
+        return
+    weights, sizes = build.weights, {"dtype=bfloat16": source.needed_bytes("bfloat16")}
+    if not weights.quantized_by and not any(array.dtype == np.uint8 for array in weights.unread().values()):
+        sizes |= {f"quantize={format.name!r}": bytes_to_quantize(weights, format, build.dtype) for format in formats}
+    cures = [f"{option}, which takes {size // ranks:,}" for option, size in sizes.items() if size // ranks <= room]
+    form = ("quantised" if source.format else f"in {build.dtype}") + (" for each rank" if build.ranks else "")
+    raise OutOfMemoryError(
+        f"{weights.source}: the weights take {needed:,} bytes {form}, but {limit}, "
+        f"or use {', or '.join(cures) or 'a smaller model or another device'}"
+    )

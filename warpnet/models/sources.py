@@ -1,5 +1,7 @@
 """Where a network's weights come from. Sources wrap one another; `warpnet.quantize.sources` has more."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -11,15 +13,29 @@ from warpnet.core.backend import Backend
 from warpnet.core.dtypes import NUMPY, Array, nbytes
 from warpnet.core.operands import Matrix, Quantized, WeightFormat
 from warpnet.core.tensor import Shape, Tensor
+from warpnet.formats import INT8
 from warpnet.formats.halves import Halves
 from warpnet.models.huge_pages import HugePages
 
+TABLE_FORMAT = INT8  # for token embeddings and LM heads, where no averaging hides the error in a token's row
 _WIDEST_NARROW = 256
+_WITHIN_EXPERTS = re.compile(r"(?<=\.experts)\..*|(?<=\.block_sparse_moe)\..*")
 
 
 def is_wide(shape: Shape) -> bool:
     """Whether a matrix, or each in a stack, is large enough for the CPU to gain from reading it in fewer bits."""
     return len(shape) > 1 and min(shape[-2:]) > _WIDEST_NARROW
+
+
+def bytes_to_quantize(weights: Weights, format: WeightFormat, dtype: str) -> int:
+    """The unread tensors in `format`, and the most that is held unquantised: one tensor, or one layer's experts."""
+    arrays, together = weights.unread(), Counter[str]()
+    tokens = max((len(array) for array in arrays.values() if array.ndim == 2), default=0)
+    bits = 0.0
+    for name, array in arrays.items():
+        bits += array.size * (TABLE_FORMAT if array.shape[:-1] == (tokens,) else format).bits_per_weight
+        together[_WITHIN_EXPERTS.sub("", name)] += array.size
+    return int(bits / 8) + max(together.values(), default=0) * NUMPY[dtype].itemsize
 
 
 class Wanted(NamedTuple):
@@ -97,7 +113,7 @@ class WeightSource:
             array.nbytes
             if is_wide(array.shape) and self._keeps(array.dtype.name, dtype)
             else nbytes(array.shape, dtype)
-            for array in self.weights.unread()
+            for array in self.weights.unread().values()
         )
 
     def upload(self, array: Array) -> Tensor:

@@ -11,10 +11,7 @@ from warpnet.core.dtypes import NUMPY, Array
 from warpnet.core.operands import Matrix, Quantized, WeightFormat
 from warpnet.core.ops import Quantize
 from warpnet.core.tensor import Tensor
-from warpnet.formats import INT8
-from warpnet.models.sources import Wanted, WeightSource, WrappingSource
-
-_TABLE_FORMAT = INT8  # for token embeddings and LM heads, where no averaging hides the error in a token's row
+from warpnet.models.sources import TABLE_FORMAT, Wanted, WeightSource, WrappingSource, bytes_to_quantize
 
 
 class SavedSource(WrappingSource):
@@ -27,12 +24,14 @@ class SavedSource(WrappingSource):
         self.format = format
 
     def matrix(self, wanted: Wanted) -> Matrix:
-        format = _TABLE_FORMAT if wanted.table else self.format
+        format = TABLE_FORMAT if wanted.table else self.format
         data = self.upload(self.weights.quantized(wanted.name, format.data_shape(wanted.shape)))
         return Quantized(data, wanted.shape, format, wanted.dtype)
 
     def needed_bytes(self, dtype: str) -> int:
-        return sum(x.size * (1 if x.dtype == np.uint8 else NUMPY[dtype].itemsize) for x in self.weights.unread())
+        return sum(
+            x.size * (1 if x.dtype == np.uint8 else NUMPY[dtype].itemsize) for x in self.weights.unread().values()
+        )
 
 
 class Original(NamedTuple):
@@ -58,7 +57,7 @@ class QuantizingSource(WrappingSource):
     def matrix(self, wanted: Wanted) -> Matrix:
         for name, shape in wanted.parts.items():
             self.weights.claim(name, shape)
-        format = _TABLE_FORMAT if wanted.table else self.format
+        format = TABLE_FORMAT if wanted.table else self.format
         data = Tensor(format.data_shape(wanted.shape), "uint8", self.backend, None)
         matrix = Quantized(data, wanted.shape, format, wanted.dtype)
         original = self.originals[matrix] = Original(wanted.name, partial(self.inner.tensor, wanted))
@@ -96,12 +95,7 @@ class QuantizingSource(WrappingSource):
             matrix.data._memory, matrix.data._backend = matrix.data.numpy().reshape(-1), CPU
 
     def needed_bytes(self, dtype: str) -> int:
-        """The result, and the largest tensor before it is quantised."""
-        arrays, bits = self.weights.unread(), self.format.bits_per_weight
-        sizes = [array.size for array in arrays]
-        table = max((array.size for array in arrays if array.ndim == 2), default=0)  # stacks of experts have three axes
-        result = sum(size * (8 if size == table else bits) for size in sizes) / 8
-        return int(result) + max(sizes, default=0) * NUMPY[dtype].itemsize
+        return bytes_to_quantize(self.weights, self.format, dtype)
 
 
 class KeepingSource(WrappingSource):

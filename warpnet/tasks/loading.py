@@ -103,6 +103,7 @@ def default_dtype(checkpoint: Checkpoint, backend: Backend) -> str:
         return "float32"
     config = checkpoint.config
     check_supported(config)  # a refusal by name says more than one about the files
-    stated = config.text("dtype", config.text("torch_dtype", ""))
+    holders = [(part, key) for part in (config, config.section("text_config")) for key in ("dtype", "torch_dtype")]
+    stated = next((part.text(key) for part, key in holders if key in part), "")
     wide = stated == "bfloat16" or overflows_float16(config) or checkpoint.weights().mostly("bfloat16")
     return "bfloat16" if wide else "float16"
