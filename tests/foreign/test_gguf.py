@@ -208,6 +208,15 @@ def test_what_would_change_the_result_is_refused(tmp_path, metadata, tensors, me
         wn.load(altered("llama-3", tmp_path, metadata, tensors), "cpu")
 
 
+@pytest.mark.parametrize(
+    "tensors", [{"blk.0.ffn_down.weight": None}, {"blk.0.extra.weight": (np.ones(8, np.float32), Type.F32)}]
+)
+def test_a_missing_or_spare_tensor_is_refused_before_any_is_repacked(tensors, tmp_path, monkeypatch):
+    monkeypatch.setattr("warpnet.quantize.foreign._repacked", lambda *_: pytest.fail("a matrix was repacked"))
+    with pytest.raises(wn.CheckpointError, match=r"tensor 'layers\.0"):
+        wn.load(altered("mixed", tmp_path, tensors=tensors), "cpu")
+
+
 def test_a_false_number_of_heads_costs_no_memory(tmp_path):
     with pytest.raises(wn.CheckpointError, match="but its metadata implies"):
         wn.load(altered("ministral3-windowed", tmp_path, {"mistral3.attention.head_count": 2**30}), "cpu")

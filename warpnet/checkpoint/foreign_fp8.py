@@ -97,13 +97,18 @@ class Fp8Weights(Weights):
     def coded(self, name: str, shape: tuple[int, ...]) -> Coded | None:
         """The tensor, if it is in FP8."""
         self._find(name, shape)
-        if (coded := self._coded.get(name)) and (coded.codes.max() == 0xFF or coded.codes.view(np.int8).max() == 0x7F):
+        return self._coded.get(name)
+
+    def refuse_nan(self, name: str) -> None:
+        """Reads all the codes of an FP8 tensor."""
+        codes = self._coded[name].codes
+        if codes.max() == 0xFF or codes.view(np.int8).max() == 0x7F:
             raise self._damaged(name, "holds NaN")
-        return coded
 
     def claim(self, name: str, shape: tuple[int, ...]) -> Array:
         if (coded := self.coded(name, shape)) is None:
             return super().claim(name, shape)
+        self.refuse_nan(name)
         group = coded.block[1]
         return np.concatenate([Fp8(group).values(*piece) for piece in coded.pieces(group)])
 

@@ -4,6 +4,7 @@ import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -12,7 +13,7 @@ from warpnet.checkpoint.foreign_fp8 import Fp8Weights
 from warpnet.checkpoint.keys import warn
 from warpnet.checkpoint.packed import Packed, PackedMxfp4, PackedWeights, row_slices
 from warpnet.core.dtypes import NUMPY, Array
-from warpnet.core.operands import Matrix, Quantized
+from warpnet.core.operands import Matrix
 from warpnet.core.tensor import Shape
 from warpnet.errors import UnsupportedError
 from warpnet.formats import INT4, INT8
@@ -22,9 +23,10 @@ from warpnet.formats.tiled import Tiled
 from warpnet.models import Network
 from warpnet.models.builder import Builder
 from warpnet.models.registry import build_network, is_decoder
-from warpnet.models.sources import Wanted, WeightSource, WrappingSource
+from warpnet.models.sources import Wanted, WeightSource
 from warpnet.quantize.foreign_fp8 import Fp8Source
 from warpnet.quantize.mxfp4 import mxfp4_data
+from warpnet.quantize.repacking import RepackingSource
 
 _MOST_THREADS = 8
 _MANY_WEIGHTS = 1 << 27  # of one matrix, from which on unpacking them is worth a warning
@@ -39,11 +41,14 @@ def build_foreign(plain: Builder, quantize: str | None) -> Network:
         )
     if not is_decoder(plain.config):  # an encoder's weights are few, and are unpacked as they load
         return build_network(plain)
-    source = Fp8Source if isinstance(plain.weights, Fp8Weights) else ForeignSource
-    return build_network(replace(plain, source=source(plain.source)))
+    source = (Fp8Source if isinstance(plain.weights, Fp8Weights) else ForeignSource)(plain.source)
+    network = build_network(replace(plain, source=source))
+    plain.weights.finish()
+    source.repack()
+    return network
 
 
-class ForeignSource(WrappingSource):
+class ForeignSource(RepackingSource):
     """Moves the codes and scales of each quantised matrix into a layout of WarpNet's."""
 
     weights: PackedWeights
@@ -55,7 +60,7 @@ class ForeignSource(WrappingSource):
     def matrix(self, wanted: Wanted) -> Matrix:
         found = [self.weights.packed(name, shape) for name, shape in wanted.parts.items()]
         if len(floats := [part for part in found if isinstance(part, PackedMxfp4)]) == len(found) and not wanted.table:
-            return Quantized(self.upload(mxfp4_data(floats)), wanted.shape, floats[0].format, wanted.dtype)
+            return self.deferred(wanted, floats[0].format, partial(mxfp4_data, floats))
         parts = [part for part in found if isinstance(part, Packed)]
         if len(parts) < len(found) or len({part.format.places for part in parts}) > 1:
             if sum(math.prod(part.shape) for part in found if part) >= _MANY_WEIGHTS:
@@ -77,9 +82,7 @@ class ForeignSource(WrappingSource):
         if isinstance(format, Tiled) and grouped.places:
             places = np.frombuffer(grouped.places, np.int32)
             order = self.upload(np.stack([np.argsort(places).astype(np.int32), places]))
-        return Quantized(
-            self.upload(_repacked(parts, grouped, format, wanted.shape)), wanted.shape, format, wanted.dtype, order
-        )
+        return self.deferred(wanted, format, partial(_repacked, parts, grouped, format, wanted.shape), order)
 
     def needed_bytes(self, dtype: str) -> int:
         return self.weights.unread_bytes(NUMPY[dtype].itemsize)

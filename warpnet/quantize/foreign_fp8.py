@@ -1,18 +1,20 @@
 """The weight source of another program's FP8 checkpoint. Codes and scales move into WarpNet's layout unchanged."""
 
 import math
+from functools import partial
 
 import numpy as np
 
 from warpnet.checkpoint.foreign_fp8 import Coded, Fp8Weights
 from warpnet.checkpoint.mapped import release
-from warpnet.core.dtypes import NUMPY
-from warpnet.core.operands import Matrix, Quantized
+from warpnet.core.dtypes import NUMPY, Array
+from warpnet.core.operands import Matrix
 from warpnet.formats.fp8 import BAND_ROWS, FP8, TILE_COLUMNS, Fp8
-from warpnet.models.sources import Wanted, WeightSource, WrappingSource
+from warpnet.models.sources import Wanted, WeightSource
+from warpnet.quantize.repacking import RepackingSource
 
 
-class Fp8Source(WrappingSource):
+class Fp8Source(RepackingSource):
     """Keeps each FP8 matrix in FP8."""
 
     weights: Fp8Weights
@@ -27,6 +29,11 @@ class Fp8Source(WrappingSource):
         if len(parts) < len(found) or (wanted.table and "lm_head" not in wanted.name):  # no kernel looks up FP8 rows
             return self.inner.matrix(wanted)
         format = _holding(parts)
+        return self.deferred(wanted, format, partial(self._repacked, wanted, parts, format))
+
+    def _repacked(self, wanted: Wanted, parts: list[Coded], format: Fp8) -> Array:
+        for name in wanted.parts:
+            self.weights.refuse_nan(name)
         pieces = [piece for part in parts for piece in part.pieces(format.group)]
         if any(len(part.codes) % BAND_ROWS for part in parts[:-1]):  # a band would end with a part
             pieces = [(np.concatenate([codes for codes, _ in pieces]), np.concatenate([own for _, own in pieces]))]
@@ -36,7 +43,7 @@ class Fp8Source(WrappingSource):
             start += len(bands)
         for part in parts:
             release(part.codes)
-        return Quantized(self.upload(data), wanted.shape, format, wanted.dtype)
+        return data
 
     def needed_bytes(self, dtype: str) -> int:
         return self.weights.unread_bytes(NUMPY[dtype].itemsize)
