@@ -12,7 +12,7 @@ from tests.parallel.checkpoints import DATA, GREEDY, IDS, assert_near, assert_sa
 from tests.parallel.test_models import FOREIGN, talker  # noqa: F401
 from warpnet.backends.cuda import probe
 from warpnet.backends.cuda.backend import CudaBackend
-from warpnet.backends.cuda.runtime import link, nccl
+from warpnet.backends.cuda.runtime import link, nccl, whole_waits
 from warpnet.engine.forecast import Forecast
 
 TWO = ["cuda:0", "cuda:1"]
@@ -122,6 +122,15 @@ def test_a_gpu_that_fails_gives_an_error_and_nccl_is_aborted(folder, gpus, libra
     for gpu in gpus[:2]:
         gpu.wait(link._stream_of(gpu))
     assert wn.load(folder, TWO, "float32").generate(IDS[:9], max_new_tokens=3, **GREEDY).token_ids == expected
+
+
+def test_a_reservation_that_is_dropped_during_a_launch_goes_after_it(gpus):
+    reservation = probe._opened[0].reserve((1000,), "uint8")
+    reservation.commit(1000)
+    with whole_waits.alone():
+        del reservation
+        assert gpus[0].used == 1000
+    assert gpus[0].used == 0
 
 
 def test_a_gpu_without_room_stops_no_other(folder, gpus):

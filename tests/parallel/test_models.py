@@ -1,6 +1,8 @@
 """A decoder that is split among ranks on the CPU gives what the whole one gives."""
 
+import json
 import pickle
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -76,6 +78,21 @@ def test_quantising_and_saved_models(tmp_path, name, quantize):
     assert_same(wn.load(tmp_path / "saved", ["cpu"] * 4), whole)
     with pytest.raises(wn.UnsupportedError, match="load it on one to save it"):
         split.save(tmp_path / "other")
+
+
+@pytest.mark.parametrize("name", ["block", "block-e8m0", "compressed-channel"])
+def test_other_programs_fp8(tmp_path, name):
+    """Its one head is read as four."""
+    folder = shutil.copytree(DATA / "fp8" / name, tmp_path / name)
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": config["head_dim"] // 4}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_same(wn.load(folder, ["cpu"] * 4), wn.load(folder, "cpu"), length=30)
+
+
+def test_an_adapter_is_merged_before_the_split():
+    base, adapter = tiny.FOLDER / "decoders" / "llama-3", DATA / "adapters" / "all-linear"
+    assert_same(*(wn.load(base, device, adapter=adapter) for device in ("cpu,cpu", "cpu")), length=30)
 
 
 def test_a_rank_holds_its_share_of_the_weights_and_the_cache(tmp_path):

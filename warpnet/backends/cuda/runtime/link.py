@@ -25,6 +25,7 @@ from warpnet.backends.cuda.ops.all_reduce import ALL_REDUCE, AllReduceParams
 from warpnet.backends.cuda.probe import require_same_process
 from warpnet.backends.cuda.runtime import nccl
 from warpnet.backends.cuda.runtime.linked_steps import LinkedStepRunner
+from warpnet.backends.cuda.runtime.whole_waits import alone
 from warpnet.backends.cuda.target import Target
 from warpnet.core.backend import Backend
 from warpnet.errors import DeviceError, UnsupportedError
@@ -100,7 +101,7 @@ class NcclLink:
 
     def start(self, jobs: Sequence[Callable[[], _Result]]) -> list[_Result]:
         """Call each GPU's job in its own thread. If one fails, the others' work could never end, so the link fails."""
-        with self.quiet():
+        with self.quiet(), alone():
             self._last_start = time.monotonic()
             futures: list[Future[_Result]] = [Future() for _ in jobs]
             try:
@@ -121,7 +122,7 @@ class NcclLink:
         """A graph for each GPU, as `Device.graph` gives. NCCL's calls can enter a graph only by being captured."""
         runs = [[(sums, list(run)) for sums, run in groupby(own, _is_all_reduce)] for own in launches]
         graphs: list[Callable[..., None]] = []
-        with self.quiet(), ExitStack() as captures:
+        with self.quiet(), alone(), ExitStack() as captures:
             for gpu, stream in zip(self._gpus, self._capture_streams, strict=True):
                 with gpu.active():
                     gpu.begin_capture(stream)

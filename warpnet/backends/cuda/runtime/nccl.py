@@ -67,5 +67,4 @@ class Communicators:
 
     def _check(self, status: int) -> None:
         if status:
-            cause = self._nccl.ncclGetErrorString(status).decode()
-            raise DeviceError(f"NCCL failed: {cause}; set NCCL_DEBUG=WARN to see why")
+            raise DeviceError(f"NCCL failed: {self._nccl.ncclGetErrorString(status).decode()}")

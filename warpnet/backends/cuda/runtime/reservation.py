@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from warpnet.backends.cuda.runtime.buffer import Buffer
+from warpnet.backends.cuda.runtime.whole_waits import Held, alone
 from warpnet.core import dtypes
 from warpnet.core.tensor import Shape, Tensor
 from warpnet.errors import OutOfMemoryError
@@ -20,8 +21,8 @@ class CudaReservation:
     def __init__(self, backend: "CudaBackend", shape: Shape, dtype: str) -> None:
         self._backend, self.committed = backend, 0
         with backend.gpu.active():
-            self._range = backend.gpu.reserve(dtypes.nbytes(shape, dtype))
-        self.tensor = Tensor(shape, dtype, backend, Buffer(self._range.address, self._range))
+            self._range = Held(backend.gpu.reserve(dtypes.nbytes(shape, dtype)))
+        self.tensor = Tensor(shape, dtype, backend, Buffer(self._range.value.address, self._range))
 
     def commit(self, nbytes: int) -> None:
         nbytes = min(nbytes, self.tensor.nbytes)
@@ -29,15 +30,15 @@ class CudaReservation:
             return
         try:
             with self._backend.gpu.active():
-                self._backend.gpu.commit(self._range, nbytes)
+                self._backend.gpu.commit(self._range.value, nbytes)
         except OutOfMemoryError:
             needs = f"{nbytes - self.committed:,} more bytes are needed, and {self._backend.free_bytes():,} are free"
             raise OutOfMemoryError(f"{self._backend.name} is out of memory: {needs}") from None
         self.committed = nbytes
 
     def release(self) -> None:
-        with self._backend.gpu.active():
-            self._backend.gpu.release(self._range)
+        with self._backend.gpu.active(), alone():
+            self._backend.gpu.release(self._range.value)
         self.committed = 0
 
 
