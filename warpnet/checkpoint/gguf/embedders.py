@@ -41,7 +41,7 @@ def module_files(own: Config, width: int, tensors: Mapping[str, Stored]) -> dict
     if not (kind := own.integer("pooling_type", 0, minimum=0)):
         return {}
     if kind not in _POOLING_MODES:
-        raise own.unsupported("pooling_type", "load a reranker from its original checkpoint")
+        raise own.unsupported("pooling_type", "load the original checkpoint")
     dense = {name: tensor.shape for name in DENSE_FOLDERS if (tensor := tensors.get(f"{name}.weight"))}
     folders = [("Transformer", ""), ("Pooling", POOLING_FOLDER), *(("Dense", name) for name in dense)]
     folders.append(("Normalize", "2_Normalize"))

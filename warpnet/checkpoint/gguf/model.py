@@ -7,7 +7,7 @@ from typing import Any
 
 from warpnet.checkpoint.config import Config
 from warpnet.checkpoint.folder import Checkpoint
-from warpnet.checkpoint.gguf import embedders, settings
+from warpnet.checkpoint.gguf import embedders, reranker, settings
 from warpnet.checkpoint.gguf.container import map_model
 from warpnet.checkpoint.gguf.weights import GgufWeights
 from warpnet.checkpoint.keys import warn
@@ -27,11 +27,15 @@ class GgufCheckpoint(Checkpoint):
         if config.get("use_bidirectional_attention") and "dense_2.weight" not in self._tensors:
             warn(f"{path} lacks EmbeddingGemma's Dense modules, so its vectors are not the original model's")
         self._files = {
-            **embedders.module_files(own, config["hidden_size"], self._tensors),
             "config.json": config,
             "generation_config.json": settings.generation_config(self.metadata, config["vocab_size"]),
             "tokenizer_config.json": settings.tokenizer_config(self.metadata),
         }
+        if own.values.get("pooling_type") == reranker.POOLING_TYPE:
+            self._files |= reranker.files(self.metadata, own, config)
+            self._tensors = reranker.with_one_label(str(path), self._tensors)
+        else:
+            self._files |= embedders.module_files(own, config["hidden_size"], self._tensors)
 
     def path(self, name: str) -> Path:
         return self.folder
