@@ -62,10 +62,8 @@ def test_a_converted_mixture_has_the_originals_logits(name, device, tmp_path):
     assert_allclose(logits(FOLDER / f"{name}.gguf", device), logits(original, device), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(
-    "kinds", [("Q4_0", "Q4_0", "Q8_0"), ("Q5_1", "Q4_1", "MXFP4"), ("MXFP4", "Q8_0", "Q5_0")], ids="-".join
-)
-def test_stacks_in_any_type_have_their_own_weights(kinds, device, tmp_path):
+def quantized_stacks(kinds, tmp_path):
+    """A file whose gate, up and down stacks have these types, and the logits that their values give."""
     stored = {tensor.name: tensor.data for tensor in gguf.GGUFReader(FOLDER / "qwen3-moe.gguf").tensors}
     names = (f"blk.0.ffn_{part}_exps.weight" for part in ("gate", "up", "down"))
     packed = {
@@ -75,7 +73,15 @@ def test_stacks_in_any_type_have_their_own_weights(kinds, device, tmp_path):
     floats = {name: (gguf.dequantize(*tensor), Type.F32) for name, tensor in packed.items()}
     (tmp_path / "floats").mkdir()
     wanted = logits(altered_gguf("qwen3-moe", tmp_path / "floats", tensors=floats))
-    assert_allclose(logits(altered_gguf("qwen3-moe", tmp_path, tensors=packed), device), wanted, atol=1e-4, rtol=0)
+    return altered_gguf("qwen3-moe", tmp_path, tensors=packed), wanted
+
+
+@pytest.mark.parametrize(
+    "kinds", [("Q4_0", "Q4_0", "Q8_0"), ("Q5_1", "Q4_1", "MXFP4"), ("MXFP4", "Q8_0", "Q5_0")], ids="-".join
+)
+def test_stacks_in_any_type_have_their_own_weights(kinds, device, tmp_path):
+    path, wanted = quantized_stacks(kinds, tmp_path)
+    assert_allclose(logits(path, device), wanted, atol=1e-4, rtol=0)
 
 
 def test_gates_and_up_projections_may_share_a_stack(tmp_path):

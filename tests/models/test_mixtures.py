@@ -69,3 +69,17 @@ def test_an_expert_that_calibration_never_reaches_is_still_close(device, tmp_pat
     packed, plain = (tiny.load(path).blocks[0].mlp.down for path in (tmp_path / "saved", folder))
     values, exact = packed.format.decode(packed.data.numpy(), 64, "float32")[64:128], plain.numpy()[64:128]
     assert np.linalg.norm(values - exact) < 0.12 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize(("quantize", "error"), [("int8", 0.04), ("fp8", 0.16), ("int4", 0.35)])
+@pytest.mark.parametrize("name", [GPT_OSS, "decoders/granite-moe", "decoders/gemma4-experts", "decoders/qwen3.5-moe"])
+def test_experts_in_each_format_are_close_and_survive_a_save(name, quantize, error, device, tmp_path):
+    """Random weights suffer more from rounding than trained ones do."""
+    model, ids = wn.load(tiny.FOLDER / name, device, "float32", quantize), list(range(40))
+    model.save(tmp_path / "saved")
+    found, saved, wanted = (
+        each.forward(ids).numpy()
+        for each in (model, *(wn.load(path, device, "float32") for path in (tmp_path / "saved", tiny.FOLDER / name)))
+    )
+    assert np.array_equal(saved, found)
+    assert np.linalg.norm(found - wanted) < error * np.linalg.norm(wanted)
