@@ -107,6 +107,7 @@ def test_a_long_text_is_cut_and_keeps_its_end_token(name):
     [
         ("resnet", "config.json", {"layer_type": "wide"}, "layer_type"),
         ("resnet", "config.json", {"depths": [2]}, "depths"),
+        ("resnet", "config.json", {"model_type": None, "pretrained_cfg": {"crop_pct": 0.95}}, "timm's format"),
         ("resnet", "preprocessor_config.json", None, "preprocessor_config.json is missing"),
         ("dinov2", "preprocessor_config.json", {"do_center_crop": False}, "a height and a width"),
         ("dinov2", "preprocessor_config.json", {"crop_size": 3}, "patch_size"),
@@ -122,6 +123,18 @@ def test_settings_are_refused_by_name(tmp_path, name, file, changes, named):
         path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     with pytest.raises(wn.WarpNetError, match=named):
         wn.load(path.parent, "cpu")
+
+
+@pytest.mark.filterwarnings("error")
+def test_siglips_unused_padding_token_brings_no_warning(tmp_path):
+    path = shutil.copytree(FOLDER / "siglip", tmp_path / "siglip") / "tokenizer.json"
+    stored = json.loads(path.read_text("utf-8"))
+    (end,) = stored["added_tokens"]
+    path.write_text(json.dumps(stored | {"added_tokens": [end | {"id": 0, "content": "<pad>"}, end]}))
+    listed = {end.pop("id"): end}
+    settings = json.loads((path := path.with_name("tokenizer_config.json")).read_text("utf-8"))
+    path.write_text(json.dumps(settings | {"added_tokens_decoder": listed, "tokenizer_class": "SiglipTokenizer"}))
+    assert wn.load(path.parent, "cpu").tokenize("a") == wn.load(FOLDER / "siglip", "cpu").tokenize("a")
 
 
 @pytest.mark.parametrize(("name", "op"), [("resnet", "conv 3x3 + relu"), ("dinov2", "mean"), ("siglip", "select")])

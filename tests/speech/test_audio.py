@@ -12,7 +12,7 @@ import pytest
 import warpnet as wn
 from tests.speech import files
 from warpnet.tasks.media.audio import Audio
-from warpnet.tasks.speech.stretches import Tape, stretches
+from warpnet.tasks.speech.stretches import Tape, is_steady, stretches
 
 av = pytest.importorskip("av")
 
@@ -178,6 +178,15 @@ def test_without_the_extra_a_file_names_it_and_samples_still_work(monkeypatch):
     with pytest.raises(wn.UnsupportedError, match=r"\[audio\]"):
         samples_of(files.wav([0.1]))
     assert samples_of([0.5, 0.25]).tolist() == [0.5, 0.25]
+
+
+@pytest.mark.parametrize("slope", [0.5, 1])
+def test_pink_and_brown_noise_are_steady_until_a_sound_as_loud_joins_them(slope):
+    spectrum = np.fft.rfft(np.random.default_rng(0).normal(size=160_000))
+    noise = np.fft.irfft(spectrum / np.maximum(np.fft.rfftfreq(160_000, 1 / 16000), 20) ** slope).astype(np.float32)
+    assert is_steady(noise) and not is_steady(noise[:8000])
+    noise[80_000:88_000] += noise[:8000]
+    assert not is_steady(noise)
 
 
 def test_a_long_file_is_cut_at_its_pauses_in_bounded_memory(tmp_path):

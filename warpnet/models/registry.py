@@ -116,6 +116,11 @@ def overflows_float16(config: Config) -> bool:
 
 def check_supported(config: Config, quantize: str | None = None) -> None:
     """Refuse other families, and settings that change what a network computes, some without changing its tensors."""
+    if "model_type" not in config and "pretrained_cfg" in config:
+        raise UnsupportedError(
+            f"{config.source} is in timm's format, and WarpNet reads that of transformers; "
+            "load a checkpoint such as microsoft/resnet-50 or facebook/dinov2-small"
+        )
     model_type = config.choice("model_type", sorted(_FAMILIES))
     if model_type == "whisper" and (is_foreign(config) or quantize):
         raise UnsupportedError(f"{config.source}: a speech model takes only unquantised weights")

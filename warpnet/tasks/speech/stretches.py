@@ -11,7 +11,7 @@ SEQUENTIAL_WINDOWS = 4  # a recording no longer than this gains little from bein
 _PAUSE_HOPS = 30  # 0.3 s, longer than the closure of a consonant
 _SILENT_POWER = 1e-7  # 70 dB below full scale, which is still 20 dB above the dither of 16-bit audio
 _SYLLABLE_SAMPLES = SAMPLE_RATE // 5
-_STEADY_RANGE = 4  # 6 dB. Speech rises and falls by far more, unless a louder noise covers it
+_STEADY_RANGE = 1.5  # of power. Noise stays within 1.3, also in an MP3; with speech as loud as a pink noise it is 2.1
 
 
 class Tape:
@@ -59,7 +59,7 @@ def is_steady(samples: Array) -> bool:
     """Whether a second or more of sound keeps one loudness, as the hiss or hum of an empty room does."""
     if len(samples) < SAMPLE_RATE:
         return False
-    powers = _powers(samples, _SYLLABLE_SAMPLES)
+    powers = _powers(np.diff(samples), _SYLLABLE_SAMPLES)  # differences weaken a rumble, whose power wanders
     return bool(powers.max() < _STEADY_RANGE * powers.min())
 
 

@@ -61,7 +61,9 @@ class AddedTokens:
             if kind.resets_special_tokens:
                 entries[text] = _plain_entry(text, special=True)
             entries.setdefault(text, entry)
-        if lost := [entry["content"] for entry in stored if entry["content"] not in entries]:
+        # SigLIP's files leave out "<pad>", which it never uses: it pads with its end token.
+        known = {*entries, "<pad>"}
+        if lost := [entry["content"] for entry in stored if entry["content"] not in known]:
             warn(
                 f"'added_tokens_decoder' in {self._source} lacks {lost!r:.200}, which tokenizer.json has, so as in "
                 "transformers they are read as ordinary text; remove that key if they should be kept whole"
