@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import warpnet as wn
 from tests.parallel.checkpoints import DATA, GREEDY, IDS, widened
@@ -40,7 +41,14 @@ def compare(label, split, whole, tolerance):
 
 
 def llama(folder):
-    return widened("llama", folder, hidden_size=512, intermediate_size=1024)
+    """Its projections are scaled as a trained model's are, so that rounding errors do not grow from layer to layer."""
+    path = widened("llama", folder, hidden_size=512, intermediate_size=1024) / "model.safetensors"
+    tensors = load_file(path)
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        values = tensors[name].astype(np.float32)
+        tensors[name] = (0.6 * values / (values.std() * values.shape[1] ** 0.5)).astype(np.float16)
+    save_file(tensors, path)
+    return path.parent
 
 
 def dense(folder, devices=TWICE):
