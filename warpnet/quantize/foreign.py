@@ -42,9 +42,11 @@ def build_foreign(plain: Builder, quantize: str | None) -> Network:
     if not is_decoder(plain.config):  # an encoder's weights are few, and are unpacked as they load
         return build_network(plain)
     source = (Fp8Source if isinstance(plain.weights, Fp8Weights) else ForeignSource)(plain.source)
+    source.at_once = plain.defers  # then each matrix is asked for only when it is to be split
     network = build_network(replace(plain, source=source))
-    plain.weights.finish()
-    source.repack()
+    if not plain.defers:
+        plain.weights.finish()
+        source.repack()
     return network
 
 
