@@ -5,10 +5,11 @@ names, with several layers in one matrix, or with a tensor for each expert.
 """
 
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from warpnet.checkpoint.config import Config
 from warpnet.checkpoint.lora import MERGE_IT, Lora, Update
+from warpnet.checkpoint.weights import Weights
 from warpnet.errors import CheckpointError
 
 Shares = list[Update | None]
@@ -39,9 +40,7 @@ _MIXTRAL_PARTS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 _BEFORE_0_19 = re.compile(r"0\.(\d|1[0-8])\.")
 
 
-def stored_updates(
-    lora: Lora, updates: Mapping[str, Update], config: Config, stored: Container[str]
-) -> dict[str, Shares]:
+def stored_updates(lora: Lora, updates: Mapping[str, Update], config: Config, stored: Weights) -> dict[str, Shares]:
     """The adapter's `updates`, under the names by which the family of `config` asks for the `stored` tensors."""
     blocks, layers = _STORED.get(config.text("model_type"), ("", {}))
     found: dict[str, Shares] = {}
@@ -58,9 +57,7 @@ def stored_updates(
     return found
 
 
-def _by_expert(
-    lora: Lora, name: str, stack: Update, config: Config, stored: Container[str]
-) -> Iterator[tuple[str, Update]]:
+def _by_expert(lora: Lora, name: str, stack: Update, config: Config, stored: Weights) -> Iterator[tuple[str, Update]]:
     """In the update to a stack, each expert has a run of the rows of `a`, and the columns of `b` go round them."""
     model_type, (module, _, parameter) = config.text("model_type"), name.rpartition(".")
     if model_type != "gpt_oss" and _BEFORE_0_19.match(lora.config.text("peft_version", "0.17.")):

@@ -67,9 +67,12 @@ class Builder:
         weight = self.tensor(f"{name}.weight", width)
         return Norm("layer", eps, weight, self.tensor(f"{name}.bias", width) if bias else None)
 
-    def rms_norm(self, name: str, width: int, eps: float) -> Norm:
-        """An RMS norm."""
-        return Norm("rms", eps, self.tensor(f"{name}.weight", width))
+    def rms_norm(self, name: str, width: int, eps: float, offset: float = 0) -> Norm:
+        """An RMS norm that multiplies by its stored weight plus `offset`."""
+        name = f"{name}.weight"
+        if not offset:
+            return Norm("rms", eps, self.tensor(name, width))
+        return Norm("rms", eps, self.upload(name, self.float32.tensor(name, width).numpy() + offset))
 
     def linear(
         self, layers: Mapping[str, int], columns: int, *, bias: bool, activation: str | None = None, gated: bool = False

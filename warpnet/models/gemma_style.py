@@ -74,9 +74,8 @@ class GemmaParts:
 
     def norm(self, name: str, width: int | None = None, dtype: str | None = None) -> Norm:
         """An RMS norm, by default as wide as the residual stream and in the model's dtype."""
-        weight = self.build.float32.tensor(f"{name}.weight", width or self.settings.width).numpy() + self._norm_offset
         build = replace(self.build, dtype=dtype or self.build.dtype)
-        return Norm("rms", self.settings.eps, build.upload(f"{name}.weight", weight))
+        return build.rms_norm(name, width or self.settings.width, self.settings.eps, self._norm_offset)
 
     def attention(
         self, index: int, heads: Heads, table: Tensor, window: int | None, scale: float, projected: str = "qkv"

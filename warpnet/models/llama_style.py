@@ -38,13 +38,8 @@ class LlamaParts:
 
     def norm(self, index: int, name: str, width: int | None = None) -> Norm:
         """An RMS norm of block `index`, by default as wide as the residual stream."""
-        return self._norm(self._build, f"layers.{index}.{name}", width or self._settings.width)
-
-    def _norm(self, build: Builder, name: str, width: int) -> Norm:
-        if not self._norm_offset:
-            return build.rms_norm(name, width, self._settings.eps)
-        weight = build.float32.tensor(f"{name}.weight", width).numpy() + self._norm_offset
-        return Norm("rms", self._settings.eps, build.upload(f"{name}.weight", weight))
+        settings = self._settings
+        return self._build.rms_norm(f"layers.{index}.{name}", width or settings.width, settings.eps, self._norm_offset)
 
     def attention(
         self,
@@ -77,7 +72,7 @@ class LlamaParts:
 
     def network(self, blocks: Sequence[Block], *, logit_scale: float = 1.0) -> DecoderNetwork:
         """The blocks, between the token embedding and the final norm."""
-        norm = self._norm(self._build.float32, "norm", self._settings.width)
+        norm = self._build.float32.rms_norm("norm", self._settings.width, self._settings.eps, self._norm_offset)
         _, max_tokens, short_tokens = self._rope
         return assemble(
             self._build, self._vocabulary, blocks, norm, max_tokens, short_tokens=short_tokens, logit_scale=logit_scale
