@@ -107,7 +107,7 @@ def split(x: Tensor, size: int | Sequence[int], axis: int) -> tuple[Tensor, ...]
     """Pieces of one size, of which the last may be smaller, or of each size in a list."""
     axis = axis_of("split", axis, x.shape)
     length, sizes = x.shape[axis], list(size) if isinstance(size, Sequence) else None
-    if sizes is None and isinstance(size, numbers.Integral) and size > 0:
+    if sizes is None and isinstance(size, numbers.Integral) and int(size) > 0:
         sizes = [min(int(size), length - start) for start in range(0, max(length, 1), int(size))]
     if not sizes or not all(isinstance(each, numbers.Integral) and each >= 0 for each in sizes) or sum(sizes) != length:
         raise InputError(f"split: size must be a positive integer, or sizes that add up to {length}; got {size!r}")

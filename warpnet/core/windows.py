@@ -15,7 +15,7 @@ Sizes = int | Sequence[int]
 def per_axis(op: str, name: str, value: object, axes: int, least: int = 1) -> tuple[int, ...]:
     """`value` as an integer for each axis."""
     values = tuple(value) if isinstance(value, Sequence) else (value,)
-    if len(values) not in (1, axes) or not all(isinstance(v, numbers.Integral) and v >= least for v in values):
+    if len(values) not in (1, axes) or not all(isinstance(v, numbers.Integral) and int(v) >= least for v in values):
         raise InputError(f"{op}: {name} must be an integer of at least {least}, or {axes} of them; got {value!r}")
     return tuple(map(int, values)) * (axes // len(values))
 

@@ -91,7 +91,7 @@ class Patching(NamedTuple):
         return self.image_size[0] // self.patch, self.image_size[1] // self.patch
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         """The patches in an image."""
         return self.grid[0] * self.grid[1]
 

@@ -51,5 +51,5 @@ def _windows(x: Array, window: tuple[int, ...], slide: Slide, padding: float) ->
     if any(slide.before + slide.after):
         x = np.pad(x, ((0, 0), *zip(slide.before, slide.after, strict=True), (0, 0)), constant_values=padding)
     spans = tuple((size - 1) * dilation + 1 for size, dilation in zip(window, slide.dilation, strict=True))
-    every = np.moveaxis(sliding_window_view(x, spans, (1, 2)), 3, 5)  # type: ignore[call-overload]
+    every = np.moveaxis(sliding_window_view(x, spans, (1, 2)), 3, 5)
     return np.asarray(every[:, :: slide.stride[0], :: slide.stride[1], :: slide.dilation[0], :: slide.dilation[1]])

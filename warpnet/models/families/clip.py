@@ -52,11 +52,12 @@ class _Tower(NamedTuple):
         return build.layer_norm(name, self.settings.width, self.settings.eps)
 
     def embedding(self, build: Builder, vocabulary: int, positions: int) -> Embedding:
-        sizes = self.config.integer("vocab_size", vocabulary), self.config.integer("max_position_embeddings", positions)
-        names = (f"text_model.embeddings.{kind}_embedding.weight" for kind in ("token", "position"))
-        return Embedding(
-            *(build.tensor(name, size, self.settings.width) for name, size in zip(names, sizes, strict=True))
-        )
+        def table(kind: str, key: str, default: int) -> Tensor:
+            name = f"text_model.embeddings.{kind}_embedding.weight"
+            return build.tensor(name, self.config.integer(key, default), self.settings.width)
+
+        tokens = table("token", "vocab_size", vocabulary)
+        return Embedding(tokens, table("position", "max_position_embeddings", positions))
 
 
 def clip(build: Builder) -> PatchNetwork:
@@ -64,7 +65,7 @@ def clip(build: Builder) -> PatchNetwork:
     _refuse_classifier(build)
     vision, text = _Tower.read(build.config, "vision", _CLIP), _Tower.read(build.config, "text", _CLIP_TEXT)
     width, patching = vision.settings.width, Patching.read(vision.config, 32)
-    additions = np.array(build.weights.take(_POSITIONS, (1 + patching.count, width)))
+    additions = np.array(build.weights.take(_POSITIONS, (1 + patching.total, width)))
     additions[0] += build.weights.take("vision_model.embeddings.class_embedding", (width,))
     additions = build.weights.convert(_POSITIONS, additions, build.dtype)
     size = build.config.integer("projection_dim", 512)
@@ -128,7 +129,7 @@ def siglip(build: Builder) -> PatchNetwork:
         raise vision.config.unsupported("vision_use_head", "without its head, the model gives no vector for an image")
     if text.config.integer("projection_size", text.settings.width) != width:
         raise text.config.invalid("projection_size", f"{width}, the width of an image's vector")
-    additions = take(_POSITIONS, (patching.count, width)) + take(f"{_PATCHES}.bias", (width,))
+    additions = take(_POSITIONS, (patching.total, width)) + take(f"{_PATCHES}.bias", (width,))
     additions = build.weights.convert(_POSITIONS, additions, build.dtype)
     embedding = text.embedding(build, 32000, 64)
     assert embedding.positions is not None

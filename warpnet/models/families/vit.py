@@ -70,7 +70,7 @@ def dinov2(build: Builder) -> PatchNetwork:
 def _network(build: Builder, settings: EncoderSettings, patching: Patching, style: Style) -> PatchNetwork:
     config, weights, width = build.config, build.weights, settings.width
     projection = patching.projection(build, _PROJECTION, width)
-    additions = np.array(weights.take(_POSITIONS, (1, 1 + patching.count, width))[0])
+    additions = np.array(weights.take(_POSITIONS, (1, 1 + patching.total, width))[0])
     additions[0] += weights.take("embeddings.cls_token", (1, 1, width))[0, 0]
     additions[1:] += weights.take(f"{_PROJECTION}.bias", (width,))
     weights.ignore("embeddings.mask_token")

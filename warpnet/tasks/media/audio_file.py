@@ -53,7 +53,7 @@ class AudioFile:
             self._container = av.open(file, "r", options=_OPTIONS)
         except UnicodeDecodeError:  # older versions of PyAV mind a title that is not UTF-8
             file.seek(0)
-            self._container = av.open(file, "r", options=_OPTIONS, metadata_errors="ignore")  # type: ignore
+            self._container = av.open(file, "r", options=_OPTIONS, metadata_errors="ignore")
         self._stream, self._kind = self._container.streams.best("audio"), self._container.format.name.split(",")[0]
         if self._stream is None or self._stream.codec_context is None:
             self.close()
