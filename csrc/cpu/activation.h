@@ -49,5 +49,15 @@ WARPNET_INLINE Floats activate(Floats x, Activation activation) {
   }
 }
 
+// `count` is a multiple of `kLanes`. The commonest activations have loops of their own.
+void activate_all(float* values, long count, Activation activation) {
+  const auto loop = [&](Activation known) __attribute__((always_inline)) {
+    for (long i = 0; i < count; i += kLanes) write(values + i, activate(read<Floats>(values + i), known));
+  };
+  if (activation == Activation::kGelu) return loop(Activation::kGelu);
+  if (activation == Activation::kSilu) return loop(Activation::kSilu);
+  if (activation != Activation::kNone) loop(activation);
+}
+
 }  // namespace
 }  // namespace warpnet::cpu

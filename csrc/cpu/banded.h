@@ -80,11 +80,11 @@ struct SpreadTile {
   alignas(64) BlockFactors factors;
 };
 
-template <int kBits>
+template <int kBits, bool kNarrow>
 void spread(const float* x, long tiles, SpreadTile* out) {
   for (; tiles > 0; --tiles, x += kTileColumns, ++out) {
     alignas(64) uint32_t words[2 * kLineWords];
-    out->factors = round_block(x, kTileColumns, kBits == 8 ? kInOrder : kNibbleOrder, (char*)words);
+    out->factors = round_block(x, kTileColumns, kBits == 8 ? kInOrder : kNibbleOrder, kNarrow, (char*)words);
     WARPNET_UNROLL
     for (int line = 0; line < 4; ++line) {
       WARPNET_UNROLL
@@ -95,49 +95,66 @@ void spread(const float* x, long tiles, SpreadTile* out) {
   }
 }
 
-// The products of a band's 16 rows with a spread vector. The codes never leave the registers.
-template <int kBits>
-void banded_sums(const Matrix& matrix, long band, const SpreadTile* x, float* out) {
+// A band, or 16 plain rows, of each stream: the first of its rows, and where its sums with some vectors go.
+struct Streams {
+  long rows[kStreams];
+  float* sums[kStreams];  // `[vectors][kBandRows]`
+};
+
+// The products of each stream's 16 rows with a spread vector. The codes never leave the registers.
+template <int kBits, class Dots>
+void banded_sums(const Matrix& matrix, const Streams& streams, const SpreadTile* x, long vector) {
   using Pairs = uint64_t __attribute__((vector_size(sizeof(Words))));
-  const char* header = band_of(matrix, band);
-  const char* codes = header + kHeaderBytes;
-  Floats totals[kBandRows / 2] = {}, offsets[kBandRows / kLanes] = {};
-  for (long tile = ceil_div(matrix.columns, kTileColumns); tile > 0; --tile, ++x, codes += tile_bytes(kBits)) {
-    if (kBits == 4) header = codes - kHeaderBytes;
-    if (kBits == 4) prefetch(header + kPrefetchBytes);
+  const char* bands[kStreams];
+  for (int s = 0; s < kStreams; ++s) bands[s] = band_of(matrix, streams.rows[s] / kBandRows);
+  Floats totals[kStreams][kBandRows / 2] = {}, offsets[kStreams][kBandRows / kLanes] = {};
+  for (long tile = 0, tiles = ceil_div(matrix.columns, kTileColumns); tile < tiles; ++tile, ++x) {
+    const long header = kBits == 4 ? tile * tile_bytes(4) : 0, start = kHeaderBytes + tile * tile_bytes(kBits);
     WARPNET_UNROLL
+    for (int s = 0; s < kStreams; ++s) {
+      if (kBits == 4) prefetch(bands[s] + header + kStreamPrefetchBytes);
+      WARPNET_UNROLL
+      for (int part = 0; part < kBandRows / kLanes; ++part) {
+        const Floats offset = uncentred_offsets<kBits>(read<Words>(bands[s] + header + part * sizeof(Words)));
+        offsets[s][part] = multiply_add(offset, splat(x->factors.sum), offsets[s][part]);
+      }
+    }
+#pragma GCC unroll(kStreams == 1 ? 8 : 1)
     for (int g = 0; g < kBandRows / 2; ++g) {
       WARPNET_UNROLL
-      for (int line = 0; line < kBits / 4; ++line) prefetch(codes + 64 * (kBits / 4 * g + line) + kPrefetchBytes);
-      WideDots dots;
-      WARPNET_UNROLL
-      for (int lane = 0; lane < kLineWords; lane += kLanes) {
+      for (int s = 0; s < kStreams; ++s) {
+        const char* codes = bands[s] + start;
         WARPNET_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          dots.add<kBits>(tile_quads<kBits>(codes, half, g, lane), read<Words>(x->words[half][0] + lane),
-                          read<Words>(x->words[half][1] + lane));
+        for (int line = 0; line < kBits / 4; ++line)
+          prefetch(codes + 64 * (kBits / 4 * g + line) + kStreamPrefetchBytes);
+        Dots dots;
+        WARPNET_UNROLL
+        for (int lane = 0; lane < kLineWords; lane += kLanes) {
+          WARPNET_UNROLL
+          for (int half = 0; half < 2; ++half) {
+            dots.template add<kBits>(tile_quads<kBits>(codes, half, g, lane), read<Words>(x->words[half][0] + lane),
+                                     read<Words>(x->words[half][1] + lane));
+          }
         }
+        Floats scales = splat(x->factors.scale);
+        if (kBits == 4) scales *= scales_of((Words)(read<uint64_t>(bands[s] + header + 8 * g) + Pairs{}));
+        totals[s][g] = multiply_add(dots.total(), scales, totals[s][g]);
       }
-      Floats scales = splat(x->factors.scale);
-      if (kBits == 4) scales *= scales_of((Words)(read<uint64_t>(header + 8 * g) + Pairs{}));
-      totals[g] = multiply_add(dots.total(), scales, totals[g]);
+    }
+  }
+  for (int s = 0; s < kStreams; ++s) {
+    float* out = streams.sums[s] + vector * kBandRows;
+    WARPNET_UNROLL
+    for (int g = 0; g < kBandRows / 2; ++g) {
+      const FourFloats four = fold(totals[s][g]);
+      out[2 * g] = four[0] + four[kBits == 8 ? 1 : 2];
+      out[2 * g + 1] = four[kBits == 8 ? 2 : 1] + four[3];
     }
     WARPNET_UNROLL
     for (int part = 0; part < kBandRows / kLanes; ++part) {
-      const Floats offset = uncentred_offsets<kBits>(read<Words>(header + part * sizeof(Words)));
-      offsets[part] = multiply_add(offset, splat(x->factors.sum), offsets[part]);
+      const Floats scales = kBits == 8 ? scales_of(read<Words>(bands[s] + part * sizeof(Words))) : splat(1);
+      write(out + part * kLanes, multiply_add(read<Floats>(out + part * kLanes), scales, offsets[s][part]));
     }
-  }
-  WARPNET_UNROLL
-  for (int g = 0; g < kBandRows / 2; ++g) {
-    const FourFloats four = fold(totals[g]);
-    out[2 * g] = four[0] + four[kBits == 8 ? 1 : 2];
-    out[2 * g + 1] = four[kBits == 8 ? 2 : 1] + four[3];
-  }
-  WARPNET_UNROLL
-  for (int part = 0; part < kBandRows / kLanes; ++part) {
-    const Floats scales = kBits == 8 ? scales_of(read<Words>(header + part * sizeof(Words))) : splat(1);
-    write(out + part * kLanes, multiply_add(read<Floats>(out + part * kLanes), scales, offsets[part]));
   }
 }
 

@@ -34,6 +34,16 @@ WARPNET_INLINE Ints add_dots(Ints totals, Words codes, Words x) {
 }
 #endif
 
+// The same word of input in every lane.
+WARPNET_INLINE Ints add_dots(Ints totals, Words codes, const uint32_t& x) {
+#if defined(__AVX512VNNI__)
+  asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(totals) : "v"(codes), "m"(x));
+  return totals;
+#else
+  return add_dots(totals, codes, x + Words{});
+#endif
+}
+
 constexpr long kQuadWords = kByteDots ? 1 : 2;  // that the instruction needs for a quad
 
 // What `operand` takes from each code, to suit an instruction that reads it as signed.
@@ -76,8 +86,8 @@ WARPNET_INLINE Words nearest_integers(Floats x, Floats inverse) {
 struct WideDots {
   Ints first{}, second{};
 
-  template <int kBits>
-  WARPNET_INLINE void add(Words quads, Words first_x, Words second_x) {
+  template <int kBits, class Input>
+  WARPNET_INLINE void add(Words quads, const Input& first_x, const Input& second_x) {
     first = add_dots(first, operand<kBits>(quads, 0), first_x);
     second = add_dots(second, operand<kBits>(quads, 1), second_x);
   }
@@ -87,18 +97,55 @@ struct WideDots {
   }
 };
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// `vpmaddubsw` multiplies twice as many numbers as any other instruction of AVX2, but leaves two 16-bit sums in each
+// lane. A *chain* is the quads that are added in those sums before they are widened.
+constexpr bool kChains = true;
+using Chain = int16_t __attribute__((vector_size(sizeof(Words))));
+
+WARPNET_INLINE Chain start_chain(Words quads, Words x) {
+  return (Chain)_mm256_maddubs_epi16((__m256i)quads, (__m256i)x);
+}
+WARPNET_INLINE Ints widen_chain(Chain chain) { return (Ints)_mm256_madd_epi16((__m256i)chain, _mm256_set1_epi16(1)); }
+
+// As `WideDots`, for a vector that is rounded to 8 bits, and so has only low bytes. With codes of under 8 bits, AVX2
+// could not otherwise keep up with the memory.
+struct NarrowDots {
+  Ints widened{};
+  Chain chain{};
+  int quads_added = 0;
+
+  template <int kBits, class Input>
+  WARPNET_INLINE void add(Words quads, const Input&, const Input& low_x) {
+    constexpr int kLongestChain = 32767 / (2 * 127 * ((1 << kBits) - 1));
+    if (quads_added == kLongestChain) widened += widen_chain(chain), chain = Chain{}, quads_added = 0;
+    chain = in_register(chain + start_chain(quads, low_x + Words{}));
+    ++quads_added;
+  }
+
+  WARPNET_INLINE Floats total() const { return __builtin_convertvector(widened + widen_chain(chain), Floats); }
+};
+#else
+constexpr bool kChains = false;
+using NarrowDots = WideDots;
+#endif
+
+bool has_narrow_vectors(const Matrix& matrix) {
+  return kChains && matrix.bits < 8 && matrix.input_bits <= 8 && matrix.format != Format::kMxfp4;
+}
+
 struct BlockFactors {
   float scale, sum;  // the sum is of the rounded values
 };
 
-// Rounds a block to 16 bits, and writes the two words of each of its quads.
-WARPNET_INLINE BlockFactors round_block(const float* x, long count, const RunOrder& order, char* words) {
+// Rounds a block to 16 bits, or to 8 if `narrow`, and writes the two words of each of its quads.
+WARPNET_INLINE BlockFactors round_block(const float* x, long count, const RunOrder& order, bool narrow, char* words) {
   using Run = uint8_t __attribute__((vector_size(16)));
-  constexpr float kLimit = 127 * 256;
+  const bool in_bytes = kByteDots || narrow;
   Ints peaks{};
   for (long i = 0; i < count; i += kLanes) peaks = larger_magnitude(peaks, read<Floats>(x + i));
   peaks = across_lanes(peaks, [](Ints a, Ints b) { return b > a ? b : a; });
-  const Rounding rounding = rounding_of((Floats)peaks, kLimit);
+  const Rounding rounding = rounding_of((Floats)peaks, narrow ? 127 : 127 * 256);
   Floats total{};
   for (long i = 0; i < count; i += kLanes) {
     const Words integers = nearest_integers(read<Floats>(x + i), rounding.inverse);
@@ -110,7 +157,7 @@ WARPNET_INLINE BlockFactors round_block(const float* x, long count, const RunOrd
   WARPNET_UNROLL
   for (int byte = 0; byte < 16; ++byte) {
     const int quad = byte / 8, word = byte / 4 % 2, i = byte % 4;
-    places[byte] = kByteDots ? 2 * order[4 * quad + i] + 1 - word : 2 * order[4 * quad + i / 2 * 2 + word] + i % 2;
+    places[byte] = in_bytes ? 2 * order[4 * quad + i] + 1 - word : 2 * order[4 * quad + i / 2 * 2 + word] + i % 2;
   }
   for (long i = 0; i < count; i += 8) write(words + 2 * i, __builtin_shuffle(read<Run>(words + 2 * i), places));
   return {rounding.scale[0], rounding.scale[0] * sum(total)};

@@ -57,12 +57,14 @@ void quarter_sums(const char* const* rows, long depth, const Vectors& x, const c
   }
 }
 
+template <Type kType>
+constexpr decltype(&quarter_sums<kType, 1>) kQuarterSums[] = {quarter_sums<kType, 1>, quarter_sums<kType, 2>,
+                                                              quarter_sums<kType, least(3, kVectorsAtOnce)>,
+                                                              quarter_sums<kType, kVectorsAtOnce>};
+
 // The products of `count` rows of plain values with each vector, as `[vectors][kBlock]`.
 template <Type kType>
 void plain_sums(const char* values, long stride, long count, long depth, const Vectors& x, float* out) {
-  constexpr decltype(&quarter_sums<kType, 1>) kKernels[] = {quarter_sums<kType, 1>, quarter_sums<kType, 2>,
-                                                            quarter_sums<kType, least(3, kVectorsAtOnce)>,
-                                                            quarter_sums<kType, kVectorsAtOnce>};
   const long row_bytes = stride * bytes_of(kType), passes = ceil_div(x.count, kVectorsAtOnce);
   const long lines = ceil_div(kQuarter * kLanes * bytes_of(kType), 64 * passes);
   for (long first = 0; first < count; first += kQuarter) {
@@ -71,7 +73,28 @@ void plain_sums(const char* values, long stride, long count, long depth, const V
     const char *upcoming = rows[0] + kQuarter * row_bytes + kPrefetchBytes, *end = upcoming + kQuarter * row_bytes;
     for (long done = 0; done < x.count; done += kVectorsAtOnce) {
       const Vectors some{x.values + done * x.stride, least(kVectorsAtOnce, x.count - done), x.stride};
-      kKernels[some.count - 1](rows, depth, some, upcoming, upcoming < end ? lines : 0, out + done * kBlock + first);
+      kQuarterSums<kType>[some.count - 1](rows, depth, some, upcoming, upcoming < end ? lines : 0,
+                                          out + done * kBlock + first);
+    }
+  }
+}
+
+// As `plain_sums`, for whole blocks. Each quarter has one row of every stream.
+template <Type kType>
+void streamed_sums(const Matrix& weight, const Streams& streams, const Vectors& x) {
+  const long depth = weight.columns;
+  for (long row = 0; row < kBlock; ++row) {
+    const char *rows[kQuarter], *unused = nullptr;
+    for (int s = 0; s < kQuarter; ++s) {
+      rows[s] = weight.data.bytes + (streams.rows[s % kStreams] + row) * depth * bytes_of(kType);
+    }
+    for (long done = 0; done < x.count; done += kVectorsAtOnce) {
+      const Vectors some{x.values + done * x.stride, least(kVectorsAtOnce, x.count - done), x.stride};
+      float sums[kVectorsAtOnce][kBlock];
+      kQuarterSums<kType>[some.count - 1](rows, depth, some, unused, 0, sums[0]);
+      for (long v = 0; v < some.count; ++v) {
+        for (int s = 0; s < kStreams; ++s) streams.sums[s][(done + v) * kBlock + row] = sums[v][s];
+      }
     }
   }
 }
@@ -99,6 +122,13 @@ void float_vector_sums(const Matrix& weight, long first, long count, const Vecto
     const auto sums_of = weight.data.type == Type::kFloat16 ? plain_sums<Type::kFloat16> : plain_sums<Type::kBfloat16>;
     sums_of(weight.data.bytes + first * depth * bytes_of(weight.data.type), depth, count, depth, x, out);
   }
+}
+
+// The sums of a whole block of each stream of a plain matrix with each vector.
+void float_stream_sums(const Matrix& weight, const Streams& streams, const Vectors& x) {
+  if (weight.data.type == Type::kFloat32) return streamed_sums<Type::kFloat32>(weight, streams, x);
+  (weight.data.type == Type::kFloat16 ? streamed_sums<Type::kFloat16> : streamed_sums<Type::kBfloat16>)(weight, streams,
+                                                                                                        x);
 }
 
 // The sums of a block of weights with a panel, as `[kBlock][width]`.

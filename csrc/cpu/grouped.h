@@ -42,16 +42,22 @@ struct Factors {
   Floats scales, offsets;
 };
 
-WARPNET_INLINE Factors group_factors(const Grouping& form, const char* band, long block, long group, long lane) {
+WARPNET_INLINE Factors block_factors(const Grouping& form, const char* band, long block, long lane) {
   const long place = (block * kBandRows + lane) * bytes_of(form.floats);
+  return {widen(band + place, form.floats), form.offsets ? widen(band + form.offsets + place, form.floats) : Floats{}};
+}
+
+WARPNET_INLINE Factors with_steps(Factors factors, const Grouping& form, const char* band, long group, long lane) {
   const auto steps = [&](long field) {
-    return __builtin_convertvector((widen_bytes(band + field + group * kBandRows + lane) ^ 128) - 128, Floats);
+    return __builtin_convertvector(widen_signed_bytes(band + field + group * kBandRows + lane), Floats);
   };
-  Factors factors{widen(band + place, form.floats), {}};
   if (form.scale_steps) factors.scales *= steps(form.scale_steps);
-  if (form.offsets) factors.offsets = widen(band + form.offsets + place, form.floats);
   if (form.offset_steps) factors.offsets *= steps(form.offset_steps);
   return factors;
+}
+
+WARPNET_INLINE Factors group_factors(const Grouping& form, const char* band, long block, long group, long lane) {
+  return with_steps(block_factors(form, band, block, lane), form, band, group, lane);
 }
 
 void decode_grouped_row(const Matrix& matrix, long row, float* out) {
@@ -90,7 +96,6 @@ void decode_factors(const Matrix& matrix, const char* band, long step, float* sc
   const Grouping form = matrix.grouping;
   const long columns = matrix.columns;
   const Floats low = splat(form.low + code_bias(matrix.bits));
-  for (long byte = 0; byte < form.codes; byte += 64) prefetch(band + matrix.band_bytes + byte);
   for (long block = 0, group = 0, column = 0; column < columns; ++block) {
     for (const long block_end = column + form.block; column < block_end; ++group) {
       for (const long group_end = column + form.group; column < group_end; column += step) {
@@ -113,41 +118,64 @@ struct RoundedSlice {
 
 long slice_blocks(const Matrix& matrix) { return matrix.grouping.group < kSliceColumns ? 2 : 1; }
 
+template <bool kNarrow>
 void round_slices(const Matrix& matrix, const float* x, RoundedSlice* out) {
   const long blocks = slice_blocks(matrix), size = kSliceColumns / blocks;
   for (long slice = matrix.columns / kSliceColumns; slice > 0; --slice, ++out) {
     for (long block = 0; block < blocks; ++block, x += size) {
-      out->factors[block] = round_block(x, size, kInOrder, (char*)out->words + 2 * block * size);
+      out->factors[block] = round_block(x, size, kInOrder, kNarrow, (char*)out->words + 2 * block * size);
     }
   }
 }
 
-// The products of a band's 16 rows with a rounded vector. The codes never leave the registers.
-template <int kBits, int kBlocks>
-void grouped_sums(const char* slice, long slices, const float* scales, const float* offsets, const RoundedSlice* x,
-                  float* out) {
-  Floats totals[kBandRows / kLanes] = {}, shifts[kBandRows / kLanes] = {};
-  for (; slices > 0; --slices, slice += 64 * kBits, ++x) {
-    WARPNET_UNROLL
-    for (int line = 0; line < kBits; ++line) prefetch(slice + 64 * line + kPrefetchBytes);
-    WARPNET_UNROLL
-    for (int block = 0; block < kBlocks; ++block) {
-      WARPNET_UNROLL
-      for (int part = 0; part < kBandRows / kLanes; ++part, scales += kLanes, offsets += kLanes) {
-        WideDots dots;
+// The products of each stream's 16 rows with a rounded vector. The codes never leave the registers.
+template <int kBits, int kBlocks, class Dots>
+void grouped_sums(const Matrix& matrix, const Streams& streams, const RoundedSlice* x, long vector) {
+  constexpr int kParts = kBandRows / kLanes;
+  const Grouping form = matrix.grouping;
+  const long slices = matrix.columns / kSliceColumns, block_slices = form.block / kSliceColumns;
+  const long group_slices = ceil_div(form.group, kSliceColumns), field_bytes = ceil_div(form.codes, slices);
+  const char* bands[kStreams];
+  for (int s = 0; s < kStreams; ++s) bands[s] = band_of(matrix, streams.rows[s] / kBandRows);
+  long start = form.codes, next_fields = matrix.band_bytes;
+  const Floats low = splat(form.low + code_bias(kBits));
+  Floats totals[kStreams][kParts] = {}, shifts[kStreams][kParts] = {};
+  Factors of_block[kStreams][kParts] = {};
+  for (long done = 0, block = 0, group = 0, left = group_slices; done < slices; done += block_slices, ++block) {
+    for (long i = 0; i < block_slices; ++i, start += 64 * kBits, next_fields += field_bytes, ++x) {
+#pragma GCC unroll 1
+      for (int s = 0; s < kStreams; ++s) {
+        const char *band = bands[s], *slice = band + start;
+        prefetch(band + next_fields);
         WARPNET_UNROLL
-        for (int i = 0; i < kSliceQuads / kBlocks; ++i) {
-          const int quad = block * kSliceQuads / kBlocks + i;
-          dots.add<kBits>(slice_quads<kBits, Words>(slice + part * sizeof(Words), quad), splat_word(x->words[quad]),
-                          splat_word(x->words[quad] + 1));
+        for (int line = 0; line < kBits; ++line) prefetch(slice + 64 * line + kStreamPrefetchBytes);
+        WARPNET_UNROLL
+        for (int part = 0; part < kParts; ++part) {
+          if (i == 0) of_block[s][part] = block_factors(form, band, block, part * kLanes);
+          WARPNET_UNROLL
+          for (int half = 0; half < kBlocks; ++half) {
+            Dots dots;
+            WARPNET_UNROLL
+            for (int q = 0; q < kSliceQuads / kBlocks; ++q) {
+              const int quad = half * kSliceQuads / kBlocks + q;
+              dots.template add<kBits>(slice_quads<kBits, Words>(slice + part * sizeof(Words), quad), x->words[quad][0],
+                                       x->words[quad][1]);
+            }
+            const Factors own = with_steps(of_block[s][part], form, band, group + half, part * kLanes);
+            totals[s][part] = multiply_add(dots.total(), own.scales * x->factors[half].scale, totals[s][part]);
+            const Floats offsets = multiply_add(own.scales, low, own.offsets);
+            shifts[s][part] = multiply_add(offsets, splat(x->factors[half].sum), shifts[s][part]);
+          }
         }
-        totals[part] = multiply_add(dots.total(), read<Floats>(scales) * x->factors[block].scale, totals[part]);
-        shifts[part] = multiply_add(read<Floats>(offsets), splat(x->factors[block].sum), shifts[part]);
       }
+      if (--left == 0) left = group_slices, group += kBlocks;
     }
   }
-  WARPNET_UNROLL
-  for (int part = 0; part < kBandRows / kLanes; ++part) write(out + part * kLanes, totals[part] + shifts[part]);
+  for (int s = 0; s < kStreams; ++s) {
+    float* out = streams.sums[s] + vector * kBandRows;
+    WARPNET_UNROLL
+    for (int part = 0; part < kParts; ++part) write(out + part * kLanes, totals[s][part] + shifts[s][part]);
+  }
 }
 
 }  // namespace

@@ -19,31 +19,39 @@ long rounded_vector_floats(const Matrix& weight) {
 }
 
 void round_vector(const Matrix& weight, const float* x, float* out) {
-  if (weight.format == Format::kGrouped) return round_slices(weight, x, (RoundedSlice*)out);
-  (weight.bits == 8 ? spread<8> : spread<4>)(x, ceil_div(weight.columns, kTileColumns), (SpreadTile*)out);
+  const bool narrow = has_narrow_vectors(weight);
+  if (weight.format == Format::kGrouped) {
+    return (narrow ? round_slices<kChains> : round_slices<false>)(weight, x, (RoundedSlice*)out);
+  }
+  const auto spread_tiles = weight.bits == 8 ? spread<8, false> : narrow ? spread<4, kChains> : spread<4, false>;
+  spread_tiles(x, ceil_div(weight.columns, kTileColumns), (SpreadTile*)out);
 }
 
-// The sums of a band with each of `rows` rounded vectors, as `[rows][kBandRows]`.
-void integer_vector_sums(const Matrix& weight, long band, const float* x, long x_stride, long rows, float* scratch,
-                         float* out) {
-  if (weight.format != Format::kGrouped) {
-    const auto sums_of = weight.format == Format::kMxfp4 ? mxfp4_sums
-                         : weight.bits == 8              ? banded_sums<8>
-                                                         : banded_sums<4>;
-    for (; rows > 0; --rows, x += x_stride, out += kBandRows) sums_of(weight, band, (const SpreadTile*)x, out);
-    return;
-  }
-  const long slices = weight.columns / kSliceColumns, blocks = slice_blocks(weight);
-  const char* bytes = band_of(weight, band);
-  float *scales = scratch, *offsets = scratch + slices * blocks * kBandRows;
-  decode_factors(weight, bytes, kSliceColumns / blocks, scales, offsets);
-  with_bits(weight, [&](auto bits) {
-    constexpr int kBits = decltype(bits)::kValue;
-    const auto sums_of = blocks == 1 ? grouped_sums<kBits, 1> : grouped_sums<kBits, 2>;
-    for (; rows > 0; --rows, x += x_stride, out += kBandRows) {
-      sums_of(bytes + weight.grouping.codes, slices, scales, offsets, (const RoundedSlice*)x, out);
+// The sums of each stream's band with each of `count` rounded vectors.
+void integer_vector_sums(const Matrix& weight, const Streams& streams, const float* x, long x_stride, long count) {
+  const bool narrow = has_narrow_vectors(weight);
+  for (long vector = 0; vector < count; ++vector, x += x_stride) {
+    if (weight.format == Format::kMxfp4) {
+      for (int s = 0; s < kStreams; ++s) {
+        mxfp4_sums(weight, streams.rows[s] / kBandRows, (const SpreadTile*)x, streams.sums[s] + vector * kBandRows);
+      }
+    } else if (weight.format == Format::kBanded) {
+      const auto sums_of = weight.bits == 8 ? banded_sums<8, WideDots>
+                           : narrow         ? banded_sums<4, NarrowDots>
+                                            : banded_sums<4, WideDots>;
+      sums_of(weight, streams, (const SpreadTile*)x, vector);
+    } else {
+      with_bits(weight, [&](auto bits) {
+        constexpr int kBits = decltype(bits)::kValue;
+        const bool halves = slice_blocks(weight) == 2;
+        auto sums_of = halves ? grouped_sums<kBits, 2, WideDots> : grouped_sums<kBits, 1, WideDots>;
+        if constexpr (kBits < 8) {
+          if (narrow) sums_of = halves ? grouped_sums<kBits, 2, NarrowDots> : grouped_sums<kBits, 1, NarrowDots>;
+        }
+        sums_of(weight, streams, (const RoundedSlice*)x, vector);
+      });
     }
-  });
+  }
 }
 
 constexpr long kTileWords = kTileColumns / 4 * kQuadWords, kUnpackedTileBytes = 64 * kTileWords;
@@ -125,51 +133,60 @@ WARPNET_INLINE void write_operands(char* to, Words quads) {
   for (int word = 0; word < kQuadWords; ++word) write(to + 1024 * word, operand<kBits>(quads, word));
 }
 
-template <int kBits>
-void unpack_banded(const char* band, long tiles, char* to, float* scales, float* offsets) {
-  for (long tile = 0; tile < tiles; ++tile, band += tile_bytes(kBits), to += kUnpackedTileBytes) {
-    for (int lane = 0; lane < kLineWords; lane += kLanes) {
-      if (kBits == 4 || tile == 0) {
-        write(scales + tile * kBandRows + lane, scales_of(read<Words>(band + 4 * lane)));
-        write(offsets + tile * kBandRows + lane, uncentred_offsets<kBits>(read<Words>(band + 4 * lane)));
-      }
-      WARPNET_UNROLL
-      for (int line = 0; line < 16; ++line) {
-        const Words quads = tile_quads<kBits>(band + kHeaderBytes, line / 8, line % 8, lane);
-        write_operands<kBits>(to + 64 * line + 4 * lane, quads);
+// Writes 16 scales for each block of a band, and then as many offsets.
+void unpack_factors(const Matrix& weight, const IntegerLayout& layout, const char* band, float* scales) {
+  float* offsets = scales + layout.blocks * kBandRows;
+  if (weight.format == Format::kGrouped) return decode_factors(weight, band, layout.block, scales, offsets);
+  for (long block = 0; block < (layout.row_scales ? 1 : layout.blocks); ++block) {
+    for (int lane = 0; lane < kBandRows; lane += kLanes, scales += kLanes, offsets += kLanes) {
+      if (weight.format == Format::kMxfp4) {
+        const char* header = band + block / 2 * kMxfp4TileBytes;
+        Words exponents;
+        WARPNET_UNROLL
+        for (int i = 0; i < kLanes; ++i) exponents[i] = header[mxfp4_scale_byte(lane + i, block % 2)];
+        const Floats own = mxfp4_scales(exponents) * 0.5f;
+        write(scales, own);
+        write(offsets, own * float(-kMxfp4Centre));
+      } else {
+        const Words header = read<Words>(band + block * tile_bytes(4) + 4 * lane);
+        write(scales, scales_of(header));
+        write(offsets, weight.bits == 8 ? uncentred_offsets<8>(header) : uncentred_offsets<4>(header));
       }
     }
   }
 }
 
-void unpack_mxfp4(const char* tile, long blocks, char* to, float* scales, float* offsets) {
-  for (long block = 0; block < blocks; block += 2, tile += kMxfp4TileBytes, to += kUnpackedTileBytes) {
-    for (int lane = 0; lane < kLineWords; lane += kLanes) {
-      for (int j = 0; j < least(2, blocks - block); ++j) {
-        Words exponents;
-        WARPNET_UNROLL
-        for (int i = 0; i < kLanes; ++i) exponents[i] = tile[mxfp4_scale_byte(lane + i, j)];
-        const Floats own = mxfp4_scales(exponents) * 0.5f;
-        write(scales + (block + j) * kBandRows + lane, own);
-        write(offsets + (block + j) * kBandRows + lane, own * float(-kMxfp4Centre));
-      }
-      WARPNET_UNROLL
-      for (int line = 0; line < 16; ++line) {
-        const Words codes = tile_quads<4>(tile + kMxfp4HeaderBytes, line / 8, line % 8, lane);
-        write_operands<4>(to + 64 * line + 4 * lane, mxfp4_integers(codes));
-      }
+// Calls `body(bits, tile, codes, decode)` for each tile of a band of int8, int4 or MXFP4.
+template <class Body>
+WARPNET_INLINE void for_each_tile(const Matrix& weight, const char* band, const Body& body) {
+  const auto unchanged = [](Words quads) { return quads; };
+  for (long tile = 0, tiles = ceil_div(weight.columns, kTileColumns); tile < tiles; ++tile) {
+    if (weight.format == Format::kMxfp4) {
+      const auto looked_up = [](Words quads) { return mxfp4_integers(quads); };
+      body(Bits<4>{}, tile, band + kMxfp4HeaderBytes + tile * kMxfp4TileBytes, looked_up);
+    } else if (weight.bits == 8) {
+      body(Bits<8>{}, tile, band + kHeaderBytes + tile * tile_bytes(8), unchanged);
+    } else {
+      body(Bits<4>{}, tile, band + kHeaderBytes + tile * tile_bytes(4), unchanged);
     }
   }
 }
 
 void unpack_band(const Matrix& weight, const IntegerLayout& layout, long band, float* out) {
   const char* bytes = band_of(weight, band);
-  float *scales = out + layout.operand_floats(), *offsets = scales + layout.blocks * kBandRows;
-  if (weight.format == Format::kMxfp4) return unpack_mxfp4(bytes, layout.blocks, (char*)out, scales, offsets);
-  if (weight.format == Format::kBanded) {
-    return (weight.bits == 8 ? unpack_banded<8> : unpack_banded<4>)(bytes, layout.blocks, (char*)out, scales, offsets);
+  unpack_factors(weight, layout, bytes, out + layout.operand_floats());
+  if (weight.format != Format::kGrouped) {
+    return for_each_tile(weight, bytes, [&](auto bits, long tile, const char* codes, const auto& decode) {
+      constexpr int kBits = decltype(bits)::kValue;
+      char* to = (char*)out + tile * kUnpackedTileBytes;
+      for (int lane = 0; lane < kLineWords; lane += kLanes) {
+        WARPNET_UNROLL
+        for (int line = 0; line < 16; ++line) {
+          write_operands<kBits>(to + 64 * line + 4 * lane, decode(tile_quads<kBits>(codes, line / 8, line % 8, lane)));
+        }
+      }
+    });
   }
-  decode_factors(weight, bytes, layout.block, scales, offsets);
   with_bits(weight, [&](auto bits) {
     constexpr int kBits = decltype(bits)::kValue;
     const char* from = bytes + weight.grouping.codes;

@@ -138,6 +138,13 @@ struct NormalizeParams {
   long rows, width;
 };
 
+struct PostNormParams {
+  Data x, residual, out;
+  Norm norm;
+  long rows, width;
+  float scale;
+};
+
 struct EmbedParams {
   Matrix tables[3];
   Data ids[3], out;
@@ -220,6 +227,7 @@ struct SampleParams {
   X(attention, AttentionParams)      \
   X(rotary, RotaryParams)            \
   X(normalize, NormalizeParams)      \
+  X(post_norm, PostNormParams)       \
   X(embed, EmbedParams)              \
   X(pool, PoolParams)                \
   X(map, MapParams)                  \

@@ -5,14 +5,15 @@
 #pragma once
 
 #include "cpu/activation.h"
+#include "cpu/byte_products.h"
 #include "cpu/float_products.h"
-#include "cpu/integer_products.h"
 
 namespace warpnet::cpu {
 namespace {
 
 // More rows than these fill enough of a panel to be faster there.
 constexpr long kMostFloatVectors = 4 * kLanes, kMostIntegerVectors = kByteDots ? 8 : 3;
+constexpr long kMostStreamedVectors = 4, kPieceWeights = 1 << 20;
 constexpr long kPartFloats = 1 << 17;  // of the panels that meet each block: they stay in the L2 cache
 constexpr long kMostPartRows = 8 * 48;
 constexpr long kSlabFloats = 1 << 20, kSlabParts = 64;  // prepared at a time, which bounds the scratch
@@ -46,7 +47,29 @@ WARPNET_INLINE Floats gate(Floats gate, Floats up, Clamp clamp) {
   return times_sigmoid(gate, gate * clamp.alpha) * (larger(up > limit ? limit : up, -limit) + 1.0f);
 }
 
-enum class Method { kFloatVectors, kIntegerVectors, kFloatPanels, kBfloatPanels, kIntegerPanels };
+// Calls `body(data, index, left, sums)` for each vector of a block's sums, and the `count` columns that go with them.
+// Whole blocks of float32 have a loop of their own, from which the compiler drops every branch.
+template <class Body>
+WARPNET_INLINE void for_each_vector(Columns columns, long rows, long count, float* sums, const Body& body) {
+  const auto loop = [&](Data data, long width) __attribute__((always_inline)) {
+    for (long index = columns.first; rows > 0; --rows, index += columns.stride, sums += kBlock) {
+      WARPNET_UNROLL
+      for (long i = 0; i < kBlock; i += kLanes) {
+        if (i < width) body(data, index + i, width - i, sums + i);
+      }
+    }
+  };
+  const Data data = columns.data;
+  count == kBlock&& data.type == Type::kFloat32 ? loop({data.bytes, Type::kFloat32}, kBlock) : loop(data, count);
+}
+
+void add_rows(const Columns& from, long rows, long count, float* sums) {
+  for_each_vector(from, rows, count, sums, [](Data data, long i, long left, float* own) {
+    write(own, read<Floats>(own) + load(data, i, left));
+  });
+}
+
+enum class Method { kFloatVectors, kIntegerVectors, kByteRows, kFloatPanels, kBfloatPanels, kIntegerPanels };
 
 // Some of a span's rows, few enough to stay in the cache.
 struct Part : Span {
@@ -89,6 +112,7 @@ class Multiplication {
     const bool whole_bands = span.weight_row % kBandRows == 0 && !(p_.gated && p_.outputs % kBandRows);
     if (weight_.bits && weight_.format != Format::kFp8 && weight_.input_bits && whole_bands) {
       if (span.rows <= kMostIntegerVectors) return Method::kIntegerVectors;
+      if (kChains && weight_.input_bits <= 8) return Method::kByteRows;
       if (kIntegerPanels && weight_.input_bits <= kPanelBits) return Method::kIntegerPanels;
     }
     const bool is_bfloat16 = weight_.type == Type::kBfloat16 && !weight_.bits && weight_.columns % 2 == 0;
@@ -101,6 +125,7 @@ class Multiplication {
 
   long row_floats(Method method) const {
     if (method == Method::kIntegerVectors) return rounded_vector_floats(weight_);
+    if (method == Method::kByteRows) return byte_row_floats(layout_);
     if (method == Method::kIntegerPanels) return layout_.token_floats();
     return method == Method::kBfloatPanels ? room_ / 2 : room_;
   }
@@ -114,6 +139,23 @@ class Multiplication {
     parts_[count_++] = part;
   }
 
+  bool is_streamed(const Part& part) const {
+    if (part.method == Method::kIntegerVectors) return true;
+    return kStreams > 1 && part.method == Method::kFloatVectors && !weight_.bits && part.rows <= kMostStreamedVectors;
+  }
+
+  // The blocks that a thread takes at a time. Streams must be long, so each thread gets a few equal *pieces*.
+  long piece_blocks(long blocks, long threads) const {
+    long streamed = 0;
+    for (long i = 0; i < count_; ++i) streamed += is_streamed(parts_[i]);
+    if (kStreams == 1 || streamed == 0) return 1;
+    const long at_once = kStreams >> p_.gated;
+    if (2 * streamed < count_) return at_once;
+    const long weights = count_ * blocks * kBlock * room_ << p_.gated;
+    const long pieces = ceil_div(round_up(ceil_div(weights, kPieceWeights), threads), count_);
+    return round_up(ceil_div(blocks, pieces), at_once);
+  }
+
   void run_slab(Team& team) {
     const long blocks = ceil_div(p_.outputs, kBlock);
     float* inputs = team.reserve(floats_, 2 * kBlock * room_);
@@ -122,11 +164,19 @@ class Multiplication {
       while (part->first_vector > vector) --part;
       prepare(*part, (vector - part->first_vector) * kLanes, scratch, inputs + part->input);
     });
-    for_each(team, count_ * blocks, rows_ / count_ * kBlock * room_, [&](long item, float* scratch) {
-      const Part& part = parts_[item / blocks];
-      const long first = item % blocks * kBlock;
-      part.has_panels() ? multiply_panels(part, first, inputs + part.input, scratch)
-                        : multiply_few(part, first, inputs + part.input, scratch);
+    const long size = piece_blocks(blocks, team.threads()), pieces = ceil_div(blocks, size);
+    for_each(team, count_ * pieces, rows_ / count_ * size * kBlock * room_, [&](long item, float* scratch) {
+      const Part& part = parts_[item / pieces];
+      const long start = item % pieces * size * kBlock, stop = least(start + size * kBlock, p_.outputs);
+      const float* x = inputs + part.input;
+      long first = is_streamed(part) ? multiply_streams(part, start, stop, x) : start;
+      for (; first < stop; first += kBlock) {
+        if (part.method == Method::kByteRows) {
+          multiply_byte_rows(part, first, x, scratch);
+        } else {
+          part.has_panels() ? multiply_panels(part, first, x, scratch) : multiply_few(part, first, x, scratch);
+        }
+      }
     });
     count_ = floats_ = vectors_ = rows_ = 0;
   }
@@ -149,6 +199,7 @@ class Multiplication {
       read_row_of(part, token + i, row);
       if (part.method == Method::kFloatVectors) std::memcpy(input + (token + i) * size, row, size * sizeof(float));
       if (part.method == Method::kIntegerVectors) round_vector(weight_, row, input + (token + i) * size);
+      if (part.method == Method::kByteRows) round_byte_row(weight_, layout_, row, input + (token + i) * size);
       if (part.method == Method::kBfloatPanels) copy(floats(row), 0, {(char*)row, Type::kBfloat16}, 0, room_);
     }
     if (!part.has_panels()) return;
@@ -161,16 +212,37 @@ class Multiplication {
     for (long k = 0; k < size; k += kLanes) transpose_square(scratch + k, room_, panel + k * width, width);
   }
 
-  // A few rows, as in a decoder's step: the time goes to reading the weights.
+  // A few rows, as in a decoder's step: the time goes to reading the weights. It takes the outputs from `start` to
+  // `stop`, but for a last block of plain rows that is not whole, and returns where it ended.
+  long multiply_streams(const Part& part, long start, long stop, const float* x) const {
+    const bool integers = part.method == Method::kIntegerVectors;
+    const long halves = 1 + p_.gated, at_once = ceil_div(kStreams, halves);
+    const long blocks = integers ? ceil_div(stop - start, kBlock) : (stop - start) / kBlock;
+    for (long i = 0, length = ceil_div(blocks, at_once); i < length; ++i) {
+      alignas(64) float sums[most(kStreams, 2)][most(kMostStreamedVectors, kMostIntegerVectors) * kBlock];
+      for (long done = 0; done < at_once * halves; done += kStreams) {
+        Streams streams;
+        for (long s = done; s < done + kStreams; ++s) {  // one that has run out repeats the first
+          const long own = i + (s >> p_.gated) * length, block = own < blocks ? own : i;
+          streams.rows[s - done] = part.weight_row + (s & p_.gated) * p_.outputs + start + block * kBlock;
+          streams.sums[s - done] = sums[s];
+        }
+        if (integers) integer_vector_sums(weight_, streams, x, part.row_floats, part.rows);
+        if (kStreams > 1 && !integers) float_stream_sums(weight_, streams, {x, part.rows, part.row_floats});
+      }
+      for (long s = 0, block = i; block < blocks; s += halves, block += length) {
+        finish(part, 0, part.rows, start + block * kBlock, sums[s], sums[s + p_.gated]);
+      }
+    }
+    return start + blocks * kBlock;
+  }
+
+  // Rows of floats that are too few for a panel.
   void multiply_few(const Part& part, long first, const float* x, float* scratch) const {
-    alignas(64) float sums[2][most(kMostFloatVectors, kMostIntegerVectors) * kBlock];
+    alignas(64) float sums[2][kMostFloatVectors * kBlock];
     for (long half = 0; half <= p_.gated; ++half) {
       const long row = part.weight_row + half * p_.outputs + first, count = least(kBlock, p_.outputs - first);
-      if (part.method == Method::kIntegerVectors) {
-        integer_vector_sums(weight_, row / kBandRows, x, part.row_floats, part.rows, scratch, sums[half]);
-      } else {
-        float_vector_sums(weight_, row, count, {x, part.rows, part.row_floats}, scratch, sums[half]);
-      }
+      float_vector_sums(weight_, row, count, {x, part.rows, part.row_floats}, scratch, sums[half]);
     }
     finish(part, 0, part.rows, first, sums[0], sums[1]);
   }
@@ -216,6 +288,25 @@ class Multiplication {
     }
   }
 
+  // As `multiply_panels`, for rows that are not transposed.
+  void multiply_byte_rows(const Part& part, long first, const float* x, float* scratch) const {
+    Upcoming upcoming[2];
+    for (long half = 0; half <= p_.gated; ++half) {
+      const long band = (part.weight_row + half * p_.outputs + first) / kBandRows;
+      unpack_byte_band(weight_, layout_, band, scratch + half * kBlock * room_);
+      upcoming[half] = upcoming_band(weight_, layout_, band + 1, part.rows);
+    }
+    for (long token = 0; token < part.rows; token += kPanelTokens, x += kPanelTokens * part.row_floats) {
+      alignas(64) float sums[2][kPanelTokens * kBlock];
+      const long live = least(kPanelTokens, part.rows - token);
+      prefetch_results(part, token, live, first);
+      for (long half = 0; half <= p_.gated; ++half) {
+        byte_row_sums(weight_, layout_, scratch + half * kBlock * room_, x, live, upcoming[half], sums[half]);
+      }
+      finish(part, token, live, first, sums[0], sums[1]);
+    }
+  }
+
   // Their rows lie too far apart for the processor to foresee.
   void prefetch_results(const Part& part, long token, long rows, long first) const {
     const long size = bytes_of(p_.out.type), stride = p_.out_stride * size;
@@ -227,26 +318,22 @@ class Multiplication {
   }
 
   // Turns the sums of a block, `[rows][kBlock]`, into results. With a gate, `ups` are the up projection's sums.
-  void finish(const Part& part, long token, long rows, long first, const float* sums, const float* ups) const {
-    const Data residual = p_.residual, out = p_.out;
-    const Activation activation = p_.activation;
-    const bool gated = p_.gated, early = residual.bytes && p_.residual_first, late = residual.bytes && !early;
-    const long stride = p_.out_stride;
-    const Clamp clamp = p_.clamp;
-    for (long i = 0; i < least(kBlock, p_.outputs - first); i += kLanes) {
-      const long left = p_.outputs - first - i, weight_row = part.weight_row + first + i;
-      const Floats bias = p_.bias.bytes ? load(p_.bias, weight_row, left) : Floats{};
-      const Floats up_bias = p_.bias.bytes && gated ? load(p_.bias, weight_row + p_.outputs, left) : Floats{};
-      long index = (part.row + token) * stride + part.column + first + i;
-      for (long row = 0; row < rows; ++row, index += stride) {
-        Floats y = read<Floats>(sums + row * kBlock + i) + bias;
-        if (early) y += load(residual, index, left);
-        y = activate(y, activation);
-        if (gated) y = gate(y, read<Floats>(ups + row * kBlock + i) + up_bias, clamp);
-        if (late) y += load(residual, index, left);
-        store(out, index, left, y);
+  void finish(const Part& part, long token, long rows, long first, float* sums, float* ups) const {
+    const long count = least(kBlock, p_.outputs - first), stride = p_.out_stride;
+    const long index = (part.row + token) * stride + part.column + first, weight_row = part.weight_row + first;
+    if (p_.bias.bytes) add_rows({p_.bias, weight_row, 0}, rows, count, sums);
+    if (p_.residual.bytes && p_.residual_first) add_rows({p_.residual, index, stride}, rows, count, sums);
+    activate_all(sums, rows * kBlock, p_.activation);
+    if (p_.gated) {
+      if (p_.bias.bytes) add_rows({p_.bias, weight_row + p_.outputs, 0}, rows, count, ups);
+      const Clamp clamp = p_.clamp;
+      for (long i = 0; i < rows * kBlock; i += kLanes) {
+        write(sums + i, gate(read<Floats>(sums + i), read<Floats>(ups + i), clamp));
       }
     }
+    if (p_.residual.bytes && !p_.residual_first) add_rows({p_.residual, index, stride}, rows, count, sums);
+    for_each_vector({p_.out, index, stride}, rows, count, sums,
+                    [](Data out, long i, long left, float* own) { store(out, i, left, read<Floats>(own)); });
   }
 
   const Product& p_;

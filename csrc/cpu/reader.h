@@ -96,6 +96,9 @@ class Reader {
   void fields(py::handle from, NormalizeParams& to) {
     all(from, to.x, to.residual, to.out, to.norm, to.rows, to.width);
   }
+  void fields(py::handle from, PostNormParams& to) {
+    all(from, to.x, to.residual, to.out, to.norm, to.rows, to.width, to.scale);
+  }
   void fields(py::handle from, EmbedParams& to) { all(from, to.tables, to.ids, to.out, to.norm, to.lookups, to.rows); }
   void fields(py::handle from, PoolParams& to) {
     all(from, to.x, to.out, to.sequences, to.rows, to.width, to.mode_count, to.modes);

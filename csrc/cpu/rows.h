@@ -84,6 +84,18 @@ void normalize(const NormalizeParams& p, Team& team) {
   });
 }
 
+void post_norm(const PostNormParams& p, Team& team) {
+  team.reserve(0, p.width);
+  for_each(team, p.rows, kRowCost * p.width, [&](long row, float* values) {
+    copy(p.x, row * p.width, floats(values), 0, p.width);
+    normalize_row(values, p.width, p.norm);
+    for (long i = 0; i < p.width; i += kLanes) {
+      const long left = p.width - i, index = row * p.width + i;
+      store(p.out, index, left, (load(floats(values), i, left) + load(p.residual, index, left)) * p.scale);
+    }
+  });
+}
+
 void embed(const EmbedParams& p, Team& team) {
   const long width = p.tables[0].columns, room = round_up(width, kTileColumns);
   for (long i = 0; i < p.lookups; ++i) check_indices("row", p.ids[i], p.rows, p.tables[i].rows);

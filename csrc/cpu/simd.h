@@ -74,8 +74,11 @@ WARPNET_INLINE Vector in_register(Vector value) {
   return value;
 }
 
+// A core with AVX2 reads memory up to a half faster from several distant *streams* at once than from one.
+constexpr int kStreams = kLanes == 8 ? 4 : 1;
+
 // Weights are asked for this far ahead, since the processor's own prefetcher stops at the end of each page.
-constexpr long kPrefetchBytes = 4096;
+constexpr long kPrefetchBytes = 4096, kStreamPrefetchBytes = kPrefetchBytes / kStreams;
 WARPNET_INLINE void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
 
 WARPNET_INLINE long integer(Data data, long index) { return read<int32_t>(data.bytes + 4 * index); }
@@ -94,6 +97,7 @@ WARPNET_INLINE Ints lane_numbers() {
 WARPNET_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 WARPNET_INLINE Words zero_extend(Halves x) { return (Words)_mm512_maskz_cvtepu16_epi32(-1, (__m256i)x); }
 WARPNET_INLINE Ints widen_bytes(const char* x) { return (Ints)_mm512_maskz_cvtepu8_epi32(-1, read<__m128i>(x)); }
+WARPNET_INLINE Ints widen_signed_bytes(const char* x) { return (Ints)_mm512_maskz_cvtepi8_epi32(-1, read<__m128i>(x)); }
 WARPNET_INLINE Halves sign_extend(const char* x) { return (Halves)_mm256_cvtepi8_epi16(read<__m128i>(x)); }
 WARPNET_INLINE Words look_up_bytes(const uint8_t* table, Words x) {
   return (Words)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(-1, read<__m128i>(table)), (__m512i)x);
@@ -104,6 +108,7 @@ WARPNET_INLINE Halves to_float16(Floats x) { return (Halves)_mm512_maskz_cvtps_p
 WARPNET_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 WARPNET_INLINE Words zero_extend(Halves x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
 WARPNET_INLINE Ints widen_bytes(const char* x) { return (Ints)_mm256_cvtepu8_epi32(_mm_loadu_si64(x)); }
+WARPNET_INLINE Ints widen_signed_bytes(const char* x) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(x)); }
 WARPNET_INLINE Halves sign_extend(const char* x) { return (Halves)_mm_cvtepi8_epi16(_mm_loadu_si64(x)); }
 WARPNET_INLINE Words look_up_bytes(const uint8_t* table, Words x) {
   return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), (__m256i)x);
@@ -119,6 +124,7 @@ WARPNET_INLINE Ints widen_bytes(const char* x) {
 WARPNET_INLINE Halves sign_extend(const char* x) {
   return (Halves)vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(x))));
 }
+WARPNET_INLINE Ints widen_signed_bytes(const char* x) { return (Ints)vmovl_s16((int16x4_t)sign_extend(x)); }
 WARPNET_INLINE Words look_up_bytes(const uint8_t* table, Words x) {
   return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)x);
 }

@@ -14,6 +14,8 @@ class Team {
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
 
+  int threads() const { return threads_; }
+
   // Makes room for `shared` floats, which it returns, and `each` for every thread. What was there is lost.
   float* reserve(long shared, long each);
 

@@ -73,7 +73,7 @@ class Exercise : Operands {
     p.residual = values(rows * outputs, type_);
     if (random_() % 2) p.pre_norm = norm(NormKind(1 + random_() % 2), depth);
     p.x = values(rows * depth, p.pre_norm.kind == NormKind::kNone ? type_ : Type::kFloat32);
-    call(kernels_.linear, p, rows * outputs, !input_bits ? 0 : rows > 3 ? 0.08f : 1e-3f);
+    call(kernels_.linear, p, rows * outputs, !input_bits ? 0 : rows > 3 || coding.bits < 8 ? 0.08f : 1e-3f);
   }
 
   void embed(long width, Coding coding) {
@@ -132,6 +132,8 @@ class Exercise : Operands {
       NormalizeParams p{values(kRows * 75, type_), values(kRows * 75, type_), {}, norm(kind, 75), kRows, 75};
       call(kernels_.normalize, p, kRows * 75);
     }
+    PostNormParams post{values(3 * 75, type_), values(3 * 75, type_), {}, norm(NormKind::kRms, 75), 3, 75, 0.5f};
+    call(kernels_.post_norm, post, 3 * 75);
     PoolParams pool{values(9 * 21, type_), {}, {3, integers({2, 7, 1, 0, 7, 9, 0})}, 9, 21, 6};
     for (int mode = 0; mode < 6; ++mode) pool.modes[mode] = Pooling(mode);
     call(kernels_.pool, pool, 3 * 6 * 21);

@@ -29,6 +29,14 @@ def name_of(form):
     return getattr(form, "name", str(form))
 
 
+def bits_of(form):
+    return getattr(form, "bits", form)
+
+
+def keeps_16_bits(variant, form, rows):
+    return rows <= 3 and (variant != "avx2" or bits_of(form) in (8, "mxfp4"))
+
+
 def product(make, x, matrix, **options):
     return ops.Linear(make.tensor(x), matrix, **options).run().numpy()
 
@@ -49,8 +57,13 @@ def make():
 def test_inputs_that_8_bits_hold_are_multiplied_to_16(variant, make, form):
     weight, matrix = rounding_matrix(make, form, 38)
     for rows in ROWS:
-        x = make.random.integers(-127, 128, (rows, weight.shape[1])).astype(np.float64)
-        x[:, ::16] = make.random.choice([-127, 127], x[:, ::16].shape)
+        # Blocks are rounded exactly. For AVX2 no sum of theirs may come near 16 bits, so they have few large numbers.
+        peak = 126 if variant == "avx2" and bits_of(form) == 8 and rows > 3 else 127
+        others = 20 if variant == "avx2" else 127
+        x = make.random.integers(-others, others + 1, (rows, weight.shape[1])).astype(np.float64)
+        x[:, ::16] = make.random.choice([-peak, peak], x[:, ::16].shape)
+        for neighbour in (1, 4, 5) if peak == 126 else ():
+            x[:, neighbour::16] = 0
         x *= (2.0 ** make.random.integers(-9, -6, (rows, 8))).repeat(64, axis=1)[:, : x.shape[1]]
         assert (abs(product(make, x, matrix) - x @ weight.T) <= slack(x, weight, 32_000)).all(), rows
 
@@ -62,11 +75,21 @@ def test_a_few_rows_keep_16_bits_and_more_keep_8(variant, make, form):
         x = make.normal(rows, weight.shape[1])
         if getattr(form, "places", b""):
             x[:, ::32] = 5  # the blocks are of the stored columns
-        assert (abs(product(make, x, matrix) - x @ weight.T) <= slack(x, weight, 127 if rows > 3 else 32_000)).all()
+        limit = 32_000 if keeps_16_bits(variant, form, rows) else 127
+        assert (abs(product(make, x, matrix) - x @ weight.T) <= slack(x, weight, limit)).all()
         assert (abs(product(make, x, replace(matrix, input_bits=16)) - x @ weight.T) <= slack(x, weight, 32_000)).all()
 
 
-@pytest.mark.parametrize("outputs", [32, 24])
+@pytest.mark.parametrize("form", FORMATS, ids=name_of)
+def test_inputs_of_one_sign_and_size_overflow_no_sum(variant, make, form):
+    """They round alike, so the products miss only by a common factor, which a sum that wrapped around would not."""
+    weight, matrix = rounding_matrix(make, form, 32, 512)
+    x = np.array([1.0, -1.0, 3e4, -1e-3, 0.7, -0.9, 5, 6, 7])[:, None].repeat(weight.shape[1], axis=1)
+    error = abs(product(make, x, matrix) - x @ weight.T)
+    assert (error <= abs(x) @ abs(weight).T * 1e-5 + abs(x @ weight.T) / 60).all()
+
+
+@pytest.mark.parametrize("outputs", [32, 24, 112])
 @pytest.mark.parametrize("form", FORMATS[:4], ids=name_of)
 def test_a_gate_meets_its_own_up_projection(variant, make, form, outputs):
     weight, matrix = rounding_matrix(make, form, 2 * outputs)
@@ -86,7 +109,7 @@ def test_each_expert_takes_the_method_that_suits_its_rows(variant, make, form, r
         stacks[name] = rounding_matrix(make, form, *getattr(exact, name).shape)[1]
     expected = replace(exact, **{name: replace(stack, input_bits=None) for name, stack in stacks.items()}).run().numpy()
     error = replace(exact, **stacks).run().numpy() - expected
-    assert 0 < np.linalg.norm(error) < (1e-3 if rows == 1 else 0.03) * np.linalg.norm(expected)
+    assert 0 < np.linalg.norm(error) < (1e-3 if keeps_16_bits(variant, form, rows) else 0.03) * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("rows", [3, 20])

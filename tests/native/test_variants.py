@@ -32,7 +32,16 @@ _NATIVE = {
         "convolve",
         "pool_windows",
     ),
-    test_decoder_properties: ("project", "float32_embed", "rotation", "gather", "cached_attention", "feed", "sample"),
+    test_decoder_properties: (
+        "project",
+        "float32_embed",
+        "rotation",
+        "gather",
+        "cached_attention",
+        "post_norm",
+        "feed",
+        "sample",
+    ),
     test_delta: ("gated_delta", "delta_steps", "gates"),
     test_quantized: ("project", "lookup"),
 }
@@ -64,6 +73,12 @@ def test_attention_with_caps_sinks_and_wide_heads(variant, size):
     for dtype in ("float32", "bfloat16"):
         decoder_cases.check_cached_attention("cpu", dtype, spans, (4, 2), size, 1.0, cap=5.0, window=300, spare=1)
         decoder_cases.check_cached_attention("cpu", dtype, spans, (2, 1), size, sinks=True, padding=1)
+
+
+@pytest.mark.parametrize("ending", ["gated", "plain"])
+def test_a_few_rows_meet_weights_that_are_read_in_several_streams(variant, ending):
+    for rows, outputs in (1, 16), (2, 100), (4, 9 * 16), (3, 2000):
+        cases.check_linear("cpu", "bfloat16", rows, outputs, 601, bias=True, residual=True, gated=ending == "gated")
 
 
 def test_more_rows_than_are_transposed_at_a_time(variant):

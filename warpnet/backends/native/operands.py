@@ -63,7 +63,7 @@ def _layout(matrix: Matrix) -> _Layout | None:
 
     if type(form) is Mxfp4:
         return _Layout(_MXFP4, 4)
-    if type(form) is not Grouped or columns % SLICE_COLUMNS or columns % form.block or form.block % form.group:
+    if type(form) is not Grouped or form.block % SLICE_COLUMNS or columns % form.block or form.block % form.group:
         return None
     if form.group % SLICE_COLUMNS and 2 * form.group != SLICE_COLUMNS:
         return None
