@@ -128,6 +128,51 @@ void round_slices(const Matrix& matrix, const float* x, RoundedSlice* out) {
   }
 }
 
+// The dot products of one of a slice's `kBlocks`, for a vector of rows.
+template <int kBits, int kBlocks, class Dots>
+WARPNET_INLINE Floats slice_dots(const char* slice, int block, const RoundedSlice& x) {
+  Dots dots;
+  WARPNET_UNROLL
+  for (int i = 0; i < kSliceQuads / kBlocks; ++i) {
+    const int quad = block * kSliceQuads / kBlocks + i;
+    dots.template add<kBits>(slice_quads<kBits, Words>(slice, quad), x.words[quad][0], x.words[quad][1]);
+  }
+  return dots.total();
+}
+
+// Whether a slice's only field is a float16 scale, as in Q4_0, Q5_0 and Q8_0.
+bool has_scales_alone(const Grouping& form) {
+  const bool others = form.scale_steps || form.offsets || form.offset_steps;
+  return !others && form.block == kSliceColumns && form.group == kSliceColumns && form.floats == Type::kFloat16;
+}
+
+// As `grouped_sums`, in fewer instructions, for a format that `has_scales_alone`.
+template <int kBits, class Dots>
+void scaled_sums(const Matrix& matrix, const Streams& streams, const RoundedSlice* x, long vector) {
+  constexpr int kParts = kBandRows / kLanes;
+  const long next_band = matrix.band_bytes, end = matrix.grouping.codes;
+  const float low = matrix.grouping.low + code_bias(kBits);
+  const char* bands[kStreams];
+  for (int s = 0; s < kStreams; ++s) bands[s] = band_of(matrix, streams.rows[s] / kBandRows);
+  Floats totals[kStreams][kParts] = {};
+  for (long scales = 0, start = end; scales < end; scales += 2 * kBandRows, start += 64 * kBits, ++x) {
+    const Floats x_scale = splat(x->factors->scale), shift = splat(low * x->factors->sum);
+    WARPNET_UNROLL
+    for (int s = 0; s < kStreams; ++s) {
+      prefetch(bands[s] + next_band + scales);
+      WARPNET_UNROLL
+      for (int line = 0; line < kBits; ++line) prefetch(bands[s] + start + 64 * line + kStreamPrefetchBytes);
+      WARPNET_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        const Floats dots = slice_dots<kBits, 1, Dots>(bands[s] + start + part * sizeof(Words), 0, *x);
+        const Floats scale = widen(bands[s] + scales + part * sizeof(Halves), Type::kFloat16);
+        totals[s][part] = multiply_add(multiply_add(dots, x_scale, shift), scale, totals[s][part]);
+      }
+    }
+  }
+  for (int s = 0; s < kStreams; ++s) std::memcpy(streams.sums[s] + vector * kBandRows, totals[s], sizeof totals[s]);
+}
+
 // The products of each stream's 16 rows with a rounded vector. The codes never leave the registers.
 template <int kBits, int kBlocks, class Dots>
 void grouped_sums(const Matrix& matrix, const Streams& streams, const RoundedSlice* x, long vector) {
@@ -143,7 +188,7 @@ void grouped_sums(const Matrix& matrix, const Streams& streams, const RoundedSli
   Factors of_block[kStreams][kParts] = {};
   for (long done = 0, block = 0, group = 0, left = group_slices; done < slices; done += block_slices, ++block) {
     for (long i = 0; i < block_slices; ++i, start += 64 * kBits, next_fields += field_bytes, ++x) {
-#pragma GCC unroll 1
+#pragma GCC unroll 2
       for (int s = 0; s < kStreams; ++s) {
         const char *band = bands[s], *slice = band + start;
         prefetch(band + next_fields);
@@ -154,15 +199,9 @@ void grouped_sums(const Matrix& matrix, const Streams& streams, const RoundedSli
           if (i == 0) of_block[s][part] = block_factors(form, band, block, part * kLanes);
           WARPNET_UNROLL
           for (int half = 0; half < kBlocks; ++half) {
-            Dots dots;
-            WARPNET_UNROLL
-            for (int q = 0; q < kSliceQuads / kBlocks; ++q) {
-              const int quad = half * kSliceQuads / kBlocks + q;
-              dots.template add<kBits>(slice_quads<kBits, Words>(slice + part * sizeof(Words), quad), x->words[quad][0],
-                                       x->words[quad][1]);
-            }
+            const Floats dots = slice_dots<kBits, kBlocks, Dots>(slice + part * sizeof(Words), half, *x);
             const Factors own = with_steps(of_block[s][part], form, band, group + half, part * kLanes);
-            totals[s][part] = multiply_add(dots.total(), own.scales * x->factors[half].scale, totals[s][part]);
+            totals[s][part] = multiply_add(dots, own.scales * x->factors[half].scale, totals[s][part]);
             const Floats offsets = multiply_add(own.scales, low, own.offsets);
             shifts[s][part] = multiply_add(offsets, splat(x->factors[half].sum), shifts[s][part]);
           }
@@ -176,6 +215,27 @@ void grouped_sums(const Matrix& matrix, const Streams& streams, const RoundedSli
     WARPNET_UNROLL
     for (int part = 0; part < kParts; ++part) write(out + part * kLanes, totals[s][part] + shifts[s][part]);
   }
+}
+
+using GroupedKernel = void (*)(const Matrix&, const Streams&, const RoundedSlice*, long);
+
+template <int kBits, class Dots>
+GroupedKernel grouped_kernel(const Matrix& matrix) {
+  return slice_blocks(matrix) == 2 ? grouped_sums<kBits, 2, Dots> : grouped_sums<kBits, 1, Dots>;
+}
+
+// The kernel for a matrix's products with a rounded vector.
+template <int kBits>
+GroupedKernel grouped_kernel(const Matrix& matrix) {
+  if constexpr (kChains && kBits == 8) {
+    if (has_scales_alone(matrix.grouping)) return scaled_sums<kBits, WideDots>;
+  } else if constexpr (kChains) {
+    if (has_narrow_vectors(matrix)) {
+      return has_scales_alone(matrix.grouping) ? scaled_sums<kBits, NarrowDots>
+                                               : grouped_kernel<kBits, NarrowDots>(matrix);
+    }
+  }
+  return grouped_kernel<kBits, WideDots>(matrix);
 }
 
 }  // namespace

@@ -42,13 +42,7 @@ void integer_vector_sums(const Matrix& weight, const Streams& streams, const flo
       sums_of(weight, streams, (const SpreadTile*)x, vector);
     } else {
       with_bits(weight, [&](auto bits) {
-        constexpr int kBits = decltype(bits)::kValue;
-        const bool halves = slice_blocks(weight) == 2;
-        auto sums_of = halves ? grouped_sums<kBits, 2, WideDots> : grouped_sums<kBits, 1, WideDots>;
-        if constexpr (kBits < 8) {
-          if (narrow) sums_of = halves ? grouped_sums<kBits, 2, NarrowDots> : grouped_sums<kBits, 1, NarrowDots>;
-        }
-        sums_of(weight, streams, (const RoundedSlice*)x, vector);
+        grouped_kernel<decltype(bits)::kValue>(weight)(weight, streams, (const RoundedSlice*)x, vector);
       });
     }
   }

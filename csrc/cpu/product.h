@@ -12,7 +12,8 @@ namespace warpnet::cpu {
 namespace {
 
 // More rows than these fill enough of a panel to be faster there.
-constexpr long kMostFloatVectors = 4 * kLanes, kMostIntegerVectors = kByteDots ? 8 : 3;
+constexpr long kMostFloatVectors = kLanes == 8 ? 6 : 4 * kLanes, kMostIntegerVectors = kByteDots ? 8 : 3;
+constexpr long kMostLooseRows = kLanes == 8 ? 3 : 0;
 constexpr long kMostStreamedVectors = 4, kPieceWeights = 1 << 20;
 constexpr long kPartFloats = 1 << 17;  // of the panels that meet each block: they stay in the L2 cache
 constexpr long kMostPartRows = 8 * 48;
@@ -78,7 +79,12 @@ struct Part : Span {
   long first_vector;       // of the slab's vectors of tokens
 
   bool has_panels() const { return method >= Method::kFloatPanels; }
-  long width_at(long token) const { return least(kPanelTokens, round_up(rows - token, kLanes)); }
+  // The last few rows stay vectors, where they would leave most of their lanes in a panel empty.
+  long loose_rows() const {
+    return method == Method::kFloatPanels && rows > kLanes && rows % kLanes <= kMostLooseRows ? rows % kLanes : 0;
+  }
+  long panel_rows() const { return has_panels() ? rows - loose_rows() : 0; }
+  long width_at(long token) const { return least(kPanelTokens, round_up(panel_rows() - token, kLanes)); }
 };
 
 class Multiplication {
@@ -194,15 +200,17 @@ class Multiplication {
   // Prepares a vector's worth of a part's rows, from `token` on.
   void prepare(const Part& part, long token, float* scratch, float* input) const {
     const long live = least(kLanes, part.rows - token), size = part.row_floats;
+    const bool in_panel = token < part.panel_rows();
+    const bool as_floats = !in_panel && (part.method == Method::kFloatVectors || part.method == Method::kFloatPanels);
     for (long i = 0; i < live; ++i) {
       float* row = scratch + i * room_;
       read_row_of(part, token + i, row);
-      if (part.method == Method::kFloatVectors) std::memcpy(input + (token + i) * size, row, size * sizeof(float));
+      if (as_floats) std::memcpy(input + (token + i) * size, row, size * sizeof(float));
       if (part.method == Method::kIntegerVectors) round_vector(weight_, row, input + (token + i) * size);
       if (part.method == Method::kByteRows) round_byte_row(weight_, layout_, row, input + (token + i) * size);
       if (part.method == Method::kBfloatPanels) copy(floats(row), 0, {(char*)row, Type::kBfloat16}, 0, room_);
     }
-    if (!part.has_panels()) return;
+    if (!in_panel) return;
     std::memset(scratch + live * room_, 0, (kLanes - live) * room_ * sizeof(float));
     const long lane = token % kPanelTokens, width = part.width_at(token - lane);
     float* panel = input + (token - lane) * size + lane;
@@ -264,10 +272,11 @@ class Multiplication {
         weights[half] = float_rows(weight_, rows[half], count, scratch);
       }
     }
-    for (long token = 0; token < part.rows; token += kPanelTokens) {
-      alignas(64) float tile[kBlock * kPanelTokens], sums[2][kPanelTokens * kBlock];
+    alignas(64) float tile[kBlock * kPanelTokens], sums[2][kPanelTokens * kBlock];
+    const long panel_rows = part.panel_rows();
+    for (long token = 0; token < panel_rows; token += kPanelTokens) {
       const float* panel = panels + token * part.row_floats;
-      const long width = part.width_at(token), live = least(kPanelTokens, part.rows - token);
+      const long width = part.width_at(token), live = least(kPanelTokens, panel_rows - token);
       prefetch_results(part, token, live, first);
       for (long half = 0; half <= p_.gated; ++half) {
         const long next = token == 0 ? rows[half] + kBlock : 0;  // the row from which to prefetch
@@ -286,6 +295,13 @@ class Multiplication {
       }
       finish(part, token, live, first, sums[0], sums[1]);
     }
+    const Vectors loose{panels + panel_rows * part.row_floats, part.loose_rows(), part.row_floats};
+    if (loose.count == 0) return;
+    for (long half = 0; half <= p_.gated; ++half) {
+      plain_sums<Type::kFloat32>((const char*)weights[half].values, weights[half].row_stride, count, depth, loose,
+                                 sums[half]);
+    }
+    finish(part, panel_rows, loose.count, first, sums[0], sums[1]);
   }
 
   // As `multiply_panels`, for rows that are not transposed.

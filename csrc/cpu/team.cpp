@@ -18,12 +18,13 @@ namespace {
 
 constexpr long kLeastShare = 1 << 15;  // multiply-adds that repay handing them to another thread
 constexpr long kLineFloats = 16;
-constexpr int kMostJobs = 8;                                // further callers work alone
+constexpr int kMostJobs = 8;              // further callers work alone
+constexpr unsigned kSelfishTurns = 2048;  // on a busy machine, a core that is offered is gone for milliseconds
 constexpr auto kPatience = std::chrono::microseconds(200);  // a helper looks for work this long, then sleeps
 
-// Waits a moment. Now and then it offers the core to other threads, one of which may be the one awaited.
+// Waits a moment. In a long wait it now and then offers the core to other threads, one of which may be the one awaited.
 void relax(unsigned turn) {
-  if (turn % 64 == 63) return std::this_thread::yield();
+  if (turn > kSelfishTurns && turn % 64 == 0) return std::this_thread::yield();
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #else
@@ -152,7 +153,7 @@ class Pool {
     auto last_work = Clock::now();
     for (unsigned turn = 0; awake_ <= wanted_ && Clock::now() - last_work < kPatience; ++turn) {
       for (Job& job : jobs_) {
-        if (job.help()) last_work = Clock::now();
+        if (job.help()) last_work = Clock::now(), turn = 0;
       }
       relax(turn);
     }
