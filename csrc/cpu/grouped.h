@@ -140,6 +140,31 @@ WARPNET_INLINE Floats slice_dots(const char* slice, int block, const RoundedSlic
   return dots.total();
 }
 
+// Prefetches each stream's bytes in order, fields and codes alike, at the pace at which its slices are used.
+class BandsAhead {
+ public:
+  BandsAhead(const Matrix& matrix, const Streams& streams)
+      : step_(ceil_div(matrix.band_bytes, matrix.columns / kSliceColumns)),
+        ahead_(matrix.grouping.codes + kStreamPrefetchBytes) {
+    for (int s = 0; s < kStreams; ++s) bands[s] = band_of(matrix, streams.rows[s] / kBandRows);
+  }
+
+  // Called for each stream of each slice. Memory is quickest when one request after another goes to another stream.
+  template <int kBits>
+  WARPNET_INLINE void advance(int stream) {
+    WARPNET_UNROLL
+    for (int i = stream * (kBits + 1); i < (stream + 1) * (kBits + 1); ++i) {
+      prefetch(bands[i % kStreams] + ahead_ + 64 * (i / kStreams));
+    }
+    if (stream == kStreams - 1) ahead_ += step_;
+  }
+
+  const char* bands[kStreams];
+
+ private:
+  long step_, ahead_;
+};
+
 // Whether a slice's only field is a float16 scale, as in Q4_0, Q5_0 and Q8_0.
 bool has_scales_alone(const Grouping& form) {
   const bool others = form.scale_steps || form.offsets || form.offset_steps;
@@ -150,22 +175,20 @@ bool has_scales_alone(const Grouping& form) {
 template <int kBits, class Dots>
 void scaled_sums(const Matrix& matrix, const Streams& streams, const RoundedSlice* x, long vector) {
   constexpr int kParts = kBandRows / kLanes;
-  const long next_band = matrix.band_bytes, end = matrix.grouping.codes;
+  const long end = matrix.grouping.codes;
   const float low = matrix.grouping.low + code_bias(kBits);
-  const char* bands[kStreams];
-  for (int s = 0; s < kStreams; ++s) bands[s] = band_of(matrix, streams.rows[s] / kBandRows);
+  BandsAhead ahead(matrix, streams);
   Floats totals[kStreams][kParts] = {};
   for (long scales = 0, start = end; scales < end; scales += 2 * kBandRows, start += 64 * kBits, ++x) {
     const Floats x_scale = splat(x->factors->scale), shift = splat(low * x->factors->sum);
     WARPNET_UNROLL
     for (int s = 0; s < kStreams; ++s) {
-      prefetch(bands[s] + next_band + scales);
-      WARPNET_UNROLL
-      for (int line = 0; line < kBits; ++line) prefetch(bands[s] + start + 64 * line + kStreamPrefetchBytes);
+      ahead.advance<kBits>(s);
+      const char* band = ahead.bands[s];
       WARPNET_UNROLL
       for (int part = 0; part < kParts; ++part) {
-        const Floats dots = slice_dots<kBits, 1, Dots>(bands[s] + start + part * sizeof(Words), 0, *x);
-        const Floats scale = widen(bands[s] + scales + part * sizeof(Halves), Type::kFloat16);
+        const Floats dots = slice_dots<kBits, 1, Dots>(band + start + part * sizeof(Words), 0, *x);
+        const Floats scale = widen(band + scales + part * sizeof(Halves), Type::kFloat16);
         totals[s][part] = multiply_add(multiply_add(dots, x_scale, shift), scale, totals[s][part]);
       }
     }
@@ -179,21 +202,18 @@ void grouped_sums(const Matrix& matrix, const Streams& streams, const RoundedSli
   constexpr int kParts = kBandRows / kLanes;
   const Grouping form = matrix.grouping;
   const long slices = matrix.columns / kSliceColumns, block_slices = form.block / kSliceColumns;
-  const long group_slices = ceil_div(form.group, kSliceColumns), field_bytes = ceil_div(form.codes, slices);
-  const char* bands[kStreams];
-  for (int s = 0; s < kStreams; ++s) bands[s] = band_of(matrix, streams.rows[s] / kBandRows);
-  long start = form.codes, next_fields = matrix.band_bytes;
+  const long group_slices = ceil_div(form.group, kSliceColumns);
+  BandsAhead ahead(matrix, streams);
+  long start = form.codes;
   const Floats low = splat(form.low + code_bias(kBits));
   Floats totals[kStreams][kParts] = {}, shifts[kStreams][kParts] = {};
   Factors of_block[kStreams][kParts] = {};
   for (long done = 0, block = 0, group = 0, left = group_slices; done < slices; done += block_slices, ++block) {
-    for (long i = 0; i < block_slices; ++i, start += 64 * kBits, next_fields += field_bytes, ++x) {
-#pragma GCC unroll 2
+    for (long i = 0; i < block_slices; ++i, start += 64 * kBits, ++x) {
+      WARPNET_UNROLL
       for (int s = 0; s < kStreams; ++s) {
-        const char *band = bands[s], *slice = band + start;
-        prefetch(band + next_fields);
-        WARPNET_UNROLL
-        for (int line = 0; line < kBits; ++line) prefetch(slice + 64 * line + kStreamPrefetchBytes);
+        const char *band = ahead.bands[s], *slice = band + start;
+        ahead.advance<kBits>(s);
         WARPNET_UNROLL
         for (int part = 0; part < kParts; ++part) {
           if (i == 0) of_block[s][part] = block_factors(form, band, block, part * kLanes);

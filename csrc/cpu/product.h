@@ -150,13 +150,11 @@ class Multiplication {
     return kStreams > 1 && part.method == Method::kFloatVectors && !weight_.bits && part.rows <= kMostStreamedVectors;
   }
 
-  // The blocks that a thread takes at a time. Streams must be long, so each thread gets a few equal *pieces*.
+  // The blocks that a thread takes at a time. Few rows wait for their weights, which come soonest in long runs, so
+  // each thread then gets a few equal *pieces*.
   long piece_blocks(long blocks, long threads) const {
-    long streamed = 0;
-    for (long i = 0; i < count_; ++i) streamed += is_streamed(parts_[i]);
-    if (kStreams == 1 || streamed == 0) return 1;
-    const long at_once = kStreams >> p_.gated;
-    if (2 * streamed < count_) return at_once;
+    const long at_once = most(kStreams >> p_.gated, 1);
+    if (kStreams == 1 || rows_ > count_ * kPanelTokens) return 1;
     const long weights = count_ * blocks * kBlock * room_ << p_.gated;
     const long pieces = ceil_div(round_up(ceil_div(weights, kPieceWeights), threads), count_);
     return round_up(ceil_div(blocks, pieces), at_once);

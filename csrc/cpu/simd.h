@@ -222,6 +222,31 @@ WARPNET_INLINE Vector across_lanes(Vector x, const Combine& combine) {
   return x;
 }
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// As the two functions below, for AVX2, whose shuffles are quick only within each half of a vector.
+WARPNET_INLINE Floats sum_each(Floats* rows) {
+  const auto pairs = [](Floats a, Floats b) { return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD); };
+  const Floats low = pairs(pairs(rows[0], rows[1]), pairs(rows[2], rows[3]));
+  const Floats high = pairs(pairs(rows[4], rows[5]), pairs(rows[6], rows[7]));
+  return _mm256_blend_ps(low, high, 0xF0) + _mm256_permute2f128_ps(low, high, 0x21);
+}
+
+void transpose_square(const float* from, long from_stride, float* to, long to_stride) {
+  WARPNET_UNROLL
+  for (int half = 0; half < 2; ++half, from += 4) {
+    Floats rows[4];
+    WARPNET_UNROLL
+    for (int i = 0; i < 4; ++i) rows[i] = _mm256_loadu2_m128(from + (i + 4) * from_stride, from + i * from_stride);
+    const Floats pairs[2][2] = {{_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3])},
+                                {_mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])}};
+    WARPNET_UNROLL
+    for (int i = 0; i < 2; ++i, to += 2 * to_stride) {
+      write(to, _mm256_shuffle_ps(pairs[i][0], pairs[i][1], 0x44));
+      write(to + to_stride, _mm256_shuffle_ps(pairs[i][0], pairs[i][1], 0xEE));
+    }
+  }
+}
+#else
 // Lane i of the result is the sum of the lanes of `rows[i]`, which it overwrites.
 WARPNET_INLINE Floats sum_each(Floats* rows) {
   const Ints even = 2 * lane_numbers();
@@ -261,6 +286,7 @@ void transpose_square(const float* from, long from_stride, float* to, long to_st
   WARPNET_UNROLL
   for (int i = 0; i < kLanes; ++i) write(to + i * to_stride, rows[i]);
 }
+#endif
 
 }  // namespace
 }  // namespace warpnet::cpu
