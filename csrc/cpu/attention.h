@@ -6,7 +6,7 @@
 namespace warpnet::cpu {
 namespace {
 
-constexpr long kFewestPanelQueries = 4;
+constexpr long kFewestPanelQueries = 4, kShortKeys = 256;
 constexpr long kStretchesAtOnce = 32;  // of all lone queries together, where there are fewer of those
 
 long head_room(const AttentionParams& p) { return round_up(p.heads.size, kLineWords); }
@@ -77,6 +77,22 @@ void attend_panel(const AttentionParams& p, const Columns& q, const Queries& que
       copy(floats(scratch), i * room, p.out, ((queries.row + token + i) * p.heads.count + head) * size, size);
     }
   }
+}
+
+// A head's part of the queries' rows, in a packed batch. Those lie too far apart for the processor to foresee.
+void prefetch_head(const AttentionParams& p, const Queries& queries, long head) {
+  const auto prefetch_rows = [&](const Columns& of, long first, long own_head) {
+    const long size = bytes_of(of.data.type), bytes = p.heads.size * size, stride = of.stride * size;
+    const char* row = of.data.bytes + of.first * size + first * stride + own_head * bytes;
+    for (long i = 0; i < queries.count; ++i, row += stride) {
+      for (long byte = 0; byte < bytes; byte += 64) prefetch(row + byte);
+    }
+  };
+  const long kv_head = head / (p.heads.count / p.heads.kv_count);
+  prefetch_rows(p.q, queries.row, head);
+  prefetch_rows(p.k, queries.origin + queries.place, kv_head);
+  prefetch_rows(p.v, queries.origin + queries.place, kv_head);
+  prefetch_rows({p.out, 0, p.heads.count * p.heads.size}, queries.row, head);
 }
 
 // All the queries of a sequence, of which padding has none. It checks every page that they will touch.
@@ -183,10 +199,15 @@ void attention(const AttentionParams& p, Team& team) {
     });
     q = {floats(rotated), 0, width};
   }
-  for_each(team, p.heads.count * list.panel_count, kLanes * list.panel_keys * p.heads.size,
-           [&](long item, float* scratch) {
-             attend_panel(p, q, list.panels[item % list.panel_count], item / list.panel_count, scratch);
-           });
+  // Neighbouring items share the rows of a short sequence, or else one head's keys.
+  const bool by_rows = !cached && list.panel_keys <= kShortKeys;
+  const long items = p.heads.count * list.panel_count;
+  for_each(team, items, kLanes * list.panel_keys * p.heads.size, [&](long item, float* scratch) {
+    if (by_rows && item + 1 < items)
+      prefetch_head(p, list.panels[(item + 1) / p.heads.count], (item + 1) % p.heads.count);
+    const long panel = by_rows ? item / p.heads.count : item % list.panel_count;
+    attend_panel(p, q, list.panels[panel], by_rows ? item % p.heads.count : item / list.panel_count, scratch);
+  });
   if (list.lone_count) attend_lone(p, q, list, team);
 }
 

@@ -62,7 +62,9 @@ float bias_at(const AttentionParams& p, long head, long ahead) {
 // A query's head times the scale, with zeros up to a whole vector.
 void read_query(const AttentionParams& p, const Columns& q, long row, long head, float* out) {
   const long size = p.heads.size, first = q.first + row * q.stride + head * size;
-  for (long i = 0; i < size; i += kLanes) write(out + i, load(q.data, first + i, size - i) * p.scale);
+  const Data data = q.data;
+  const float scale = p.scale;
+  for (long i = 0; i < size; i += kLanes) write(out + i, load(data, first + i, size - i) * scale);
 }
 
 WARPNET_INLINE Floats soft_capped(const AttentionParams& p, Floats products) {

@@ -8,7 +8,8 @@ namespace warpnet::cpu {
 namespace {
 
 constexpr long kBlock = kBandRows;
-constexpr long kDepthAtOnce = 128;  // of a panel, which then stays in the L1 cache
+// Of a panel, which then stays in the L1 cache. AVX2's are narrow enough to be read from the L2.
+constexpr long kDepthAtOnce = kLanes == 8 ? 384 : 128;
 
 // Vectors meet a *quarter* of a block at a time, and as many of them together as there are registers for.
 constexpr int kQuarter = kBlock / 4, kVectorsAtOnce = kRegisters / 8;

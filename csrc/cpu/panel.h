@@ -29,19 +29,19 @@ constexpr bool kBfloatDots = false;
 WARPNET_INLINE Floats add_pair_products(Floats, Floats, Floats) { __builtin_trap(); }
 #endif
 
-template <int kVectors, bool kPairs>
+template <int kVectors, bool kPairs, bool kDense>
 void multiply_vectors(const Strided& a, const float* panel, float* out, bool add, const float* upcoming) {
   constexpr int kRows = kMostRowsAtOnce * kVectors < kRegisters ? kMostRowsAtOnce : kMostRowsAtOnce / 2;
   constexpr int kWidth = kVectors * kLanes;
-  const long depth = a.depth, step = a.depth_stride, upcoming_step = upcoming ? kRows : 0;
+  constexpr int kLines = kLanes == 8 ? 16 / kRows : 1;  // for each prefetch: AVX2 has few instructions to spare
+  const long depth = a.depth, step = kDense ? 1 : a.depth_stride, upcoming_step = upcoming ? kRows * kLines : 0;
   if (!upcoming) upcoming = panel;
   for (long first = 0; first < a.rows; first += kRows, out += kRows * kWidth) {
     const float* rows[kRows];
     Floats totals[kRows][kVectors] = {};
     WARPNET_UNROLL
     for (int r = 0; r < kRows; ++r) rows[r] = a.values + least(first + r, a.rows - 1) * a.row_stride;
-    for (long k = 0; k < depth; ++k, upcoming += upcoming_step) {
-      prefetch(upcoming);
+    const auto add_line = [&](long k) __attribute__((always_inline)) {
       Floats tokens[kVectors];
       WARPNET_UNROLL
       for (int v = 0; v < kVectors; ++v) tokens[v] = read<Floats>(panel + k * kWidth + v * kLanes);
@@ -52,9 +52,17 @@ void multiply_vectors(const Strided& a, const float* panel, float* out, bool add
         for (int v = 0; v < kVectors; ++v) {
           Floats& total = totals[r][v];
           total = kPairs ? add_pair_products(element, tokens[v], total) : multiply_add(element, tokens[v], total);
+          if (kLines > 1) total = in_register(total);
         }
       }
+    };
+    long k = 0;
+    for (; k + kLines <= depth; k += kLines, upcoming += upcoming_step) {
+      prefetch(upcoming);
+      WARPNET_UNROLL
+      for (int i = 0; i < kLines; ++i) add_line(k + i);
     }
+    for (; kLines > 1 && k < depth; ++k) add_line(k);
     WARPNET_UNROLL
     for (int r = 0; r < kRows; ++r) {
       WARPNET_UNROLL
@@ -71,9 +79,11 @@ void multiply_vectors(const Strided& a, const float* panel, float* out, bool add
 // With `kPairs`, each element of both operands is two bfloat16 numbers.
 template <bool kPairs = false>
 void multiply(const Strided& a, const float* panel, long width, float* out, bool add, const float* upcoming = nullptr) {
-  if (width == kLanes) return multiply_vectors<1, kPairs>(a, panel, out, add, upcoming);
-  if (width == 2 * kLanes) return multiply_vectors<2, kPairs>(a, panel, out, add, upcoming);
-  multiply_vectors<3, kPairs>(a, panel, out, add, upcoming);
+  constexpr bool kOwn = kLanes == 8;  // whether rows without gaps have kernels of their own
+  constexpr decltype(&multiply_vectors<1, kPairs, false>) kKernels[][kPanelVectors] = {
+      {multiply_vectors<1, kPairs, false>, multiply_vectors<2, kPairs, false>, multiply_vectors<3, kPairs, false>},
+      {multiply_vectors<1, kPairs, kOwn>, multiply_vectors<2, kPairs, kOwn>, multiply_vectors<3, kPairs, kOwn>}};
+  kKernels[a.depth_stride == 1][width / kLanes - 1](a, panel, out, add, upcoming);
 }
 
 }  // namespace

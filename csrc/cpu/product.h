@@ -100,7 +100,8 @@ class Multiplication {
     for (const Span* span = spans; span < spans + count; ++span) {
       Part part{*span, method_for(*span)};
       part.row_floats = row_floats(part.method);
-      const long panels = most(least(kPartFloats / part.row_floats, kMostPartRows) / kPanelTokens, 2);
+      const long part_floats = kLanes == 8 && weight_.data.type == Type::kFloat32 ? kPartFloats / 2 : kPartFloats;
+      const long panels = most(least(part_floats / part.row_floats, kMostPartRows) / kPanelTokens, 2);
       const long step =
           round_up(ceil_div(span->rows, ceil_div(most(span->rows, 1), panels * kPanelTokens)), kPanelTokens);
       for (long done = 0; done < span->rows; done += step) {

@@ -79,7 +79,10 @@ constexpr int kStreams = kLanes == 8 ? 4 : 1;
 
 // Weights are asked for this far ahead, since the processor's own prefetcher stops at the end of each page.
 constexpr long kPrefetchBytes = 4096, kStreamPrefetchBytes = kPrefetchBytes / kStreams;
-WARPNET_INLINE void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
+WARPNET_INLINE void prefetch(const void* line) {
+  __builtin_prefetch(line, 0, 2);
+  asm volatile("");  // g++ drops the calls of a function that does nothing but prefetch
+}
 
 WARPNET_INLINE long integer(Data data, long index) { return read<int32_t>(data.bytes + 4 * index); }
 WARPNET_INLINE Data floats(const float* values) { return {(char*)values, Type::kFloat32}; }
