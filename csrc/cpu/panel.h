@@ -29,6 +29,16 @@ constexpr bool kBfloatDots = false;
 WARPNET_INLINE Floats add_pair_products(Floats, Floats, Floats) { __builtin_trap(); }
 #endif
 
+// As `multiply_add`. AVX2's product needs every register, and g++ would move its totals about and spill them.
+WARPNET_INLINE Floats add_products(Floats a, Floats b, Floats totals) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(totals) : "x"(a), "x"(b));
+  return totals;
+#else
+  return multiply_add(a, b, totals);
+#endif
+}
+
 template <int kVectors, bool kPairs, bool kDense>
 void multiply_vectors(const Strided& a, const float* panel, float* out, bool add, const float* upcoming) {
   constexpr int kRows = kMostRowsAtOnce * kVectors < kRegisters ? kMostRowsAtOnce : kMostRowsAtOnce / 2;
@@ -51,8 +61,7 @@ void multiply_vectors(const Strided& a, const float* panel, float* out, bool add
         WARPNET_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           Floats& total = totals[r][v];
-          total = kPairs ? add_pair_products(element, tokens[v], total) : multiply_add(element, tokens[v], total);
-          if (kLines > 1) total = in_register(total);
+          total = kPairs ? add_pair_products(element, tokens[v], total) : add_products(element, tokens[v], total);
         }
       }
     };

@@ -15,7 +15,8 @@ namespace {
 constexpr long kMostFloatVectors = kLanes == 8 ? 6 : 4 * kLanes, kMostIntegerVectors = kByteDots ? 8 : 3;
 constexpr long kMostLooseRows = kLanes == 8 ? 3 : 0;
 constexpr long kMostStreamedVectors = 4, kPieceWeights = 1 << 20;
-constexpr long kPartFloats = 1 << 17;  // of the panels that meet each block: they stay in the L2 cache
+constexpr long kPartFloats = 1 << 17;          // of the panels that meet each block: they stay in the L2 cache
+constexpr long kCachedWeightBytes = 12 << 20;  // which stay in the L3 cache
 constexpr long kMostPartRows = 8 * 48;
 constexpr long kSlabFloats = 1 << 20, kSlabParts = 64;  // prepared at a time, which bounds the scratch
 
@@ -81,7 +82,7 @@ struct Part : Span {
   bool has_panels() const { return method >= Method::kFloatPanels; }
   // The last few rows stay vectors, where they would leave most of their lanes in a panel empty.
   long loose_rows() const {
-    return method == Method::kFloatPanels && rows > kLanes && rows % kLanes <= kMostLooseRows ? rows % kLanes : 0;
+    return method == Method::kFloatPanels && rows % kLanes <= kMostLooseRows ? rows % kLanes : 0;
   }
   long panel_rows() const { return has_panels() ? rows - loose_rows() : 0; }
   long width_at(long token) const { return least(kPanelTokens, round_up(panel_rows() - token, kLanes)); }
@@ -100,8 +101,8 @@ class Multiplication {
     for (const Span* span = spans; span < spans + count; ++span) {
       Part part{*span, method_for(*span)};
       part.row_floats = row_floats(part.method);
-      const long part_floats = kLanes == 8 && weight_.data.type == Type::kFloat32 ? kPartFloats / 2 : kPartFloats;
-      const long panels = most(least(part_floats / part.row_floats, kMostPartRows) / kPanelTokens, 2);
+      if (count == 1 && shares_rows(part, team.threads())) return share_rows(part, team);
+      const long panels = most(least(kPartFloats / part.row_floats, kMostPartRows) / kPanelTokens, 2);
       const long step =
           round_up(ceil_div(span->rows, ceil_div(most(span->rows, 1), panels * kPanelTokens)), kPanelTokens);
       for (long done = 0; done < span->rows; done += step) {
@@ -172,18 +173,49 @@ class Multiplication {
     const long size = piece_blocks(blocks, team.threads()), pieces = ceil_div(blocks, size);
     for_each(team, count_ * pieces, rows_ / count_ * size * kBlock * room_, [&](long item, float* scratch) {
       const Part& part = parts_[item / pieces];
-      const long start = item % pieces * size * kBlock, stop = least(start + size * kBlock, p_.outputs);
-      const float* x = inputs + part.input;
-      long first = is_streamed(part) ? multiply_streams(part, start, stop, x) : start;
-      for (; first < stop; first += kBlock) {
-        if (part.method == Method::kByteRows) {
-          multiply_byte_rows(part, first, x, scratch);
-        } else {
-          part.has_panels() ? multiply_panels(part, first, x, scratch) : multiply_few(part, first, x, scratch);
-        }
-      }
+      const long start = item % pieces * size * kBlock;
+      multiply_outputs(part, start, least(start + size * kBlock, p_.outputs), inputs + part.input, scratch);
     });
     count_ = floats_ = vectors_ = rows_ = 0;
+  }
+
+  // Weights that are not float32 are decoded for each part, which must have enough rows to repay that.
+  long own_rows() const { return (weight_.data.type == Type::kFloat32 ? 2 : 4) * kPanelTokens; }
+
+  bool shares_rows(const Part& all, long threads) const {
+    const long band_bytes = weight_.bits ? weight_.band_bytes : kBlock * room_ * bytes_of(weight_.data.type);
+    const bool in_cache = ceil_div(weight_.rows, kBlock) * band_bytes <= kCachedWeightBytes;
+    return kLanes == 8 && in_cache && all.rows >= 3 * threads * own_rows();
+  }
+
+  // With many rows and small weights, each thread prepares parts for itself, which then never leave its cache.
+  // The last parts are cut into pieces of outputs, so that the threads end together.
+  void share_rows(const Part& all, Team& team) const {
+    constexpr long kPieces = 4;
+    const long step = own_rows(), parts = ceil_div(all.rows, step), whole = parts - team.threads();
+    const long room = 2 * kBlock * room_, piece = round_up(ceil_div(p_.outputs, kPieces), kBlock);
+    team.reserve(0, room + step * all.row_floats);
+    for_each(team, whole + (parts - whole) * kPieces, step * room_ * piece, [&](long item, float* scratch) {
+      const long done = (item < whole ? item : whole + (item - whole) / kPieces) * step;
+      const long start = item < whole ? 0 : (item - whole) % kPieces * piece;
+      Part part = all;
+      part.row += done;
+      part.rows = least(step, all.rows - done);
+      for (long token = 0; token < part.rows; token += kLanes) prepare(part, token, scratch, scratch + room);
+      multiply_outputs(part, start, item < whole ? p_.outputs : least(start + piece, p_.outputs), scratch + room,
+                       scratch);
+    });
+  }
+
+  void multiply_outputs(const Part& part, long start, long stop, const float* x, float* scratch) const {
+    for (long first = is_streamed(part) ? multiply_streams(part, start, stop, x) : start; first < stop;
+         first += kBlock) {
+      if (part.method == Method::kByteRows) {
+        multiply_byte_rows(part, first, x, scratch);
+      } else {
+        part.has_panels() ? multiply_panels(part, first, x, scratch) : multiply_few(part, first, x, scratch);
+      }
+    }
   }
 
   // A row of the input, in the order of the weight's columns and with zeros up to `room_`. It uses twice that room.

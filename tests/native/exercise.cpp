@@ -31,6 +31,7 @@ class Exercise : Operands {
         if (type == Type::kFloat32) {
           for (long rows : {1, 3, 9, 30, 53}) linear(rows, rows == 1 ? 544 : 32, depth, coding, 8);
           linear(9, 21, depth, coding, 8);
+          linear(2, 48, depth, coding, 16);
         }
         embed(depth, coding);
       }
@@ -44,6 +45,9 @@ class Exercise : Operands {
       gated_delta();
       images();
     }
+    type_ = Type::kFloat32;
+    for (long rows : {18, 771}) linear(rows, 37, 70, kCodings[0], 0);
+    linear(1443, 32, 70, kCodings[1], 8);
     tokens();
     return results_;
   }
@@ -73,7 +77,10 @@ class Exercise : Operands {
     p.residual = values(rows * outputs, type_);
     if (random_() % 2) p.pre_norm = norm(NormKind(1 + random_() % 2), depth);
     p.x = values(rows * depth, p.pre_norm.kind == NormKind::kNone ? type_ : Type::kFloat32);
-    call(kernels_.linear, p, rows * outputs, !input_bits ? 0 : rows > 3 || coding.bits < 8 ? 0.08f : 1e-3f);
+    call(kernels_.linear, p, rows * outputs,
+         !input_bits                                        ? 0
+         : input_bits == 8 && (rows > 3 || coding.bits < 8) ? 0.08f
+                                                            : 1e-3f);
   }
 
   void embed(long width, Coding coding) {

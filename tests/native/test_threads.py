@@ -5,6 +5,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,19 @@ def compute():
 @pytest.fixture
 def use_threads(monkeypatch):
     return lambda count: monkeypatch.setattr(library, "threads", lambda: count)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_sharing_out_rows_and_sharing_out_outputs_give_the_same_bits(variant, use_threads, gated):
+    make = Inputs("cpu", "float32")
+    rounding = [replace(random_matrix(make, 352, 192, bits)[1], input_bits=8) for bits in (4, 8)]
+    for weight in make.tensor(make.normal(352, 192)), *rounding:
+        for rows in 1, 18, 6 * 96 + 2:
+            op, found = ops.Linear(make.tensor(make.normal(rows, 192)), weight, gated=gated), set()
+            for count in (1, 2, 7):
+                use_threads(count)
+                found.add(op.run().numpy().tobytes())
+            assert len(found) == 1
 
 
 def test_results_depend_on_neither_threads_nor_callers(variant, compute, use_threads):

@@ -75,10 +75,15 @@ def test_attention_with_caps_sinks_and_wide_heads(variant, size):
         decoder_cases.check_cached_attention("cpu", dtype, spans, (2, 1), size, sinks=True, padding=1)
 
 
-@pytest.mark.parametrize("ending", ["gated", "plain"])
-def test_a_few_rows_meet_weights_that_are_read_in_several_streams(variant, ending):
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_few_rows_meet_weights_that_are_read_in_several_streams(variant, gated):
     for rows, outputs in (1, 16), (2, 100), (4, 9 * 16), (3, 2000):
-        cases.check_linear("cpu", "bfloat16", rows, outputs, 601, bias=True, residual=True, gated=ending == "gated")
+        cases.check_linear("cpu", "bfloat16", rows, outputs, 601, bias=True, residual=True, gated=gated)
+
+
+def test_every_count_of_rows_beside_a_panel(variant):
+    for rows in range(5, 28):
+        cases.check_linear("cpu", "float32", rows, 19, 70, bias=True, residual=True, gated=rows % 2 == 0)
 
 
 def test_more_rows_than_are_transposed_at_a_time(variant):
