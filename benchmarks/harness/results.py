@@ -19,6 +19,7 @@ import warpnet as wn
 from benchmarks.harness.cases import Figures
 from benchmarks.harness.processes import ROOT
 from benchmarks.parts import PARTS
+from warpnet.backends.native.library import variants
 
 FOLDER = ROOT / "benchmarks" / "results"
 GPU_CHECK = ROOT / "build" / "gpu-check"
@@ -80,7 +81,11 @@ def describe_run(*, gpu: bool, extra_path: Path | None = None) -> dict[str, Any]
         for found in itertools.islice(metadata.distributions(name=library, path=path), 1):
             versions[library] = found.version
     context = {"date": datetime.date.today().isoformat(), "host": _host(), "versions": versions}
-    return {**context, **_card(), "checks": check_outcomes(GPU_CHECK)} if gpu else context
+    return (
+        {**context, **_card(), "checks": check_outcomes(GPU_CHECK)}
+        if gpu
+        else {**context, "host": f"{_host()} ({_cpu_kernels()})"}
+    )
 
 
 def check_outcomes(folder: Path) -> dict[str, str]:
@@ -115,6 +120,10 @@ def _test_outcome(path: Path) -> str:
 def _host() -> str:
     model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
     return f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
+
+
+def _cpu_kernels() -> str:
+    return next(iter(variants()), "numpy").upper().replace("_", " ")
 
 
 def _card() -> dict[str, str]:

@@ -9,10 +9,10 @@ from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
 from benchmarks.harness.processes import OFFLINE, run_module
 from benchmarks.parts.cpu import encoder_files
 from benchmarks.parts.cpu_decoder import MODEL
-from benchmarks.trials.cpu_races import LLAMA_CPP, ONNX, PROMPT_TOKENS, TEXTS
+from benchmarks.trials.cpu_races import LLAMA_CPP, ONNX, PROMPT_TOKENS, TEXTS, raced_kernels
 
 _TRIAL = "benchmarks.trials.cpu_races"
-_ROUNDS, _LIMIT_S = 3, 300
+_ROUNDS, _LIMIT_S = 5, 300
 
 
 class _Race(NamedTuple):
@@ -32,11 +32,11 @@ _SAME_FILES = (
     _Race("SmolLM2-135M, Q4_K_M", "smol-Q4_K_M.gguf"),
     _Race("Granite 3.1 1B-A400M, Q4_K_M", "granite-Q4_K_M.gguf"),
 )
-_KERNELS = {"auto": "CPU", "avx2": "CPU with AVX2 alone"}
 
 
 def cases(setup: Setup) -> list[Case]:
     """The encoder's rows and, with `--llama-cpp-path`, the decoders'."""
+    devices = {kernels: "CPU" if kernels == "auto" else "CPU with AVX2 alone" for kernels in raced_kernels()}
     found = [
         Case(
             f"{device}, {texts}",
@@ -45,13 +45,13 @@ def cases(setup: Setup) -> list[Case]:
             partial(encoder_files, setup),
             limit_s=_LIMIT_S,
         )
-        for kernels, device in _KERNELS.items()
+        for kernels, device in devices.items()
         for key, texts in (("many", f"{TEXTS} texts in turns"), ("one", "one short text"))
         for form in ("float32", "int8")
     ]
     if setup.llama_cpp_path is None:
         return found
-    for kernels, device in _KERNELS.items():
+    for kernels, device in devices.items():
         for key, work in ("step", "a step of decoding"), ("prompt", f"a prompt of {PROMPT_TOKENS} tokens"):
             for race in _OWN_FORMS + _SAME_FILES if kernels == "auto" else _OWN_FORMS:
                 measure, prepare = partial(_decoder_figures, setup, race, kernels, key), partial(_model, setup, race)

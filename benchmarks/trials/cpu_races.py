@@ -33,6 +33,13 @@ _LEAST_COSINE = 0.995
 Generate = Callable[[list[int], int], tuple[list[int], float, float]]
 
 
+def raced_kernels() -> tuple[str, ...]:
+    """The fastest kernels, and AVX2's too where those are not the fastest."""
+    from warpnet.backends.native.library import variants
+
+    return ("auto", "avx2") if "avx2" in variants()[1:] else ("auto",)
+
+
 def _warpnet(model: Any) -> Generate:
     def generate(prompt: list[int], count: int) -> tuple[list[int], float, float]:
         reply = model.generate(prompt, max_new_tokens=count, temperature=0, ignore_eos=True)
@@ -132,7 +139,7 @@ def encoders(rounds: str, onnx_folder: str) -> dict[str, dict[str, float]]:
     expected = entrants[ONNX](texts[:64])
     for form in (None, "int8"):
         model = wn.load(corpus.MODEL, "cpu", quantize=form)
-        for kernels in ("auto", "avx2"):
+        for kernels in raced_kernels():
             embed = entrants[f"{form or 'float32'} {kernels}"] = partial(forced, model, kernels)
             tolerance = (2 - 2 * _LEAST_COSINE) ** 0.5 if form else accuracy.FLOAT32_MODEL
             accuracy.check(WARPNET, embed(texts[:64]), expected, tolerance)

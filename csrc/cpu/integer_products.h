@@ -66,6 +66,8 @@ struct IntegerLayout {
     block = weight.format == Format::kMxfp4 ? kMxfp4Block
             : group % kTileColumns == 0     ? kTileColumns
                                             : least(group, kSliceColumns);
+    // Their short chains make the steps coarser. Smaller blocks win that back.
+    if (kChains && weight.bits == 8) block = least(block, kSliceColumns);
     blocks = ceil_div(weight.columns, block);
     block_words = block / 4 * kQuadWords;
     row_scales = !group && weight.bits == 8;
