@@ -70,7 +70,7 @@ def test_a_decoders_step_is_one_call(variant, runs):
     assert len(runs) == 3
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "granite-moe", "gpt-oss", "qwen3.5-moe"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "granite-moe", "gpt-oss", "gemma3", "qwen3.5-moe"])
 def test_nothing_of_a_step_is_left_to_numpy(variant, name):
     model = wn.load(ROOT / "tests/data/tiny/decoders" / name, "cpu")
     with wn.profile() as report:

@@ -8,6 +8,7 @@ from warpnet.core.ops import Feed, Op, Sample
 from warpnet.core.ops.delta import L2_EPS, GatedDelta
 from warpnet.core.ops.experts import Clamp, Experts
 from warpnet.core.ops.gates import ApplyGates, DropGates
+from warpnet.core.ops.post_norm import PostNorm
 from warpnet.core.paging import TokenHistory
 from warpnet.core.tensor import Tensor
 
@@ -56,6 +57,11 @@ def _gates(op: DropGates | ApplyGates, out: Tensor, describe: Describe) -> Call:
     return Call("gates", (*tensors, describe.heads(op.heads), out.shape[0]))
 
 
+def _post_norm(op: PostNorm, out: Tensor, describe: Describe) -> Call:
+    tensors, width = map(describe.data, (op.x, op.residual, out)), out.shape[-1]
+    return Call("post_norm", (*tensors, describe.norm(op.norm), out.size // width, width, op.scale))
+
+
 def _history(history: TokenHistory, describe: Describe) -> Params:
     return describe.data(history.tokens), describe.block_table(history.table), history.tokens.shape[0]
 
@@ -77,6 +83,7 @@ LOWERINGS: dict[type[Op], Callable[[Any, Tensor, Describe], Call]] = {
     GatedDelta: _gated_delta,
     DropGates: _gates,
     ApplyGates: _gates,
+    PostNorm: _post_norm,
     Feed: _feed,
     Sample: _sample,
 }
