@@ -25,7 +25,7 @@ PROMPT_TOKENS, SHORT_PROMPT_TOKENS, REPLY_TOKENS, TEXTS = 512, 16, 64, 512
 _ONNX_BATCH_SIZES = (1, 4, 8, 32)
 _SINGLE_TEXTS = 40
 _SINGLE_WORDS = 13  # about 16 tokens
-_PAUSE_S = 0.05  # in which the last library's threads stop spinning
+_PAUSE_S = 0.15  # in which the last library's threads stop spinning
 _MEAN_SHORTFALL = 0.2  # of llama.cpp's tokens under WarpNet's logits, whose weights may be rounded differently
 _LEAST_COSINE = 0.995
 

@@ -20,7 +20,9 @@ constexpr long kLeastShare = 1 << 15;  // multiply-adds that repay handing them 
 constexpr long kLineFloats = 16;
 constexpr int kMostJobs = 8;              // further callers work alone
 constexpr unsigned kSelfishTurns = 2048;  // on a busy machine, a core that is offered is gone for milliseconds
-constexpr auto kPatience = std::chrono::microseconds(200);  // a helper looks for work this long, then sleeps
+// A helper looks for work this long, then sleeps. That spans the Python between two calls, for one that is woken may be
+// put on its caller's core.
+constexpr auto kPatience = std::chrono::milliseconds(2);
 
 // Waits a moment. In a long wait it now and then offers the core to other threads, one of which may be the one awaited.
 void relax(unsigned turn) {
