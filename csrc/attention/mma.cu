@@ -17,8 +17,9 @@ constexpr int kThreads = 128;
 // In shared memory. The padding keeps ldmatrix free of bank conflicts.
 __host__ DEVICE constexpr int row_bytes(int width) { return 2 * width + 16; }
 
-template <int kSize_, int kQueries_, int kKeys_, int kBlocksPerSm_>
+template <int kSize_, int kQueries_, int kKeys_, int kBlocksPerSm_, bool kGeneral_>
 struct Tile {
+  static constexpr bool kGeneral = kGeneral_;  // it takes soft caps, sinks and an FP8 cache
   static constexpr int kSize = kSize_, kQueries = kQueries_, kKeys = kKeys_, kBlocksPerSm = kBlocksPerSm_;
   static constexpr int kSlices = kQueries / 64;     // of 16 queries, for each warp
   static constexpr int kValues = kSize < kMostValues ? kSize : kMostValues;
@@ -74,7 +75,7 @@ DEVICE void attend(const AttentionParams& p, const QueryTile& tile, int first_va
       fetch<T, decltype(width)::value, C::kKeys, kAligned>(to, stored + corner, p.kv_pitch, tile.keys.length - key,
                                                            p.head_size - column);
     };
-    if constexpr (kPaged && kAligned) {
+    if constexpr (C::kGeneral && kPaged && kAligned) {
       if (p.paging.fp8) return fetch_from(static_cast<const uint8_t*>(from));
     }
     fetch_from(static_cast<const T*>(from));
@@ -123,7 +124,7 @@ DEVICE void attend(const AttentionParams& p, const QueryTile& tile, int first_va
     uint32_t weights[C::kSlices][C::kKeys / 4];
 #pragma unroll
     for (int s = 0; s < C::kSlices; ++s) {
-      if (C::kSize >= kLeastCappedSize && p.scores.cap) soft_cap(scores[s], p.scores.cap);
+      if (C::kGeneral && p.scores.cap) soft_cap(scores[s], p.scores.cap);
       if constexpr (kBiased) scale_and_bias(scores[s], p, tile, row + 16 * s, key);
       mask_scores(scores[s], p, tile, row + 16 * s, key);
       softmax[s].weigh(scores[s], kBiased ? kLog2E : p.scores.scale * kLog2E);
@@ -147,7 +148,7 @@ DEVICE void attend(const AttentionParams& p, const QueryTile& tile, int first_va
   copy_async_wait<0>();  // a tile that sees no key has not waited for its fetches
 #pragma unroll
   for (int s = 0; s < C::kSlices; ++s)
-    softmax[s].template store<T, kAligned>(out[s], p, tile, row + 16 * s, first_value);
+    softmax[s].template store<T, kAligned, C::kGeneral>(out[s], p, tile, row + 16 * s, first_value);
 }
 
 template <class T, class C, bool kAligned, bool kBiased, bool kPaged>
@@ -166,9 +167,10 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerSm) attention_mma(const
   }
 }
 
-template <class T, int kSize, int kQueries, int kKeys, int kBlocksPerSm, bool kPaged, bool kAligned, bool kBiased>
+template <class T, int kSize, int kQueries, int kKeys, int kBlocksPerSm, bool kPaged, bool kAligned, bool kBiased,
+          bool kGeneral>
 void launch(const AttentionParams& p, Queue& queue) {
-  using C = Tile<kSize, kQueries, kKeys, kBlocksPerSm>;
+  using C = Tile<kSize, kQueries, kKeys, kBlocksPerSm, kGeneral>;
   static_assert(C::kSharedBytes <= kPortableSharedBytes);
   queue.launch(attention_mma<T, C, kAligned, kBiased, kPaged>, {p.blocks, kThreads, C::kSharedBytes}, p);
 }

@@ -65,13 +65,14 @@ struct OnlineSoftmax {
 
   // Divides by the sum and writes the warp's rows, which start at `row` of the tile, from this `column` of the head
   // on. A query with no key gets zeros.
-  template <class T, bool kAligned, int kCount>
+  template <class T, bool kAligned, bool kSinks, int kCount>
   DEVICE void store(const float (&out)[kCount], const AttentionParams& p, const QueryTile& tile, int row,
                     int column) const {
     float inverse[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float total = with_sink(p.scores, quad_sum(sum[h]), offset[h], tile.head);
+      float total = quad_sum(sum[h]);
+      if constexpr (kSinks) total = with_sink(p.scores, total, offset[h], tile.head);
       inverse[h] = total == 0 ? 0 : fast_reciprocal(total);
     }
     uint32_t packed[kCount / 2];

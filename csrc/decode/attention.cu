@@ -31,7 +31,7 @@ template <int kSize_, int kMaxWarps_, int kRows_, int kStages_, bool kFp8_, int 
           int kRingBytes_, int kRecord_>
 struct Layout {
   static constexpr int kSize = kSize_, kMaxWarps = kMaxWarps_, kRows = kRows_, kStages = kStages_;
-  static constexpr bool kFp8 = kFp8_;
+  static constexpr bool kFp8 = kFp8_, kGeneral = kRows > 1;  // the latter takes caps, sinks and a norm of the values
   // Small rings need more warps to keep memory busy, but the widest heads need all the registers that a warp can have.
   static constexpr int kBlocksPerSm = (kFp8 || kStages == 1) && kSize <= 256 ? 2 : 1;
   template <class T>
@@ -154,7 +154,7 @@ struct WarpAttention {
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) scores[i] = upper[i / 2][i % 2] + lower[i / 2][2 + i % 2];
-    if (s.cap) soft_cap(scores, s.cap);
+    if (L::kGeneral && s.cap) soft_cap(scores, s.cap);
     const int pair = lane_index() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -237,7 +237,8 @@ struct Merged {
   template <class T>
   DEVICE void finish(const DecodeParams& p, const Task& task, int query, int element, bool wanted) const {
     const RotaryParams& s = p.step;
-    const float inverse = sum == 0 ? 0 : fast_reciprocal(with_sink(p.scores, sum, peak, task.head_of(query)));
+    const float total = L::kGeneral ? with_sink(p.scores, sum, peak, task.head_of(query)) : sum;
+    const float inverse = sum == 0 ? 0 : fast_reciprocal(total);
     const int64_t row = task.sequence * task.rows + task.row_of(query);
     T* to = static_cast<T*>(s.out) + (row * s.heads + task.head_of(query)) * s.head_size + element;
     const uint2 four{pack<T>(out.x * inverse, out.y * inverse), pack<T>(out.z * inverse, out.w * inverse)};
@@ -317,13 +318,13 @@ class Prologue {
   DEVICE void run(bool live) const {
     const auto x = rope_.load(in_, live && exists_, 0, [](const T* from) { return load_fresh(from); });
     float scale = 1;
-    if (has_norms(s_)) {
-      const float eps = is_query_ ? s_.eps[0] : is_value_ ? s_.eps[2] : s_.eps[1];
+    if (L::kGeneral ? has_norms(s_) : s_.gains[0] || s_.gains[1]) {
+      const float eps = is_query_ ? s_.eps[0] : L::kGeneral && is_value_ ? s_.eps[2] : s_.eps[1];
       const float others = rope_.other_squares(in_, L::kLanes > 32 && live && exists_);
       const float inverse = rope_.inverse_rms(x, L::kLanes, eps, others);
-      if ((is_value_ ? s_.value_norm : gains_ != nullptr) && first_ < s_.head_size) scale = inverse;
+      if ((L::kGeneral && is_value_ ? s_.value_norm : gains_ != nullptr) && first_ < s_.head_size) scale = inverse;
     }
-    const Vector<T> result = is_value_ ? rope_.scaled(x, scale) : rope_(x, gain_, scale);
+    const Vector<T> result = !is_value_ ? rope_(x, gain_, scale) : L::kGeneral ? rope_.scaled(x, scale) : x.own;
     if constexpr (!L::kFp8) {
       if (exists_) result.store(reinterpret_cast<T*>(out_) + first_);
       if (live && cached_) result.store(cached_);

@@ -23,8 +23,9 @@ DEVICE void store_codes(const Vector<T>& values, uint8_t* to, int count) {
   }
 }
 
-// `lanes` threads share a head, and `row_threads` a row.
-template <class T, bool kAligned>
+// `lanes` threads share a head, and `row_threads` a row. kGeneral allows an FP8 cache, a norm of the values, and
+// norms of heads that take several warps.
+template <class T, bool kAligned, bool kGeneral>
 __global__ void __launch_bounds__(kThreads, kAligned ? 3 : 2)
     rotary(const RotaryParams p, const int lanes, const int row_threads) {
   const int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x, row = min(index / row_threads, p.rows - 1l);
@@ -48,20 +49,21 @@ __global__ void __launch_bounds__(kThreads, kAligned ? 3 : 2)
     const bool is_query = head < p.heads, is_value = head >= rotated_heads;
     const T* gain = static_cast<const T*>(is_query ? p.gains[0] : p.gains[1]);
     float scale = 1;
-    if (has_norms(p)) {
-      const float eps = is_query ? p.eps[0] : is_value ? p.eps[2] : p.eps[1];
-      const float others = rope.other_squares(in + head * p.head_size, lanes > 32 && head < all);
+    if (kGeneral ? has_norms(p) : p.gains[0] || p.gains[1]) {
+      const float eps = is_query ? p.eps[0] : kGeneral && is_value ? p.eps[2] : p.eps[1];
+      const float others = rope.other_squares(in + head * p.head_size, kGeneral && lanes > 32 && head < all);
       const float inverse = rope.inverse_rms(x[i], lanes, eps, others);
-      if (is_value ? p.value_norm : gain != nullptr) scale = inverse;
+      if (kGeneral && is_value ? p.value_norm : gain != nullptr) scale = inverse;
     }
-    const Vector<T> result = is_value ? rope.scaled(x[i], scale) : rope(x[i], rope.load(gain, gain != nullptr, 1), scale);
+    const Vector<T> result = is_value ? (kGeneral ? rope.scaled(x[i], scale) : x[i].own)
+                                      : rope(x[i], rope.load(gain, gain != nullptr, 1), scale);
 
     T* to = static_cast<T*>(p.out) + (row * (p.cache ? p.heads : all) + head) * p.head_size;
     if (p.cache && !is_query) {
       if (page < 0 || head >= all || first >= p.head_size) continue;
       const int64_t stored = int64_t(page) * p.paging.page_rows + is_value * kPageTokens + place.index % kPageTokens;
       const int64_t at = (stored * p.kv_heads + head - (is_value ? rotated_heads : p.heads)) * p.head_size;
-      if (p.paging.fp8) {
+      if (kGeneral && p.paging.fp8) {
         store_codes<kAligned>(result, static_cast<uint8_t*>(p.cache) + at + first, p.head_size - first);
         continue;
       }
@@ -85,7 +87,9 @@ void launch(const RotaryParams& p, Queue& queue) {
   const int lanes = has_norms(p) ? lanes_for_head<T>(p.head_size) : ceil_div(p.head_size, kSize);
   const int row_threads = lanes * ceil_div(p.heads + 2 * p.kv_heads, kEach);
   const Grid grid{ceil_div(int64_t(p.rows) * row_threads, kThreads), kThreads};
-  queue.launch(aligned ? rotary<T, true> : rotary<T, false>, grid, p, lanes, row_threads);
+  const bool general = p.paging.fp8 || p.value_norm || (has_norms(p) && lanes > 32);
+  const auto kernel = !aligned ? rotary<T, false, true> : general ? rotary<T, true, true> : rotary<T, true, false>;
+  queue.launch(kernel, grid, p, lanes, row_threads);
 }
 
 const bool registered = for_each_type<float, half, bfloat16>(

@@ -1,4 +1,4 @@
-// The tiles of attention.cuh for heads of up to 128. The others compile beside them, in attention_wide.cu.
+// The tiles of attention.cuh for plain heads of up to 128. The others compile beside them, in attention_general.cu.
 #include "hopper/attention.cuh"
 
 namespace warpnet {

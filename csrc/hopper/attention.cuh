@@ -90,7 +90,7 @@ class Consumer {
   DEVICE int first_value() const { return C::kParts > 1 ? group() * C::kValues : 0; }
 
   DEVICE void store(const QueryTile& tile) const {
-    softmax_.template store<T, true>(out_, p_, tile, first_row(), first_value());
+    softmax_.template store<T, true, C::kGeneral>(out_, p_, tile, first_row(), first_value());
   }
 
   DEVICE void await_turn() const {
@@ -153,7 +153,7 @@ class Consumer {
     shared_.k.release(keys_.stage);
     keys_.advance(C::kStages);
     if (C::kWide && block + 1 == work.blocks) shared_.q.empty.arrive();
-    if (C::kSize >= kLeastCappedSize && p_.scores.cap) soft_cap(scores_, p_.scores.cap);
+    if (C::kGeneral && p_.scores.cap) soft_cap(scores_, p_.scores.cap);
     if (masked) mask_scores(scores_, p_, work.tile, first_row(), key);
     softmax.weigh(scores_, p_.scores.scale * kLog2E);
     pin(scores_);

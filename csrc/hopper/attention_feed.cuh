@@ -8,7 +8,8 @@
 namespace warpnet {
 namespace {
 
-template <int kSize_, int kQueries_, int kKeys_, int kBlocksPerSm_, bool kPaged_, int kStages_, bool kFp8_>
+template <int kSize_, int kQueries_, int kKeys_, int kBlocksPerSm_, bool kPaged_, int kStages_, bool kGeneral_,
+          bool kFp8_>
 struct Tile {
   static constexpr int kSize = kSize_, kQueries = kQueries_, kKeys = kKeys_, kStages = kStages_,
                        kBlocksPerSm = kBlocksPerSm_;
@@ -21,10 +22,12 @@ struct Tile {
   // A tile in shared memory is slabs of kSlab columns, each as wide as its swizzle.
   static constexpr int kSlab = kSize % 64 ? 32 : 64, kRowBytes = 2 * kSlab;
   static constexpr int kQueryBytes = kQueries * kSize * 2, kKeyBytes = kKeys * kSize * 2;
-  // An FP8 cache's codes wait in one more stage, which holds a block's keys and its values.
-  static constexpr bool kFp8 = kFp8_;
+  // An FP8 cache's codes wait in one more stage, which holds a block's keys and its values. The widest heads leave room
+  // for only one of the two at a time.
+  static constexpr bool kFp8 = kFp8_, kGeneral = kGeneral_;
+  static constexpr int kCodeStages = kParts > 1 ? 1 : 2;
   static constexpr int kCodesAt = kQueryStages * kQueryBytes + 2 * kStages * kKeyBytes;
-  static constexpr int kTileBytes = kCodesAt + kFp8 * kKeyBytes, kSharedBytes = kTileBytes + 1024;
+  static constexpr int kTileBytes = kCodesAt + kFp8 * kCodeStages * kKeyBytes / 2, kSharedBytes = kTileBytes + 1024;
   // Over a decoder's cache, each page of a block of keys is loaded as a short sequence of its own.
   static constexpr bool kPaged = kPaged_;
   static_assert(!kPaged || kKeys % kPageTokens == 0);
@@ -135,17 +138,18 @@ class Producer {
       queries_.advance(C::kQueryStages);
     };
     if constexpr (C::kFp8) {
-      const uint32_t keys = shared_address(shared_.memory) + C::kCodesAt, values = keys + C::kKeyBytes / 2;
+      constexpr bool kBoth = C::kCodeStages == 2;
+      const uint32_t keys = shared_address(shared_.memory) + C::kCodesAt, values = keys + kBoth * C::kKeyBytes / 2;
       fetch_codes(keys, p_.k, tile.keys, last_key, kv_head, true);
-      fetch_codes(values, p_.v, tile.keys, last_key, kv_head, true);
+      if (kBoth) fetch_codes(values, p_.v, tile.keys, last_key, kv_head, true);
       if (leads()) feed_queries();
       __syncwarp();
 #pragma unroll 1
       for (int key = last_key; key >= begin; key -= C::kKeys, keys_.advance(C::kStages)) {
         widen(shared_.k, keys);
-        fetch_codes(keys, p_.k, tile.keys, key - C::kKeys, kv_head, key > begin);
+        fetch_codes(keys, kBoth ? p_.k : p_.v, tile.keys, key - kBoth * C::kKeys, kv_head, !kBoth || key > begin);
         widen(shared_.v, values);
-        fetch_codes(values, p_.v, tile.keys, key - C::kKeys, kv_head, key > begin);
+        fetch_codes(values, kBoth ? p_.v : p_.k, tile.keys, key - C::kKeys, kv_head, key > begin);
       }
     } else if constexpr (C::kWide) {  // in the order in which the stages become free
       Block block = locate(tile.keys, last_key);
@@ -231,7 +235,7 @@ class Producer {
   DEVICE void widen(const Ring<C::kKeyBytes>& ring, uint32_t codes) const {
     const uint32_t base = shared_address(shared_.memory);
     const int corner = ring[keys_.stage] - base + own_row() * 128 + (own_column() / 8 ^ own_row() % 8) * 16;
-    copy_async_wait<1>();
+    copy_async_wait<C::kCodeStages - 1>();
     ring.empty[keys_.stage].wait(keys_.parity ^ 1);
     constexpr int kVectors = C::kKeys / 32 * C::kSize / 64, kAtOnce = 4;
     const auto row_of = [](int i) { return i / (C::kSize / 64) * 32; };

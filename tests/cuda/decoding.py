@@ -8,7 +8,6 @@ from tests.cuda import forcing
 from tests.cuda.forcing import forced
 from tests.ops import decoder_cases as cases
 from tests.ops import token_cases
-from warpnet.backends.cuda.interface.attention import LEAST_CAPPED_SIZE
 from warpnet.core.dtypes import FLOATS
 
 # Rows and widths that lead to each kernel.
@@ -59,16 +58,16 @@ def check_decode(kernel, dtype, small=False):
     size, _, most_rows = kernel.rpartition("_")[2].partition("x")
     size, histories = int(size), (0, 16, 300) if small else (0, 1, 15, 16, 61, 63, 64, 200, 1111)
     fp8 = "fp8" in kernel
-    only_kernel = fp8 or size > 128  # it has no rival for a single row
+    general = bool(most_rows)
     shapes = [
         {"heads": (4, 2), "size": size, "fraction": 1.0, "norms": True, "spare": 2},
-        {"heads": (20, 2), "size": size - (16 if fp8 else 24), "window": 150, "sinks": True},
-        {"heads": (3, 3), "size": size, "fraction": 0.75, "window": 17, "scale": 0.5, "cap": 5.0},
-        {"heads": (7, 1), "size": size - 16, "fraction": 1.0, "norms": "all", "order": "shared"},
+        {"heads": (20, 2), "size": size - (16 if fp8 else 24), "window": 150, "sinks": general},
+        {"heads": (3, 3), "size": size, "fraction": 0.75, "window": 17, "scale": 0.5, "cap": 5.0 if general else None},
+        {"heads": (7, 1), "size": size - 16, "fraction": 1.0, "norms": "all" if general else True, "order": "shared"},
         {"heads": (2, 1), "size": size, "window": 1},
     ]
     for index, variant in enumerate((2, 0, -1) if small else (2, 0, -1, 9, 1, 5, 7, -6, 14, 3)):
-        rows = (5, 8, 2)[index % 3] if most_rows and not (only_kernel and index % 4 < 2) else 1
+        rows = (5, 8, 2)[index % 3] if general and index not in (1, 3, 7) else 1  # those three need it anyway
         spans = [(cached, rows) for cached in histories]
         if index % 2 and rows == 1:  # beside chunks, whose rows it must leave alone
             spans += [(3, 20), (70, 1)]
@@ -84,9 +83,10 @@ def check_paged(kernel, dtype, small=False):
     if not small:
         steps += [([(0, 700), (63, 1), (128, 1), (1000, 129)], tile.size, window, 3) for window in (None, 200)]
     for index, (spans, head_size, window, blocks) in enumerate(steps):
-        cap = 3.0 if index % 2 and tile.size >= LEAST_CAPPED_SIZE else None
-        fp8 = tile.fp8 or (tile.family in ("mma", "simt") and index in (1, 2))
-        options = {"window": window, "cap": cap, "sinks": index % 3 == 0, "fp8": fp8, "spare": 1, "padding": 3}
+        cap = 3.0 if index % 2 and tile.general else None
+        sinks = tile.general and index % 3 == 0
+        fp8 = tile.fp8 or (tile.general and tile.family in ("mma", "simt") and index in (1, 2))
+        options = {"window": window, "cap": cap, "sinks": sinks, "fp8": fp8, "spare": 1, "padding": 3}
         with forced(kernel, blocks=blocks) as used:
             cases.check_cached_attention("cuda", dtype, spans, (4, 2), head_size, 0.5, **options)
         assert used

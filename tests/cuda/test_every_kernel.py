@@ -17,7 +17,6 @@ from tests.cuda.forcing import (
 )
 from tests.ops import cases, decoder_cases
 from warpnet.backends import get_backend
-from warpnet.backends.cuda.interface.attention import LEAST_CAPPED_SIZE
 
 pytestmark = pytest.mark.gpu
 
@@ -119,12 +118,11 @@ def test_packed_attention(kernel, dtype, case, schedule):
     assert used
 
 
-@pytest.mark.parametrize(("kernel", "dtype"), ATTENTION_KERNELS)
+@pytest.mark.parametrize(("kernel", "dtype"), [pair for pair in ATTENTION_KERNELS if tile_of(pair[0]).general])
 def test_scores_options(kernel, dtype):
     """Sinks and soft caps, on the widest heads that the kernel takes."""
     tile = tile_of(kernel)
-    cap = 4.0 if tile.size >= LEAST_CAPPED_SIZE else None
-    for options in {"causal": True, "sinks": True}, {"window": 90, "cap": cap, "scale": 0.4}:
+    for options in {"causal": True, "sinks": True}, {"window": 90, "cap": 4.0, "scale": 0.4}:
         with forced(kernel, blocks=2) as used:
             cases.check_packed_attention("cuda", dtype, [5, 333, 0, 129], (2, 1), tile.size, padding=3, **options)
         assert used

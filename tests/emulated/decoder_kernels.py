@@ -99,6 +99,7 @@ def decode(p):
     kernel = next(each for each in DECODE_KERNELS if each.kernel == p.name)
     size, group, each, log = kernel.size, p.heads // p.kv_heads, p.rows_each, p.constant_reads
     assert each == (1 if p.table else p.length) and kernel.fp8 == p.fp8 and not (p.fp8 and p.head_size % 16)
+    assert kernel.rows > 1 or not (p.cap or p.sinks or p.value_norm)
     assert each <= kernel.rows and p.head_size <= size and p.head_size % 8 == p.rotated % 16 == 0
     assert not any(address % 16 for address in (p.qkv, p.cache, p.angles, p.out, *p.gains))
     assert kernel.rows > 1 or (2 + min(group, 8)) * size <= 8 * 32 * p.warps

@@ -17,7 +17,6 @@ from tests.emulated import (
     token_kernels,
 )
 from tests.ops import formulas
-from warpnet.backends.cuda.interface.attention import LEAST_CAPPED_SIZE
 from warpnet.backends.cuda.interface.common import HOPPER_SHARED_BYTES, Activation, Dtype, NormKind
 from warpnet.backends.cuda.interface.elementwise import Combine
 from warpnet.backends.cuda.interface.rows import Pooling
@@ -186,7 +185,7 @@ def _attention(p):
     if family not in ("unaligned", "simt"):
         assert p.q % 16 == p.k % 16 == p.v % 16 == p.q_pitch % 8 == p.kv_pitch % 8 == p.head_size % 8 == 0
     assert "mma" not in family or (p.scale > 0 and not p.bias)
-    assert not p.cap or int(largest) >= LEAST_CAPPED_SIZE
+    assert "general" in p.name or "fp8" in p.name or not (p.cap or p.sinks or p.fp8)
     assert family != "wgmma" or (("fp8" in p.name) == p.fp8 and not (p.fp8 and p.head_size % 16))
     assert family != "unaligned" or not p.fp8
 

@@ -8,7 +8,6 @@ from warpnet.backends.cuda.interface.structs import FloatsIn, FloatsOut, In, Int
 
 DECODE_QUERIES = 8  # the most queries, each one head of one row, that a block of the decode kernel serves
 DECODE_SLICE = 16  # the keys that one of its warps takes at a time
-LEAST_CAPPED_SIZE = 128  # the flash attention kernels for narrower heads leave out the soft cap
 MOST_VALUES = 256  # of a head, that one warp of a flash attention kernel has the registers to sum
 
 
@@ -105,26 +104,30 @@ class AttentionTile(NamedTuple):
     blocks_per_sm: int
     paged: bool = False
     stages: int = 0  # of the wgmma kernel's rings
-    fp8: bool = False  # a wgmma kernel for an FP8 cache alone; the paged portable kernels take either kind
+    general: bool = False  # it takes soft caps and sinks, which would slow the others by a few percent
+    fp8: bool = False  # a wgmma kernel for an FP8 cache alone; a general portable kernel takes either kind
 
     @property
     def kernel(self) -> str:
         """Its name in the extension, without the dtype."""
         name = f"attention_{self.family}{self.size}_{self.queries}x{self.keys}"
-        return name + "_fp8" * self.fp8 + "_paged" * self.paged
+        return name + ("_fp8" if self.fp8 else "_general" * self.general) + "_paged" * self.paged
 
     @property
     def template(self) -> tuple[object, ...]:
         """Its arguments in C++."""
         shared = self.size, self.queries, self.keys, self.blocks_per_sm, self.paged
         if self.family == "wgmma":
-            return *shared, self.stages, self.fp8
+            return *shared, self.stages, self.general, self.fp8
         aligned, biased = self.family != "unaligned", self.family != "mma"
-        return shared if self.family == "simt" else (*shared, aligned, biased)
+        return shared if self.family == "simt" else (*shared, aligned, biased, self.general)
 
 
 class DecodeKernel(NamedTuple):
-    """A compiled kernel for heads of up to `size` and sequences of up to `rows` rows; and its shared memory."""
+    """A compiled kernel for heads of up to `size` and sequences of up to `rows` rows; and its shared memory.
+
+    Those for a single row leave out soft caps, sinks and the norm of values, to be as quick as they can.
+    """
 
     size: int
     most_warps: int
@@ -181,15 +184,17 @@ WGMMA_TILES = (
     AttentionTile("wgmma", 128, 64, 64, 2, paged=True, stages=2),
     AttentionTile("wgmma", 128, 128, 128, 1, paged=True, stages=2),
 )
-WIDE_TILES = (
-    AttentionTile("wgmma", 256, 128, 80, 1, stages=2),
-    AttentionTile("wgmma", 256, 128, 64, 1, stages=2),
-    AttentionTile("wgmma", 512, 64, 64, 1, stages=1),
-    AttentionTile("wgmma", 256, 128, 64, 1, paged=True, stages=2),
-    AttentionTile("wgmma", 512, 64, 64, 1, paged=True, stages=1),
-    AttentionTile("wgmma", 64, 128, 128, 1, paged=True, stages=4, fp8=True),
-    AttentionTile("wgmma", 128, 128, 128, 1, paged=True, stages=2, fp8=True),
-    AttentionTile("wgmma", 256, 128, 64, 1, paged=True, stages=2, fp8=True),
+GENERAL_TILES = (
+    AttentionTile("wgmma", 256, 128, 64, 1, stages=2, general=True),
+    AttentionTile("wgmma", 512, 64, 64, 1, stages=1, general=True),
+    AttentionTile("wgmma", 64, 128, 128, 1, paged=True, stages=4, general=True),
+    AttentionTile("wgmma", 128, 128, 128, 1, paged=True, stages=2, general=True),
+    AttentionTile("wgmma", 256, 128, 64, 1, paged=True, stages=2, general=True),
+    AttentionTile("wgmma", 512, 64, 64, 1, paged=True, stages=1, general=True),
+    AttentionTile("wgmma", 64, 128, 128, 1, paged=True, stages=4, fp8=True, general=True),
+    AttentionTile("wgmma", 128, 128, 128, 1, paged=True, stages=2, fp8=True, general=True),
+    AttentionTile("wgmma", 256, 128, 64, 1, paged=True, stages=2, fp8=True, general=True),
+    AttentionTile("wgmma", 512, 64, 64, 1, paged=True, stages=1, fp8=True, general=True),
 )
 # "biased" also takes a bias or a scale that is not positive, and "unaligned" also heads that do not start on 16 bytes.
 MMA_TILES = (
@@ -198,23 +203,24 @@ MMA_TILES = (
     AttentionTile("mma", 64, 128, 64, 2),
     AttentionTile("mma", 96, 64, 64, 2),
     AttentionTile("mma", 128, 64, 64, 2),
-    AttentionTile("mma", 256, 64, 32, 1),
-    AttentionTile("mma", 512, 64, 16, 1),
+    AttentionTile("mma", 256, 64, 32, 1, general=True),
+    AttentionTile("mma", 512, 64, 16, 1, general=True),
     AttentionTile("biased", 64, 64, 64, 3),
     AttentionTile("unaligned", 32, 64, 64, 3),
-    AttentionTile("unaligned", 128, 64, 32, 2),
+    AttentionTile("unaligned", 128, 64, 32, 2, general=True),
     AttentionTile("mma", 64, 64, 64, 3, paged=True),
     AttentionTile("mma", 128, 64, 64, 2, paged=True),
-    AttentionTile("mma", 256, 64, 32, 1, paged=True),
-    AttentionTile("mma", 512, 64, 16, 1, paged=True),
-    AttentionTile("unaligned", 128, 64, 32, 2, paged=True),
+    AttentionTile("mma", 128, 64, 64, 2, paged=True, general=True),
+    AttentionTile("mma", 256, 64, 32, 1, paged=True, general=True),
+    AttentionTile("mma", 512, 64, 16, 1, paged=True, general=True),
+    AttentionTile("unaligned", 128, 64, 32, 2, paged=True, general=True),
 )
 # The widest also take the 16-bit problems that suit no other kernel.
 SIMT_TILES = (
-    AttentionTile("simt", 128, 16, 32, 4),
-    AttentionTile("simt", 512, 16, 32, 2),
-    AttentionTile("simt", 128, 16, 32, 4, paged=True),
-    AttentionTile("simt", 512, 16, 32, 2, paged=True),
+    AttentionTile("simt", 128, 16, 32, 4, general=True),
+    AttentionTile("simt", 512, 16, 32, 2, general=True),
+    AttentionTile("simt", 128, 16, 32, 4, paged=True, general=True),
+    AttentionTile("simt", 512, 16, 32, 2, paged=True, general=True),
 )
 DECODE_KERNELS = (
     DecodeKernel(64, 12),

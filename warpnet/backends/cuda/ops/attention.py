@@ -26,7 +26,7 @@ from warpnet.core.paging import PAGE_TOKENS, BlockTable, PagedKV
 from warpnet.core.tensor import Tensor
 from warpnet.errors import UnsupportedError
 
-TILES = (*attention.WGMMA_TILES, *attention.WIDE_TILES, *attention.MMA_TILES, *attention.SIMT_TILES)
+TILES = (*attention.WGMMA_TILES, *attention.GENERAL_TILES, *attention.MMA_TILES, *attention.SIMT_TILES)
 _LARGEST_CAP = 1e4  # the 16-bit kernels' error in a score is in proportion to the cap
 _TYPICAL_CHUNK = 1024  # tokens; a step's graph does not know how many of its sequences are chunks
 _LEAST_SCALE = 1e-30  # the kernels without a bias need a positive one
@@ -46,7 +46,7 @@ class Attend(NamedTuple):
     biased: bool = False  # a relative bias, or a scale that is not positive
     aligned: bool = True  # every head starts on 16 bytes
     paged: bool = False  # the keys and values are in a decoder's cache
-    capped: bool = False
+    general: bool = False  # a soft cap or sinks
     fp8: bool = False  # that cache's
 
 
@@ -66,8 +66,8 @@ def attention_tiles(problem: Attend, target: Target) -> list[AttentionTile]:
         reads_the_cache = tile.family != "wgmma" or tile.fp8 == problem.fp8
         return problem.dtype != "float32" and usable[tile.family] and reads_the_cache
 
-    least = max(problem.size, attention.LEAST_CAPPED_SIZE * problem.capped)
-    return [tile for tile in TILES if suits(tile) and tile.size >= least and tile.paged == problem.paged]
+    tiles = [tile for tile in TILES if tile.general or not (problem.general or problem.fp8)]
+    return [tile for tile in tiles if suits(tile) and tile.size >= problem.size and tile.paged == problem.paged]
 
 
 def _cost(tile: AttentionTile, problem: Attend, target: Target) -> float:
@@ -85,8 +85,9 @@ def _cost(tile: AttentionTile, problem: Attend, target: Target) -> float:
 @lru_cache(maxsize=4096)
 def choose_attention(problem: Attend, target: Target) -> AttentionTile:
     """The tile that should be fastest."""
-    tiles, too_wide = attention_tiles(problem, target), 2 * max(problem.size, 128)
-    return min(tiles, key=lambda tile: (tile.size >= too_wide, _cost(tile, problem, target)))
+    tiles = attention_tiles(problem, target)
+    plain = [tile for tile in tiles if not tile.general]
+    return min(plain or tiles, key=lambda tile: _cost(tile, problem, target))
 
 
 def attention_blocks(tile: AttentionTile, problem: Attend, target: Target) -> int:
@@ -228,7 +229,7 @@ def _problem(params: AttentionParams, dtype: str, sequences: int, queries: int, 
         biased,
         aligned,
         paged,
-        bool(scores.cap),
+        bool(scores.cap) or scores.sinks is not None,
         params.paging.fp8,
     )
 

@@ -35,6 +35,7 @@ class Decode(NamedTuple):
     window: int = 0
     rows: int = 1
     fp8: bool = False
+    general: bool = False  # a soft cap, sinks or a norm of the values
 
     @property
     def queries(self) -> int:
@@ -64,14 +65,15 @@ class DecodePlan(NamedTuple):
 
 def _shapes(problem: Decode, target: Target) -> list[DecodePlan]:
     """Unsplit plans, from the fewest warps that can rotate a block's heads to the most that fit."""
-    kernels = (each for each in DECODE_KERNELS if each.fp8 == problem.fp8 and problem.rows <= each.rows)
+    rows = max(problem.rows, 1 + problem.general)
+    kernels = (each for each in DECODE_KERNELS if each.fp8 == problem.fp8 and rows <= each.rows)
     kernel = next(each for each in kernels if problem.heads.size <= each.size)
     # A kernel for several rows rotates in as many passes as it needs. A head of 512 takes a pair of warps.
     fewest = ceil_div((2 + min(problem.queries, DECODE_QUERIES)) * kernel.size, 8 * 32) if kernel.rows == 1 else 0
     budget = HOPPER_SHARED_BYTES if kernel.size > 256 and target.hopper else target.shared_budget
     most = min((budget - kernel.fixed_bytes) // kernel.ring_bytes, kernel.most_warps)
     counts = (2, 4, 6, 8) if kernel.size > 256 else (2, 3, 4, 5, 6, 8, 12)
-    return [DecodePlan(kernel, warps, 1, 2 * warps) for warps in counts if fewest <= warps <= most]
+    return [DecodePlan(kernel, warps, 1, kernel.stages * warps) for warps in counts if fewest <= warps <= most]
 
 
 def decode_plans(problem: Decode, target: Target) -> list[DecodePlan]:
@@ -86,14 +88,15 @@ def choose_decode(problem: Decode, target: Target) -> DecodePlan:
     longest = SHORT_PAGES if problem.pages <= problem.sequences * SHORT_PAGES else problem.pages
     keys = min(longest * PAGE_TOKENS, problem.window or 1 << 31)
     # Small blocks share an SM when there are many; otherwise one block must keep its SM's loads in flight. Narrow heads
-    # need twice the warps for that, once histories are long enough to feed them.
-    narrow = keys > _UNSPLIT_KEYS and problem.heads.size <= 64
+    # and FP8 need twice the warps for that, once histories are long enough to feed them, and so do rings of one stage.
+    narrow = keys > _UNSPLIT_KEYS and (problem.heads.size <= 64 or problem.fp8)
     wanted = 8 if problem.blocks <= sms or narrow or problem.heads.size > 128 else 4
     plan = min(shapes, key=lambda plan: abs(plan.warps - wanted))
     if keys <= _UNSPLIT_KEYS and problem.heads.size <= 128:
         return plan
     if problem.blocks <= sms // 2:
-        return plan._replace(splits=min(sms // problem.blocks, ceil_div(keys, DECODE_SLICE * plan.least_slices), 32))
+        splits = min(sms // problem.blocks, ceil_div(keys, DECODE_SLICE * plan.least_slices), 32)
+        return plan._replace(splits=splits, unsplit_slices=2 * plan.warps * (plan.compiled.stages == 1))
     # The card is full, but a history far longer than the rest would be left to finish alone. Merging splits costs as
     # much as reading about a hundred keys, while a split that no history reaches costs nothing that can be measured.
     if keys <= 2 * _LONG_KEYS:
@@ -125,7 +128,8 @@ def emit_decode(lowering: Lowering, op: Attention, step: RotaryParams, scores: S
     """The one launch that rotates a step's decodes, writes them to the cache and attends."""
     assert op.cache
     pages = op.cache.table.pages.size
-    problem = Decode(op.sequences.count, pages, op.heads, scores.window, _rows_each(op), op.cache.fp8)
+    general = bool(scores.cap) or scores.sinks is not None or step.value_norm
+    problem = Decode(op.sequences.count, pages, op.heads, scores.window, _rows_each(op), op.cache.fp8, general)
     plan = choose_decode(problem, lowering.target)
     # A dry run warms the instruction cache (see csrc/decode/overlap.cuh), which later waves of blocks find warm.
     overlap = OverlapParams(dry_run=problem.blocks * plan.splits <= 2 * lowering.target.multiprocessors)
