@@ -21,7 +21,7 @@ from warpnet.engine import cache
 from warpnet.engine.budget import Budget
 
 GENERATORS = [name for name in tiny.DECODERS if "token_logits" in tiny.expected(name)]
-SAMPLE = ["decoders/gpt2", "decoders/mistral", "decoders/phi3-longrope", "decoders/qwen3"]
+SAMPLE = ["decoders/gemma4", "decoders/gpt2", "decoders/mistral", "decoders/phi3-longrope", "decoders/qwen3"]
 PROMPTS = [np.random.default_rng(length).integers(48, size=length).tolist() for length in (3, 60, 1, 64, 65, 130)]
 # Greedy replies of random weights soon repeat one token, which would hide a mistake.
 SAMPLED = {"temperature": 1.0, "seed": 7, "repetition_penalty": 1.2, "ignore_eos": True, "max_new_tokens": 20}

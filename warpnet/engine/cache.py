@@ -225,8 +225,9 @@ class Cache:
             most = min(most, pages + room // page_bytes)
             if group == len(self.layout.windows):  # a rush of short prompts must leave their replies room for pages
                 most = min(most, max((self.nbytes + room) // (2 * page_bytes), 1))
-        share = 32 if len(self.layout.windows) > 1 else 8  # what one group takes ahead of need, another cannot use
-        spare = max(pages // share, self._backend.traits.cache_growth_bytes // max(page_bytes, 1))
+        spare = max(pages // 8, self._backend.traits.cache_growth_bytes // max(page_bytes, 1))
+        if len(self.layout.windows) > 1 and self._page_bytes[0]:  # what one group takes early, another cannot use
+            spare //= 8
         for count in (min(max(wanted, pages + spare), most), least):
             if max(least, pages + 1) <= count <= most and self._commit(group, count):
                 return count

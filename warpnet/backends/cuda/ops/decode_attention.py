@@ -98,11 +98,12 @@ def choose_decode(problem: Decode, target: Target) -> DecodePlan:
         splits = min(sms // problem.blocks, ceil_div(keys, DECODE_SLICE * plan.least_slices), 32)
         return plan._replace(splits=splits, unsplit_slices=2 * plan.warps * (plan.compiled.stages == 1))
     # The card is full, but a history far longer than the rest would be left to finish alone. Merging splits costs as
-    # much as reading about a hundred keys, while a split that no history reaches costs nothing that can be measured.
+    # much as reading about a hundred keys, while a split that no history reaches costs nothing that can be measured,
+    # except beside an FP8 cache's shorter work.
     if keys <= 2 * _LONG_KEYS:
         return plan
     slices = _LONG_KEYS * plan.warps // (4 * DECODE_SLICE)
-    return plan._replace(splits=4, least_slices=slices, unsplit_slices=slices * 3 // 2)
+    return plan._replace(splits=2 if problem.fp8 else 4, least_slices=slices, unsplit_slices=slices * 3 // 2)
 
 
 def suits(op: Attention) -> bool:
