@@ -140,11 +140,12 @@ template <class T>
 DEVICE void sum_decays(const DeltaChunkParams& chunks, const DeltaHead& head, int64_t row, int count, float* logs,
                        float* betas) {
   const int first = 2 * lane_index();
+  const Decay decay = head.decay();
   float own[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const bool live = first + i < count;
-    own[i] = live ? kLog2E * head.log_decay(float(*head.input<T>(row + first + i, kGates, 1))) : 0;
+    own[i] = live ? kLog2E * decay.log(float(*head.input<T>(row + first + i, kGates, 1))) : 0;
     betas[first + i] = live ? sigmoid<T>(float(*head.input<T>(row + first + i, kGates, 0))) : 0;
   }
   float sum = own[0] + own[1];

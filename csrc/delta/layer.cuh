@@ -34,6 +34,12 @@ struct DeltaSequence {
   }
 };
 
+struct Decay {
+  float rate, bias;
+
+  DEVICE float log(float a) const { return -rate * (fmaxf(a + bias, 0) + log1pf(expf(-fabsf(a + bias)))); }
+};
+
 struct DeltaHead {
   const DeltaParams& p;
   int index;
@@ -71,10 +77,7 @@ struct DeltaHead {
   DEVICE float* noted(int slot) const { return matrix(slot) + p.size * p.key_size + (p.taps - 1) * channels(); }
   DEVICE float& settled(int slot) const { return noted(slot)[p.most_drafts * channels()]; }
 
-  DEVICE float log_decay(float a) const {
-    const float x = a + p.step_bias[index];
-    return -expf(p.log_rates[index]) * (fmaxf(x, 0) + log1pf(expf(-fabsf(x))));
-  }
+  DEVICE Decay decay() const { return {expf(p.log_rates[index]), p.step_bias[index]}; }
 };
 
 // The sum over each aligned group of kLanes lanes.

@@ -90,7 +90,9 @@ struct Shared {
   float tokens[kTile][4][kDeltaSize];
   float filters[kMaxTaps][kGates][kDeltaSize];
   float latest[kBefore][4][kDeltaSize];  // each channel's inputs before the next place
+  float z[kTile][kDeltaSize];
   float gain[kDeltaSize];
+  Decay decay;
 };
 
 // Has L2 fetch the matrix of a later block, so that memory stays busy while this one computes.
@@ -116,32 +118,39 @@ __global__ void __launch_bounds__(kThreads, 2) delta_step(const __grid_constant_
   const int channels = head.channels(), settled = sequence.length - p.drafts, missing_taps = kMaxTaps - p.taps;
   const int element = threadIdx.x % kDeltaSize, first_part = threadIdx.x / kDeltaSize;  // it has two of the channels
   Matrix matrix = {};
-  const float* noted = nullptr;
-  int first = 0;
-  if (sequence.start) {
-    const int source = sequence.slots[kSourceSlot];
-    matrix.load(p, head.matrix(source));
-    noted = head.noted(source);
-    first = min(max(int(head.settled(source)), max(sequence.start - p.most_drafts, 0)), sequence.start);
-  }
+  const int source = sequence.start ? sequence.slots[kSourceSlot] : 0;
+  if (sequence.start) matrix.load(p, head.matrix(source));
+  // All loads start before any is used, so that their latencies overlap.
+  const float* noted = head.noted(source);
+  const uint32_t stored_place = load_word_if(sequence.start, &head.settled(source));
+  const uint32_t gain = load_word_if(element < p.size, p.gain + element);
+  uint32_t filters[2][kMaxTaps], latest[2][kBefore];
+  const T* inputs[2];  // of its channels, in the sequence's first row
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int part = first_part + 2 * i;
     const bool exists = element < head.width(part);
+    const float* filter = p.filters + head.first_column(part) + element;
+    inputs[i] = head.input<T>(sequence.first_row, part, exists ? element : 0);
 #pragma unroll
     for (int tap = 0; tap < kMaxTaps; ++tap) {
       const bool used = exists && tap >= missing_taps;
-      if (part != kGates) {
-        const float* filter = p.filters + (tap - missing_taps) * head.convolved() + head.first_column(part);
-        shared.filters[tap][part][element] = used ? filter[element] : 0;
-      }
-      if (tap < kBefore) {
-        const int at = (tap - kBefore) * channels + head.first_channel(part) + element;
-        shared.latest[tap][part][element] = used && noted ? noted[at] : 0;
-      }
+      filters[i][tap] = load_word_if(used && part != kGates, filter + (tap - missing_taps) * head.convolved());
+      if (tap < kBefore)
+        latest[i][tap] = load_word_if(used && sequence.start,
+                                      noted + (tap - kBefore) * channels + head.first_channel(part) + element);
     }
   }
-  if (first_part) shared.gain[element] = element < p.size ? p.gain[element] : 0;
+  if (threadIdx.x == kDeltaSize + 1) shared.decay = head.decay();  // for itself
+#pragma unroll
+  for (int i = 0; i < 2 * kMaxTaps; ++i) {
+    const int part = first_part + i % 2 * 2, tap = i / 2;
+    if (part != kGates) shared.filters[tap][part][element] = __uint_as_float(filters[i % 2][tap]);
+    if (tap < kBefore) shared.latest[tap][part][element] = __uint_as_float(latest[i % 2][tap]);
+  }
+  if (first_part) shared.gain[element] = __uint_as_float(gain);
+  const int first =
+      min(max(int(__uint_as_float(stored_place)), max(sequence.start - p.most_drafts, 0)), sequence.start);
   prefetch_matrix(p, blockIdx.x + step.wave);
   wait_for_previous_kernel();
 
@@ -151,23 +160,20 @@ __global__ void __launch_bounds__(kThreads, 2) delta_step(const __grid_constant_
     const int end = min(place < settled ? settled : sequence.length, (place / kPageTokens + 1) * kPageTokens);
     const int count = min(end - place, kTile);
     const bool has_result = warp < count && place + warp >= sequence.start;
-    T z[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const bool wanted = has_result && lane + 32 * i < p.size;
-      z[i] = wanted ? head.z<T>(sequence.row_of(place + warp))[lane + 32 * i] : T(0.f);
-    }
 #pragma unroll 1
     for (int t = 0; t < count; ++t) {
       const int at = place + t;
-      float inputs[2];
+      const int64_t row = max(at - sequence.start, 0);
+      const T z = head.z<T>(sequence.first_row + row)[min(element, p.size - 1)];
+      const T brought[] = {inputs[0][row * p.x_pitch], inputs[1][row * (first_part ? p.gate_pitch : p.x_pitch)]};
+      float values[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const int part = first_part + 2 * i;
-        inputs[i] = element >= head.width(part) ? 0
-                    : at < sequence.start       ? noted[(at - first) * channels + head.first_channel(part) + element]
-                                                : float(*head.input<T>(sequence.row_of(at), part, element));
+        const int part = first_part + 2 * i, offset = (at - first) * channels + head.first_channel(part) + element;
+        const uint32_t earlier = load_word_if(at < sequence.start && element < head.width(part), noted + offset);
+        values[i] = at < sequence.start ? __uint_as_float(earlier) : float(brought[i]);
       }
+      if (first_part) shared.z[t][element] = float(z) * sigmoid<T>(float(z));
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int part = first_part + 2 * i;
@@ -177,8 +183,8 @@ __global__ void __launch_bounds__(kThreads, 2) delta_step(const __grid_constant_
         }
         if (at >= settled)
           head.noted(sequence.slots[kOwnSlot])[(at - settled) * channels + head.first_channel(part) + element] =
-              inputs[i];
-        float sum = 0, later = inputs[i];
+              values[i];
+        float sum = 0, later = values[i];
 #pragma unroll
         for (int tap = kBefore; tap >= 0; --tap) {
           if (part != kGates) sum += later * shared.filters[tap][part][element];
@@ -189,8 +195,8 @@ __global__ void __launch_bounds__(kThreads, 2) delta_step(const __grid_constant_
           }
         }
         shared.tokens[t][part][element] = part != kGates ? sum * sigmoid<T>(sum)
-                                          : element      ? expf(head.log_decay(inputs[i]))
-                                                         : sigmoid<T>(inputs[i]);
+                                          : element      ? expf(shared.decay.log(values[i]))
+                                                         : sigmoid<T>(values[i]);
       }
     }
     __syncthreads();
@@ -207,7 +213,7 @@ __global__ void __launch_bounds__(kThreads, 2) delta_step(const __grid_constant_
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int at = lane + 32 * i;
-        if (at < p.size) out[at] = T(results[at] * scale * shared.gain[at] * float(z[i]) * sigmoid<T>(float(z[i])));
+        if (at < p.size) out[at] = T(results[at] * scale * shared.gain[at] * shared.z[warp][at]);
       }
     }
     place += count;
@@ -223,7 +229,7 @@ __global__ void __launch_bounds__(kThreads, 2) delta_step(const __grid_constant_
       }
       if (threadIdx.x == 0) head.settled(slot) = place;
     }
-    __syncthreads();
+    if (place < sequence.length) __syncthreads();
   }
 }
 

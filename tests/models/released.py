@@ -33,7 +33,9 @@ def settings(name):
 
 @cache
 def _pool(mean, deviation):
-    return (mean + deviation * np.random.RandomState(0).standard_normal(_POOL_SIZE)).astype(ml_dtypes.bfloat16)
+    """Versions of ml_dtypes round float64 differently, but float32 alike."""
+    values = mean + deviation * np.random.RandomState(0).standard_normal(_POOL_SIZE)
+    return values.astype(np.float32).astype(ml_dtypes.bfloat16)
 
 
 def _weight(name, shape):
