@@ -82,13 +82,14 @@ class Chain:
 
         with backend.gpu.active():
             seconds(1)
-            return 1e6 * seconds(max(int(_SECONDS / seconds(1)), 2)) / len(layers)
+            count = max(int(_SECONDS / 2 / seconds(1)), 2)
+            return 1e6 * min(seconds(count), seconds(count)) / len(layers)
 
 
 def gathered_plans(problem: Mixing, target: Target, usual: MixingPlan, second: bool) -> Iterator[MixingPlan]:
     """Other schedules for one projection."""
     widths = (problem.active,) if second and usual.tile_rows == 1 else (2, 4, 8)
-    for schedule in map(Schedule._make, product(widths, (1, 2, 4, 8), (3, 4, 6))):
+    for schedule in map(Schedule._make, product(widths, (1, 2, 4, 8), (2, 3, 4, 6), (1, 2, 4))):
         pair = (usual.up, schedule) if second else (schedule, usual.down)
         yield expert_plans.gathered(problem, target, usual.tile_rows, *pair)
 

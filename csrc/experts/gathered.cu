@@ -29,41 +29,55 @@ template <class T, class Reader>
 DEVICE void stream_band(const ExpertParams& p, int row, int part, int count, int2 sources, char* ring, float (&sums)[4]) {
   const Reader reader(p, row);
   const uint64_t policy = l2_policy(p.evict_first);
-  const int lane = lane_index(), tiles = p.k / kTileColumns, stage_bytes = p.weight_bytes + p.x_bytes;
+  const int lane = lane_index(), tiles = p.k / kTileColumns, step = p.split * p.chunk;
+  const int x_offset = p.chunk * p.weight_bytes, stage_bytes = x_offset + p.chunk * p.x_bytes;
   const uint32_t base = shared_address(ring);
-  const auto copy_x = [&](int stage, int tile) {
-    const uint32_t to = base + stage * stage_bytes + p.weight_bytes + swizzled<1>(lane / 8, lane % 8);
-    const T* from = static_cast<const T*>(p.x) + tile * kTileColumns + lane % 8 * 8;
-    if (lane / 8 < count) copy_async(to, from + int64_t(sources.x) * p.k, true);
-    if (lane / 8 + 4 < count) copy_async(to + 4 * kRowBytes, from + int64_t(sources.y) * p.k, true);
+  const auto tiles_from = [&](int first) { return min(p.chunk, tiles - first); };
+  const auto copy_weights = [&](int stage, int first) {
+    reader.copy(p, base + stage * stage_bytes, first, tiles_from(first), policy);
+  };
+  const auto copy_x = [&](int stage, int first) {
+    uint32_t to = base + stage * stage_bytes + x_offset + swizzled<1>(lane / 8, lane % 8);
+    const T* from = static_cast<const T*>(p.x) + int64_t(sources.x) * p.k + first * kTileColumns + lane % 8 * 8;
+    const int64_t apart = int64_t(sources.y - sources.x) * p.k;
+#pragma unroll 1
+    for (int left = tiles_from(first); left; --left, to += p.x_bytes, from += kTileColumns) {
+      if (lane / 8 < count) copy_async(to, from, true);
+      if (lane / 8 + 4 < count) copy_async(to + 4 * kRowBytes, from + apart, true);
+    }
   };
 
+  int next = part * p.chunk;
 #pragma unroll 1
-  for (int stage = 0, tile = part; stage < p.stages - 1 && tile < tiles; ++stage, tile += p.split)
-    reader.copy(p, base + stage * stage_bytes, tile, policy);
+  for (int stage = 0, first = next; stage < p.stages - 1 && first < tiles; ++stage, first += step)
+    copy_weights(stage, first);
   wait_for_previous_kernel();
-  int next = part;
 #pragma unroll 1
-  for (int stage = 0; stage < p.stages - 1; ++stage, next += p.split) {
+  for (int stage = 0; stage < p.stages - 1; ++stage, next += step) {
     if (next < tiles) copy_x(stage, next);
     copy_async_commit();
   }
 
-  const int x_row = min(lane / 4, count - 1);
+  const int x_row = min(lane / 4, count - 1), own_x = swizzled<1>(x_row, lane % 4);
+  const int other_half = swizzled<1>(x_row, 4 + lane % 4) - own_x;
 #pragma unroll 1
-  for (int tile = part, stage = 0, spare = p.stages - 1; tile < tiles; tile += p.split, next += p.split) {
+  for (int first = part * p.chunk, stage = 0, spare = p.stages - 1; first < tiles; first += step, next += step) {
     wait_for_copies(p.stages - 2);
     __syncwarp();  // every lane's copies have landed, and none still reads the spare stage
-    if (next < tiles) reader.copy(p, base + spare * stage_bytes, next, policy), copy_x(spare, next);
+    if (next < tiles) copy_weights(spare, next), copy_x(spare, next);
     copy_async_commit();
     const char* from = ring + stage * stage_bytes;
-    Runs<T> runs;
-    Vector<T> x[2];
-#pragma unroll
-    for (int j = 0; j < 2; ++j)
-      x[j] = Vector<T>::load(reinterpret_cast<const T*>(from + p.weight_bytes + swizzled<1>(x_row, 4 * j + lane % 4)));
-    Reader::unpack(p, from, runs);
-    multiply<Reader>(sums, runs, x);
+    Reader::unpacking(p, [&](auto unpack) {
+      const char* x = from + x_offset + own_x;
+#pragma unroll 1
+      for (int tile = 0; tile < tiles_from(first); ++tile, x += p.x_bytes) {
+        const Vector<T> halves[] = {Vector<T>::load(reinterpret_cast<const T*>(x)),
+                                    Vector<T>::load(reinterpret_cast<const T*>(x + other_half))};
+        Runs<T> runs;
+        unpack(from, tile, runs);
+        multiply<Reader>(sums, runs, halves);
+      }
+    });
     spare = stage, stage = stage + 1 == p.stages ? 0 : stage + 1;
   }
   __syncwarp();
@@ -84,7 +98,7 @@ __global__ void __launch_bounds__(32 * kGatheredMaxWarps, 2) experts_gathered(co
   extern __shared__ __align__(128) char shared[];
   begin_overlap(p.overlap);
   const int warp = warp_index(), lane = lane_index(), band = warp / p.split, part = warp - band * p.split;
-  const int ring_bytes = p.stages * (p.weight_bytes + p.x_bytes);
+  const int ring_bytes = p.stages * p.chunk * (p.weight_bytes + p.x_bytes);
   const bool lone = !p.tiles, mixes = lone && !p.gated;
   const int outputs = mixes ? 1 : p.bands >> p.gated;  // the block's bands of the result
   const int column = kBandRows * (blockIdx.x * outputs + (mixes ? 0 : band >> p.gated));
@@ -155,7 +169,7 @@ void launch(const ExpertParams& p, Queue& queue) {
   const bool mixes = !p.tiles && !p.gated;
   const int across = ceil_div(p.n / kBandRows, mixes ? 1 : p.bands >> p.gated), warps = p.bands * p.split;
   const int down = p.tiles ? p.tile_count : mixes ? 1 : p.choice.active;
-  queue.launch(experts_gathered<T, Reader>, {across, 32 * warps, warps * p.stages * (p.weight_bytes + p.x_bytes), 1, down},
+  queue.launch(experts_gathered<T, Reader>, {across, 32 * warps, warps * p.stages * p.chunk * (p.weight_bytes + p.x_bytes), 1, down},
                p);
 }
 

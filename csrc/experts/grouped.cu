@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads, 3) experts_grouped(const __grid_cons
     const uint32_t to = shared_address(shared) + index % kGroupedStages * stage_bytes;
     if (index < tiles) {
 #pragma unroll
-      for (int b = 0; b < 2; ++b) readers[b].copy(p, to + own_weights + b * p.weight_bytes, index, policy);
+      for (int b = 0; b < 2; ++b) readers[b].copy(p, to + own_weights + b * p.weight_bytes, index, 1, policy);
 #pragma unroll
       for (int i = 0; i < kGroupedRows / kRowsAtOnce; ++i) {
         if (i * kRowsAtOnce < tile.count)
@@ -64,8 +64,10 @@ __global__ void __launch_bounds__(kThreads, 3) experts_grouped(const __grid_cons
     fetch(index + kGroupedStages - 1);
     const char* from = shared + index % kGroupedStages * stage_bytes;
     Runs<T> runs[2];
-#pragma unroll
-    for (int b = 0; b < 2; ++b) Reader::unpack(p, from + own_weights + b * p.weight_bytes, runs[b]);
+    Reader::unpacking(p, [&](auto unpack) {
+      unpack(from + own_weights, 0, runs[0]);
+      unpack(from + own_weights + p.weight_bytes, 0, runs[1]);
+    });
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       if (group % (kRowsAtOnce / 8) == 0 && 8 * group >= tile.count) break;

@@ -1,8 +1,9 @@
 // How a warp takes a stack of experts into mma.sync, 16 rows and 64 columns at a time, for each format of weights.
 //
-// A reader's `copy` starts to bring such a tile into shared memory. Its `unpack` then gives lane 4g + t the runs of
-// rows 2g + r and columns 32j + 8t. A dot product does not care about the order of k, so a run is used as it comes,
-// against the same eight columns of x.
+// A reader's `copy` starts to bring a few such tiles into shared memory. Its `unpacking` calls `use` with the function
+// that gives lane 4g + t a tile's runs of rows 2g + r and columns 32j + 8t, so that the choice of that function lies
+// outside any loop in `use`. A dot product does not care about the order of k, so a run is used as it comes, against
+// the same eight columns of x.
 #pragma once
 
 #include "decode/ring.cuh"
@@ -45,26 +46,33 @@ class PlainReader {
   DEVICE PlainReader(const ExpertParams& p, int row)
       : from_(static_cast<const char*>(p.weight) + (row + lane_index() / 8) * 2ll * p.k + lane_index() % 8 * 16) {}
 
-  DEVICE void copy(const ExpertParams& p, uint32_t to, int tile, uint64_t policy) const {
+  DEVICE void copy(const ExpertParams& p, uint32_t to, int first, int count, uint64_t policy) const {
     to += swizzled<2>(lane_index() / 8, lane_index() % 8);
+    const char* from = from_ + first * kRowBytes;
+#pragma unroll 1
+    for (int tile = 0; tile < count; ++tile, to += kTileBytes, from += kRowBytes) {
 #pragma unroll
-    for (int row = 0; row < kBandRows; row += 4)
-      copy_async(to + row * kRowBytes, from_ + (row * 2 * p.k + tile * kRowBytes), policy);
-  }
-
-  static DEVICE void unpack(const ExpertParams&, const char* from, Runs<T>& runs) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int at = swizzled<2>(lane_index() / 4 * 2 + i % 2, i / 2 * 4 + lane_index() % 4);
-      runs.values[i / 2][i % 2] = Vector<T>::load(reinterpret_cast<const T*>(from + at));
+      for (int row = 0; row < kBandRows; row += 4) copy_async(to + row * kRowBytes, from + row * 2 * p.k, policy);
     }
   }
 
+  template <class Use>
+  static DEVICE void unpacking(const ExpertParams&, Use use) {
+    use([](const char* from, int tile, Runs<T>& runs) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int at = swizzled<2>(lane_index() / 4 * 2 + i % 2, i / 2 * 4 + lane_index() % 4);
+        runs.values[i / 2][i % 2] = Vector<T>::load(reinterpret_cast<const T*>(from + tile * kTileBytes + at));
+      }
+    });
+  }
+
  private:
+  static constexpr int kTileBytes = kBandRows * kRowBytes;
   const char* from_;
 };
 
-// Copies a tile's header, and the tile after it.
+// Copies tiles with their headers, as they lie in a band.
 class BandReader {
  public:
   static constexpr bool kScaled = false;
@@ -72,16 +80,16 @@ class BandReader {
   DEVICE BandReader(const ExpertParams& p, int row)
       : from_(static_cast<const char*>(p.weight) + int64_t(row / kBandRows) * p.band_bytes + 16 * lane_index()) {}
 
-  DEVICE void copy(const ExpertParams& p, uint32_t to, int tile, uint64_t policy) const {
-    const TileFormat& f = p.format;
-    const int at = 16 * lane_index();
-    const char *header = from_ + header_at(f, tile), *codes = from_ + tile_at(f, tile);
-    to += at;
-    if (at < f.header_bytes) copy_async(to, header, policy);
-#pragma unroll
-    for (int done = 0; done < 3 * 512; done += 512) {
-      if (!done || at + done < f.tile_bytes) copy_async(to + f.header_bytes + done, codes + done, policy);
-    }
+  DEVICE void copy(const ExpertParams& p, uint32_t to, int first, int count, uint64_t policy) const {
+    const int own = 16 * lane_index();
+    copy_tiles(p.format, first, count, [&](int at, int start, int bytes) {
+      const char* from = from_ + start;
+#pragma unroll 1
+      for (int done = own; done < bytes; done += 1024, from += 1024) {
+        copy_async(to + at + done, from, policy);
+        if (done + 512 < bytes) copy_async(to + at + done + 512, from + 512, policy);
+      }
+    });
   }
 
  private:
@@ -92,9 +100,13 @@ template <class T>
 struct IntegerReader : BandReader {
   using BandReader::BandReader;
 
-  static DEVICE void unpack(const ExpertParams& p, const char* from, Runs<T>& runs) {
-    with_codec<T>(p.format, [&](auto codec) {
-      codec.runs(p.format, from, from + p.format.header_bytes, lane_index() / 4, lane_index() % 4, runs.values);
+  template <class Use>
+  static DEVICE void unpacking(const ExpertParams& p, Use use) {
+    const TileFormat& f = p.format;
+    with_codec<T>(f, [&](auto codec) {
+      use([&](const char* from, int tile, Runs<T>& runs) {
+        codec.runs(f, from + header_at(f, tile), from + tile_at(f, tile), lane_index() / 4, lane_index() % 4, runs.values);
+      });
     });
   }
 };
@@ -103,10 +115,13 @@ template <class T>
 struct Mxfp4Reader : BandReader {
   using BandReader::BandReader;
 
-  static DEVICE void unpack(const ExpertParams&, const char* from, Runs<T>& runs) { unpack_mxfp4(from, runs.values); }
+  template <class Use>
+  static DEVICE void unpacking(const ExpertParams&, Use use) {
+    use([](const char* from, int tile, Runs<T>& runs) { unpack_mxfp4(from + tile * kMxfp4TileBytes, runs.values); });
+  }
 };
 
-// Takes half of one of FP8's own tiles at a time, after the scales of its group. Two rows share 128 bytes of shared
+// A tile here is the scales of its group, and then half of one of FP8's own tiles. Two rows share 128 bytes of shared
 // memory, whose pieces are swizzled against bank conflicts.
 template <class T>
 class Fp8Reader {
@@ -116,17 +131,33 @@ class Fp8Reader {
   DEVICE Fp8Reader(const ExpertParams& p, int row)
       : from_(static_cast<const char*>(p.weight) + int64_t(row / kBandRows) * p.band_bytes) {}
 
-  DEVICE void copy(const ExpertParams& p, uint32_t to, int tile, uint64_t policy) const {
-    const int lane = lane_index(), scales = ceil_div(p.k, 2 * kTileColumns) * kFp8TileBytes;
-    if (16 * lane < kFp8HeaderBytes)
-      copy_async(to + 16 * lane, from_ + scales + (tile >> p.format.span_shift) * kFp8HeaderBytes + 16 * lane, policy);
-    const char* codes = from_ + tile / 2 * kFp8TileBytes + tile % 2 * kTileColumns + lane % 4 * 16;
+  DEVICE void copy(const ExpertParams& p, uint32_t to, int first, int count, uint64_t policy) const {
+    const int lane = lane_index();
+    const char* scales = from_ + ceil_div(p.k, 2 * kTileColumns) * kFp8TileBytes + 16 * lane;
+#pragma unroll 1
+    for (int tile = first; tile < first + count; ++tile, to += kTileBytes) {
+      if (16 * lane < kFp8HeaderBytes)
+        copy_async(to + 16 * lane, scales + (tile >> p.format.span_shift) * kFp8HeaderBytes, policy);
+      const char* codes = from_ + tile / 2 * kFp8TileBytes + tile % 2 * kTileColumns + lane % 4 * 16;
 #pragma unroll
-    for (int first = 0; first < kBandRows; first += 8)
-      copy_async(to + place(first + lane / 4, lane % 4 * 16), codes + (first + lane / 4) * 2 * kTileColumns, policy);
+      for (int row = 0; row < kBandRows; row += 8)
+        copy_async(to + place(row + lane / 4, lane % 4 * 16), codes + (row + lane / 4) * 2 * kTileColumns, policy);
+    }
   }
 
-  static DEVICE void unpack(const ExpertParams&, const char* from, Runs<T>& runs) {
+  template <class Use>
+  static DEVICE void unpacking(const ExpertParams&, Use use) {
+    use([](const char* from, int tile, Runs<T>& runs) { unpack(from + tile * kTileBytes, runs); });
+  }
+
+ private:
+  static constexpr int kTileBytes = kFp8HeaderBytes + kBandRows * kTileColumns;
+
+  static DEVICE int place(int row, int column) {
+    return kFp8HeaderBytes + ((row * kTileColumns + column) ^ row / 2 % 4 * 32);
+  }
+
+  static DEVICE void unpack(const char* from, Runs<T>& runs) {
     using Pair = std::conditional_t<kIsHalf<T>, half2, __nv_bfloat162>;
     const Pair factor{T(kWideningFactor<T>), T(kWideningFactor<T>)};
     runs.scales = reinterpret_cast<const float2*>(from)[lane_index() / 4];
@@ -142,9 +173,6 @@ class Fp8Reader {
       }
     }
   }
-
- private:
-  static DEVICE int place(int row, int column) { return kFp8HeaderBytes + ((row * kTileColumns + column) ^ row / 2 % 4 * 32); }
 
   const char* from_;
 };

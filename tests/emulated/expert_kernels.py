@@ -95,7 +95,8 @@ def _check_schedule(p, kind):
     assert kind == "simt" or p.k % 64 == p.n % 16 == p.x % 16 == p.weight % 16 == 0
     if kind == "gathered":
         assert 0 < p.bands * p.split <= limits.GATHERED_MAX_WARPS and 2 <= p.stages <= limits.GATHERED_MAX_STAGES
-        assert p.bands * p.split * p.stages * (p.weight_bytes + p.x_bytes) <= HOPPER_SHARED_BYTES
+        assert p.bands * p.split * p.stages * p.chunk * (p.weight_bytes + p.x_bytes) <= HOPPER_SHARED_BYTES
+        assert p.chunk in (1, 2, 4, 8)
         assert p.bands % 2 == 0 if p.gated else p.tiles or p.bands == p.active
     if kind == "wgmma":
         assert p.x_bytes % 4096 == 0 and 1024 + p.stages * (32768 + p.x_bytes) <= HOPPER_SHARED_BYTES

@@ -25,7 +25,7 @@ _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 def mxfp4_weights(folder: Path, prefixes: tuple[str, ...]) -> PackedWeights:
     """The folder's tensors, with a packed matrix for each projection of each expert."""
     source, arrays = map_weights(folder)
-    stacks = [found for name in arrays if (found := _STACK.fullmatch(name))]
+    stacks = list(filter(None, map(_STACK.fullmatch, arrays)))
     if not stacks:
         raise CheckpointError(f"config.json says that {source} is in MXFP4, but it has no experts in that format")
     packed = {}

@@ -64,7 +64,8 @@ class Mxfp4:
         rows, blocks = source.scales.shape
         pairs = np.pad(source.pairs, ((0, -rows % BAND_ROWS), (0, blocks % 2 * BLOCK // 2)))
         scales = np.pad(source.scales, ((0, -rows % BAND_ROWS), (0, blocks % 2)))
-        bands, runs = len(pairs) // BAND_ROWS, np.ascontiguousarray(pairs).view(np.uint32)
+        bands = len(pairs) // BAND_ROWS
+        runs: Array = np.ascontiguousarray(pairs).view(np.uint32)
         for shift, mask in (4, 0x00F000F0), (8, 0x0000FF00):  # two swaps take the even nibbles to the low half
             moved = (runs ^ runs >> shift) & mask
             runs = runs ^ moved ^ moved << shift

@@ -33,7 +33,7 @@ class MixtureBlock:
 class MixtureSizes(NamedTuple):
     """Each row takes `active` of `count` experts, whose hidden layers are `inner` wide."""
 
-    count: int
+    count: int  # type: ignore[assignment]
     active: int
     width: int
     inner: int

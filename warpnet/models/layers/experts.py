@@ -22,7 +22,7 @@ class Mixture:
     shared: Mlp | None = None
 
     def __call__(self, x: Tensor, forward: Forward, *, pre_norm: Norm, residual: Tensor | None = None) -> Tensor:
-        shared = self.shared and self.shared.down(self.shared.up(x, pre_norm=pre_norm), dtype="float32")
+        shared = self.shared.down(self.shared.up(x, pre_norm=pre_norm), dtype="float32") if self.shared else None
         weights = self.router, self.up, self.down, self.activation, self.up_bias, self.down_bias
         return Experts(x, pre_norm, *weights, shared, residual, _padding(forward)).run()
 

@@ -106,8 +106,9 @@ class ExpertParams(Struct):
     bands: int = 0  # of the weight, that a block of the gathered kernel reads
     split: int = 0  # the warps that share k for each of those
     stages: int = 0
-    weight_bytes: int = 0  # in a stage: of one band's tile, with its header
-    x_bytes: int = 0  # in a stage
+    chunk: int = 0  # the tiles of 64 columns in a stage of the gathered kernel; whole spans, or an equal part of one
+    weight_bytes: int = 0  # in a stage: of one tile, with its header
+    x_bytes: int = 0  # in a stage, for one tile
     evict_first: bool = False
     ahead: Lookahead = field(default_factory=Lookahead)  # when lone: each expert's pieces of the second projection
     prefetch_first: bool = False  # fetch those before this kernel's own weights

@@ -33,6 +33,7 @@ class Schedule(NamedTuple):
     bands: int = 0
     split: int = 0
     stages: int = 0
+    chunk: int = 1
 
 
 class MixingPlan(NamedTuple):
@@ -44,20 +45,26 @@ class MixingPlan(NamedTuple):
     down: Schedule = Schedule()
     ahead: int = 0
     prefetch_first: bool = False
-    evict: bool = True
 
 
-def gathered(problem: Mixing, target: Target, tile_rows: int, *wanted: Schedule) -> MixingPlan:
+def gathered(problem: Mixing, target: Target, tile_rows: int, up: Schedule, down: Schedule) -> MixingPlan:
     """The gathered kernel with these schedules, less the warps and stages that are of no use or do not fit."""
-    schedules, room = [], HOPPER_SHARED_BYTES if target.hopper else PORTABLE_SHARED_BYTES
-    for (bands, split, stages), k, size in zip(
-        wanted, (problem.width, problem.inner), problem.weight_bytes, strict=True
-    ):
-        tiles, stage_bytes = k // TILE_COLUMNS, size + tile_rows * ROW_BYTES
-        split = max(min(split, tiles, experts.GATHERED_MAX_WARPS // bands), 1)
-        stages = min(stages, 1 + ceil_div(tiles, split), room // (bands * split * stage_bytes))
-        schedules.append(Schedule(bands, split, stages))
-    return MixingPlan("gathered", tile_rows, *schedules)
+    room = HOPPER_SHARED_BYTES if target.hopper else PORTABLE_SHARED_BYTES
+
+    def fitted(schedule: Schedule, k: int, weight_bytes: int) -> Schedule:
+        (bands, split, stages, chunk), tile_bytes = schedule, weight_bytes + tile_rows * ROW_BYTES
+        split = max(min(split, experts.GATHERED_MAX_WARPS // bands), 1)
+        while chunk > 1 and (k < split * chunk * TILE_COLUMNS or 2 * bands * split * chunk * tile_bytes > room):
+            chunk //= 2
+        chunks = ceil_div(k, chunk * TILE_COLUMNS)
+        split = min(split, chunks)
+        stages = min(stages, 1 + ceil_div(chunks, split), room // (bands * split * chunk * tile_bytes))
+        return Schedule(bands, split, stages, chunk)
+
+    up_bytes, down_bytes = problem.weight_bytes
+    return MixingPlan(
+        "gathered", tile_rows, fitted(up, problem.width, up_bytes), fitted(down, problem.inner, down_bytes)
+    )
 
 
 def wgmma(tile_rows: int) -> MixingPlan:
@@ -68,12 +75,16 @@ def wgmma(tile_rows: int) -> MixingPlan:
 
 
 def _lone(problem: Mixing, target: Target) -> MixingPlan:
-    stages = 3 if problem.weight_bytes[0] > 1024 else 5
-    return gathered(problem, target, 1, Schedule(2, 4, stages), Schedule(problem.active, 4, stages))
+    if problem.readers[0] == "plain":
+        return gathered(problem, target, 1, Schedule(2, 4, 3), Schedule(problem.active, 8, 6))._replace(ahead=6 << 20)
+    return gathered(problem, target, 1, Schedule(2, 4, 3, 4), Schedule(problem.active, 8, 4, 2))._replace(ahead=8 << 20)
 
 
 def _few(problem: Mixing, target: Target) -> MixingPlan:
-    return gathered(problem, target, experts.GATHERED_ROWS, Schedule(2, 2, 4), Schedule(4, 1, 4))
+    stages, chunk = (4, 1) if problem.readers[0] == "plain" else (2, 4)
+    return gathered(
+        problem, target, experts.GATHERED_ROWS, Schedule(2, 2, stages, chunk), Schedule(4, 1, stages, chunk)
+    )
 
 
 def mixing_plans(problem: Mixing, target: Target) -> list[MixingPlan]:

@@ -111,7 +111,7 @@ def _experts(lowering: Lowering, op: Experts, out: Tensor) -> None:
             up.prefetch_first = plan.prefetch_first
     evict_first = rows * router.active <= router.experts * plan.tile_rows  # most experts are then read only once
     for params, stack, schedule in zip((up, down), stacks, (plan.up, plan.down), strict=True):
-        params.evict_first = evict_first and plan.evict
+        params.evict_first = evict_first
         early = [] if params.gated else [order.tiles] if order else present(logits, op.shared, op.residual)
         lowering.emit(_projection(lowering, params, stack, plan, schedule, dtype, early, present(router.scales)))
     if order:
@@ -210,7 +210,7 @@ def _projection(
 ) -> Launch:
     params.weight, params.format, params.weight_bytes = stack.data, stack.format, stack.weight_bytes
     params.band_bytes = stack.data.shape[1]
-    params.bands, params.split, params.stages = schedule
+    params.bands, params.split, params.stages, params.chunk = schedule
     params.x_bytes, params.blocks = plan.tile_rows * ROW_BYTES, lowering.target.multiprocessors
     kernel = f"experts_{plan.kernel}" + (f"_{stack.reader}" if plan.kernel in ("gathered", "grouped") else "")
     constants = [stack.data, *scales, *([params.bias] if isinstance(params.bias, Tensor) else [])]
