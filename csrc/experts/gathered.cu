@@ -39,6 +39,12 @@ DEVICE void stream_band(const ExpertParams& p, int row, int part, int count, int
   const auto copy_x = [&](int stage, int first) {
     uint32_t to = base + stage * stage_bytes + x_offset + swizzled<1>(lane / 8, lane % 8);
     const T* from = static_cast<const T*>(p.x) + int64_t(sources.x) * p.k + first * kTileColumns + lane % 8 * 8;
+    if (!p.tiles) {  // one row's tiles lie end to end, so the lanes can take four at once
+#pragma unroll 1
+      for (int tile = lane / 8; tile < tiles_from(first); tile += 4)
+        copy_async(base + stage * stage_bytes + x_offset + tile * kRowBytes + lane % 8 * 16, from + tile * kTileColumns, true);
+      return;
+    }
     const int64_t apart = int64_t(sources.y - sources.x) * p.k;
 #pragma unroll 1
     for (int left = tiles_from(first); left; --left, to += p.x_bytes, from += kTileColumns) {
@@ -122,14 +128,13 @@ __global__ void __launch_bounds__(32 * kGatheredMaxWarps, 2) experts_gathered(co
   const float rest = adds ? addend(p.addends, p.choice, 0, column + threadIdx.x) : 0;
   float sums[4] = {};
   char* ring = shared + warp * ring_bytes;
-  if (p.ahead.pieces && p.prefetch_first) prefetch_ahead(p.ahead, tile.expert);
   if (column < p.n) {
     const int row = first_row(p, tile.expert, band & p.gated) + column;
 #pragma unroll
     for (int i = 0; i < 4; ++i) sums[i] = part ? 0 : bias_at<T>(p, row + lane / 4 * 2 + i / 2);
     stream_band<T, Reader>(p, row, part, tile.count, sources, ring, sums);
   }
-  if (p.ahead.pieces && !p.prefetch_first) prefetch_ahead(p.ahead, tile.expert);
+  if (p.ahead.pieces) prefetch_ahead(p.ahead, tile.expert);
   wait_for_previous_kernel();
   // The ring now holds the warp's sums, as [place][row of the band].
 #pragma unroll

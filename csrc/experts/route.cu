@@ -81,9 +81,12 @@ DEVICE void sort(const RouteParams& p) {
   const int2 ends = running_sum({count, tiles}, totals);
   int4* table = reinterpret_cast<int4*>(p.tiles);
   if (tiles) {  // of about equal heights, in the steps in which the kernels take them
-    const int height = min(ceil_div(ceil_div(count, tiles), 32) * 32, p.tile_rows);
-    for (int tile = 0; tile < tiles; ++tile)
-      table[ends.y - tiles + tile] = {expert, ends.x - count + tile * height, min(height, count - tile * height), 0};
+    const int step = min(p.tile_rows, 32), steps = ceil_div(count, step), each = steps / tiles, taller = steps % tiles;
+    for (int tile = 0, first = ends.x - count; tile < tiles; ++tile) {
+      const int height = min((each + (tile < taller)) * step, ends.x - first);
+      table[ends.y - tiles + tile] = {expert, first, height, 0};
+      first += height;
+    }
   }
   if (expert < kMaxExperts) counts[expert] = ends.x - count;
   if (expert == kMaxExperts - 1) live_tiles = ends.y;

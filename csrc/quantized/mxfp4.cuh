@@ -24,8 +24,10 @@ DEVICE void unpack_mxfp4(const char* tile, Vector<T> (&values)[2][2], bool scale
   const auto codes = Vector<T>::load(reinterpret_cast<const T*>(tile + kMxfp4HeaderBytes + 16 * lane_index()));
 #pragma unroll
   for (int run = 0; run < 4; ++run) {
-    const float scale = scaled ? mxfp4_scale(scales >> 8 * run & 255) : 1;
-    const uint32_t word = codes.words[run], both = pack<T>(scale, scale);
+    // The byte is the exponent of a float32 or a bfloat16. The least scale thus flushes to 0, and NaN becomes infinite.
+    const uint32_t word = codes.words[run], exponent = scaled ? __byte_perm(scales, 0, 0x4440 + run) : 127;
+    const float scale = __uint_as_float(exponent << 23);
+    const uint32_t both = kIsHalf<T> ? pack<T>(scale, scale) : exponent * 0x00800080;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t moved = kFoot >= 4 * i ? word << (kFoot - 4 * i & 31) : word >> (4 * i - kFoot & 31);

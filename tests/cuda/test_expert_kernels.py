@@ -8,7 +8,8 @@ from numpy.testing import assert_array_equal
 
 import warpnet as wn
 from tests.cuda import experts
-from tests.ops.expert_cases import make_experts
+from tests.ops.expert_cases import check_experts, make_experts
+from tests.ops.foreign_cases import SOURCES
 from tests.ops.inputs import Inputs
 from warpnet.backends import get_backend
 from warpnet.core.program import record
@@ -23,6 +24,12 @@ def test_kernel(case, kind, form, dtype):
     if kind == "wgmma" and get_backend("cuda").kernel_set != "hopper":
         pytest.skip("needs a Hopper GPU")
     experts.check_kind(kind, form, dtype, experts.CASES[case : case + 1])
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("rows", [1, 3, 70])
+def test_other_programs_formats(rows, source):
+    check_experts("cuda", "bfloat16", rows=rows, count=2, active=2, sizes=(768, 256), form=source)
 
 
 @pytest.mark.parametrize("kernels", ["auto", "portable"])

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.emulated import tiled_kernels
 from tests.emulated.decoder_kernels import normalised
 from tests.ops import expert_cases
 from warpnet.backends.cuda.interface import experts as limits
@@ -9,7 +10,6 @@ from warpnet.backends.cuda.interface.common import HOPPER_SHARED_BYTES
 from warpnet.backends.cuda.interface.tiles import WHOLE_BAND_SHIFT
 from warpnet.core.dtypes import NUMPY
 from warpnet.core.operands import LIVE_COUNT, STARTS
-from warpnet.formats import FORMATS
 from warpnet.formats.fp8 import Fp8
 from warpnet.formats.mxfp4 import MXFP4
 
@@ -17,7 +17,7 @@ from warpnet.formats.mxfp4 import MXFP4
 def _format(p, reader):
     if reader == "fp8":
         return Fp8(0 if p.span_shift == WHOLE_BAND_SHIFT else 64 << p.span_shift)
-    return MXFP4 if reader == "mxfp4" else FORMATS[f"int{p.tile_bytes // 128}"]
+    return MXFP4
 
 
 def _router(p):
@@ -77,6 +77,9 @@ def _expert(p, x, expert, reader):
     rows = p.n << p.gated
     if reader == "plain":
         weight = p.read(p.weight + expert * rows * p.k * NUMPY[p.dtype].itemsize, rows, p.k, log=p.constant_reads)
+    elif reader == "integer":
+        assert tiled_kernels.band_bytes(p, p.k // 64) == p.band_bytes
+        weight = tiled_kernels.values(p, p.weight + expert * rows // 16 * p.band_bytes, rows, p.k, p.constant_reads)
     else:
         bands, band_bytes = _format(p, reader).data_shape((rows, p.k))
         assert band_bytes == p.band_bytes

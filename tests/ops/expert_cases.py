@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from tests.ops import formulas
+from tests.ops.foreign_cases import SOURCES, columns_step, foreign_matrix
 from tests.ops.inputs import Inputs
 from warpnet.backends import get_backend
 from warpnet.core.dtypes import NUMPY
@@ -19,7 +20,7 @@ EXPERTS = st.fixed_dictionaries(
         "count": st.sampled_from([1, 2, 3, 8, 33]),
         "active": st.integers(1, 5),
         "sizes": st.sampled_from([(64, 64), (128, 192), (320, 64), (64, 448), (33, 9), (96, 32)]),
-        "form": st.sampled_from(FORMS),
+        "form": st.sampled_from([*FORMS, "Q5_1", "act-order"]),
         "activation": st.sampled_from(["silu", "gelu_tanh", Clamp(1.0, 1.702)]),
         "options": st.sets(st.sampled_from(["bias", "all", "scales", "norm", "shared", "gate", "residual"])),
         "padding": st.sampled_from([None, "table", "lengths"]),
@@ -58,6 +59,8 @@ def stack(inputs, form, rows, columns):
         exponents = inputs.random.integers(-2, 1, size=(rows, columns // 32)) + 126 - int(np.log2(columns) / 2)
         blocks = Blocks(pairs, exponents.astype(np.uint8))
         return Quantized(upload(MXFP4.encode(blocks)), (rows, columns), MXFP4, inputs.dtype), mxfp4_values(blocks)
+    if form in SOURCES and columns % columns_step(form) == 0:
+        return foreign_matrix(inputs, rows, columns, form)[::-1]
     values = inputs.normal(rows, columns, deviation=columns**-0.5)
     if form not in FORMATS:
         return inputs.tensor(values), values

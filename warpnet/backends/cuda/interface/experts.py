@@ -92,7 +92,7 @@ class ExpertParams(Struct):
     out: Out
     n: int
     k: int
-    gated: bool
+    gated: bool = False
     activation: Activation = Activation.none
     limit: float = 0.0  # not 0 for gpt-oss's gate, in place of the activation
     alpha: float = 0.0
@@ -111,7 +111,6 @@ class ExpertParams(Struct):
     x_bytes: int = 0  # in a stage, for one tile
     evict_first: bool = False
     ahead: Lookahead = field(default_factory=Lookahead)  # when lone: each expert's pieces of the second projection
-    prefetch_first: bool = False  # fetch those before this kernel's own weights
 
 
 @dataclass(kw_only=True)

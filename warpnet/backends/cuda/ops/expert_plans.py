@@ -43,8 +43,6 @@ class MixingPlan(NamedTuple):
     tile_rows: int
     up: Schedule = Schedule()
     down: Schedule = Schedule()
-    ahead: int = 0
-    prefetch_first: bool = False
 
 
 def gathered(problem: Mixing, target: Target, tile_rows: int, up: Schedule, down: Schedule) -> MixingPlan:
@@ -54,7 +52,7 @@ def gathered(problem: Mixing, target: Target, tile_rows: int, up: Schedule, down
     def fitted(schedule: Schedule, k: int, weight_bytes: int) -> Schedule:
         (bands, split, stages, chunk), tile_bytes = schedule, weight_bytes + tile_rows * ROW_BYTES
         split = max(min(split, experts.GATHERED_MAX_WARPS // bands), 1)
-        while chunk > 1 and (k < split * chunk * TILE_COLUMNS or 2 * bands * split * chunk * tile_bytes > room):
+        while chunk > 1 and (k < 2 * split * chunk * TILE_COLUMNS or 2 * bands * split * chunk * tile_bytes > room):
             chunk //= 2
         chunks = ceil_div(k, chunk * TILE_COLUMNS)
         split = min(split, chunks)
@@ -67,24 +65,27 @@ def gathered(problem: Mixing, target: Target, tile_rows: int, up: Schedule, down
     )
 
 
-def wgmma(tile_rows: int) -> MixingPlan:
+def wgmma(tile_rows: int, chunk: int = 4) -> MixingPlan:
     """Hopper's kernel, with the deepest ring that fits."""
     stage_bytes = (experts.HOPPER_GROUPED_WEIGHT_ROWS + tile_rows) * ROW_BYTES
-    schedule = Schedule(stages=min((HOPPER_SHARED_BYTES - 1024) // stage_bytes, experts.HOPPER_GROUPED_MAX_STAGES))
+    schedule = Schedule(
+        stages=min((HOPPER_SHARED_BYTES - 1024) // stage_bytes, experts.HOPPER_GROUPED_MAX_STAGES), chunk=chunk
+    )
     return MixingPlan("wgmma", tile_rows, schedule, schedule)
 
 
 def _lone(problem: Mixing, target: Target) -> MixingPlan:
     if problem.readers[0] == "plain":
-        return gathered(problem, target, 1, Schedule(2, 4, 3), Schedule(problem.active, 8, 6))._replace(ahead=6 << 20)
-    return gathered(problem, target, 1, Schedule(2, 4, 3, 4), Schedule(problem.active, 8, 4, 2))._replace(ahead=8 << 20)
+        return gathered(problem, target, 1, Schedule(2, 4, 2, 2), Schedule(problem.active, 8, 6, 1))
+    return gathered(problem, target, 1, Schedule(2, 4, 2, 4), Schedule(problem.active, 4, 3, 4))
 
 
 def _few(problem: Mixing, target: Target) -> MixingPlan:
-    stages, chunk = (4, 1) if problem.readers[0] == "plain" else (2, 4)
-    return gathered(
-        problem, target, experts.GATHERED_ROWS, Schedule(2, 2, stages, chunk), Schedule(4, 1, stages, chunk)
-    )
+    """A long inner size makes few blocks, which then need more warps to keep memory busy."""
+    split = ceil_div(problem.inner, 2048)
+    if problem.readers[0] == "plain":
+        return gathered(problem, target, experts.GATHERED_ROWS, Schedule(2, 2, 3, 2), Schedule(2, max(split, 2), 2, 2))
+    return gathered(problem, target, experts.GATHERED_ROWS, Schedule(2, 2, 2, 4), Schedule(2, split, 2, 4))
 
 
 def mixing_plans(problem: Mixing, target: Target) -> list[MixingPlan]:
@@ -106,7 +107,7 @@ def choose_mixing(problem: Mixing, target: Target) -> MixingPlan:
     if problem.rows == 1:
         return _lone(problem, target)
     each = problem.rows * problem.active / problem.experts
-    if each <= 4:
+    if each <= 5:
         return _few(problem, target)
     if target.hopper and problem.readers == ("plain", "plain"):
         return wgmma(min(round_up(round(4 * each), 32), experts.HOPPER_GROUPED_ROWS))

@@ -17,27 +17,20 @@ from warpnet.backends.cuda.interface.experts import (
     RouterParams,
 )
 from warpnet.backends.cuda.interface.project import NORM_THREADS, ProjectParams
-from warpnet.backends.cuda.interface.tiles import (
-    BAND_ROWS,
-    CODECS,
-    HEADER_BYTES,
-    TILE_COLUMNS,
-    WHOLE_BAND_SHIFT,
-    Lookahead,
-    TileFormat,
-)
+from warpnet.backends.cuda.interface.tiles import BAND_ROWS, TILE_COLUMNS, WHOLE_BAND_SHIFT, Lookahead, TileFormat
 from warpnet.backends.cuda.launch import Launch, is_aligned, present, scratch
 from warpnet.backends.cuda.lowering import Lowering, lowers
 from warpnet.backends.cuda.ops import expert_plans
 from warpnet.backends.cuda.ops.expert_plans import ROW_BYTES, Mixing, MixingPlan, Schedule
-from warpnet.backends.cuda.ops.linear import fp8, project, quantized
+from warpnet.backends.cuda.ops.linear import fp8, project, quantized, tiles
 from warpnet.core.operands import Matrix, Quantized
-from warpnet.core.ops.experts import Clamp, Experts
+from warpnet.core.ops.experts import Clamp, Experts, Router
 from warpnet.core.tensor import Tensor
 from warpnet.formats import mxfp4
 from warpnet.formats.fp8 import Fp8
 
 _MOST_ROUTER_ROWS = 16  # beyond which a norm and a GEMM are faster than the router's own kernel
+_AHEAD_BYTES = 8 << 20  # of the second projection, which the first fetches: what memory gives between the two
 _FP8_SPAN_SHIFTS = {64: 0, 128: 1, 0: WHOLE_BAND_SHIFT}  # by the columns that share a scale
 
 
@@ -64,19 +57,8 @@ class _Sorted(NamedTuple):
 
 @lowers(Experts)
 def _experts(lowering: Lowering, op: Experts, out: Tensor) -> None:
-    (rows, width), router, dtype = op.x.shape, op.router, op.up.dtype
-    tiled = dtype != "float32" and width % TILE_COLUMNS == op.inner % TILE_COLUMNS == 0
-    stacks = [_stack(lowering, matrix, tiled) for matrix in (op.up, op.down)]
-    readers = tuple(stack.reader for stack in stacks) if tiled and all(is_aligned(s.data) for s in stacks) else ()
-    sizes = tuple(stack.weight_bytes for stack in stacks)
-    problem = Mixing(rows, router.experts, router.active, width, op.inner, readers, sizes)
-    plan = expert_plans.choose_mixing(problem, lowering.target)
-    if plan.kernel == "simt":
-        stacks = [
-            stack if stack.reader == "plain" else _stack(lowering, matrix, tiled=False)
-            for stack, matrix in zip(stacks, (op.up, op.down), strict=True)
-        ]
-
+    (rows, width), router = op.x.shape, op.router
+    plan, stacks = _plan(lowering, op)
     x, logits = _normed_and_logits(lowering, op)
     choice = ChoiceParams(
         logits=logits,
@@ -87,33 +69,40 @@ def _experts(lowering: Lowering, op: Experts, out: Tensor) -> None:
         gates_shared=router.gates_shared,
     )
     order = _sort(lowering, op, choice, plan.tile_rows) if plan.tile_rows > 1 else None
-    hidden, addends = scratch(x, (rows * router.active, op.inner)), AddendParams(residual=op.residual, shared=op.shared)
-    results = scratch(out, (rows * router.active, width)) if order else out
-    up = ExpertParams(x=x, weight=None, bias=op.up_bias, out=hidden, n=op.inner, k=width, gated=True, choice=choice)
-    down = replace(up, x=hidden, bias=op.down_bias, out=results, n=width, k=op.inner, gated=False)
-    down.overlap = replace(up.overlap)
-    if isinstance(op.activation, Clamp):
-        up.limit, up.alpha = op.activation
-    else:
-        up.activation = Activation[op.activation]
-    if order:
-        up.sources = order.sources
-        for params in up, down:
-            params.tiles, params.tile_count = order.tiles, order.tiles.shape[0]
-    else:
-        down.addends = addends
-        if plan.ahead:
-            data = stacks[1].data
-            pitch, pieces = data.nbytes // data.shape[0], data.shape[0] // router.experts
-            up.ahead = Lookahead(
-                first=data, pieces=pieces, pitch=pitch, bytes=min(plan.ahead // pieces // router.active, pitch)
-            )
-            up.prefetch_first = plan.prefetch_first
-    evict_first = rows * router.active <= router.experts * plan.tile_rows  # most experts are then read only once
-    for params, stack, schedule in zip((up, down), stacks, (plan.up, plan.down), strict=True):
-        params.evict_first = evict_first
-        early = [] if params.gated else [order.tiles] if order else present(logits, op.shared, op.residual)
-        lowering.emit(_projection(lowering, params, stack, plan, schedule, dtype, early, present(router.scales)))
+    slots, addends = rows * router.active, AddendParams(residual=op.residual, shared=op.shared)
+    hidden, results = scratch(x, (slots, op.inner)), scratch(out, (slots, width)) if order else out
+
+    def projection(stack: _Stack, schedule: Schedule, x: Tensor, bias: Tensor | None, out: Tensor) -> Launch:
+        params = ExpertParams(
+            x=x,
+            tiles=order.tiles if order else None,
+            tile_count=order.tiles.shape[0] if order else 0,
+            weight=stack.data,
+            bias=bias,
+            out=out,
+            n=out.shape[1],
+            k=x.shape[1],
+            choice=choice,
+            format=stack.format,
+            band_bytes=stack.data.shape[1],
+            blocks=lowering.target.multiprocessors,
+            weight_bytes=stack.weight_bytes,
+            x_bytes=plan.tile_rows * ROW_BYTES,
+            evict_first=slots <= router.experts * plan.tile_rows,  # most experts are then read only once
+            **schedule._asdict(),
+        )
+        if out is hidden:
+            _set_gate(params, op.activation)
+            params.sources = order.sources if order else None
+            params.ahead = Lookahead() if order else _start_of_each(stacks[1].data, router)
+        elif not order:
+            params.addends = addends
+        known = [] if params.gated else [order.tiles] if order else present(logits, op.shared, op.residual)
+        kernel = f"experts_{plan.kernel}" + (f"_{stack.reader}" if plan.kernel in ("gathered", "grouped") else "")
+        return Launch(f"{kernel}.{x.dtype}", params, known, prefetches=present(stack.data, bias, router.scales))
+
+    lowering.emit(projection(stacks[0], plan.up, x, op.up_bias, hidden))
+    lowering.emit(projection(stacks[1], plan.down, hidden, op.down_bias, results))
     if order:
         mix = MixParams(
             results=results,
@@ -128,29 +117,53 @@ def _experts(lowering: Lowering, op: Experts, out: Tensor) -> None:
         lowering.emit(Launch("experts_mix", mix, reads_early=[order.places, order.shares]))
 
 
-def _stack(lowering: Lowering, matrix: Matrix, tiled: bool) -> _Stack:
-    """A format that no kernel reads is dequantised whole."""
+def _plan(lowering: Lowering, op: Experts) -> tuple[MixingPlan, list[_Stack]]:
+    """The plan, and the two stacks as its kernels read them."""
+    (rows, width), matrices = op.x.shape, (op.up, op.down)
+    stacks = [_as_stored(matrix) or _dequantized(lowering, matrix) for matrix in matrices]
+    whole_tiles = op.up.dtype != "float32" and width % TILE_COLUMNS == op.inner % TILE_COLUMNS == 0
+    suits = whole_tiles and all(is_aligned(stack.data) for stack in stacks)
+    readers, sizes = tuple(stack.reader for stack in stacks if suits), tuple(stack.weight_bytes for stack in stacks)
+    problem = Mixing(rows, op.router.experts, op.router.active, width, op.inner, readers, sizes)
+    plan = expert_plans.choose_mixing(problem, lowering.target)
+    for index, matrix in enumerate(matrices):
+        if plan.kernel == "simt" and stacks[index].reader != "plain":
+            stacks[index] = _dequantized(lowering, matrix)
+    return plan, stacks
+
+
+def _as_stored(matrix: Matrix) -> _Stack | None:
+    """None if it has no reader."""
     if not isinstance(matrix, Quantized):
         return _Stack(matrix)
     format = matrix.format
-    if tiled and isinstance(format, mxfp4.Mxfp4):
+    if isinstance(format, mxfp4.Mxfp4):
         return _Stack(matrix.data, "mxfp4", TileFormat(header_bytes=mxfp4.HEADER_BYTES, tile_bytes=mxfp4.CODE_BYTES))
-    if tiled and isinstance(format, Fp8) and format.group in _FP8_SPAN_SHIFTS:
+    if isinstance(format, Fp8) and format.group in _FP8_SPAN_SHIFTS:
         sizes = TileFormat(header_bytes=4 * BAND_ROWS, tile_bytes=BAND_ROWS * TILE_COLUMNS)
         return _Stack(matrix.data, "fp8", replace(sizes, span_shift=_FP8_SPAN_SHIFTS[format.group]))
-    if tiled and not isinstance(format, Fp8):
-        return _Stack(matrix.data, "integer", tile_format(format))
-    return _Stack((fp8 if isinstance(format, Fp8) else quantized).dequantize(lowering, matrix))
+    if tiles.is_tiled(format) and matrix.order is None:
+        return _Stack(matrix.data, "integer", tiles.tile_format(format))
+    return None
 
 
-def tile_format(format):
-    codec = next(c.number for c in CODECS if c.kernel == f"own_{format.bits}")
-    return TileFormat(
-        codec=codec,
-        span_shift=0 if format.bits == 4 else WHOLE_BAND_SHIFT,
-        header_bytes=HEADER_BYTES,
-        tile_bytes=128 * format.bits,
-    )
+def _dequantized(lowering: Lowering, matrix: Matrix) -> _Stack:
+    assert isinstance(matrix, Quantized)
+    return _Stack((fp8 if isinstance(matrix.format, Fp8) else quantized).dequantize(lowering, matrix))
+
+
+def _set_gate(params: ExpertParams, activation: str | Clamp) -> None:
+    params.gated = True
+    if isinstance(activation, Clamp):
+        params.limit, params.alpha = activation
+    else:
+        params.activation = Activation[activation]
+
+
+def _start_of_each(stack: Tensor, router: Router) -> Lookahead:
+    """The first bytes of each of an expert's rows or bands."""
+    pitch, pieces = stack.nbytes // stack.shape[0], stack.shape[0] // router.experts
+    return Lookahead(first=stack, pieces=pieces, pitch=pitch, bytes=min(_AHEAD_BYTES // pieces // router.active, pitch))
 
 
 def _normed_and_logits(lowering: Lowering, op: Experts) -> tuple[Tensor, Tensor]:
@@ -191,27 +204,7 @@ def _sort(lowering: Lowering, op: Experts, choice: ChoiceParams, tile_rows: int)
     if rows > 2 * experts.ROUTE_WARPS:  # too many for the one block that sorts
         lowering.emit(Launch("experts_route", params))
         params = replace(params, chooses=False)
-    tables = {"places": places, "sources": sources, "tiles": order.tiles}
-    lowering.emit(
-        Launch("experts_route", replace(params, sorts=True, tile_count=tile_count, tile_rows=tile_rows, **tables))
-    )
+    params.sorts, params.tile_count, params.tile_rows = True, tile_count, tile_rows
+    params.places, params.sources, params.tiles = places, sources, order.tiles
+    lowering.emit(Launch("experts_route", params))
     return order
-
-
-def _projection(
-    lowering: Lowering,
-    params: ExpertParams,
-    stack: _Stack,
-    plan: MixingPlan,
-    schedule: Schedule,
-    dtype: str,
-    routing: list[Tensor],
-    scales: list[Tensor],
-) -> Launch:
-    params.weight, params.format, params.weight_bytes = stack.data, stack.format, stack.weight_bytes
-    params.band_bytes = stack.data.shape[1]
-    params.bands, params.split, params.stages, params.chunk = schedule
-    params.x_bytes, params.blocks = plan.tile_rows * ROW_BYTES, lowering.target.multiprocessors
-    kernel = f"experts_{plan.kernel}" + (f"_{stack.reader}" if plan.kernel in ("gathered", "grouped") else "")
-    constants = [stack.data, *scales, *([params.bias] if isinstance(params.bias, Tensor) else [])]
-    return Launch(f"{kernel}.{dtype}", params, reads_early=routing, prefetches=constants)
