@@ -127,8 +127,11 @@ DEVICE void feed_weight(const TiledGemmParams& p, const Work& work, Rings rings)
       const StageBarrier full{rings.weight_full(at.stage).address};
       const uint32_t stage = rings.first.address + work.weight_ring + at.stage * work.weight_bytes;
       rings.weight_empty(at.stage).wait(at.parity ^ 1);
-      full.expect(4 * p.groups * band_bytes(p.format, count));
+      // Where a band has one header, each stage keeps it from the first lap: a copy costs TMA time, however small.
+      const bool kept = p.format.span_shift == kWholeBandShift && slice - work.begin() >= p.weight_stages * p.chunk;
+      full.expect(4 * p.groups * (band_bytes(p.format, count) - kept * p.format.header_bytes));
       copy_tiles(p.format, slice, count, [&](int to, int from, int bytes) {
+        if (kept && !to) return;
 #pragma unroll 1
         for (int b = 0; b < 4 * p.groups; b += 4) {
 #pragma unroll

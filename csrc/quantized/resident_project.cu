@@ -35,7 +35,6 @@ DEVICE void feed(const ProjectParams& p, const Share& share, uint32_t ring) {
       if (!kBulk) full.arrive_after_copies();
     }
   }
-  if (kBulk) look_ahead(p.ahead);
   if (!kBulk) copy_async_commit(), copy_async_wait<0>();  // a thread must outlive its copies
 }
 
@@ -77,6 +76,20 @@ DEVICE void mma_if(bool wanted, float (&d)[4], const uint32_t (&a)[4], uint32_t 
 #undef WARPNET_MMA_IF
 }
 
+// The format, with as constants whatever its codec implies. That spares the loop below a fifth of its instructions.
+template <class T, int kBits, Factors kFactors>
+DEVICE TileFormat known(TileFormat f, Codec<T, kBits, kFactors>) {
+  constexpr int kCodeBytes = kBandRows * kTileColumns * kBits / 8;
+  if (kFactors == Factors::kAnyZeros || kFactors == Factors::kOffsets) return f;
+  f.header_bytes = kHeaderBytes;
+  if (kFactors == Factors::kOwn) f.span_shift = kBits == 4 ? 0 : kWholeBandShift;
+  if (kFactors == Factors::kScales) f.span_shift = 0;
+  if (kFactors == Factors::kSteps) f.span_shift = 2;
+  if (kFactors != Factors::kSteps || kBits < 6) f.step_bytes = kFactors == Factors::kSteps ? kHeaderBytes : 0;
+  f.tile_bytes = f.step_bytes + kCodeBytes;
+  return f;
+}
+
 // Takes the next `bands` bands from the ring, and leaves this warp's sums in shared memory, by band, warp and row of x.
 template <class T, class Codec>
 DEVICE void multiply(const ProjectParams& p, const Share& share, Cursor& cursor, char* shared, int warp, int bands) {
@@ -91,7 +104,7 @@ DEVICE void multiply(const ProjectParams& p, const Share& share, Cursor& cursor,
       share.full[cursor.stage].wait(cursor.parity);
       if (tile < tiles) {
         const char* stage = shared + p.layout.ring + cursor.stage * p.layout.stage_bytes;
-        Codec::neighbours(p.format, stage, first, g, t, [&](int i, int j, const Vector<T>(&runs)[2]) {
+        Codec::neighbours(known(p.format, Codec{}), stage, first, g, t, [&](int i, int j, const Vector<T>(&runs)[2]) {
           const auto x = Vector<T>::load(reinterpret_cast<const T*>(own_x) + (tile + i) * kTileColumns + 32 * j);
 #pragma unroll
           for (int w = 0; w < 4; w += 2) {
