@@ -1,7 +1,7 @@
 // Reductions and running sums along the middle axis of [outer, length, inner], bound by memory bandwidth.
 //
 // A block takes one part of that axis. In a reduction a thread reads 16 bytes at a time: neighbouring columns or, where
-// `inner` is 1, neighbouring steps of a row, from the 16-byte boundary at or before the part's start. The threads of a
+// `inner` is 1, neighbouring steps of a row, between its first and last 16-byte boundaries. The threads of a
 // column then merge in a fixed order. A long axis takes a second launch, over the results of its parts.
 #include <climits>
 
@@ -90,7 +90,7 @@ DEVICE void finish(const AlongParams& p, const Share& share, Running<Number, kKi
     values[i] = states[i].value;
     if constexpr (kKind == Reduction::kSum && std::is_same_v<Number, float>) values[i] /= p.divisor;
     if (kKind == Reduction::kArgmax && i < count) {
-      const int step = states[i].place == INT_MAX ? 0 : states[i].place;  // none was above the lowest value
+      const int step = values[i] == states[i].empty().value ? 0 : states[i].place;  // all had the lowest value
       p.places[share.result(p) + i] =
           p.earlier_places ? p.earlier_places[share.offset(p) + step * p.inner + i] : share.first + step;
     }
@@ -118,38 +118,47 @@ __global__ void __launch_bounds__(kReduceThreads, kRows ? 4 : 3) reduce(const __
   constexpr int kSize = E::kSize, kCount = kRows ? 1 : kSize, kInFlight = 4;
   const Share share(p, kCount);
   const auto* x = static_cast<const typename E::Stored*>(p.x) + share.offset(p);
-  const int stride = kRows ? p.along * kSize : p.along, width = kRows ? share.steps : min(p.inner - share.column, int64_t(kSize));
-  const float fill = E::stored(State::empty().value);
-  const auto vector = [&](int step) { return x + (kRows ? step : step * p.inner); };
-  int step = kRows ? share.lane * kSize - int(reinterpret_cast<uintptr_t>(x) % 16 / sizeof(T)) : share.lane;
+  const int width = min(p.inner - share.column, int64_t(kSize)), stride = kRows ? p.along * kSize : p.along;
+  const int head = kRows ? min(int(-reinterpret_cast<uintptr_t>(x) % 16 / sizeof(T)), share.steps) : 0;
+  const int end = kRows ? head + (share.steps - head) / kSize * kSize : share.steps;
+  const bool aligned = kRows || (p.inner % kSize == 0 && is_aligned(x, 16));
+  const auto nothing = E::Vec::filled(E::stored(State::empty().value));
   State states[kSize];
 #pragma unroll
   for (int i = 0; i < kSize; ++i) states[i] = State::empty();
-  const auto add = [&](const typename E::Vec& values, int at) {
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) states[i].add(E::number(values[i]), kRows ? at + i : at);
-  };
 
   wait_for_previous_kernel();
-  const bool aligned = kRows || (p.inner % kSize == 0 && is_aligned(x, 16));
+  // A row's elements outside its whole vectors are few, and a thread's first is on its way during the loop.
+  const int loose = kRows ? head + share.steps - end : 0;
+  const auto loose_step = [&](int index) { return index < head ? index : end + index - head; };
+  const auto first_loose = share.lane < loose ? x[loose_step(share.lane)] : typename E::Stored{};
 #pragma unroll 1
-  while (step < share.steps && share.steps) {
-    if (step < 0 || step + (kInFlight - 1) * stride + (kRows ? kSize : 1) > share.steps) {
-      add(kRows ? E::Vec::load(x, step, width, fill) : E::Vec::load(vector(step), 0, width, fill), step);
-      step += stride;
-      continue;
-    }
+  for (int step = head + share.lane * (kRows ? kSize : 1); step < end;) {
     typename E::Vec vectors[kInFlight];
+    const auto load_all = [&](auto load) {
+#pragma unroll
+      for (int v = 0, at = step; v < kInFlight; ++v, at += stride) {
+        vectors[v] = nothing;
+        if (at < end) vectors[v] = load(x + (kRows ? at : at * p.inner));
+      }
+    };
     if (aligned) {
+      load_all([](const auto* from) { return E::Vec::load(from); });
+    } else if (step + (kInFlight - 1) * stride < end) {
 #pragma unroll
-      for (int v = 0; v < kInFlight; ++v) vectors[v] = E::Vec::load(vector(step + v * stride));
+      for (int v = 0; v < kInFlight; ++v) vectors[v] = load_each(x + (step + v * stride) * p.inner, width);
     } else {
-#pragma unroll
-      for (int v = 0; v < kInFlight; ++v) vectors[v] = load_each(vector(step + v * stride), width);
+      load_all([&](const auto* from) { return load_each(from, width); });
     }
 #pragma unroll
-    for (int v = 0; v < kInFlight; ++v, step += stride) add(vectors[v], step);
+    for (int v = 0; v < kInFlight; ++v, step += stride) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) states[i].add(E::number(vectors[v][i]), kRows ? step + i : step);
+    }
   }
+#pragma unroll 1
+  for (int index = share.lane; index < loose; index += p.along)
+    states[0].merge({E::number(index == share.lane ? first_loose : x[loose_step(index)]), loose_step(index)});
   if constexpr (kRows) {
     State total[] = {states[0]};
 #pragma unroll

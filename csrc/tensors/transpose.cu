@@ -9,15 +9,16 @@
 namespace warpnet {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kSectorBytes = 32;
 
+// kLanes threads write one row of the result's tile.
 template <class T, int kColumns, int kLanes>
 struct Tile {
-  static constexpr int kSize = 16 / sizeof(T), kRows = kLanes * kSize;
-  static constexpr int kVectors = kColumns / kSize + 1;
+  static constexpr int kSize = 16 / sizeof(T), kRows = kLanes * kSize, kHalo = kSectorBytes / sizeof(T);
+  static constexpr int kVectors = kColumns / kSize;  // and one more, for a row that starts inside a vector
 
   // Neighbouring lanes read rows that are kSize apart, which a gap of one vector puts in different banks.
-  static constexpr __host__ DEVICE int row_start(unsigned row) { return (row * kVectors + row / kSize) * kSize; }
+  static constexpr __host__ DEVICE int row_start(unsigned row) { return (row * (kVectors + 1) + row / kSize) * kSize; }
 };
 
 template <class T, int kColumns, int kLanes>
@@ -26,10 +27,9 @@ __global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ Tr
                                                       const LongDivisor across) {
   using C = Tile<T, kColumns, kLanes>;
   constexpr int kSize = C::kSize;
-  extern __shared__ __align__(16) char shared[];
-  T* tile = reinterpret_cast<T*>(shared);
+  __shared__ __align__(16) T tile[C::row_start(C::kRows + C::kHalo)];
   int64_t index = blockIdx.x;
-  const int halo = p.halo;
+  const int halo = p.in_sectors ? 0 : C::kHalo;
   const int64_t top = down.split(index) * C::kRows - halo, left = across.split(index) * kColumns;
   // The tile's rows that exist are those from `first_row` to `rows`, and the source has `room` columns from `left`.
   const int first_row = max(-top, int64_t(0)), rows = min(p.rows - top, int64_t(C::kRows + halo));
@@ -39,38 +39,57 @@ __global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ Tr
   const unsigned corner = reinterpret_cast<uintptr_t>(source) / sizeof(T), pitch = p.pitch;
   const auto lead = [&](int row) { return int((corner + row * pitch) % kSize); };  // elements before the tile's first
 
-  wait_for_previous_kernel();
-  for (unsigned vector = threadIdx.x + first_row * C::kVectors; vector < rows * C::kVectors; vector += kThreads) {
-    const int row = vector / C::kVectors, place = vector % C::kVectors * kSize, first = place - lead(row);
-    if (first >= columns) continue;
+  // Fetches one vector of every `step` rows. A step is a multiple of kSize, so those rows all have one lead.
+  const auto fetch = [&](int row, int vector, int step) {
+    if (row < first_row) row += step;
+    const int first = vector * kSize - lead(row);
+    if (first >= columns) return;
+    const bool whole = left + first >= 0 && first + kSize <= room;
     const T* from = source + row * p.pitch + first;
-    T* to = &tile[C::row_start(row) + place];
-    if (left + first >= 0 && first + kSize <= room) {
-      copy_async(shared_address(to), from, true);
-    } else {
+#pragma unroll 1
+    for (T* to = &tile[C::row_start(row) + vector * kSize]; row < rows; row += step) {
+      if (whole) {
+        copy_async(shared_address(to), from, true);
+      } else {
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) to[i] = unsigned(first + i) < unsigned(columns) ? from[i] : 0;
+        for (int i = 0; i < kSize; ++i) to[i] = unsigned(first + i) < unsigned(columns) ? from[i] : 0;
+      }
+      from += step * p.pitch, to += C::row_start(step);
     }
-  }
+  };
+  constexpr int kRowsAtOnce = kThreads / C::kVectors, kColumnsAtOnce = kThreads / kLanes;
+  static_assert(kRowsAtOnce >= C::kHalo && kColumnsAtOnce % C::kHalo == 0);
+
+  wait_for_previous_kernel();
+  fetch(threadIdx.x / C::kVectors, threadIdx.x % C::kVectors, kRowsAtOnce);
+  fetch(threadIdx.x, C::kVectors, kThreads);
   copy_async_commit();
+
+  // All of a thread's rows of the result start at the same place in a sector.
+  const int first_column = threadIdx.x / kLanes;
+  T* to = out + first_column * p.out_pitch;
+  const int skew = halo ? reinterpret_cast<uintptr_t>(to) % kSectorBytes / sizeof(T) : 0;
+  const int row = halo - skew + threadIdx.x % kLanes * kSize;
+  const bool whole = row >= first_row && row + kSize <= rows;
+  const T* from[kSize];
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) from[i] = &tile[C::row_start(row + i) + lead(row + i) + first_column];
+  to += row;
   copy_async_wait<0>();
   __syncthreads();
 
-  for (int column = threadIdx.x / kLanes; column < columns; column += kThreads / kLanes) {
-    T* to = out + column * p.out_pitch;
-    const int skew = halo ? reinterpret_cast<uintptr_t>(to) / sizeof(T) & halo - 1 : 0;
-    const int row = halo - skew + threadIdx.x % kLanes * kSize;
-    if (row >= rows) continue;
-    uint32_t values[kSize];
+  if (row >= rows) return;
+#pragma unroll 4
+  for (int column = 0; column < columns - first_column; column += kColumnsAtOnce, to += kColumnsAtOnce * p.out_pitch) {
+    if (whole) {
+      uint32_t words[4] = {};
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) values[i] = tile[C::row_start(row + i) + lead(row + i) + column];
-    if (row >= first_row && row + kSize <= rows) {
-      const auto word = [&](int i) { return kSize == 4 ? values[i] : values[2 * i % kSize] | values[(2 * i + 1) % kSize] << 16; };
-      *reinterpret_cast<uint4*>(to + row) = {word(0), word(1), word(2), word(3)};
+      for (int i = 0; i < kSize; ++i) words[i * 4 / kSize] |= uint32_t(from[i][column]) << i * sizeof(T) % 4 * 8;
+      *reinterpret_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
     } else {
 #pragma unroll
       for (int i = 0; i < kSize; ++i) {
-        if (row + i >= first_row && row + i < rows) to[row + i] = values[i];
+        if (row + i >= first_row && row + i < rows) to[i] = from[i][column];
       }
     }
   }
@@ -79,19 +98,17 @@ __global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ Tr
 template <class T, int kColumns, int kLanes>
 void launch_tile(const TransposeParams& p, Queue& queue) {
   using C = Tile<T, kColumns, kLanes>;
-  const int64_t down = ceil_div(p.rows + (p.halo ? p.halo - 1 : 0), C::kRows);
+  const int64_t down = ceil_div(p.rows + (p.in_sectors ? 0 : C::kHalo - 1), C::kRows);
   const int64_t across = ceil_div(p.columns, kColumns);
   int64_t blocks = down * across;
   for (int axis = 0; axis < p.rank; ++axis) blocks *= p.shape[axis];
-  queue.launch(transpose<T, kColumns, kLanes>, {blocks, kThreads, int(C::row_start(C::kRows + p.halo) * sizeof(T))}, p, Axes(p.rank, p.shape), LongDivisor(down), LongDivisor(across));
+  queue.launch(transpose<T, kColumns, kLanes>, {blocks, kThreads, p.side / 2}, p, Axes(p.rank, p.shape), LongDivisor(down), LongDivisor(across));
 }
 
 template <class T>
 void launch(const TransposeParams& p, Queue& queue) {
-  if (p.side == 0) launch_tile<T, 64, 16>(p, queue);
-  if (p.side == 1) launch_tile<T, 128, 16>(p, queue);
-  if (p.side == 2) launch_tile<T, 64, 32>(p, queue);
-  if (p.side == 3) launch_tile<T, 32, 32>(p, queue);
+  if (p.side % 2 == 0) launch_tile<T, 64, 16>(p, queue);
+  if (p.side % 2 == 1) launch_tile<T, 128, 16>(p, queue);
 }
 
 const bool registered = for_each_type<float, half, bfloat16, int>([](auto value) {

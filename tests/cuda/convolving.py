@@ -15,12 +15,13 @@ _PADDED = Slide(before=(1, 1), after=(1, 1))
 
 
 @contextmanager
-def forced(kernel, blocks=None):
+def forced(kernel, blocks=None, splits=1):
     """Use `kernel` wherever a Hopper kernel can run, with at most `blocks` blocks; yields the plans used."""
-    tile, used = next(tile for tile in CONV_TILES if tile.kernel == kernel), []
+    used = []
 
     def choose(problem, target):
-        plan = convolution.conv_plan(tile, problem, target)
+        plans = convolution.conv_plans(problem, target)
+        plan = next(plan for plan in plans if (plan.tile.kernel, plan.splits) == (kernel, splits))
         used.append(plan._replace(blocks=min(plan.blocks, blocks or plan.blocks)))
         return used[-1]
 
@@ -29,7 +30,7 @@ def forced(kernel, blocks=None):
 
 
 def check_tile(kernel, dtype, small=False):
-    """Several tiles a block, a result smaller than a tile, and the stacked first layer."""
+    """Several tiles a block, a result smaller than a tile, the stacked first layer, and divided slices."""
     cases = [
         (2, (3, (13, 15), 72, 264, (3, 3), _PADDED), _FUSED),
         (1, (3, (14, 15), 64, 264, (1, 1)), _FUSED),
@@ -41,6 +42,11 @@ def check_tile(kernel, dtype, small=False):
         with forced(kernel, blocks) as used:
             check_convolve("cuda", dtype, *shape, **options)
         assert used
+    for splits in (2, 4, 8) if any(tile.splits for tile in CONV_TILES if tile.kernel == kernel) else ():
+        with forced(kernel, splits=splits) as used:
+            check_convolve("cuda", dtype, 1, (7, 10), 136, 72, (3, 3), _PADDED, **_FUSED)
+            check_convolve("cuda", dtype, 1, (5, 5), 1160, 24, (1, 1))
+        assert len(used) == 2
 
 
 def check_portable(_, dtype, small=False):

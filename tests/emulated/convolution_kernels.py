@@ -28,7 +28,7 @@ def _conv(p):
         assert p.x % 16 == p.weight % 16 == p.channels % 8 == p.across_pitch % 8 == p.down_pitch % 8 == 0
     if p.name not in ("conv_direct", "conv_simt", "conv_mma"):
         assert p.groups == 1 and p.outputs % 8 == p.bias % 16 == p.residual % 16 == p.out % 16 == 0
-        assert p.blocks > 0 and max(slide.stride) <= 8
+        assert p.blocks > 0 and p.blocks % p.splits == 0 and max(slide.stride) <= 8
     log = p.early_reads if p.weight_is_constant else None
     y = convolution(x, p.read(p.weight, p.groups * p.outputs, *window, p.channels, log=log), slide, p.groups)
     assert y.shape[1:3] == (p.down_places, p.across_places)

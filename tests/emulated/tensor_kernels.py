@@ -33,7 +33,9 @@ def _place(p):
 def _transpose(p):
     shape, strides = (*p.shape[: p.rank], p.rows, p.columns), (*p.strides[: p.rank], p.pitch, 1)
     out_strides, size = (*p.out_strides[: p.rank], 1, p.out_pitch), NUMPY[p.dtype].itemsize
-    assert p.halo or not any(each % 16 for each in (p.out, *(size * s for s in (p.out_pitch, *p.out_strides))))
+    assert not p.in_sectors or not any(
+        each % 16 for each in (p.out, *(size * s for s in (p.out_pitch, *p.out_strides)))
+    )
     p.write(p.out, p.view(p.source, shape, strides=strides), strides=out_strides)
 
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from warpnet.backends.cuda.interface.common import Activation
 from warpnet.backends.cuda.interface.structs import FloatsIn, In, Int64, Out, Struct
 
+CONV_MOST_SPLITS = 8
+
 
 @dataclass(kw_only=True)
 class AxisParams(Struct):
@@ -43,6 +45,7 @@ class ConvParams(Struct):
 
     # The Hopper kernels' schedule.
     blocks: int = 0
+    splits: int = 1  # the blocks of a cluster, which divide the slices of one tile; a power of two
     backwards: bool = False  # start with the last rows
     weight_is_constant: bool = False  # so it may be fetched while the previous kernel still runs
 
@@ -101,6 +104,8 @@ class ConvTile(NamedTuple):
     n: int
     warpgroups: int
     pingpong: bool
+    splits: bool = False
+    """Whether a cluster may divide its slices."""
 
     @property
     def kernel(self) -> str:
@@ -119,5 +124,5 @@ CONV_TILES = (
     ConvTile(128, 128, 2, True),
     ConvTile(128, 64, 2, True),
     ConvTile(64, 64, 1, False),
-    ConvTile(64, 32, 1, False),
+    ConvTile(64, 32, 1, False, splits=True),
 )

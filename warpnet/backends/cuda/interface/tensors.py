@@ -63,7 +63,7 @@ class TransposeParams(Struct):
     columns: Int64
     pitch: Int64
     out_pitch: Int64
-    halo: int
+    in_sectors: bool  # every row of `out` starts on 16 bytes, and they lie a multiple of 32 apart
     side: int = 0
     rank: int
     shape: _Axes

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from warpnet.backends.cuda.interface.common import Activation
 from warpnet.backends.cuda.interface.convolution import (
+    CONV_MOST_SPLITS,
     CONV_TILES,
     AxisParams,
     ConvParams,
@@ -25,6 +26,7 @@ from warpnet.core.tensor import Tensor
 from warpnet.errors import UnsupportedError
 
 _MOST_PLACES = 2**31 - 1024  # the kernels count them in 32 bits, a tile beyond the last
+_SPLIT_CLOCKS = 900
 _LEAST_TILED_OUTPUTS = 8  # of a group
 
 
@@ -42,22 +44,33 @@ class ConvPlan(NamedTuple):
 
     tile: ConvTile
     blocks: int
+    splits: int = 1
 
 
-def conv_plan(tile: ConvTile, problem: Conv, target: Target) -> ConvPlan:
-    """Two blocks of one warpgroup share an SM."""
-    return ConvPlan(tile, min(_tiles(problem, tile), target.multiprocessors * (2 if tile.warpgroups == 1 else 1)))
+def conv_plans(problem: Conv, target: Target) -> list[ConvPlan]:
+    """Every kernel and schedule that gives the right answer. Two blocks of one warpgroup share an SM."""
+    plans = []
+    for tile in CONV_TILES:
+        tiles = _tiles(problem, tile)
+        plans.append(ConvPlan(tile, min(tiles, target.multiprocessors * (2 if tile.warpgroups == 1 else 1))))
+        for splits in (2, 4, CONV_MOST_SPLITS) if tile.splits else ():
+            if splits <= problem.slices and tiles * splits <= 2 * target.cluster_room[splits]:
+                plans.append(ConvPlan(tile, tiles * splits, splits))
+    return plans
 
 
 def _tiles(problem: Conv, tile: ConvTile) -> int:
     return ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n)
 
 
-def _cost(tile: ConvTile, problem: Conv, target: Target) -> float:
+def _cost(plan: ConvPlan, problem: Conv, target: Target) -> float:
     """The clocks of the busiest SM, with constants fitted to an H100's times."""
-    turns, area = ceil_div(_tiles(problem, tile), target.multiprocessors), tile.m * tile.n
-    main_loop = problem.slices * max(area / 32, 2 * GEMM_SLICE * (tile.m + tile.n) / 66)
+    tile = plan.tile
+    turns, area = ceil_div(_tiles(problem, tile) * plan.splits, target.multiprocessors), tile.m * tile.n
+    main_loop = ceil_div(problem.slices, plan.splits) * max(area / 32, 2 * GEMM_SLICE * (tile.m + tile.n) / 66)
     epilogue = area / (9 if problem.residual else 13)
+    if plan.splits > 1:
+        return turns * main_loop + epilogue + _SPLIT_CLOCKS + 50 * plan.splits
     if tile.pingpong:
         return turns * max(main_loop, epilogue) + min(main_loop, epilogue) + 500
     return turns * (main_loop + epilogue / (2 if tile.warpgroups > 1 else 1)) + (1000 if tile.warpgroups > 1 else 0)
@@ -66,7 +79,7 @@ def _cost(tile: ConvTile, problem: Conv, target: Target) -> float:
 @lru_cache(maxsize=4096)
 def choose_conv(problem: Conv, target: Target) -> ConvPlan:
     """The plan that should be fastest."""
-    return conv_plan(min(CONV_TILES, key=lambda tile: _cost(tile, problem, target)), problem, target)
+    return min(conv_plans(problem, target), key=lambda plan: _cost(plan, problem, target))
 
 
 @lowers(Convolve)
@@ -105,7 +118,7 @@ def _convolve(lowering: Lowering, op: Convolve, out: Tensor) -> None:
 
     problem = Conv(out.size // outputs, outputs, _slices(params), op.residual is not None)
     plan = choose_conv(problem, lowering.target)
-    params.blocks, params.backwards = plan.blocks, lowering.backwards()
+    params.blocks, params.splits, params.backwards = plan.blocks, plan.splits, lowering.backwards()
     params.weight_is_constant = lowering.in_graph and params.weight is op.weight and is_constant(op.weight)
     lowering.emit(Launch(f"{plan.tile.kernel}.{out.dtype}", params, stores_by_tma=True))
 

@@ -103,7 +103,7 @@ def gather_view(out: Tensor, source: Tensor, strides: Shape) -> Launch:
         columns=columns[0],
         pitch=rows[1],
         out_pitch=columns[2],
-        halo=0 if is_aligned(out) and not any(step % per_sector for step in (columns[2], *out_strides)) else per_sector,
+        in_sectors=is_aligned(out) and not any(step % per_sector for step in (columns[2], *out_strides)),
         rank=len(shape),
         shape=shape,
         strides=outer_strides,
