@@ -1,8 +1,8 @@
 // What the FP8 GEMM does to a warp's finished sums: the weight's scales, bias, activation, gate and residual.
 //
-// A pass finishes 16 rows of one slice of the output, so a quad holds all the values that share a scale if the result is
-// narrowed to FP8 in its turn. With a buffer, TMA takes the result away while the warp goes on. Float32 results, whose
-// pairs fill a quad's 32-byte sector, and those of a few rows go straight from registers to memory.
+// A pass finishes 16 rows of one slice of the output, so a quad holds all the values that share a scale if the result
+// is narrowed to FP8 in its turn. With a buffer, TMA takes the result away while the warp goes on. Float32 results,
+// whose pairs fill a quad's 32-byte sector, and those of a few rows go straight from registers to memory.
 #pragma once
 
 #include "common/activation.cuh"
@@ -20,46 +20,34 @@ DEVICE const float* band_scales(const Fp8GemmParams& p, unsigned row) {
   return reinterpret_cast<const float*>(band + ceil_div(unsigned(p.k), kFp8Slice) * kFp8TileBytes);
 }
 
+// What the sums of two neighbouring columns are multiplied by, and then shifted by. Both are zero past the last column.
+struct alignas(16) ColumnPair {
+  float scales[2], biases[2];
+};
+
 template <class T, int kParts, Result kResult, bool kBuffered>
 class Fp8Epilogue {
   static constexpr bool kGated = kResult == Result::kGated, kFp32 = kResult == Result::kFp32;
   static constexpr int kPasses = kGated ? 1 : kParts, kChunkBytes = 16 * 128;
   using Out = std::conditional_t<kFp32, float, T>;
   using Part = float[kPartSums];
+  using Pair = std::conditional_t<kFp32, float2, uint32_t>;
 
  public:
-  // The warp's part of a tile starts at `row` and `column`.
-  DEVICE Fp8Epilogue(const Fp8GemmParams& p, const CUtensorMap& map, char* buffer, int row, int column)
-      : p_(p), map_(map), buffer_(buffer), row_(row), column_(column) {}
-
-  // Starts bringing the weight's scales and the bias closer.
-  DEVICE void prefetch_constants() const {
-    const int band = lane_index() % 8, part = lane_index() / 8 % kParts;
-    const int column = column_ + band * kFp8BandRows + (kGated ? 0 : part * kFp8PartRows);
-    if (column >= p_.n) return;
-    const int weight_row = column + (kGated ? part * p_.n : 0);
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(band_scales(p_, weight_row)));
-    if (p_.bias) asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const T*>(p_.bias) + weight_row));
-  }
-
-  DEVICE void prefetch_residual() const {
-    const int row = row_ + lane_index() % 16;
-    if (!p_.residual || row >= p_.m) return;
-    constexpr int kLine = 128 / sizeof(Out);
-#pragma unroll 1
-    for (int c = lane_index() / 16 * kLine; c < min(kPasses * kFp8PartRows, p_.n - column_); c += 2 * kLine)
-      prefetch_to_l2(static_cast<const Out*>(p_.residual) + int64_t(row) * p_.n + column_ + c);
-  }
+  // The warp's part of a tile starts at `row` and `column`. `columns` has each pair of the tile's rows of the weight.
+  DEVICE Fp8Epilogue(const Fp8GemmParams& p, const CUtensorMap& map, char* buffer, const ColumnPair* columns, int row,
+                     int column)
+      : p_(p), map_(map), buffer_(buffer), columns_(columns + lane_index() % 4), row_(row), column_(column) {}
 
   // The loop is not unrolled, which keeps the code short: each pass works on the first part.
   DEVICE void finish(Part (&sums)[kParts]) {
 #pragma unroll 1
     for (int pass = 0; pass < kPasses && column_ < p_.n; ++pass, column_ += kFp8PartRows) {
       Part& values = sums[0];
-      scale_and_shift(values, column_);
+      scale_and_shift(values, pass);
       if constexpr (!kFp32) activate<T>(p_.activation, values);
       if constexpr (kGated) {
-        scale_and_shift(sums[1], p_.n + column_);
+        scale_and_shift(sums[1], 1);
 #pragma unroll
         for (int i = 0; i < kPartSums; ++i) values[i] *= sums[1][i];
       }
@@ -83,32 +71,44 @@ class Fp8Epilogue {
     return matrix + (int64_t(own_row(i)) * pitch + column_ + lane_index() % 4 * 2) + column_of(i);
   }
 
-  // Columns past the last become zero.
-  DEVICE void scale_and_shift(Part& values, int weight_row) const {
-    const float* first = band_scales(p_, weight_row) + lane_index() % 4 * 2;
-    const T* biases = static_cast<const T*>(p_.bias) + weight_row + lane_index() % 4 * 2;
+  DEVICE void scale_and_shift(Part& values, int part) const {
 #pragma unroll
     for (int i = 0; i < kPartSums; i += 4) {
-      const int column = column_of(i);
-      float2 scale = has_column(i) ? float2{1, 1} : float2{};
-      if (has_column(i) && !p_.block_scaled)
-        scale = *reinterpret_cast<const float2*>(first + column / 16 * (p_.band_bytes / 4) + column % 16);
-      uint32_t word = 0;
-      if (has_column(i) && p_.bias) word = *reinterpret_cast<const uint32_t*>(biases + column);
-      const float2 bias = unpack<T>(word);
+      const ColumnPair pair = columns_[(part * kFp8PartRows + column_of(i)) / 2];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) values[i + j] = j % 2 ? values[i + j] * scale.y + bias.y : values[i + j] * scale.x + bias.x;
+      for (int j = 0; j < 4; ++j) values[i + j] = values[i + j] * pair.scales[j % 2] + pair.biases[j % 2];
     }
   }
 
+  DEVICE void claim_buffer() const {
+    tma_store_wait<0>();  // every lane may ask; only the one that started stores has any
+    __syncwarp();
+  }
+
+  // With a buffer to rearrange them in, half a warp reads each row in whole lines.
   DEVICE void add_residual(Part& values) const {
-    using Pair = std::conditional_t<kFp32, float2, uint32_t>;
-    Pair pairs[kPartSums / 2];
+    const Out* from = static_cast<const Out*>(p_.residual);
+    Pair pairs[kPartSums / 2] = {};
+    if constexpr (kBuffered) {
+      const int half = lane_index() / 16, within = lane_index() % 16, column = column_ + 8 * within;
+      const auto offset = [](int row, int vector) { return row * 256 + (vector ^ row % 8) * 16; };
+      uint4 vectors[8] = {};
 #pragma unroll
-    for (int i = 0; i < kPartSums; i += 2) {
-      const auto* from = reinterpret_cast<const Pair*>(place(static_cast<const Out*>(p_.residual), p_.n, i));
-      pairs[i / 2] = {};
-      if (is_inside(i)) pairs[i / 2] = kFp32 ? __ldcg(from) : *from;
+      for (int i = 0; i < 8; ++i) {
+        if (const int row = row_ + 2 * i + half; row < p_.m && column < p_.n)
+          vectors[i] = __ldcg(reinterpret_cast<const uint4*>(from + int64_t(row) * p_.n + column));
+      }
+      claim_buffer();
+#pragma unroll
+      for (int i = 0; i < 8; ++i) *reinterpret_cast<uint4*>(buffer_ + offset(2 * i + half, within)) = vectors[i];
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 8; ++i) load_matrices(&pairs[4 * i], shared_address(buffer_) + offset(within, 2 * i + half));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kPartSums; i += 2) {
+        if (is_inside(i)) pairs[i / 2] = __ldcg(reinterpret_cast<const Pair*>(place(from, p_.n, i)));
+      }
     }
 #pragma unroll
     for (int i = 0; i < kPartSums; i += 2) {
@@ -139,30 +139,31 @@ class Fp8Epilogue {
       });
       const int t = lane_index() % 4, row = own_row(2 * (t % 2));
       if (t < 2 && row < p_.m)
-        p_.out_scales[int64_t(column_ / kFp8Slice) * p_.padded_rows + row] = (t ? peaks[1] : peaks[0]) * (1 / kLargestFp8);
+        p_.out_scales[int64_t(column_ / kFp8Slice) * p_.padded_rows + row] =
+            (t ? peaks[1] : peaks[0]) * (1 / kLargestFp8);
     }
   }
 
   // Stores the pair of elements that `pair` gives for each even i. Rows of codes are padded to whole slices.
   template <class Element, class Function>
   DEVICE void write(Function pair) const {
-    using Pair = decltype(pair(0));
+    using Unit = decltype(pair(0));
     constexpr int kSize = sizeof(Element);
     if constexpr (!kBuffered) {
       const int pitch = kSize == 1 ? ceil_div(p_.n, kFp8Slice) * kFp8Slice : p_.n;
 #pragma unroll
       for (int i = 0; i < kPartSums; i += 2) {
         if (kSize == 1 ? own_row(i) < p_.m : is_inside(i))
-          *reinterpret_cast<Pair*>(place(static_cast<Element*>(p_.out), pitch, i)) = pair(i);
+          *reinterpret_cast<Unit*>(place(static_cast<Element*>(p_.out), pitch, i)) = pair(i);
       }
     } else {
-      tma_store_wait<0>();  // every lane may ask; only the one that started stores has any
-      __syncwarp();
+      claim_buffer();
       const int g = lane_index() / 4, own = g * 128 + g * 16 + lane_index() % 4 * 2 * kSize;  // swizzled as TMA reads
 #pragma unroll
       for (int i = 0; i < kPartSums; i += 2) {
         const int byte = column_of(i) * kSize;
-        *reinterpret_cast<Pair*>(buffer_ + byte / 128 * kChunkBytes + half_of(i) * 8 * 128 + (own ^ byte % 128)) = pair(i);
+        *reinterpret_cast<Unit*>(buffer_ + byte / 128 * kChunkBytes + half_of(i) * 8 * 128 + (own ^ byte % 128)) =
+            pair(i);
       }
       fence_for_tma();
       __syncwarp();
@@ -177,6 +178,7 @@ class Fp8Epilogue {
   const Fp8GemmParams& p_;
   const CUtensorMap& map_;
   char* const buffer_;
+  const ColumnPair* const columns_;
   const int row_;
   int column_;
 };

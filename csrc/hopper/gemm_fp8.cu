@@ -4,10 +4,11 @@
 // columns, and its result, times that slice's scales, is added to float32 sums on the CUDA cores. While one warpgroup
 // does that, the other's products run.
 //
-// One thread feeds a ring through TMA, starting on the weight before the previous kernel has ended. A block has two
-// consumer warpgroups and walks tiles until none is left, or it has one, and shares an SM with a neighbouring kernel.
-// In a cluster, a pair of blocks may share the fetching of the weight, and several blocks may divide k. The tensor cores
-// bound many rows, and at full rate the card's power limit; memory bandwidth bounds a few.
+// One thread feeds a ring through TMA, starting on the weight before the previous kernel has ended, and one warp
+// fetches what the epilogue will need. A block has two consumer warpgroups and walks tiles until none is left, or it
+// has one, and shares an SM with a neighbouring kernel. In a cluster, a pair of blocks may share the fetching of the
+// weight, and several blocks may divide k. The tensor cores bound many rows, and at full rate the card's power limit;
+// memory bandwidth bounds a few.
 #include "decode/overlap.cuh"
 #include "decode/ring.cuh"
 #include "hopper/fp8_epilogue.cuh"
@@ -17,14 +18,14 @@ namespace warpnet {
 namespace {
 
 constexpr int kPartBytes = kFp8PartRows * kFp8Slice;
-static_assert((2 * kFp8MaxStages + 9) * Barrier::kBytes <= kFp8BarrierBytes);
+static_assert((2 * kFp8MaxStages + 11) * Barrier::kBytes <= kFp8BarrierBytes);
 
 template <int kGroups, int kParts_, Result kResult_>
 struct Tile {
   static constexpr Result kResult = kResult_;
   static constexpr bool kGated = kResult == Result::kGated, kBuffered = kGroups > 1 && kResult != Result::kFp32;
   static constexpr int kParts = kParts_, kM = 64 * kGroups, kOutN = kFp8PartRows * (kGated ? 1 : kParts);
-  static constexpr int kWarps = 4 * kGroups, kThreads = 32 * kWarps + 128, kResident = 3 - kGroups;  // kWarps consume
+  static constexpr int kWarps = 4 * kGroups, kThreads = 32 * kWarps + 128, kResident = 3 - kGroups;    // kWarps consume
   static constexpr int kHalfBytes = kParts * kPartBytes / 2, kHalfBands = kHalfBytes / kFp8TileBytes;  // of the weight
   static constexpr int kWarpSumBytes = 32 * 4 * kParts * kPartSums;
   static constexpr int kProducerRegisters = kGroups > 1 || kParts == 1 ? 40 : 32;
@@ -41,10 +42,11 @@ DEVICE void multiply_slice(float (&d)[kPartSums], uint64_t a, uint64_t b, bool n
   wgmma_fence();
 #pragma unroll
   for (int k = 0; k < kFp8Slice; k += 32) {
-    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %66, 0;\n"
-                 "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" WARPNET_NAMES_128 "}, %64, %65, p, 1, 1;\n}"
-                 : WARPNET_SUMS_128
-                 : "l"(advanced(a, k)), "l"(advanced(b, k)), "r"(int(k || never)));
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.b32 p, %66, 0;\n"
+        "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" WARPNET_NAMES_128 "}, %64, %65, p, 1, 1;\n}"
+        : WARPNET_SUMS_128
+        : "l"(advanced(a, k)), "l"(advanced(b, k)), "r"(int(k || never)));
   }
   wgmma_commit();
 }
@@ -65,12 +67,6 @@ DEVICE void load_bands(uint32_t to, const CUtensorMap& map, Barrier full, int sl
       "[%0], [%1, {0, %3, %4}], [%2], %5, %6;" ::"r"(to),
       "l"(&map), "r"(full.address), "r"(slice * kFp8BandRows), "r"(band), "h"(ranks), "l"(policy)
       : "memory");
-}
-
-DEVICE void prefetch_bands(const CUtensorMap& map, int slice, int band) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {0, %1, %2}];" ::"l"(&map), "r"(slice * kFp8BandRows),
-               "r"(band)
-               : "memory");
 }
 
 // The tiles and slices of one block. Clusters walk bands of tile rows, so that those running together share operands
@@ -114,7 +110,9 @@ struct Ring {
   DEVICE Barrier full(int stage) const { return Barrier{base + layout.barriers}[stage]; }
   DEVICE Barrier empty(int stage) const { return full(kFp8MaxStages + stage); }
   DEVICE Barrier rings_free() const { return full(2 * kFp8MaxStages); }  // of all the blocks that divide k
-  DEVICE Barrier sums_landed(int warp) const { return rings_free()[1 + warp]; }
+  DEVICE Barrier briefing_ready() const { return rings_free()[1]; }
+  DEVICE Barrier briefing_read() const { return rings_free()[2]; }
+  DEVICE Barrier sums_landed(int warp) const { return rings_free()[3 + warp]; }
 };
 
 template <class C>
@@ -140,9 +138,6 @@ DEVICE void produce(const Fp8GemmParams& p, const Maps& maps, const Walk<C>& wal
   int started = min(end, first + p.stages);
 #pragma unroll 1
   for (int slice = first; slice < started; ++slice) start_stage(slice - first, slice);
-#pragma unroll 1
-  for (int slice = started; tile.x == 0 && slice < min(end, started + p.prefetch); ++slice)
-    prefetch_bands(maps.weight, slice, band(0)), prefetch_bands(maps.weight, slice, band(1));
   wait_for_previous_kernel();
 
   Cursor at;
@@ -189,7 +184,8 @@ DEVICE bool add_across_cluster(const Fp8GemmParams& p, Ring<C> ring, char* share
   for (int peer = 0; peer < p.split - 1; ++peer) {
 #pragma unroll
     for (int i = 0; i < C::kParts * kPartSums; i += 4) {
-      const auto part = Vector<float>::load(reinterpret_cast<float*>(shared + inbox + peer * C::kWarpSumBytes + 128 * i));
+      const auto part =
+          Vector<float>::load(reinterpret_cast<float*>(shared + inbox + peer * C::kWarpSumBytes + 128 * i));
 #pragma unroll
       for (int j = 0; j < 4; ++j) sums[i / kPartSums][i % kPartSums + j] += part[j];
     }
@@ -202,81 +198,143 @@ DEVICE bool add_across_cluster(const Fp8GemmParams& p, Ring<C> ring, char* share
 template <class C>
 class Factors {
  public:
-  DEVICE explicit Factors(const Fp8GemmParams& p, int slices) : p_(p), slices_(slices) {}
-
-  // Starts reading the four from `slice`.
-  DEVICE void fetch(int row, int column, int slice) {
-    slice = min(slice + lane_index() % 4, slices_ - 1);
+  DEVICE explicit Factors(const Fp8GemmParams& p) : p_(p) {
 #pragma unroll
-    for (int h = 0; h < 2; ++h)
-      x_[h] = __ldcg(p_.x_scales + int64_t(slice) * p_.padded_rows + min(row + lane_index() / 4 + 8 * h, p_.m - 1));
+    for (int part = 0; part < C::kParts; ++part) weight_[part] = 1;
+  }
+
+  // Starts reading a tile's first four, of the slices from `first` to `end`.
+  DEVICE void start(int row, int column, int first, int end) {
+    const int slice = first + lane_index() % 4;
+    left_ = end - slice;
+    x_from_ = p_.x_scales + int64_t(slice) * p_.padded_rows + min(row, p_.padded_rows - 16) + lane_index() / 4;
 #pragma unroll
     for (int part = 0; part < C::kParts; ++part) {
       const int weight_row = C::kGated ? column + part * p_.n : min(column + part * kFp8PartRows, p_.n - 1);
-      weight_[part] = 1;
-      if (p_.block_scaled) weight_[part] = band_scales(p_, weight_row)[slice * kFp8BandRows];
+      weight_from_[part] = band_scales(p_, weight_row) + slice * kFp8BandRows;
     }
+    fetch();
   }
 
-  // Moves on to the four that were fetched.
-  DEVICE void take() {
+  // Moves on to the four that were being read, and starts on the next.
+  DEVICE void advance() {
 #pragma unroll
     for (int i = 0; i < 2 * C::kParts; ++i) own_[i / 2][i % 2] = weight_[i / 2] * x_[i % 2];
+#pragma unroll
+    for (int part = 0; part < C::kParts; ++part) pin(own_[part]), weight_from_[part] += 4 * kFp8BandRows;
+    x_from_ += 4 * p_.padded_rows, left_ -= 4;
+    fetch();
   }
 
   DEVICE float of(int part, int h, int index) const { return __shfl_sync(kAllLanes, own_[part][h], index, 4); }
 
  private:
+  // Given a plain load, the compiler would read into another register and wait at once in order to copy it.
+  static DEVICE void replace_if(bool wanted, float& value, const float* from) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p ld.global.cg.f32 %0, [%2];\n}"
+                 : "+f"(value)
+                 : "r"(int(wanted)), "l"(from)
+                 : "memory");
+  }
+
+  DEVICE void fetch() {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) replace_if(left_ > 0, x_[h], x_from_ + 8 * h);
+#pragma unroll
+    for (int part = 0; part < C::kParts; ++part)
+      replace_if(left_ > 0 && p_.block_scaled, weight_[part], weight_from_[part]);
+  }
+
   const Fp8GemmParams& p_;
-  const int slices_;
-  float x_[2], weight_[C::kParts], own_[C::kParts][2];
+  const float *x_from_, *weight_from_[C::kParts];
+  int left_;
+  float x_[2] = {1, 1}, weight_[C::kParts], own_[C::kParts][2];
 };
+
+// What a warp prepares for each tile while the consumers multiply.
+template <class C>
+struct Briefing {
+  ColumnPair columns[C::kParts * kFp8PartRows / 2];
+  int2 next_tile;
+};
+
+template <class T, class C>
+DEVICE void brief(const Fp8GemmParams& p, const Walk<C>& walk, Ring<C> ring, Briefing<C>& briefing) {
+  uint32_t parity = 1;
+#pragma unroll 1
+  for (int index = blockIdx.y; index < walk.end; index += walk.step, parity ^= 1) {
+    const int2 tile = walk.row_and_column(p, index);
+    __syncwarp();
+    ring.briefing_read().wait(parity);
+#pragma unroll 2
+    for (int own = 2 * lane_index(); own < C::kParts * kFp8PartRows; own += 64) {
+      const int column = tile.y + own % C::kOutN, weight_row = column + own / C::kOutN * p.n;
+      float2 scales = column < p.n ? float2{1, 1} : float2{};
+      if (column < p.n && !p.block_scaled)
+        scales = *reinterpret_cast<const float2*>(band_scales(p, weight_row) + weight_row % kFp8BandRows);
+      const float2 biases = unpack<T>(load_word_if(column < p.n && p.bias, static_cast<const T*>(p.bias) + weight_row));
+      briefing.columns[own / 2] = {scales.x, scales.y, biases.x, biases.y};
+    }
+    if (lane_index() == 0) briefing.next_tile = walk.row_and_column(p, min(index + walk.step, walk.end - 1));
+    ring.briefing_ready().arrive();
+    if (!p.residual || walk.place_in_split(p) || !elect_one()) continue;
+    constexpr int kSize = C::kResult == Result::kFp32 ? 4 : 2;
+#pragma unroll 1
+    for (int row = tile.x; row < min(tile.x + C::kM, p.m); ++row) {
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const char*>(p.residual) +
+                                                                      (int64_t(row) * p.n + tile.y) * kSize),
+                   "r"(min(C::kOutN, p.n - tile.y) * kSize));
+    }
+  }
+}
 
 template <class T, class C>
 DEVICE void consume(const Fp8GemmParams& p, const Maps& maps, const Walk<C>& walk, Ring<C> ring, char* shared,
                     int warp) {
-  using Epilogue = Fp8Epilogue<T, C::kParts, C::kResult, C::kBuffered>;
   const uint64_t x = describe<kFp8Slice>(ring.x(0) + warp / 4 * 64 * kFp8Slice);
   const uint64_t weight = describe<kFp8Slice>(ring.weight(0));
   const Barrier empties = ring.empty(0).at_peer(blockIdx.x ^ lane_index() & p.pair - 1);
-  const int first = walk.first_slice(p), slices = walk.end_slice(p) - first;
-  char* const buffer = shared + p.layout.outputs + warp * kFp8WarpOutputBytes;
+  const auto& briefing = *reinterpret_cast<const Briefing<C>*>(shared + p.layout.briefing);
+  const int first = walk.first_slice(p), end = walk.end_slice(p);
   int2 tile = walk.row_and_column(p, blockIdx.y);
-  Factors<C> factors(p, walk.slices);
-  Epilogue(p, maps.out, buffer, 0, tile.y).prefetch_constants();
-  wait_for_previous_kernel();
-  factors.fetch(tile.x + 16 * warp, tile.y, first);
-
+  Factors<C> factors(p);
   Cursor at;
+  uint32_t parity = 0;
+  wait_for_previous_kernel();
+  factors.start(tile.x + 16 * warp, tile.y, first, end);
 #pragma unroll 1
-  for (int index = blockIdx.y; index < walk.end;) {
+  for (int index = blockIdx.y; index < walk.end; parity ^= 1) {
     const int row = tile.x + 16 * warp;
-    Epilogue epilogue(p, maps.out, buffer, row, tile.y);
-    epilogue.prefetch_constants();
-    epilogue.prefetch_residual();
+    Fp8Epilogue<T, C::kParts, C::kResult, C::kBuffered> epilogue(
+        p, maps.out, shared + p.layout.outputs + warp * kFp8WarpOutputBytes, briefing.columns, row, tile.y);
     float sums[C::kParts][kPartSums] = {}, products[kPartSums] = {};
+    factors.advance();
 #pragma unroll 1
-    for (int slice = 0; slice < slices; ++slice, at.advance(p.stages)) {
+    for (int slice = 0; slice < end - first; ++slice, at.advance(p.stages)) {
       const uint32_t steps = at.stage * (p.layout.stage_bytes >> 4);
-      if (slice % 4 == 0) factors.take(), factors.fetch(row, tile.y, first + slice + 4);
+      float own[C::kParts][2];
+#pragma unroll
+      for (int i = 0; i < 2 * C::kParts; ++i) own[i / 2][i % 2] = factors.of(i / 2, i % 2, slice);
       ring.full(at.stage).wait(at.parity);
 #pragma unroll
       for (int part = 0; part < C::kParts; ++part) {
-        float own[] = {factors.of(part, 0, slice), factors.of(part, 1, slice)};
         multiply_slice(products, stepped(x, steps), stepped(weight, steps + (part * kPartBytes >> 4)), !p.m);
+        if (part == 0 && slice % 4 == 3) factors.advance();
         wgmma_wait<0>();
         pin(products);
         if (part == C::kParts - 1) empties[at.stage].arrive_if(lane_index() < p.pair);
 #pragma unroll
-        for (int i = 0; i < kPartSums; ++i) sums[part][i] += products[i] * own[half_of(i)];
+        for (int i = 0; i < kPartSums; ++i) sums[part][i] += products[i] * own[part][half_of(i)];
         pin(sums[part]);
       }
     }
+    ring.briefing_ready().wait(parity);
     if ((index += walk.step) < walk.end) {
-      tile = walk.row_and_column(p, index);
-      factors.fetch(tile.x + 16 * warp, tile.y, first);
+      tile = briefing.next_tile;
+      factors.start(tile.x + 16 * warp, tile.y, first, end);
     }
     if (p.split > 1 ? add_across_cluster<C>(p, ring, shared, warp, row < p.m, sums) : row < p.m) epilogue.finish(sums);
+    ring.briefing_read().arrive();
   }
   if (C::kBuffered) tma_store_wait<0>();  // shared memory must outlive the stores that read it
 }
@@ -300,6 +358,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
     publish_barriers();
   } else if (warp == C::kWarps + 3 && elect_one()) {
     ring.rings_free().init(C::kWarps * p.split);
+    ring.briefing_ready().init(32), ring.briefing_read().init(32 * C::kWarps);
     ring.sums_landed(0).template init_run<C::kWarps>(1);
     publish_barriers();
   }
@@ -309,6 +368,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
   if (warp >= C::kWarps) {
     give_up_registers<C::kProducerRegisters>();
     if (warp == C::kWarps && elect_one()) produce<C>(p, maps, walk, ring);
+    if (warp == C::kWarps + 1) brief<T>(p, walk, ring, *reinterpret_cast<Briefing<C>*>(shared + p.layout.briefing));
   } else {
     claim_registers<C::kConsumerRegisters>();
     consume<T, C>(p, maps, walk, ring, shared, warp);
@@ -318,6 +378,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
 // TMA sees each pair of codes as one 16-bit element.
 template <class T, class C>
 void launch(const Fp8GemmParams& p, Queue& queue) {
+  static_assert(sizeof(Briefing<C>) <= kFp8BriefingBytes);
   const Walk<C> walk(p);
   const bool splits = p.split == 1 || (walk.step == walk.end && walk.slices_each * (p.split - 1) < walk.slices);
   if (p.stages < 1 || p.stages > kFp8MaxStages || walk.step > walk.end || !splits)
@@ -327,7 +388,8 @@ void launch(const Fp8GemmParams& p, Queue& queue) {
   Maps maps{matrix_map(p.x, p.padded_rows, slices * kPairs, p.layout.x_rows, kPairs),
             tensor_map<3>(p.weight, {kPairs, slices * kFp8BandRows, bands}, {kFp8Slice, uint64_t(p.band_bytes)},
                           {kPairs, kFp8BandRows, C::kHalfBands})};
-  if (C::kBuffered) maps.out = matrix_map(p.out, p.m, p.out_scales ? ceil_div(p.n, kFp8Slice) * kPairs : p.n, 16, kPairs);
+  if (C::kBuffered)
+    maps.out = matrix_map(p.out, p.m, p.out_scales ? ceil_div(p.n, kFp8Slice) * kPairs : p.n, 16, kPairs);
   queue.launch(gemm_fp8<T, C>, {walk.cluster, C::kThreads, p.layout.bytes, walk.cluster, walk.step}, p, walk, maps);
 }
 

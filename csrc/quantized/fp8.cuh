@@ -9,7 +9,7 @@
 namespace warpnet {
 
 constexpr float kLargestFp8 = 448;
-constexpr float kLeastPeak = 1e-30f;  // stands for the largest magnitude of values that are all zero
+constexpr float kLeastPeak = 1e-30f;               // stands for the largest magnitude of values that are all zero
 constexpr int kFp8HeaderBytes = 4 * kFp8BandRows;  // the scales of one group of a band
 
 // A band's bytes, if its rows have `groups` scales each.

@@ -60,7 +60,8 @@ __global__ void __launch_bounds__(kThreads) dequantize(const Fp8MatrixParams p) 
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
       const int at = start + i;
-      const float2 pair = unpack<half>(widen_pair<half>(at < 4 ? codes.x : codes.y, 0, at & 2 ? kHighCodes : kLowCodes));
+      const float2 pair =
+          unpack<half>(widen_pair<half>(at < 4 ? codes.x : codes.y, 0, at & 2 ? kHighCodes : kLowCodes));
       const float own = p.group % 8 ? scales[min(first + at, p.columns - 1) / p.group * kFp8BandRows] : scale;
       values[i] = (at % 2 ? pair.y : pair.x) * kWideningFactor<half> * own;
     }

@@ -67,18 +67,18 @@ DEVICE void feed(const ProjectParams& p, const Layout& layout, const Share& shar
 // Lane 4g + t's part of one tile of x: for row g, the 16 columns from 16t and the 16 from 64 + 16t, in four vectors.
 using Operand = uint32_t[4][4];
 
-DEVICE int column_of_vector(int tile, int v) { return tile * kFp8Slice + v / 2 * 64 + lane_index() % 4 * 16 + v % 2 * 8; }
+DEVICE int column_of_vector(int tile, int v) {
+  return tile * kFp8Slice + v / 2 * 64 + lane_index() % 4 * 16 + v % 2 * 8;
+}
 
-// A 16-bit x, which may be far too large for shared memory. Each lane fetches the pieces that it alone will use, a few
-// tiles ahead.
+// A 16-bit x, which may be far too large for shared memory. Each warp fetches its own tiles of it, a few ahead.
 class FetchedX {
  public:
   DEVICE FetchedX(const ProjectParams& p, const Layout& layout, uint32_t shared, int warp)
       : p_(p),
         tiles_(layout.tiles),
         slots_(4 * p.m <= kFp8XSlotRows ? 4 : 2),
-        from_(static_cast<const uint16_t*>(p.x) + int64_t(lane_index() / 4) * p.k),
-        own_(shared + layout.x + warp * slots_ * 2 * kFp8Slice * p.m + 16 * lane_index()),
+        own_(shared + layout.x + warp * slots_ * p.m * kFp8XSlotPitch),
         next_(warp) {
     if (warp >= tiles_) return;
 #pragma unroll 1
@@ -87,28 +87,30 @@ class FetchedX {
 
   DEVICE void read(int, Operand& x) const {
     slots_ == 4 ? copy_async_wait<3>() : copy_async_wait<1>();
+    __syncwarp();
 #pragma unroll
-    for (int v = 0; v < 4; ++v) load_shared_if(lane_index() / 4 < p_.m, x[v], place(v));
+    for (int v = 0; v < 4; ++v)
+      load_shared_if(lane_index() / 4 < p_.m, x[v], place(lane_index() / 4, column_of_vector(0, v)));
   }
 
   // Reuses the slot just read. After a pass's last tile comes the first again.
   DEVICE void refill() {
-#pragma unroll
-    for (int v = 0; v < 4; ++v) {
-      const int column = column_of_vector(next_, v);
-      if (lane_index() / 4 < p_.m) copy_async(place(v), from_ + (column < p_.k ? column : 0), column < p_.k);
-    }
+    const int within = lane_index() % 16 * 8, column = next_ * kFp8Slice + within;
+    const uint16_t* from = static_cast<const uint16_t*>(p_.x) + (column < p_.k ? column : 0);
+    __syncwarp();
+#pragma unroll 1
+    for (int row = lane_index() / 16; row < p_.m; row += 2)
+      copy_async(place(row, within), from + row * p_.k, column < p_.k);
     copy_async_commit();
     next_ = next_ + kWarps < tiles_ ? next_ + kWarps : next_ % kWarps;
     slot_ = slot_ + 1 & slots_ - 1;
   }
 
  private:
-  DEVICE uint32_t place(int v) const { return own_ + (4 * slot_ + v) * 64 * p_.m; }
+  DEVICE uint32_t place(int row, int column) const { return own_ + (slot_ * p_.m + row) * kFp8XSlotPitch + 2 * column; }
 
   const ProjectParams& p_;
   const int tiles_, slots_;
-  const uint16_t* const from_;
   const uint32_t own_;
   int next_, slot_ = 0;
 };
@@ -150,7 +152,8 @@ DEVICE void multiply(const char* tile, const float* scales, const Operand& x, fl
     mma<T>(halves[half], a, b[0], b[1]);
   }
 #pragma unroll
-  for (int i = 0; i < 4; ++i) sums[i] += (halves[0][i] + halves[1][i]) * (kWideningFactor<T> / kXFactor<T>) * scales[g + i / 2 * 8];
+  for (int i = 0; i < 4; ++i)
+    sums[i] += (halves[0][i] + halves[1][i]) * (kWideningFactor<T> / kXFactor<T>)*scales[g + i / 2 * 8];
 }
 
 // A pass ends with warp i finishing row i of x, and lane 16b + r row r of band b.
@@ -239,7 +242,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     norm(static_cast<const float*>(p.x) + own * p.k, reinterpret_cast<T*>(shared + layout.x + own * layout.x_pitch),
          own < p.m, reinterpret_cast<float2*>(shared + kMomentsOffset));
     sync_norm_warps();
-    run_passes<T>(p, layout, share, shared, warp, NormalisedX{base + layout.x + row * layout.x_pitch, row < p.m ? p.k : 0});
+    run_passes<T>(p, layout, share, shared, warp,
+                  NormalisedX{base + layout.x + row * layout.x_pitch, row < p.m ? p.k : 0});
   } else {
     wait_for_previous_kernel();
     run_passes<T>(p, layout, share, shared, warp, FetchedX(p, layout, base, warp));

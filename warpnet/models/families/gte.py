@@ -44,7 +44,8 @@ def gte(build: Builder) -> TextNetwork:
 
     def gated(name: str) -> Projection:
         up, gate = np.split(build.weights.take(name, (2 * inner, width)), 2)
-        return Projection(build.upload(name, np.concatenate([gate, up])), None, settings.activation, gated=True)
+        weight = build.source.reworked(build.upload(name, np.concatenate([gate, up])))
+        return Projection(weight, None, settings.activation, gated=True)
 
     def block(name: str) -> Block:
         qkv = build.linear({f"{name}.attention.qkv_proj": 3 * width}, width, bias=True)

@@ -16,11 +16,12 @@ FP8_SLICE, FP8_BAND_ROWS, FP8_TILE_BYTES = fp8.TILE_COLUMNS, fp8.BAND_ROWS, fp8.
 FP8_PART_ROWS = 128  # of the weight, in one wgmma
 FP8_MAX_STAGES = 12
 FP8_MAX_CLUSTER = 8
-FP8_BARRIER_BYTES = 512
+FP8_BARRIER_BYTES, FP8_BRIEFING_BYTES = 512, 2176
 FP8_WARP_OUTPUT_BYTES = 4096  # in a block of two warpgroups, unless the result is float32
 FP8_PROJECT_ROWS = 8
 FP8_ROW_THREADS = 256
 FP8_X_SLOT_ROWS = 16  # a projection without a norm has room for this many rows of a tile of x in each warp
+FP8_X_SLOT_PITCH = 2 * FP8_SLICE + 16  # bytes; the padding avoids bank conflicts
 
 
 @dataclass(kw_only=True)
@@ -30,6 +31,7 @@ class Fp8GemmLayout(Struct):
     x_rows: int = 0  # in a stage
     stage_bytes: int = 0
     outputs: int = 0
+    briefing: int = 0  # the scales and biases of a tile's columns
     barriers: int = 0
     bytes: int = 0
 
@@ -63,7 +65,6 @@ class Fp8GemmParams(Struct):
     band: int = 1  # rows of clusters that run together, to share L2
     backwards: bool = False
     stages: int = 0
-    prefetch: int = 0  # slices of the weight, past those of the ring, that go to L2 before the previous kernel ends
     evict_first: bool = False
     layout: Fp8GemmLayout = field(default_factory=Fp8GemmLayout)
 

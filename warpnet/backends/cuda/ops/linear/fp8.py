@@ -168,7 +168,6 @@ def _emit_gemm(lowering: Lowering, op: Linear, weight: Quantized, codes: Tensor,
         band=plan.band,
         backwards=lowering.backwards(),
         stages=plan.stages,
-        prefetch=plan.prefetch,
         evict_first=m <= 64 * plan.tile.groups * plan.pair,  # no other block will want the same part of the weight
         layout=fp8_plans.gemm_layout(m, plan.tile, plan.stages),
     )

@@ -15,6 +15,7 @@ from warpnet.formats.fp8 import Fp8
 
 _ROUND = NORM_WARPS * FP8_SLICE  # the columns that give each warp of a projection a tile
 _PART_BYTES = FP8_PART_ROWS * FP8_SLICE
+_LARGE_SHARE_BYTES = 400 << 10  # of a projection's weight for each SM, from which a deep ring is worth the whole SM
 _MOST_SPLIT_BLOCKS = 2  # for each SM
 
 
@@ -36,7 +37,6 @@ class GemmPlan(NamedTuple):
     blocks: int
     stages: int
     band: int = 8
-    prefetch: int = 0
 
     @property
     def kernel(self) -> str:
@@ -46,7 +46,7 @@ class GemmPlan(NamedTuple):
 
 def padded_rows(m: int) -> int:
     """The rows that activations in FP8 have room for, so that no tile reaches outside them."""
-    return round_up(m, 8 if m <= 64 else 128)
+    return round_up(m, 16 if m <= 64 else 128)
 
 
 def gemm_layout(m: int, tile: Fp8Gemm, stages: int) -> Fp8GemmLayout:
@@ -54,13 +54,14 @@ def gemm_layout(m: int, tile: Fp8Gemm, stages: int) -> Fp8GemmLayout:
     x_rows = min(64 * tile.groups, padded_rows(m))
     stage_bytes = x_rows * FP8_SLICE + tile.parts * _PART_BYTES
     buffered = tile.groups > 1 and tile.result is not Result.fp32
-    barriers = stages * stage_bytes + buffered * 4 * tile.groups * fp8.FP8_WARP_OUTPUT_BYTES
+    briefing = stages * stage_bytes + buffered * 4 * tile.groups * fp8.FP8_WARP_OUTPUT_BYTES
     return Fp8GemmLayout(
         x_rows=x_rows,
         stage_bytes=stage_bytes,
         outputs=stages * stage_bytes,
-        barriers=barriers,
-        bytes=barriers + fp8.FP8_BARRIER_BYTES,
+        briefing=briefing,
+        barriers=briefing + fp8.FP8_BRIEFING_BYTES,
+        bytes=briefing + fp8.FP8_BRIEFING_BYTES + fp8.FP8_BARRIER_BYTES,
     )
 
 
@@ -88,7 +89,7 @@ def _schedule(problem: Product, target: Target, tile: Fp8Gemm, pair: int, split:
     if inboxes > stages * one.stage_bytes:
         return None
     blocks = cluster * (clusters if split > 1 else min(clusters, room))
-    return GemmPlan(tile, pair, split, blocks, stages, 16 // pair, 4 // tile.parts)
+    return GemmPlan(tile, pair, split, blocks, stages, 16 // pair)
 
 
 def gemm_plans(problem: Product, target: Target) -> list[GemmPlan]:
@@ -108,10 +109,11 @@ def _clocks(plan: GemmPlan, problem: Product, target: Target) -> float:
     slices = ceil_div(problem.k, FP8_SLICE * plan.split)
     fetched = layout.x_rows * FP8_SLICE + tile.parts * _PART_BYTES / plan.pair
     products = tile.parts * (570 if tile.groups * sharing > 1 else 430)
-    each = max(products, fetched * running / 3800, sharing * layout.stage_bytes / 60, 1500 / plan.stages)
+    each = max(products, fetched * running / 3800, sharing * layout.stage_bytes / 60, 2000 / plan.stages)
     memory = problem.n * problem.k * (2 if problem.result is Result.gated else 1) / 1700
     ending = 1200 * tile.parts + (plan.split > 1) * (800 + 150 * plan.split * tile.parts)
-    return max(waves * (slices * each + ending), memory + ending) + 1500 * (resident == 1)
+    in_flight = running * plan.stages * tile.parts * _PART_BYTES / plan.pair
+    return max(waves * (slices * each + ending), memory * (1 + 2e6 / in_flight) + ending) + 1500 * (resident == 1)
 
 
 @lru_cache(maxsize=4096)
@@ -125,7 +127,7 @@ def project_layout(problem: Projection, plan: ProjectPlan) -> ProjectLayout:
     x = SUMS_OFFSET + NORM_WARPS * problem.m * 2 * FP8_BAND_ROWS * 4
     x_pitch = 2 * round_up(problem.k, 16) + 16  # a quarter of a warp reads every other 16 bytes of two rows
     slots = 4 if 4 * problem.m <= fp8.FP8_X_SLOT_ROWS else 2
-    ring = round_up(x + problem.m * (x_pitch if problem.normed else slots * 2 * _ROUND), 128)
+    ring = round_up(x + problem.m * (x_pitch if problem.normed else slots * NORM_WARPS * fp8.FP8_X_SLOT_PITCH), 128)
     assert problem.format
     band_pitch = problem.format.data_shape((FP8_BAND_ROWS, plan.chunk))[1]
     stage_bytes = band_pitch * (plan.tile_columns // FP8_BAND_ROWS) * problem.rows_each
@@ -170,4 +172,7 @@ def project_plans(problem: Projection, target: Target) -> list[ProjectPlan]:
 def choose_project(problem: Projection, target: Target) -> ProjectPlan | None:
     """The plan that should be fastest, or None if no kernel takes the problem."""
     sms, budget = target.multiprocessors, target.shared_budget
-    return project_schedule(problem, 2, 1, sms, budget) or project_schedule(problem, 1, 1, sms, budget)
+    if target.hopper and problem.n * problem.rows_each * problem.k > sms * _LARGE_SHARE_BYTES:
+        return project_schedule(problem, 2, 1, sms, 2 * HALF_SHARED_BYTES)
+    blocks = 2 * sms if target.hopper and problem.n > 2 * FP8_BAND_ROWS * sms else sms
+    return project_schedule(problem, 2, 1, blocks, budget) or project_schedule(problem, 1, 1, blocks, budget)
