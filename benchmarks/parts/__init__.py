@@ -18,6 +18,8 @@ GPU_PARTS = (
     "fp8_gemm",
     "fp8",
     "gguf",
+    "gemma",
+    "recurrent",
     "experts",
     "gemma",
     "recurrent",

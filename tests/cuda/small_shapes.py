@@ -8,7 +8,7 @@ from functools import partial
 
 import cupy
 
-from tests.cuda import convolving, decoding, delta, experts, quantized
+from tests.cuda import convolving, decoding, delta, experts, fp8, quantized
 from tests.cuda.folding import Chain
 from tests.cuda.forcing import ATTENTION_KERNELS, GEMM_KERNELS, ROW_KERNELS, folds_norms, forced, needs_hopper, tile_of
 from tests.ops import cases
@@ -68,7 +68,8 @@ def main(words):
         (rows, ROW_KERNELS),
         *(
             (partial(check, small=True), kernels)
-            for check, kernels in convolving.CHECKS + decoding.CHECKS + delta.CHECKS + experts.CHECKS + quantized.CHECKS
+            for module in (convolving, decoding, delta, experts, fp8, quantized)
+            for check, kernels in module.CHECKS
         ),
         (speech.small_shapes, [("speech", t) for t in FLOATS]),
         (others, [("others", t) for t in FLOATS]),
