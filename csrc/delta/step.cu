@@ -104,7 +104,8 @@ DEVICE void prefetch_matrix(const DeltaParams& p, int block) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2) delta_step(const __grid_constant__ DeltaStepParams step) {
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 2 : 1)
+    delta_step(const __grid_constant__ DeltaStepParams step) {
   extern __shared__ uint4 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const DeltaParams& p = step.delta;
