@@ -64,6 +64,24 @@ class Graph {
   cudaGraphExec_t executable_;
 };
 
+// What each launch would ask of a card. Hopper's launchers call the driver, so only the others do without one.
+py::list grids_of(const Launches& launches) {
+  using namespace py::literals;
+  py::list found;
+  for (const auto& launch : launches) {
+    std::vector<Grid> grids;
+    Queue queue(grids);
+    enqueue({launch}, &queue);
+    const std::string& kernel = std::get<0>(launch);
+    for (const Grid& grid : grids) {
+      found.append(py::dict("kernel"_a = kernel, "source"_a = launchers()[kernel].source, "threads"_a = grid.threads,
+                            "blocks"_a = py::make_tuple(grid.blocks, grid.blocks_y, grid.blocks_z),
+                            "shared_bytes"_a = grid.shared_bytes, "cluster"_a = grid.cluster));
+    }
+  }
+  return found;
+}
+
 py::dict device_properties(int device) {
   using namespace py::literals;
   cudaDeviceProp p;
@@ -104,6 +122,7 @@ PYBIND11_MODULE(_kernels, module) {
     return cluster_room(size);
   });
   module.def("check", [](const Launches& launches) { enqueue(launches, nullptr); });
+  module.def("grids_of", grids_of);
   module.def("launch", [](int device, const Launches& launches, uintptr_t stream) {
     OnDevice scope(device);
     Queue queue(reinterpret_cast<cudaStream_t>(stream));

@@ -13,6 +13,7 @@
 namespace warpnet {
 
 struct Launcher {
+  const char* source;  // the file that was compiled
   const char* params_name;
   size_t params_bytes;
   std::function<void(const void* params, Queue&)> launch;
@@ -25,8 +26,8 @@ inline std::map<std::string, Launcher>& launchers() {
 }
 
 template <class Params>
-void add_launcher(const std::string& name, void (*launch)(const Params&, Queue&)) {
-  launchers()[name] = {Params::kName, sizeof(Params), [launch](const void* bytes, Queue& queue) {
+static void add_launcher(const std::string& name, void (*launch)(const Params&, Queue&)) {
+  launchers()[name] = {__BASE_FILE__, Params::kName, sizeof(Params), [launch](const void* bytes, Queue& queue) {
                          Params params;
                          std::memcpy(&params, bytes, sizeof params);
                          launch(params, queue);

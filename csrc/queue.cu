@@ -53,6 +53,7 @@ bool thread_has_context() {
 void Queue::submit(void* kernel, const Grid& grid, void** args) {
   if (grid.blocks > INT_MAX)
     throw std::runtime_error("a grid of " + std::to_string(grid.blocks) + " blocks is too large");
+  if (grids_) return grids_->push_back(grid);
   if (grid.shared_bytes) allow_shared_memory(kernel);
   cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {unsigned(grid.cluster), 1, 1};

@@ -1,9 +1,10 @@
-// Where a launcher sends its kernel: onto a stream, or into a graph.
+// Where a launcher sends its kernel: onto a stream, into a graph, or onto a list.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <vector>
 
 namespace warpnet {
 
@@ -48,6 +49,9 @@ class Queue {
   // With `dependent`, a kernel may start before the last has ended and must call wait_for_previous_kernel.
   Queue(cudaGraph_t graph, bool dependent) : graph_(graph), dependent_(dependent) {}
 
+  // Only notes each kernel's grid, which needs no device.
+  explicit Queue(std::vector<Grid>& grids) : grids_(&grids) {}
+
   // Makes the next kernel start only once the last has ended, even in a dependent graph.
   void serialize() { serial_ = true; }
 
@@ -64,6 +68,7 @@ class Queue {
   cudaStream_t stream_ = nullptr;
   cudaGraph_t graph_ = nullptr;
   cudaGraphNode_t last_ = nullptr;
+  std::vector<Grid>* grids_ = nullptr;
   bool dependent_ = false, serial_ = false;
 };
 

@@ -137,7 +137,7 @@ template <class T>
 const char* dtype_name(T) = delete;
 
 template <class T, class Launch>
-void add_launcher(const std::string& name, Launch launch) {
+static void add_launcher(const std::string& name, Launch launch) {
   add_launcher(name + "." + dtype_name(T{}), launch);
 }
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.emulated import limits
 from tests.emulated.device import EmulatedDevice
 from warpnet.backends.cuda import probe
 from warpnet.backends.cuda.backend import CudaBackend
@@ -28,4 +29,5 @@ def backend(monkeypatch):
 def either_backend(request, backend):
     """An emulated card with each set of kernels in turn."""
     backend._hopper = request.param == "hopper"
+    backend.gpu.card = None if backend._hopper else limits.LEAST
     return backend

@@ -17,7 +17,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from tests.cuda.forcing import H100
-from tests.emulated import kernels
+from tests.emulated import kernels, limits
 from warpnet.backends.cuda import probe
 from warpnet.backends.cuda.interface.structs import Struct, layout_of
 from warpnet.backends.cuda.runtime.buffer import Buffer
@@ -82,12 +82,15 @@ class _Owner:
 
 
 class EmulatedDevice:
-    """`capacity` limits the device's bytes. `graphs` has the launches of each graph that was built."""
+    """`capacity` limits the device's bytes. `graphs` has the launches of each graph that was built.
+
+    With a `card`, every launch must keep to its limits.
+    """
 
     index = 0
 
-    def __init__(self):
-        self.capacity = 1 << 32
+    def __init__(self, card=None):
+        self.card, self.capacity = card, 1 << 32
         self.graphs, self.ranges = [], []
         self.streams, self._events = {}, {}
         self.current = self.new_stream()
@@ -232,13 +235,20 @@ class EmulatedDevice:
         ctypes.memmove(pinned.ctypes.data, array.ctypes.data, array.nbytes)
 
     def launch(self, launches, stream):
-        launches = decoded(launches)
-        stream.work.append(partial(kernels.run, self.find, launches, dependent=False))
+        stream.work.append(partial(self.run, self._accept(launches), False))
 
     def graph(self, launches, dependent):
-        launches = decoded(launches)
+        launches = self._accept(launches)
         self.graphs.append(launches)
-        return partial(self.start_graph, partial(kernels.run, self.find, launches, dependent=dependent))
+        return partial(self.start_graph, partial(self.run, launches, dependent))
+
+    def _accept(self, launches):
+        if self.card and limits.BUILT:
+            limits.check(launches, self.card)
+        return decoded(launches)
+
+    def run(self, launches, dependent):
+        kernels.run(self.find, launches, dependent=dependent)
 
     @contextmanager
     def nvtx_range(self, name):

@@ -43,7 +43,7 @@ def _project(p):
     assert 0 < p.blocks <= -(-p.n // 16) and 0 < bands <= 2 and 0 < p.stages <= 16 and p.m <= 8
     assert p.k % 8 == p.chunk % 128 == p.x % 16 == p.gated * p.n % 16 == 0 and (p.chunk % 1024 == 0 or p.chunk >= p.k)
     check_layout(
-        p, p.m * (p.layout_x_pitch if p.norm else 2176 * (4 if p.m <= 4 else 2)), bands * p.layout_weight_pitch
+        p, p.m * (p.layout_x_pitch if p.norm else 2176 * (4 if p.m <= 3 else 2)), bands * p.layout_weight_pitch
     )
     assert bool(vectors) == bool(p.norm) and (p.fp32_out or not p.residual)
     x = normalised(p, vectors, p.m) if p.norm else p.read(p.x, p.m, p.k)

@@ -20,7 +20,7 @@ FP8_BARRIER_BYTES, FP8_BRIEFING_BYTES = 512, 2176
 FP8_WARP_OUTPUT_BYTES = 4096  # in a block of two warpgroups, unless the result is float32
 FP8_PROJECT_ROWS = 8
 FP8_ROW_THREADS = 256
-FP8_X_SLOT_ROWS = 16  # a projection without a norm has room for this many rows of a tile of x in each warp
+FP8_X_SLOT_ROWS = 12  # without a norm, each warp fetches four tiles of x ahead if they hold at most this many rows
 FP8_X_SLOT_PITCH = 2 * FP8_SLICE + 16  # bytes; the padding avoids bank conflicts
 
 

@@ -86,8 +86,11 @@ def _project(lowering: Lowering, op: Linear, form: Fp8, out: Tensor) -> Linear |
         op = project.after_its_norm(lowering, op)
     if not is_aligned(op.x):
         return op
-    for start in range(0, problem.m, FP8_PROJECT_ROWS):
-        span = start, min(start + FP8_PROJECT_ROWS, problem.m)
+    rows = min(problem.m, FP8_PROJECT_ROWS)
+    if not fp8_plans.choose_project(problem._replace(m=rows), target):  # a card with 99 KB of shared memory
+        rows = FP8_PROJECT_ROWS // 2
+    for start in range(0, problem.m, rows):
+        span = start, min(start + rows, problem.m)
         part = problem._replace(m=span[1] - start)
         plan = fp8_plans.choose_project(part, target)
         assert plan
