@@ -22,6 +22,7 @@ struct Tile {
   static constexpr bool kGeneral = kGeneral_;  // it takes soft caps, sinks and an FP8 cache
   static constexpr int kSize = kSize_, kQueries = kQueries_, kKeys = kKeys_, kBlocksPerSm = kBlocksPerSm_;
   static constexpr int kSlices = kQueries / 64;     // of 16 queries, for each warp
+  static constexpr int kUnrolled = kSlices * kSize == 256 && kSlices > 1 ? 4 : 8;  // steps of Q K^T; more would spill
   static constexpr int kValues = kSize < kMostValues ? kSize : kMostValues;
   static constexpr int kRowBytes = row_bytes(kSize), kValueBytes = row_bytes(kValues);
   static constexpr int kSharedBytes = (kQueries + kKeys) * kRowBytes + kKeys * kValueBytes;
@@ -100,7 +101,7 @@ DEVICE void attend(const AttentionParams& p, const QueryTile& tile, int first_va
 
     float scores[C::kSlices][C::kKeys / 2] = {};
     if (busy) {
-#pragma unroll 8
+#pragma unroll C::kUnrolled
       for (int d = 0; d < C::kSize; d += 16) {
         uint32_t a[C::kSlices][4], b[4];
 #pragma unroll
