@@ -21,7 +21,7 @@ template <int kSize_, int kQueries_, int kKeys_, int kBlocksPerSm_, bool kGenera
 struct Tile {
   static constexpr bool kGeneral = kGeneral_;  // it takes soft caps, sinks and an FP8 cache
   static constexpr int kSize = kSize_, kQueries = kQueries_, kKeys = kKeys_, kBlocksPerSm = kBlocksPerSm_;
-  static constexpr int kSlices = kQueries / 64;     // of 16 queries, for each warp
+  static constexpr int kSlices = kQueries / 64;                                    // of 16 queries, for each warp
   static constexpr int kUnrolled = kSlices * kSize == 256 && kSlices > 1 ? 4 : 8;  // steps of Q K^T; more would spill
   static constexpr int kValues = kSize < kMostValues ? kSize : kMostValues;
   static constexpr int kRowBytes = row_bytes(kSize), kValueBytes = row_bytes(kValues);

@@ -79,7 +79,8 @@ __global__ void __launch_bounds__(kThreads) conv_mma(const __grid_constant__ Con
       for (int n = 0; n < kN; n += 16) {
         load_matrices(b, shared_address(&stage[kM + n + lane / 16 * 8 + lane % 8][step + lane / 8 % 2 * 8]));
 #pragma unroll
-        for (int h = 0; h < 2; ++h) mma<T>(&sums[h][n / 2], a[h], b[0], b[1]), mma<T>(&sums[h][n / 2 + 4], a[h], b[2], b[3]);
+        for (int h = 0; h < 2; ++h)
+          mma<T>(&sums[h][n / 2], a[h], b[0], b[1]), mma<T>(&sums[h][n / 2 + 4], a[h], b[2], b[3]);
       }
     }
   }
@@ -94,8 +95,9 @@ __global__ void __launch_bounds__(kThreads) conv_mma(const __grid_constant__ Con
 const bool registered = for_each_type<half, bfloat16>([](auto value) {
   using T = decltype(value);
   add_launcher<T>(
-      "conv_mma",
-      +[](const ConvParams& p, Queue& queue) { queue.launch(conv_mma<T>, {ConvTile<kM, kN>::blocks(p), kThreads}, p); });
+      "conv_mma", +[](const ConvParams& p, Queue& queue) {
+        queue.launch(conv_mma<T>, {ConvTile<kM, kN>::blocks(p), kThreads}, p);
+      });
 });
 
 }  // namespace

@@ -2,8 +2,8 @@
 //
 // conv_simt is the implicit GEMM for float32: a block takes 64 places by 64 outputs, and a thread 4 by 4 of them.
 // conv_direct gives a thread one element, for groups too narrow for a tile, as in a depthwise convolution.
-// windows pools, pixels normalises images, and stack lays few channels out for the tensor cores. Memory bandwidth bounds
-// those three.
+// windows pools, pixels normalises images, and stack lays few channels out for the tensor cores. Memory bandwidth
+// bounds those three.
 #include "convolution/window.cuh"
 
 namespace warpnet {
@@ -181,15 +181,17 @@ const bool registered = [] {
         queue.launch(conv_simt, {ConvTile<kSide, kSide>::blocks(p), kThreads}, p);
       });
   add_launcher(
-      "stack",
-      +[](const StackParams& p, Queue& queue) { queue.launch(stack, {int64_t(p.images) * p.out_height, kThreads}, p); });
+      "stack", +[](const StackParams& p, Queue& queue) {
+        queue.launch(stack, {int64_t(p.images) * p.out_height, kThreads}, p);
+      });
   return for_each_type<float, half, bfloat16>([](auto value) {
     using T = decltype(value);
     add_launcher<T>("windows", launch_windows<T>);
     add_launcher<T>("pixels", launch_pixels<T>);
     add_launcher<T>(
         "conv_direct", +[](const ConvParams& p, Queue& queue) {
-          queue.launch(conv_direct<T>, {ceil_div(int64_t(place_count(p)) * p.groups * p.outputs, kThreads), kThreads}, p);
+          queue.launch(conv_direct<T>, {ceil_div(int64_t(place_count(p)) * p.groups * p.outputs, kThreads), kThreads},
+                       p);
         });
   });
 }();

@@ -257,8 +257,7 @@ DEVICE void merge(const DecodeParams& p, const Task& task, char* shared, bool li
   for (unsigned index = 4 * threadIdx.x; index < task.queries * kSize; index += 4 * blockDim.x) {
     const int query = index / kSize, element = index % kSize;
     const float* records = reinterpret_cast<const float*>(shared + L::kRings) + query * L::kRecord;
-    const Merged<L> merged(records, element, live ? p.warps : 0, L::kRingBytes / 4,
-                               [](auto* from) { return *from; });
+    const Merged<L> merged(records, element, live ? p.warps : 0, L::kRingBytes / 4, [](auto* from) { return *from; });
     merged.template finish<T>(p, task, query, element, live && task.splits == 1);
     if (live && task.splits > 1) {
       float* record = partials + blockIdx.y * kSplitFloats + query * L::kRecord;
@@ -282,7 +281,7 @@ DEVICE void merge(const DecodeParams& p, const Task& task, char* shared, bool li
   for (unsigned index = 4 * threadIdx.x; index < task.queries * kSize; index += 4 * blockDim.x) {
     const int query = index / kSize, element = index % kSize;
     const Merged<L> merged(partials + query * L::kRecord, element, live ? task.splits : 0, kSplitFloats,
-                               [](auto* from) { return __ldcg(from); });
+                           [](auto* from) { return __ldcg(from); });
     merged.template finish<T>(p, task, query, element, live);
   }
 }

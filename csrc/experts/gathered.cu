@@ -26,7 +26,8 @@ DEVICE void wait_for_copies(int pending) {
 // The sums of one band, whose first row is `row`, with `count` rows of x. Lane l copies 16 bytes of each tile of the
 // rows `sources`, which are numbers l / 8 and l / 8 + 4.
 template <class T, class Reader>
-DEVICE void stream_band(const ExpertParams& p, int row, int part, int count, int2 sources, char* ring, float (&sums)[4]) {
+DEVICE void stream_band(const ExpertParams& p, int row, int part, int count, int2 sources, char* ring,
+                        float (&sums)[4]) {
   const Reader reader(p, row);
   const uint64_t policy = l2_policy(p.evict_first);
   const int lane = lane_index(), tiles = p.k / kTileColumns, step = p.split * p.chunk;
@@ -42,7 +43,8 @@ DEVICE void stream_band(const ExpertParams& p, int row, int part, int count, int
     if (!p.tiles) {  // one row's tiles lie end to end, so the lanes can take four at once
 #pragma unroll 1
       for (int tile = lane / 8; tile < tiles_from(first); tile += 4)
-        copy_async(base + stage * stage_bytes + x_offset + tile * kRowBytes + lane % 8 * 16, from + tile * kTileColumns, true);
+        copy_async(base + stage * stage_bytes + x_offset + tile * kRowBytes + lane % 8 * 16, from + tile * kTileColumns,
+                   true);
       return;
     }
     const int64_t apart = int64_t(sources.y - sources.x) * p.k;
@@ -174,8 +176,8 @@ void launch(const ExpertParams& p, Queue& queue) {
   const bool mixes = !p.tiles && !p.gated;
   const int across = ceil_div(p.n / kBandRows, mixes ? 1 : p.bands >> p.gated), warps = p.bands * p.split;
   const int down = p.tiles ? p.tile_count : mixes ? 1 : p.choice.active;
-  queue.launch(experts_gathered<T, Reader>, {across, 32 * warps, warps * p.stages * p.chunk * (p.weight_bytes + p.x_bytes), 1, down},
-               p);
+  queue.launch(experts_gathered<T, Reader>,
+               {across, 32 * warps, warps * p.stages * p.chunk * (p.weight_bytes + p.x_bytes), 1, down}, p);
 }
 
 const bool registered = for_each_reader([](std::string format, auto* reader, auto value) {

@@ -1,8 +1,8 @@
 // A grouped GEMM on mma.sync, for experts that each have many rows: on cards before Hopper, and for quantised weights.
 //
 // A block takes a tile of up to 64 places, which it gathers from x, and eight bands of its expert's weight. Each of the
-// four warps unpacks two of those, a gate's and its up projection's or two neighbours, and uses them for all the places.
-// The rate of mma.sync bounds it.
+// four warps unpacks two of those, a gate's and its up projection's or two neighbours, and uses them for all the
+// places. The rate of mma.sync bounds it.
 #include "experts/readers.cuh"
 
 namespace warpnet {
@@ -42,7 +42,8 @@ __global__ void __launch_bounds__(kThreads, 3) experts_grouped(const __grid_cons
 #pragma unroll
       for (int i = 0; i < kGroupedRows / kRowsAtOnce; ++i) {
         if (i * kRowsAtOnce < tile.count)
-          copy_async(to + swizzled<1>(i * kRowsAtOnce + threadIdx.x / 8, lane % 8), sources[i] + index * kTileColumns, true);
+          copy_async(to + swizzled<1>(i * kRowsAtOnce + threadIdx.x / 8, lane % 8), sources[i] + index * kTileColumns,
+                     true);
       }
     }
     copy_async_commit();

@@ -105,7 +105,8 @@ struct IntegerReader : BandReader {
     const TileFormat& f = p.format;
     with_codec<T>(f, [&](auto codec) {
       use([&](const char* from, int tile, Runs<T>& runs) {
-        codec.runs(f, from + header_at(f, tile), from + tile_at(f, tile), lane_index() / 4, lane_index() % 4, runs.values);
+        codec.runs(f, from + header_at(f, tile), from + tile_at(f, tile), lane_index() / 4, lane_index() % 4,
+                   runs.values);
       });
     });
   }
@@ -164,7 +165,8 @@ class Fp8Reader {
 #pragma unroll
     for (int run = 0; run < 4; ++run) {
       const int j = run / 2, r = run % 2;
-      const uint2 codes = *reinterpret_cast<const uint2*>(from + place(lane_index() / 4 * 2 + r, 32 * j + lane_index() % 4 * 8));
+      const uint2 codes =
+          *reinterpret_cast<const uint2*>(from + place(lane_index() / 4 * 2 + r, 32 * j + lane_index() % 4 * 8));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const uint32_t small = widen_pair<T>(i < 2 ? codes.x : codes.y, 0, i % 2 ? kHighCodes : kLowCodes);

@@ -165,7 +165,8 @@ const bool registered = [] {
     add_launcher<T>(
         "experts_router", +[](const RouterParams& params, Queue& queue) {
           const ProjectParams& p = params.projection;
-          queue.launch(router<T>, {ceil_div(p.n, kNormWarps), kNormThreads, (1 + kNormWarps) * 2 * p.k, 1, p.m}, params);
+          queue.launch(router<T>, {ceil_div(p.n, kNormWarps), kNormThreads, (1 + kNormWarps) * 2 * p.k, 1, p.m},
+                       params);
         });
   });
 }();

@@ -50,8 +50,8 @@ DEVICE void finish_vector(const GemmParams& p, int64_t row, int column, const fl
 #pragma unroll
     for (int i = 0; i < 8; i += 4) {
       const auto added = residual ? Vector<float>::load(residual + offset, column + i, p.n) : Vector<float>{};
-      Vector<float>::from({values[i] + added[0], values[i + 1] + added[1], values[i + 2] + added[2],
-                           values[i + 3] + added[3]})
+      Vector<float>::from(
+          {values[i] + added[0], values[i + 1] + added[1], values[i + 2] + added[2], values[i + 3] + added[3]})
           .store(static_cast<float*>(p.out) + offset, column + i, p.n);
     }
     return;

@@ -1,8 +1,9 @@
 // The tensor-core GEMM for cards other than Hopper, on ldmatrix and mma.sync.
 //
-// A block computes one tile, and each warp a rectangle of it. Slices of x and the weight arrive through a ring filled by
-// cp.async, with the copies spread among the products. A problem with few tiles is split along k among several blocks,
-// whose sums a second kernel adds in a fixed order. Large tiles are bound by mma.sync and shared memory's bandwidth.
+// A block computes one tile, and each warp a rectangle of it. Slices of x and the weight arrive through a ring filled
+// by cp.async, with the copies spread among the products. A problem with few tiles is split along k among several
+// blocks, whose sums a second kernel adds in a fixed order. Large tiles are bound by mma.sync and shared memory's
+// bandwidth.
 #include <algorithm>
 
 #include "common/fragment.cuh"
@@ -26,7 +27,8 @@ struct Tile {
   static constexpr int kCopiesEachStep = ceil_div(kCopies, kSteps);
   static constexpr int kSumPitch = kWarpN + 8;
   static constexpr int kSharedBytes = std::max(kStages * kStageBytes, kThreads / 32 * 16 * kSumPitch * 4);
-  static_assert(kM % kRowStep == 0 && kN / 2 % kRowStep == 0 && kRowStep % 8 == 0 && kSharedBytes <= kPortableSharedBytes);
+  static_assert(kM % kRowStep == 0 && kN / 2 % kRowStep == 0 && kRowStep % 8 == 0 &&
+                kSharedBytes <= kPortableSharedBytes);
 
   // Where a row's `vector`-th 16 bytes lie. The swizzle puts those of any eight rows in different banks.
   static DEVICE uint32_t offset(int row, int vector) {
@@ -150,8 +152,7 @@ __global__ void __launch_bounds__(C::kThreads, 256 / C::kThreads) gemm_mma(const
   __syncthreads();
   const int top = tile.row + warp_row;
   finish_rectangle<T, C>(p, sums, reinterpret_cast<float*>(shared) + warp * 16 * C::kSumPitch,
-                         int64_t(tile.product + blockIdx.y) * p.m + top, p.m - top,
-                         tile.column + warp_column);
+                         int64_t(tile.product + blockIdx.y) * p.m + top, p.m - top, tile.column + warp_column);
 }
 
 constexpr int kFinishThreads = 128;

@@ -1,11 +1,11 @@
 // Convolution as an implicit GEMM: a row for each place of the window, and a column for each output channel.
 //
-// Blocks work as in gemm_persistent.cu, but multicast nothing, which was slower here. A slice of k is 64 channels of one pixel of the window.
-// TMA's im2col mode gathers it for a whole tile of places, across the ends of lines and images and with zeros for the
-// padding, so the matrix of windows exists only in shared memory. Channels past the last are zeros too, which cancels
-// the weights that such a slice takes from the window's next pixel.
-// With too few tiles for the SMs, a cluster divides the slices of each of the smallest kind of tile.
-// Deep layers are bound by the tensor cores, narrow ones by L2, and 1 x 1 layers on large images by memory bandwidth.
+// Blocks work as in gemm_persistent.cu, but multicast nothing, which was slower here. A slice of k is 64 channels of
+// one pixel of the window. TMA's im2col mode gathers it for a whole tile of places, across the ends of lines and images
+// and with zeros for the padding, so the matrix of windows exists only in shared memory. Channels past the last are
+// zeros too, which cancels the weights that such a slice takes from the window's next pixel. With too few tiles for the
+// SMs, a cluster divides the slices of each of the smallest kind of tile. Deep layers are bound by the tensor cores,
+// narrow ones by L2, and 1 x 1 layers on large images by memory bandwidth.
 #include "common/activation.cuh"
 #include "common/fragment.cuh"
 #include "hopper/im2col.cuh"
@@ -162,7 +162,8 @@ DEVICE void start_from_bias(float (&sums)[C::kSlabs][C::kN / 2], const ConvParam
   const int first = column + lane_index() % 4 * 2, room = p.bias && wanted ? p.outputs - first : 0;
   uint32_t pairs[C::kN / 8];
 #pragma unroll
-  for (int i = 0; i < C::kN / 8; ++i) pairs[i] = load_word_if(8 * i < room, static_cast<const T*>(p.bias) + first + 8 * i);
+  for (int i = 0; i < C::kN / 8; ++i)
+    pairs[i] = load_word_if(8 * i < room, static_cast<const T*>(p.bias) + first + 8 * i);
 #pragma unroll
   for (int s = 0; s < C::kSlabs; ++s) {
 #pragma unroll
@@ -219,12 +220,14 @@ DEVICE void gather(float (&sums)[C::kN / 2], const Share<C>& share, Ring<C> ring
     if (rank == owner) continue;
     const char* slot = shared + (slots - ring.base) + rank * C::kSumBytes;
 #pragma unroll
-    for (int i = 0; i < C::kN / 2; ++i) sums[i] += Vector<float>::load(reinterpret_cast<const float*>(slot + i / 4 * 512))[i % 4];
+    for (int i = 0; i < C::kN / 2; ++i)
+      sums[i] += Vector<float>::load(reinterpret_cast<const float*>(slot + i / 4 * 512))[i % 4];
   }
 }
 
 template <class T, class C>
-DEVICE void consume(const ConvParams& p, const Walk& walk, Ring<C> ring, typename C::Output output, const char* shared, int warp) {
+DEVICE void consume(const ConvParams& p, const Walk& walk, Ring<C> ring, typename C::Output output, const char* shared,
+                    int warp) {
   const int group = warp / 4, group_row = C::kAlternates ? 0 : 64 * C::kSlabs * group;
   const Slices operands(ring.x(0) + group_row * kSliceBytes, ring.weight(0), C::kStageBytes);
   const Share<C> share(p, walk);

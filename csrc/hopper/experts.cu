@@ -79,7 +79,9 @@ DEVICE void fetch_weights(const ExpertParams& p, const CUtensorMap& map, const R
   const uint64_t policy = l2_policy(p.evict_first);
   Cursor at;
   walk(p, [&](const ExpertTile& tile, int column) {
-    const int row = first_row(p, tile.expert) + column, apart = p.gated ? p.n : column + kHalfRows < p.n ? kHalfRows : 0;
+    const int row = first_row(p, tile.expert) + column, apart = p.gated                    ? p.n
+                                                                : column + kHalfRows < p.n ? kHalfRows
+                                                                                           : 0;
 #pragma unroll 1
     for (int k = 0; k < p.k; k += kSlice, at.advance(p.stages)) {
       ring.empty(at.stage).wait(at.parity ^ 1);
@@ -113,7 +115,8 @@ DEVICE void fetch_x(const ExpertParams& p, const Ring& ring, int thread) {
         const int row = i * kRowsAtOnce + own_row;
         asm volatile("" : "+r"(sources[i]));  // or the compiler would keep an address for each, in twice the registers
         if (sources[i] >= 0)
-          copy_async(ring.x(at.stage) + row * kSliceBytes + 16 * (piece ^ row % 8), from + int64_t(sources[i]) * p.k, true);
+          copy_async(ring.x(at.stage) + row * kSliceBytes + 16 * (piece ^ row % 8), from + int64_t(sources[i]) * p.k,
+                     true);
       }
       arrive_with_copies(ring.full(at.stage));
     }
@@ -134,14 +137,14 @@ DEVICE void multiply(const ExpertParams& p, const Ring& ring, int group, Cursor&
   do {
     const uint32_t steps = at.stage * (ring.stage_bytes >> 4);
     ring.full(at.stage).wait(at.parity);
-    if (!p.split) fence_for_tma();  // wgmma reads as TMA does, and x came by ordinary copies
+    fence_for_tma();  // wgmma reads as TMA does, and x came by ordinary copies
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kSliceBytes; step += 32) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        wgmma<T>(reinterpret_cast<float (&)[kN / 2]>(sums[half]), advanced(stepped(left, steps), half * kHalfBytes + step),
-                 advanced(stepped(right, steps), step), true);
+        wgmma<T>(reinterpret_cast<float (&)[kN / 2]>(sums[half]),
+                 advanced(stepped(left, steps), half * kHalfBytes + step), advanced(stepped(right, steps), step), true);
       }
     }
     wgmma_commit();
@@ -252,7 +255,8 @@ const bool registered = for_each_type<half, bfloat16>([](auto value) {
   add_launcher<T>(
       "experts_wgmma", +[](const ExpertParams& p, Queue& queue) {
         const CUtensorMap map = matrix_map(p.weight, p.choice.experts * p.n << p.gated, p.k, kHalfRows, kSlice);
-        queue.launch(experts_wgmma<T>, {p.blocks, kThreads, kRingOffset + p.stages * (2 * kHalfBytes + p.x_bytes)}, p, map);
+        queue.launch(experts_wgmma<T>, {p.blocks, kThreads, kRingOffset + p.stages * (2 * kHalfBytes + p.x_bytes)}, p,
+                     map);
       });
 });
 

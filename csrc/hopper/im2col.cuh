@@ -19,7 +19,9 @@ inline CUtensorMap windows_map(const ConvParams& p, uint32_t places, uint32_t ch
   const cuuint64_t byte_strides[] = {2ull * x.pitch, 2ull * y.pitch, 2ull * y.pitch * y.size};
   const cuuint32_t steps[] = {1, cuuint32_t(x.stride), cuuint32_t(y.stride), 1};
   // Where the first place starts, counted from the first pixel, and where the last does, counted from the last pixel.
-  const auto last = [](const AxisParams& axis) { return (axis.places - 1) * axis.stride - axis.before - axis.size + 1; };
+  const auto last = [](const AxisParams& axis) {
+    return (axis.places - 1) * axis.stride - axis.before - axis.size + 1;
+  };
   const int lower[] = {-x.before, -y.before}, upper[] = {last(x), last(y)};
   CUtensorMap map;
   const CUresult status =

@@ -1,7 +1,7 @@
 // How a tile of MXFP4, laid out as docs/quantization.md says, becomes 16-bit values.
 //
-// A code is a float of four bits. Its exponent and mantissa are set at the foot of a 16-bit float's exponent, where even
-// its subnormal value is right but for a power of two. One product corrects that, and another applies the scale.
+// A code is a float of four bits. Its exponent and mantissa are set at the foot of a 16-bit float's exponent, where
+// even its subnormal value is right but for a power of two. One product corrects that, and another applies the scale.
 #pragma once
 
 #include "common/ptx.cuh"

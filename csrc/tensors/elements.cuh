@@ -16,18 +16,24 @@ struct Elements {
   static constexpr int kSize = Vec::kSize;
 
   static DEVICE Number number(float stored) {
-    if constexpr (kWhole) return __float_as_int(stored);
-    else return stored;
+    if constexpr (kWhole)
+      return __float_as_int(stored);
+    else
+      return stored;
   }
 
   static DEVICE float stored(Number number) {
-    if constexpr (kWhole) return __int_as_float(number);
-    else return number;
+    if constexpr (kWhole)
+      return __int_as_float(number);
+    else
+      return number;
   }
 
   static std::string name() {
-    if constexpr (kWhole) return "int32";
-    else return dtype_name(T{});
+    if constexpr (kWhole)
+      return "int32";
+    else
+      return dtype_name(T{});
   }
 };
 
@@ -60,7 +66,8 @@ DEVICE void store_numbers(void* out, Dtype dtype, int64_t index, const Number (&
     return;
   }
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) words[i] = dtype == Dtype::kInt32 ? int(values[i]) : __float_as_int(float(values[i]));
+  for (int i = 0; i < kCount; ++i)
+    words[i] = dtype == Dtype::kInt32 ? int(values[i]) : __float_as_int(float(values[i]));
   uint32_t* to = static_cast<uint32_t*>(out) + index;
   if constexpr (kCount % 4 == 0) {
     if (count == kCount && is_aligned(to, 16)) {

@@ -41,19 +41,26 @@ struct Running {
   int place;
 
   static DEVICE Running empty() {
-    if constexpr (kKind == Reduction::kSum) return {0, 0};
-    else if constexpr (std::is_same_v<Number, int>) return {INT_MIN, INT_MAX};
-    else return {-INFINITY, INT_MAX};
+    if constexpr (kKind == Reduction::kSum)
+      return {0, 0};
+    else if constexpr (std::is_same_v<Number, int>)
+      return {INT_MIN, INT_MAX};
+    else
+      return {-INFINITY, INT_MAX};
   }
 
   static DEVICE bool beats(Number a, Number b) { return !(a <= b) && b == b; }
 
   // Takes in an element that lies after all those so far.
   DEVICE void add(Number other, int other_place) {
-    if constexpr (kKind == Reduction::kSum) value = plus(value, other);
-    else if constexpr (kKind == Reduction::kArgmax) *this = beats(other, value) ? Running{other, other_place} : *this;
-    else if constexpr (std::is_same_v<Number, int>) value = max(value, other);
-    else value = max_or_nan(value, other);
+    if constexpr (kKind == Reduction::kSum)
+      value = plus(value, other);
+    else if constexpr (kKind == Reduction::kArgmax)
+      *this = beats(other, value) ? Running{other, other_place} : *this;
+    else if constexpr (std::is_same_v<Number, int>)
+      value = max(value, other);
+    else
+      value = max_or_nan(value, other);
   }
 
   DEVICE void merge(Running other) {

@@ -10,9 +10,10 @@ namespace warpnet {
 namespace {
 
 constexpr int kThreads = 256, kSectorBytes = 32;
+constexpr int kColumns = 64;  // of the source, in a tile
+constexpr int kLanes = 16;    // threads that write one row of the result's tile
 
-// kLanes threads write one row of the result's tile.
-template <class T, int kColumns, int kLanes>
+template <class T>
 struct Tile {
   static constexpr int kSize = 16 / sizeof(T), kRows = kLanes * kSize, kHalo = kSectorBytes / sizeof(T);
   static constexpr int kVectors = kColumns / kSize;  // and one more, for a row that starts inside a vector
@@ -21,11 +22,11 @@ struct Tile {
   static constexpr __host__ DEVICE int row_start(unsigned row) { return (row * (kVectors + 1) + row / kSize) * kSize; }
 };
 
-template <class T, int kColumns, int kLanes>
-__global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ TransposeParams p,
-                                                      const __grid_constant__ Axes axes, const LongDivisor down,
-                                                      const LongDivisor across) {
-  using C = Tile<T, kColumns, kLanes>;
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    transpose(const __grid_constant__ TransposeParams p, const __grid_constant__ Axes axes, const LongDivisor down,
+              const LongDivisor across) {
+  using C = Tile<T>;
   constexpr int kSize = C::kSize;
   __shared__ __align__(16) T tile[C::row_start(C::kRows + C::kHalo)];
   int64_t index = blockIdx.x;
@@ -95,20 +96,14 @@ __global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ Tr
   }
 }
 
-template <class T, int kColumns, int kLanes>
-void launch_tile(const TransposeParams& p, Queue& queue) {
-  using C = Tile<T, kColumns, kLanes>;
+template <class T>
+void launch(const TransposeParams& p, Queue& queue) {
+  using C = Tile<T>;
   const int64_t down = ceil_div(p.rows + (p.in_sectors ? 0 : C::kHalo - 1), C::kRows);
   const int64_t across = ceil_div(p.columns, kColumns);
   int64_t blocks = down * across;
   for (int axis = 0; axis < p.rank; ++axis) blocks *= p.shape[axis];
-  queue.launch(transpose<T, kColumns, kLanes>, {blocks, kThreads, p.side / 2}, p, Axes(p.rank, p.shape), LongDivisor(down), LongDivisor(across));
-}
-
-template <class T>
-void launch(const TransposeParams& p, Queue& queue) {
-  if (p.side % 2 == 0) launch_tile<T, 64, 16>(p, queue);
-  if (p.side % 2 == 1) launch_tile<T, 128, 16>(p, queue);
+  queue.launch(transpose<T>, {blocks, kThreads}, p, Axes(p.rank, p.shape), LongDivisor(down), LongDivisor(across));
 }
 
 const bool registered = for_each_type<float, half, bfloat16, int>([](auto value) {

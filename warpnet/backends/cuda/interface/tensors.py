@@ -64,7 +64,6 @@ class TransposeParams(Struct):
     pitch: Int64
     out_pitch: Int64
     in_sectors: bool  # every row of `out` starts on 16 bytes, and they lie a multiple of 32 apart
-    side: int = 0
     rank: int
     shape: _Axes
     strides: _Axes
