@@ -8,6 +8,7 @@ OUTCOMES := build/gpu-check
 TOKENIZER_TESTS := tests/tasks tests/cli tests/checkpoint/test_damaged.py tests/foreign/test_gguf_tokenizer.py
 PTX_SOURCES := csrc warpnet tests setup.py build_backend.py pyproject.toml README.md LICENSE
 PTX_PYTHON = $(if $(findstring /,$(PYTHON)),$(abspath $(PYTHON)),$(PYTHON))
+PYTEST = $(PYTHON) -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 OLD_TOKENIZERS := build/tokenizers-0
 HAS_NVCC := $(shell PATH="$$CUDA_HOME/bin:$$CUDA_PATH/bin:$$PATH:/usr/local/cuda/bin" command -v nvcc)
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU ')
@@ -51,8 +52,8 @@ ifneq ($(HAS_NVCC),)
 test: export WARPNET_STRICT_BUILD ?= $(if $(CUDA_12),0,1)
 endif
 test: lint $(KERNELS) $(OLD_TOKENIZERS)/installed
-	$(PYTHON) -m pytest
-	PYTHONPATH="$(CURDIR)/$(OLD_TOKENIZERS)" $(PYTHON) -m pytest $(TOKENIZER_TESTS) -k "not ten_times_the_lines and not is_faithful"
+	$(PYTEST)
+	PYTHONPATH="$(CURDIR)/$(OLD_TOKENIZERS)" $(PYTEST) $(TOKENIZER_TESTS) -k "not ten_times_the_lines and not is_faithful"
 
 lint: $(DEV_SETUP)
 	$(PYTHON) -m ruff check .

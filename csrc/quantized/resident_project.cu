@@ -123,8 +123,14 @@ DEVICE void multiply(const ProjectParams& p, const Share& share, Cursor& cursor,
   }
 }
 
+#if __CUDA_ARCH__ >= 900
+constexpr int kBlocksPerSm = 2;  // it shares an SM with the kernel before it
+#else
+constexpr int kBlocksPerSm = 1;
+#endif
+
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     resident_project(const __grid_constant__ ProjectParams p, const __grid_constant__ Division division) {
   extern __shared__ __align__(128) char shared[];
   begin_overlap(p.overlap);
