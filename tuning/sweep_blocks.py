@@ -22,8 +22,9 @@ from warpnet.core.paging import TokenHistory
 from warpnet.core.program import record
 from warpnet.core.tensor import Tensor
 from warpnet.engine.step import pack, shape_of, unpack
+from warpnet.models import vit_style
 from warpnet.models.builder import Builder
-from warpnet.models.families import bert, vit
+from warpnet.models.families import bert
 from warpnet.models.layers import Block, Forward, Mlp, SelfAttention, run_blocks
 
 _MOST_LAYERS = 5
@@ -59,7 +60,7 @@ class EncoderPass(NamedTuple):
         up = build.linear(up_rows, width, bias=True, activation="gelu", gated=self.gated)
         mlp = Mlp(up, build.linear({"down": width}, inner, bias=True))
         if self.norm_first:
-            return vit.Block(Norm("layer", 1e-5), attention, Norm("layer", 1e-5), mlp)
+            return vit_style.Block(Norm("layer", 1e-5), attention, Norm("layer", 1e-5), mlp)
         return bert.Block(attention, build.layer_norm("norm", width, 1e-5), mlp, build.layer_norm("norm", width, 1e-5))
 
 

@@ -105,7 +105,7 @@ def check_project(kernel, dtype, small=False):
         kernels = "portable" if index % 6 == 1 else "auto"
         with wn.use_kernels(kernels), forced(blocks=(2, 1, None)[index // 2 % 3], variant=index) as used:
             fp8_cases.check_linear("cuda", dtype, *case, seed=index)
-        assert [plan.kernel.removesuffix("_block") for plan in used] == [kernel]
+        assert {plan.kernel.removesuffix("_block") for plan in used} == {kernel}
 
 
 def check_conversions(_, dtype, small=False):

@@ -28,11 +28,13 @@ LEAST = min(CARDS.values(), key=lambda card: card.shared_bytes)
 
 
 @cache
-def static_bytes(source):
-    """The most static shared memory of any kernel in this file, as ptxas told the build."""
+def static_bytes(source, kernel):
+    """The most static shared memory, as ptxas told the build, of the file's functions of that name, or else of all."""
     path = Path(source).relative_to("csrc")
     (log,) = (OBJECTS / path.parent).glob(f"{path.stem}.*.log")
-    return max(map(int, re.findall(r"(\d+) bytes smem", log.read_text())), default=0)
+    functions, name = log.read_text().split("Compiling entry function")[1:], kernel.partition(".")[0]
+    named = [each for each in functions if f"{len(name)}{name}" in each]
+    return max(map(int, re.findall(r"(\d+) bytes smem", "".join(named or functions))), default=0)
 
 
 def check(launches, card):
@@ -41,4 +43,4 @@ def check(launches, card):
         assert not grid["source"].startswith("csrc/hopper") and grid["cluster"] == 1, grid
         assert 0 < grid["threads"] <= _MOST_THREADS, grid
         assert all(0 < count <= most for count, most in zip(grid["blocks"], _MOST_BLOCKS, strict=True)), grid
-        assert grid["shared_bytes"] + static_bytes(grid["source"]) <= card.shared_bytes, grid
+        assert grid["shared_bytes"] + static_bytes(grid["source"], grid["kernel"]) <= card.shared_bytes, grid

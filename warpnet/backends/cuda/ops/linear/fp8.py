@@ -87,7 +87,7 @@ def _project(lowering: Lowering, op: Linear, form: Fp8, out: Tensor) -> Linear |
     if not is_aligned(op.x):
         return op
     rows = min(problem.m, FP8_PROJECT_ROWS)
-    if not fp8_plans.choose_project(problem._replace(m=rows), target):  # a card with 99 KB of shared memory
+    if not fp8_plans.choose_project(problem._replace(m=rows), target):  # as in 99 KB of shared memory
         rows = FP8_PROJECT_ROWS // 2
     for start in range(0, problem.m, rows):
         span = start, min(start + rows, problem.m)
