@@ -150,7 +150,7 @@ def test_which_checkpoints_can_generate(name, changes, has_head, tmp_path):
         ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "'layer_types'"),
         ("qwen3", {"head_dim": 1024}, "'head_dim' is 1024"),
         ("qwen3", {"hidden_act": "relu2"}, "'hidden_act' is 'relu2'"),
-        ("qwen3", {"model_type": "qwen3_moe"}, "'model_type' is 'qwen3_moe'.*qwen2, qwen3"),
+        ("qwen3", {"model_type": "qwen3_next"}, "'model_type' is 'qwen3_next'.*qwen2, qwen3"),
         ("qwen3", {"quantization_config": {"quant_method": "hqq"}}, "'quantization_config'.*hqq"),
         ("gpt2", {"add_cross_attention": True}, "'add_cross_attention'"),
         ("gpt2", {"pruned_heads": {"0": [0]}}, "'pruned_heads'"),

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import warpnet as wn
+from warpnet.backends import get_backend
 from tests.models import tiny
 from tests.models.mistakes import MISTAKES
 from warpnet.backends import get_backend
@@ -67,8 +68,9 @@ def test_float_pixels_equal_bytes(device):
 
 @pytest.mark.parametrize("shape", [(1, 32, 40, 3), (1, 32, 32, 1), (1, 3, 32, 32), (32, 32, 3), (0, 32, 32, 3)])
 def test_image_of_another_shape_is_refused(shape):
+    pixels, ones = get_backend("cpu").upload(np.zeros(shape, np.uint8)), wn.tensor(np.ones(3), device="cpu")
     with pytest.raises(wn.InputError, match=r"\(32, 32, 3\)"):
-        tiny.run(tiny.load("vit"), tiny.expected("vit") | {"pixels": np.zeros(shape, np.uint8)})
+        tiny.load("vit").encode(pixels, ones, ones)
 
 
 @pytest.mark.parametrize(("name", "change"), MISTAKES, ids=str)

@@ -48,10 +48,10 @@ def test_an_adapter_is_served_and_survives_a_move(tmp_path):
 
 
 def test_quantize_applies_where_it_can_and_says_so(tmp_path, paths):
-    with Server(tmp_path, {name: paths[name] for name in ("bert", "parrot", "vit")}, "--quantize=int8") as server:
-        assert [model.quantize for model in server.client.models.list()] == [None, "int8", None]
-        assert re.findall(r"--quantize int8 does not apply to (\w+)", server.errors) == ["bert", "vit"]
-        assert "parrot is on cpu, quantised to int8" in server.errors
+    with Server(tmp_path, {name: paths[name] for name in ("bert", "parrot", "vit")}, "--quantize=int4") as server:
+        assert [model.quantize for model in server.client.models.list()] == [None, "int4", None]
+        assert re.findall(r"--quantize int4 does not apply to (\w+)", server.errors) == ["bert", "vit"]
+        assert "parrot is on cpu, quantised to int4" in server.errors
         assert server.client.chat.completions.create(model="parrot", messages=HELLO).choices[0].message.content == "a b"
 
 
@@ -61,6 +61,7 @@ def test_speculation_applies_where_it_can_and_survives_a_move(tmp_path, paths):
     with Server(tmp_path, models, *options, rig="twin") as server:
         assert re.findall(r"--speculate \S+ does not apply to (\w+)", server.errors) == ["bert", "llama"]
         assert re.findall(r"(\w+) is on cpu, quantised to int8(, speculating)?", server.errors) == [
+            ("bert", ""),
             ("llama", ""),
             ("parrot", ", speculating"),
         ]

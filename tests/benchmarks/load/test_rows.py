@@ -4,6 +4,7 @@ from benchmarks.harness.cases import WARPNET
 from benchmarks.load import rows
 from benchmarks.load.workloads import Outcome
 from benchmarks.peers import vllm_stored
+from tuning.random_mixtures import CONFIGS
 
 ROWS = {(row.group, row.name): row for suite in rows.GPU_SUITES for row in rows.rows(suite)}
 THROUGHPUT = ROWS["Load, throughput", "Llama-3.1-8B, 96 x 1000/300"]
@@ -11,7 +12,8 @@ SIX_SECONDS = Outcome({"call": 6.0}, [])
 
 
 def test_every_stored_figure_has_a_row():
-    stored = sum(len(cases) for kinds in vllm_stored.FIGURES.values() for cases in kinds.values())
+    dense = [kinds for name, kinds in vllm_stored.FIGURES.items() if name not in CONFIGS]
+    stored = sum(len(cases) for kinds in dense for cases in kinds.values())
     assert sum(row.stored_seconds is not None and not row.served for row in ROWS.values()) == stored
 
 

@@ -89,7 +89,8 @@ class WindowsReservation:
             raise OutOfMemoryError(f"cpu cannot reserve {nbytes:,} bytes")
         memory = (ctypes.c_byte * nbytes).from_address(self._address)
         weakref.finalize(memory, self._system.VirtualFree, self._address, 0, _MEM_RELEASE).atexit = False
-        self.tensor = Tensor(shape, dtype, backend, np.frombuffer(memory, dtypes.NUMPY[dtype], math.prod(shape)))
+        values = np.frombuffer(memoryview(memory), dtypes.NUMPY[dtype], math.prod(shape))
+        self.tensor = Tensor(shape, dtype, backend, values)
 
     def release(self) -> None:
         self._system.VirtualFree(self._address, 0, _MEM_DECOMMIT)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -63,7 +63,7 @@ class Planner:
         given = [normalized(message, place, index) for place, message in enumerate(messages)]
         chat = conversation.with_parsed_arguments(given, index)
         shows_tools = bool(structure.tools) and self._template.shows_tools
-        tools = list(structure.tools)
+        tools: Sequence[Mapping[str, Any]] = list(structure.tools)
         if detect_format(self._template.all_text) is HARMONY:
             given = chat = harmony.fitted(chat)
             tools = harmony.described(tools)

@@ -33,7 +33,7 @@ def _map(lowering: Lowering, op: Map, out: Tensor) -> None:
     strides = (broadcast_strides(out.shape if each is None else each.shape, out.shape) for each in (a, b))
     params = _map_params(out, a, b, *strides)
     params.combine = Operator[op.combine or "none"]
-    if op.activation in Function.__members__:
+    if op.activation and op.activation in Function.__members__:
         params.function = Function[op.activation]
     else:
         params.activation = Activation[op.activation or "none"]

@@ -28,6 +28,7 @@ from warpnet.core.operands import Quantized
 from warpnet.core.ops import Linear
 from warpnet.core.tensor import Tensor
 from warpnet.formats.banded import Banded
+from warpnet.formats.tiled import Tiled
 
 # Beyond so many rows, on Hopper and elsewhere, unpacking the weight once for the usual GEMM is faster.
 _MOST_PACKED_ROWS, _MOST_PORTABLE_ROWS = 3072, 256
@@ -95,7 +96,7 @@ def schedule(
 
 def resident_plan(problem: Projection, target: Target, blocks: int, most_bytes: int) -> ProjectPlan | None:
     """The plan of the kernel that holds all of x, with the deepest ring that is of use and fits."""
-    assert problem.format
+    assert isinstance(problem.format, Banded | Tiled)
     if problem.m > 8 or problem.k % TILE_COLUMNS or (problem.gated and problem.n % BAND_ROWS):
         return None
     row_threads = NORM_THREADS >> (problem.m - 1).bit_length() if problem.normed else 0

@@ -77,7 +77,7 @@ def dequantize(lowering: Lowering, matrix: Quantized) -> Tensor:
 
 
 def _project(lowering: Lowering, op: Linear, form: Fp8, out: Tensor) -> Linear | None:
-    problem, target = Projection(*out.shape, op.x.shape[1], op.gated, format=form), lowering.target
+    problem, target = Projection(out.shape[0], out.shape[1], op.x.shape[1], op.gated, format=form), lowering.target
     if op.pre_norm:
         normed = problem._replace(normed=True)
         if project.norm_is_aligned(op) and (plan := fp8_plans.choose_project(normed, target)):
