@@ -32,9 +32,13 @@ void normalize_row(float* values, long width, const Norm& norm, float gain = 1) 
     for (long i = 0; i < width; i += kLanes) store(row, i, width - i, load(row, i, width - i) - mean);
   }
   Floats squares{};
-  for (long i = 0; i < width; i += kLanes) {
-    const Floats x = load(row, i, width - i);
-    squares = multiply_add(x, x, squares);
+  for (long i = 0; i < width;) {
+    Floats run{};  // a single sum would lose digits along a very wide row
+    for (const long end = i + 64 * kLanes; i < end && i < width; i += kLanes) {
+      const Floats x = load(row, i, width - i);
+      run = multiply_add(x, x, run);
+    }
+    squares += run;
   }
   float divisor = __builtin_sqrtf(norm.kind == NormKind::kL2 ? sum(squares) : sum(squares) / width + norm.eps);
   if (norm.kind == NormKind::kL2 && divisor < norm.eps) divisor = norm.eps;

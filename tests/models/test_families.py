@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import warpnet as wn
-from warpnet.backends import get_backend
 from tests.models import tiny
 from tests.models.mistakes import MISTAKES
 from warpnet.backends import get_backend
