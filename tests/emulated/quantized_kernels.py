@@ -15,6 +15,7 @@ def quantize(p):
 
 
 def _check_resident(p):
+    assert p.layout_x + (p.m - 1) * p.layout_x_pitch + 2 * (p.k + -p.k % 256) <= p.layout_ring
     bands = p.tile_columns // 16 << p.gated
     assert 0 < p.m <= 8 and 0 < bands * p.m <= 16 and 512 + 512 * bands * p.m <= p.layout_x
     assert p.chunk == (1024 if CODECS[p.codec].bits == 8 else 2048) and p.layout_x_pitch >= 2 * p.k

@@ -48,10 +48,10 @@ def layout(problem: Projection, plan: ProjectPlan) -> ProjectLayout:
     assert problem.format
     if plan.kernel == RESIDENT:
         x = project.SUMS_OFFSET + NORM_WARPS * problem.m * plan.tile_columns * problem.rows_each * 4
-        ring = round_up(x + problem.m * (2 * problem.k + 64), 128)
-        stage_bytes = round_up(
-            problem.format.data_shape((BAND_ROWS, min(plan.chunk, round_up(problem.k, 256))))[1], 128
-        )
+        # A warp reads four tiles at once, and drops those past the last. Such reads of x must not reach the ring.
+        read = round_up(problem.k, 4 * TILE_COLUMNS)
+        ring = round_up(x + problem.m * (2 * problem.k + 64) + 2 * (read - problem.k), 128)
+        stage_bytes = round_up(problem.format.data_shape((BAND_ROWS, min(plan.chunk, read)))[1], 128)
         return ProjectLayout(
             x=x, x_pitch=2 * problem.k + 64, ring=ring, stage_bytes=stage_bytes, bytes=ring + plan.stages * stage_bytes
         )
