@@ -196,6 +196,8 @@ def check_cached_attention(
             formulas.attention(queries.values[rows], *stored, dtype, True, scale, window, None, slack, cap, sinks)
         )
     expected = Expected(*(np.concatenate(parts).reshape(step.live, -1) for parts in zip(*alone, strict=True)))
+    if fp8:  # its codes are multiplied in float16, whatever the dtype, so a tiny weight underflows as it does there
+        expected = Expected(expected.values, expected.slack + formulas.FLOOR["float16"])
     assert_matches(result.rows(0, step.live), expected, dtype, label)
 
 
