@@ -21,8 +21,6 @@ GPU_PARTS = (
     "gemma",
     "recurrent",
     "experts",
-    "gemma",
-    "recurrent",
     "server",
     "options",
     "speculation",

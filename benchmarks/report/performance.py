@@ -23,6 +23,7 @@ _SUMMARISED = re.compile(r"arrivals|Speculation, (editing|open)|Encoders (at lar
 _YARDSTICKS = re.compile(
     r"copy bandwidth|^its|^what its|the library call|generate_batch|the Hopper kernels|^Llama|tensor$"
 )
+_NOT_A_DEFAULT = "WMMA GEMM"  # it runs only when it is asked for
 _LOSS = 0.97  # cards of one model differ by about 3%
 
 Plots = dict[str, str]
@@ -93,7 +94,7 @@ def _losses(rows: Sequence[Row]) -> str:
     lines = []
     for group, members in tables.by_group(rows).items():
         for found in tables.summarise(group, members):
-            if found.worst < _LOSS and not _YARDSTICKS.search(found.peer):
+            if found.worst < _LOSS and group != _NOT_A_DEFAULT and not _YARDSTICKS.search(found.peer):
                 lost = sum(row.figures.ratios.get(found.peer, 1) < _LOSS for row in members)
                 worst = tables.ratio_text(found.worst)
                 lines.append([group, found.peer, f"{lost} of {found.rows}", worst, found.worst_name])

@@ -96,11 +96,13 @@ def test_the_formats_stand_side_by_side():
         Row("FP8, Llama-3.1-8B", "step, batch 64", compare("ms", {WARPNET: 4.0})),
         Row("KL from float32", "int4", compare("nats", {WARPNET: 0.125})),
     ]
-    assert formats.block([Result("fp8", {}, rows)]).splitlines()[2:] == [
-        "| bfloat16 |  |  | 200 |  |  |",
-        "| fp8 |  |  |  | 16,000 |  |",
-        "| int8 |  |  | 500 |  |  |",
-        "| int4 |  | 0.1250 |  |  |  |",
+    assert formats.block([Result("fp8", {}, rows)]).replace("not measured", "?").splitlines() == [
+        "| Format | KL | Tokens/s, 1 sequence | Tokens/s, 64 sequences |",
+        "| --- | --- | --- | --- |",
+        "| bfloat16 | ? | 200 | ? |",
+        "| fp8 | ? | ? | 16,000 |",
+        "| int8 | ? | 500 | ? |",
+        "| int4 | 0.1250 | ? | ? |",
     ]
 
 
