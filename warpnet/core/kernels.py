@@ -1,9 +1,9 @@
 """Which kernels the calls of a thread may use."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from warpnet.errors import InputError
 
@@ -23,9 +23,10 @@ class KernelChoice:
 KERNEL_CHOICE = ContextVar("warpnet_kernels", default=KernelChoice())  # noqa: B039
 
 
-@contextmanager
-def use_kernels(kernels: str = "auto", *, dependent_launch: bool = True) -> Iterator[None]:
-    """Choose the kernels for the calls that this thread makes inside the block.
+def use_kernels(kernels: str = "auto", *, dependent_launch: bool = True) -> AbstractContextManager[None]:
+    """Choose the kernels for the calls that this thread makes inside a `with` block.
+
+    The CPU's kernels can also be chosen without `with`, for all of the thread's later calls.
 
     `"auto"` takes the fastest that the device runs. On a GPU, `"portable"` takes those that an A100 or an RTX card
     would, and `"wmma"` the same with the WMMA GEMM.
@@ -38,9 +39,22 @@ def use_kernels(kernels: str = "auto", *, dependent_launch: bool = True) -> Iter
         raise InputError(f"use_kernels: unknown kernels {kernels!r}; use {known}")
     hopper = kernels not in ("portable", "wmma")
     cpu = kernels if kernels in _CPU_KERNELS else "auto"
-    choice = KernelChoice(hopper, hopper and dependent_launch, cpu, wmma=kernels == "wmma")
+    before = _choose_for_cpu(cpu)
+    return _block(KernelChoice(hopper, hopper and dependent_launch, cpu, wmma=kernels == "wmma"), before)
+
+
+def _choose_for_cpu(kernels: str) -> str:
+    """Returns the choice that it replaces."""
+    before = KERNEL_CHOICE.get()
+    KERNEL_CHOICE.set(replace(before, cpu=kernels))
+    return before.cpu
+
+
+@contextmanager
+def _block(choice: KernelChoice, cpu_afterwards: str) -> Iterator[None]:
     token = KERNEL_CHOICE.set(choice)
     try:
         yield
     finally:
         KERNEL_CHOICE.reset(token)
+        _choose_for_cpu(cpu_afterwards)
