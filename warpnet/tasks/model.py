@@ -30,11 +30,11 @@ from warpnet.tasks.encode.request import Request, Result, collection
 from warpnet.tasks.encode.texts import TextEncoder
 from warpnet.tasks.faults import TruncationWarning, blame
 from warpnet.tasks.generate.methods import Generating
-from warpnet.tasks.layout import Layout, Prompts, optional_config
+from warpnet.tasks.layout import Layout, Prompts
 from warpnet.tasks.loading import adapted, default_dtype, load_network
 from warpnet.tasks.recipe import Recipe, open_adapter, pinned, read_max_memory, read_speculate
 from warpnet.tasks.speech.methods import Transcribing
-from warpnet.tasks.text.vocabulary import load_tokenizer
+from warpnet.tasks.text.loading import PendingTokenizer
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
@@ -120,9 +120,10 @@ class Model(Generating, TokenLevel, Transcribing):
         most_bytes, self._is_split = recipe.max_memory, isinstance(backend, Ranks)
         if most_bytes is not None and isinstance(backend, Ranks):
             most_bytes //= backend.sharing
-        network, self._quantize, self._stored = load_network(
-            layout.transformer, backend, self._dtype, recipe.quantize, partial(_passages, layout), most_bytes
-        )
+        with PendingTokenizer(layout) as pending:
+            network, self._quantize, self._stored = load_network(
+                layout.transformer, backend, self._dtype, recipe.quantize, partial(_passages, pending), most_bytes
+            )
         spare_bytes = None if most_bytes is None else most_bytes - network.weight_bytes
         # Read now, since the folder may have changed or gone by the time of a save.
         can_save = self._stored and checkpoint.metadata is None
@@ -149,11 +150,11 @@ class Model(Generating, TokenLevel, Transcribing):
 
                 of_texts = _outputs(load_pooler(layout, backend, tower))
                 self._encoder = TextAndImageEncoder(
-                    layout, tower, of_texts, backend, self._dtype, spare_bytes, self._encoder
+                    layout, pending.result(), tower, of_texts, backend, self._dtype, spare_bytes, self._encoder
                 )
         else:
             assert isinstance(network, TextNetwork)
-            self._encoder = TextEncoder(layout, network, outputs, backend, self._dtype, spare_bytes)
+            self._encoder = TextEncoder(layout, pending.result(), network, outputs, backend, self._dtype, spare_bytes)
             if not self._labels and (verdicts := self._encoder.verdict_tokens()):
                 outputs["logits"], self._labels = yes_or_no(network, backend, *verdicts), ("LABEL_0",)
                 self._always_reranks = True
@@ -437,11 +438,10 @@ def _with_owner(name: str | os.PathLike[str]) -> str | os.PathLike[str]:
     return name
 
 
-def _passages(layout: Layout) -> list[list[int]]:
+def _passages(pending: PendingTokenizer) -> list[list[int]]:
     from warpnet.quantize.passages import PASSAGES
 
-    settings = optional_config(layout.transformer, "tokenizer_config.json")
-    tokenizer = load_tokenizer(layout.transformer, settings, lowercase=layout.settings.flag("do_lower_case", False))
+    tokenizer = pending.result()
     return [tokenizer.ids(text, special_tokens=True) for text in PASSAGES] if tokenizer else []
 
 

@@ -21,7 +21,7 @@ from warpnet.tasks.faults import blame
 from warpnet.tasks.layout import Layout
 from warpnet.tasks.media.pixels import is_one_image
 from warpnet.tasks.text.token_ids import read_ids
-from warpnet.tasks.text.tokenizer import Encoded, Encoding, TokenList
+from warpnet.tasks.text.tokenizer import Encoded, Encoding, Tokenizer, TokenList
 
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _EXPECTED = "a text, an image, or a list of them"
@@ -33,6 +33,7 @@ class TextAndImageEncoder(TextEncoder):
     def __init__(
         self,
         layout: Layout,
+        tokenizer: Tokenizer | None,
         tower: TextTower,
         outputs: Outputs,
         backend: Backend,
@@ -44,7 +45,7 @@ class TextAndImageEncoder(TextEncoder):
             raise UnsupportedError(
                 f"{layout.transformer.folder}: no module may follow CLIP or SigLIP; remove modules.json"
             )
-        super().__init__(layout, tower, outputs, backend, dtype, most_bytes)
+        super().__init__(layout, tokenizer, tower, outputs, backend, dtype, most_bytes)
         self._tower, self._images = tower, images
         name = self.tokenizer and self.tokenizer.options.special_tokens.get("pad_token")
         self._padding = self.tokenizer.token_id(name) if self.tokenizer and name else None

@@ -24,7 +24,7 @@ from warpnet.tasks.layout import Layout, optional_config
 from warpnet.tasks.text.long_texts import LongTexts
 from warpnet.tasks.text.token_ids import BoundaryIds, find_out_of_range, in_range, read_ids, refuse_padding
 from warpnet.tasks.text.tokenizer import Encoded, Encoding, Text, Tokenizer, join
-from warpnet.tasks.text.vocabulary import load_tokenizer, no_tokenizer
+from warpnet.tasks.text.vocabulary import no_tokenizer
 
 if TYPE_CHECKING:
     from warpnet.tasks.encode.messages import MessageEncoder
@@ -56,6 +56,7 @@ class TextEncoder:
     def __init__(
         self,
         layout: Layout,
+        tokenizer: Tokenizer | None,
         network: TextNetwork,
         outputs: Outputs,
         backend: Backend,
@@ -64,8 +65,7 @@ class TextEncoder:
     ) -> None:
         self._checkpoint = layout.transformer
         settings = optional_config(self._checkpoint, "tokenizer_config.json")
-        lowercase = layout.settings.flag("do_lower_case", False)
-        self.tokenizer = load_tokenizer(self._checkpoint, settings, lowercase=lowercase)
+        self.tokenizer = tokenizer
         self.max_length = layout.max_length(settings, network.max_tokens)
         self.positions = network.max_tokens
         # Reranking goes through any chat template, and other tasks only if sentence-transformers saved the folder so.
