@@ -8,6 +8,7 @@ namespace warpnet::cpu {
 namespace {
 
 constexpr long kMostPairFloats = 1 << 23;  // of hidden layers and results, which bounds the tokens taken at a time
+constexpr long kEnoughRows = 64;           // for each expert, beyond which more tokens at a time only cost memory
 
 // Chooses a token's experts from its logits, which it overwrites.
 void route(const ExpertsParams& p, float* logits, int32_t* chosen, float* shares) {
@@ -131,7 +132,8 @@ class Mixture {
 };
 
 void experts(const ExpertsParams& p, Team& team) {
-  const long most_tokens = most(kMostPairFloats / (p.active * (p.up.columns + p.down.columns)), 1);
+  const long most_pairs = least(kMostPairFloats / (p.up.columns + p.down.columns), kEnoughRows * p.experts);
+  const long most_tokens = most(most_pairs / p.active, 1);
   const long step = ceil_div(p.rows, ceil_div(p.rows, most_tokens));
   for (long first = 0; first < p.rows; first += step) Mixture(p, first, least(step, p.rows - first), team).run();
 }

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from warpnet.backends import get_backend, get_ranks
+from warpnet.backends.numpy.memory import trim_heap
 from warpnet.checkpoint import Checkpoint
 from warpnet.checkpoint.saved import read_companions, save_folder
 from warpnet.core import dtypes
@@ -171,6 +172,8 @@ class Model(Generating, TokenLevel, Transcribing):
             assert isinstance(network, DecoderNetwork) and isinstance(self._encoder, TextEncoder)
             tokenizer = self._encoder.tokenizer
             self._generator = Generator(layout.transformer, network, tokenizer, backend, recipe, spare_bytes)
+            if backend.traits.shares_host_memory:
+                trim_heap()  # of what repacking and the tokenizer needed
         if recipe.speculate and not self._generator:
             raise UnsupportedError(f"{recipe.name_or_folder} cannot generate, so it cannot speculate; leave that out")
         if recipe.cache_dtype and not self._generator:

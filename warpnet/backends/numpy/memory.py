@@ -38,6 +38,12 @@ def free_memory() -> int:
     return max(min(estimates), 0)
 
 
+def trim_heap() -> None:
+    """Hand the system the memory that was freed, which glibc would otherwise keep."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
 def _free_addresses() -> int:
     """What is left of the limits that `ulimit -v` and `ulimit -d` set. They count pages that were never written."""
     estimates = [sys.maxsize]
