@@ -10,6 +10,9 @@ from numpy.testing import assert_allclose
 
 import warpnet as wn
 from tests.models.vision import FOLDER, REAL, TEXTS, TINY, answers, pictures, scene
+from warpnet.checkpoint import Checkpoint, Config
+from warpnet.tasks.text.added_tokens import AddedTokens
+from warpnet.tasks.text.tokenizer_classes import CLASSES
 
 # Of the distance to float32's answer, as a share of its length: a few roundings in each of about ten layers.
 ERRORS = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 3e-2}
@@ -143,3 +146,9 @@ def test_a_pass_can_be_profiled(name, op):
     with wn.profile() as report:
         (model.logits if model.labels else model.embed)(pictures())
     assert op in {row.name for row in report.passes[0].rows}
+
+
+def test_another_tokenizers_lost_padding_token_brings_a_warning():
+    added = AddedTokens(Checkpoint.open(FOLDER / "siglip"), Config({"added_tokens_decoder": {}}, "settings"), {})
+    with pytest.warns(wn.WarpNetWarning, match="lacks .'<pad>'"):
+        added.merged([{"id": 0, "content": "<pad>"}], CLASSES["XLMRoberta"])

@@ -61,8 +61,7 @@ class AddedTokens:
             if kind.resets_special_tokens:
                 entries[text] = _plain_entry(text, special=True)
             entries.setdefault(text, entry)
-        # SigLIP's files leave out "<pad>", which it never uses: it pads with its end token.
-        known = {*entries, "<pad>"}
+        known = {*entries, *kind.unused_tokens}
         if lost := [entry["content"] for entry in stored if entry["content"] not in known]:
             warn(
                 f"'added_tokens_decoder' in {self._source} lacks {lost!r:.200}, which tokenizer.json has, so as in "

@@ -59,6 +59,8 @@ class TokenizerClass(NamedTuple):
     gives_token_types: bool = False
     resets_special_tokens: bool = False
     """Whether special tokens lose stored flags such as `lstrip`."""
+    unused_tokens: tuple[str, ...] = ()
+    """Those that its tokenizer.json adds, but that it never gives and its other files leave out."""
 
 
 def steps(component: Json | None) -> list[Json]:
@@ -244,7 +246,9 @@ CLASSES = {
     "Qwen3_5": TokenizerClass(
         "byte-level BPE", partial(_qwen2, pattern=QWEN3_5_WORDS), _tokens(eos=_END, unk=_END, pad=_END)
     ),
-    "Siglip": TokenizerClass("Unigram", _siglip, _tokens(eos="</s>", unk="<unk>", pad="</s>"), "eos"),
+    "Siglip": TokenizerClass(
+        "Unigram", _siglip, _tokens(eos="</s>", unk="<unk>", pad="</s>"), "eos", unused_tokens=("<pad>",)
+    ),
     "XLMRoberta": TokenizerClass("Unigram", _xlm_roberta, _ROBERTA_TOKENS, "xlm-roberta"),
 }
 # The class of a folder that names none. Any other model type has the generic one.
