@@ -151,11 +151,11 @@ class Model(Generating, TokenLevel, Transcribing):
 
                 of_texts = _outputs(load_pooler(layout, backend, tower))
                 self._encoder = TextAndImageEncoder(
-                    layout, pending.result(), tower, of_texts, backend, self._dtype, spare_bytes, self._encoder
+                    layout, pending, tower, of_texts, backend, self._dtype, spare_bytes, self._encoder
                 )
         else:
             assert isinstance(network, TextNetwork)
-            self._encoder = TextEncoder(layout, pending.result(), network, outputs, backend, self._dtype, spare_bytes)
+            self._encoder = TextEncoder(layout, pending, network, outputs, backend, self._dtype, spare_bytes)
             if not self._labels and (verdicts := self._encoder.verdict_tokens()):
                 outputs["logits"], self._labels = yes_or_no(network, backend, *verdicts), ("LABEL_0",)
                 self._always_reranks = True

@@ -20,8 +20,9 @@ from warpnet.tasks.encode.texts import TextEncoder
 from warpnet.tasks.faults import blame
 from warpnet.tasks.layout import Layout
 from warpnet.tasks.media.pixels import is_one_image
+from warpnet.tasks.text.loading import PendingTokenizer
 from warpnet.tasks.text.token_ids import read_ids
-from warpnet.tasks.text.tokenizer import Encoded, Encoding, Tokenizer, TokenList
+from warpnet.tasks.text.tokenizer import Encoded, Encoding, TokenList
 
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _EXPECTED = "a text, an image, or a list of them"
@@ -33,7 +34,7 @@ class TextAndImageEncoder(TextEncoder):
     def __init__(
         self,
         layout: Layout,
-        tokenizer: Tokenizer | None,
+        tokenizer: PendingTokenizer,
         tower: TextTower,
         outputs: Outputs,
         backend: Backend,

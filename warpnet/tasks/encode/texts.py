@@ -20,7 +20,8 @@ from warpnet.tasks.encode import batching, threads
 from warpnet.tasks.encode.pipeline import Job, Pipeline
 from warpnet.tasks.encode.request import Outputs, Request, Result, collection
 from warpnet.tasks.faults import blame
-from warpnet.tasks.layout import Layout, optional_config
+from warpnet.tasks.layout import Layout
+from warpnet.tasks.text.loading import PendingTokenizer
 from warpnet.tasks.text.long_texts import LongTexts
 from warpnet.tasks.text.token_ids import BoundaryIds, find_out_of_range, in_range, read_ids, refuse_padding
 from warpnet.tasks.text.tokenizer import Encoded, Encoding, Text, Tokenizer, join
@@ -56,7 +57,7 @@ class TextEncoder:
     def __init__(
         self,
         layout: Layout,
-        tokenizer: Tokenizer | None,
+        tokenizer: PendingTokenizer,
         network: TextNetwork,
         outputs: Outputs,
         backend: Backend,
@@ -64,8 +65,7 @@ class TextEncoder:
         most_bytes: int | None,
     ) -> None:
         self._checkpoint = layout.transformer
-        settings = optional_config(self._checkpoint, "tokenizer_config.json")
-        self.tokenizer = tokenizer
+        self.tokenizer, settings = tokenizer.result(), tokenizer.settings
         self.max_length = layout.max_length(settings, network.max_tokens)
         self.positions = network.max_tokens
         # Reranking goes through any chat template, and other tasks only if sentence-transformers saved the folder so.
