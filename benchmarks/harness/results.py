@@ -80,12 +80,9 @@ def describe_run(*, gpu: bool, extra_path: Path | None = None) -> dict[str, Any]
     for library in (*_LIBRARIES, *(_GPU_LIBRARIES if gpu else ["onnxruntime"])):
         for found in itertools.islice(metadata.distributions(name=library, path=path), 1):
             versions[library] = found.version
-    context = {"date": datetime.date.today().isoformat(), "host": _host(), "versions": versions}
-    return (
-        {**context, **_card(), "checks": check_outcomes(GPU_CHECK)}
-        if gpu
-        else {**context, "host": f"{_host()} ({_cpu_kernels()})"}
-    )
+    host = _host() if gpu else f"{_host()} ({_cpu_kernels()})"
+    context = {"date": datetime.date.today().isoformat(), "host": host, "versions": versions}
+    return {**context, **_card(), "checks": check_outcomes(GPU_CHECK)} if gpu else context
 
 
 def check_outcomes(folder: Path) -> dict[str, str]:

@@ -6,12 +6,8 @@ from dataclasses import replace
 from warpnet.checkpoint import Config
 from warpnet.models.builder import Builder
 
-_SHARED = (
-    "architectures",
-    "tie_word_embeddings",
-    "id2label",
-    "num_labels",
-)  # which transformers reads at the top level
+# transformers reads these at the top level.
+_SHARED = ("architectures", "tie_word_embeddings", "id2label", "num_labels")
 
 
 def text_model(build: Builder, model_type: str, towers: Sequence[str], *, tied: bool) -> Builder:

@@ -61,9 +61,8 @@ def ministral3(build: Builder) -> DecoderNetwork:
     """Ministral 3's text model."""
     settings = DecoderSettings(build.config, _DEFAULTS)
     window, parts = settings.window_of_all_layers(None), LlamaParts(build, settings)
-    attentions = [
-        parts.attention(index, window) for index in range(settings.layers)
-    ]  # first, to check the heads' sizes
+    # These come first, since they check the heads' sizes, by which the growth is allocated.
+    attentions = [parts.attention(index, window) for index in range(settings.layers)]
     growth = _read_growth(build, settings.heads, parts.table.shape[0])
 
     def block(index: int) -> Block:

@@ -21,9 +21,8 @@ _SHORTEST_GAP, _LONGEST_GAP = 0.25, 3600  # seconds
 _TAGS, _PADDING = (b"ID3", b"TAG", b"LYRICS"), bytes(4)  # which MP3 and FLAC files have among or after frames
 _MOST_FRAMING_BYTES = 256  # between two packets of a Matroska file that has one stream
 _OGG_PAGE_BYTES, _OGG_LAST_PAGE = 65307, 4  # the largest size, and a flag
-_XING_FRAMES = re.compile(
-    rb"(?:Xing|Info)\0\0\0[\1\3\5\7\11\13\15\17](....)", re.DOTALL
-)  # an odd flag: a count follows
+# Where the header's flags are odd, a count of frames follows.
+_XING_FRAMES = re.compile(rb"(?:Xing|Info)\0\0\0[\1\3\5\7\11\13\15\17](....)", re.DOTALL)
 # By a file's first bytes, where it states its size: WAV, its two forms for large files, AIFF and Sun's AU.
 _SIZE_FIELDS: dict[bytes, tuple[slice, Literal["little", "big"]]] = {
     b"RIFF": (slice(4, 8), "little"),

@@ -9,13 +9,12 @@ from warpnet.backends.cuda.interface.common import HALF_SHARED_BYTES, HOPPER_SHA
 from warpnet.backends.cuda.interface.fp8 import FP8_BAND_ROWS, FP8_PART_ROWS, FP8_SLICE, Fp8Gemm, Fp8GemmLayout
 from warpnet.backends.cuda.interface.gemm import Result
 from warpnet.backends.cuda.interface.project import NORM_THREADS, NORM_WARPS, SUMS_OFFSET, ProjectLayout
-from warpnet.backends.cuda.ops.linear.project import Projection, ProjectPlan, with_ring
+from warpnet.backends.cuda.ops.linear.project import LARGE_SHARE_BYTES, Projection, ProjectPlan, with_ring
 from warpnet.backends.cuda.target import Target, ceil_div, round_up
 from warpnet.formats.fp8 import Fp8
 
 _ROUND = NORM_WARPS * FP8_SLICE  # the columns that give each warp of a projection a tile
 _PART_BYTES = FP8_PART_ROWS * FP8_SLICE
-_LARGE_SHARE_BYTES = 400 << 10  # of a projection's weight for each SM, from which a deep ring is worth the whole SM
 _MOST_SPLIT_BLOCKS = 2  # for each SM
 
 
@@ -172,7 +171,7 @@ def project_plans(problem: Projection, target: Target) -> list[ProjectPlan]:
 def choose_project(problem: Projection, target: Target) -> ProjectPlan | None:
     """The plan that should be fastest, or None if no kernel takes the problem."""
     sms, budget = target.multiprocessors, target.shared_budget
-    if target.hopper and problem.n * problem.rows_each * problem.k > sms * _LARGE_SHARE_BYTES:
+    if target.hopper and problem.n * problem.rows_each * problem.k > sms * LARGE_SHARE_BYTES:
         return project_schedule(problem, 2, 1, sms, 2 * HALF_SHARED_BYTES)
     blocks = 2 * sms if target.hopper and problem.n > 2 * FP8_BAND_ROWS * sms else sms
     return project_schedule(problem, 2, 1, blocks, budget) or project_schedule(problem, 1, 1, blocks, budget)

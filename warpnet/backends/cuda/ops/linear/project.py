@@ -21,7 +21,7 @@ from warpnet.core.ops import Linear, Normalize
 from warpnet.core.tensor import Tensor
 
 _LEAST_RING_BYTES = 48 * 1024  # with less in flight on each SM, a GEMM reads the weight faster
-_LARGE_SHARE_BYTES = 400 * 1024  # of a weight, for one block
+LARGE_SHARE_BYTES = 400 << 10  # of a weight for each SM, from which a deep ring is worth the whole SM
 
 
 class Projection(NamedTuple):
@@ -192,7 +192,7 @@ def choose_project(problem: Projection, target: Target) -> ProjectPlan | None:
     # shares a deep ring is worth the whole SM.
     if weight_bytes <= room:
         best = schedule(problem, target, 32, (48 if weight_bytes <= 48 << 10 else 32) << 10, sms)
-    elif weight_bytes > _LARGE_SHARE_BYTES:
+    elif weight_bytes > LARGE_SHARE_BYTES:
         best = schedule(problem, target, 16, 32 << 10, sms, 2 * HALF_SHARED_BYTES)
     else:
         best = schedule(problem, target, 8 if problem.k >= 8192 else 16, (16 if problem.k >= 8192 else 32) << 10, sms)
