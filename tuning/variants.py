@@ -9,7 +9,7 @@ from tuning.synthetic_network import RandomSource
 from warpnet.backends.cuda.compiler import arena_of
 from warpnet.backends.cuda.launch import Launch, address
 from warpnet.backends.cuda.ops import attention, decode_attention, rows
-from warpnet.backends.cuda.ops.linear import banded, fp8_plans, gemm, project
+from warpnet.backends.cuda.ops.linear import banded, fp8_plans, gemm, project, tiled_gemm
 from warpnet.backends.cuda.target import Target
 from warpnet.core.dtypes import Array
 from warpnet.core.program import Program
@@ -19,6 +19,7 @@ _CHOOSERS = (
     (gemm, "choose_gemm"),
     (project, "choose_project"),
     (banded, "choose_quantized"),
+    (tiled_gemm, "choose_tiled"),
     (fp8_plans, "choose_gemm"),
     (fp8_plans, "choose_project"),
     (attention, "choose_attention"),

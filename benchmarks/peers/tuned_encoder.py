@@ -99,7 +99,8 @@ class Tuned:
     def __init__(self, forward: Forward, example: np.ndarray) -> None:
         self._input = torch.from_numpy(example).to("cuda")
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            forward(self._input)  # cuDNN compiles its kernel now
+            if not torch.backends.cudnn.benchmark:  # which times convolutions, and so must wait for a quiet GPU
+                forward(self._input)  # cuDNN compiles its attention now
             self._compiled = compile_for(forward, self._input)
 
     def capture(self) -> Callable[[np.ndarray], np.ndarray]:

@@ -45,14 +45,15 @@ def contents(folder):
 @pytest.mark.parametrize("name", tiny.DECODERS)
 def test_a_quantised_decoder_is_the_plain_one_with_nearby_weights(name, form, device):
     network = load_network(Checkpoint.open(tiny.FOLDER / name), get_backend(device), "float32", form).network
-    plain, stored = tiny.load(name), tiny.expected(name)
+    # Both run on one device, so that they differ in the weights' form alone and not in the order of their sums.
+    plain, stored = tiny.load(name, device), tiny.expected(name)
 
     def unpacked(matrix, exact):
         """Rounding a range of up to eight deviations errs by 8 / sqrt(12) of a deviation over the number of steps."""
         bits = int(matrix.format.name[-1])
         values, exact = quantized_cases.values(matrix.data.numpy(), exact.shape, bits, "float32"), exact.numpy()
         assert np.linalg.norm(values - exact) < 8 / 12**0.5 / (2**bits - 1) * np.linalg.norm(exact)
-        return wn.tensor(values)
+        return wn.tensor(values, device=device)
 
     def block(packed, exact, table=False):
         """`exact`, with the values of each quantised matrix that `packed` has anywhere in it."""
@@ -74,7 +75,7 @@ def test_a_quantised_decoder_is_the_plain_one_with_nearby_weights(name, form, de
     embeddings = [name for name in ("embedding", "layer_embeddings") if hasattr(plain, name)]
     plain = replace(plain, **{name: block(getattr(network, name), getattr(plain, name)) for name in embeddings})
     plain = replace(plain, blocks=tuple(map(block, network.blocks, plain.blocks)))
-    assert_close(tiny.run(network, stored, device)[0], tiny.run(plain, stored)[0], "float32")
+    assert_close(tiny.run(network, stored, device)[0], tiny.run(plain, stored, device)[0], "float32")
     if plain.lm_head:
         unpacked(network.lm_head.weight, plain.lm_head.weight)
 
