@@ -60,10 +60,14 @@ def test_an_encoder_imports_nothing_that_only_generation_or_images_need():
     )
     unused = [
         "engine",
+        "backends.native.other_ops",
         "backends.numpy.steps",
         "core.sampling",
+        "core.recurrence",
         "core.ops.sample",
         "core.ops.speculate",
+        "models.decoder",
+        "models.images",
         "tasks.media.pixels",
     ]
     assert python(code, *unused) == (0, "[]\n", "")

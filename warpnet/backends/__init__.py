@@ -11,11 +11,11 @@ from warpnet.errors import DeviceError, InputError, WarpNetWarning
 _MOST_RANKS = 64
 
 
-def get_ranks(device: str | Sequence[str]) -> Backend | None:
-    """The `Ranks` of devices in a list or with commas between them; None for a single name."""
+def get_model_backend(device: str | Sequence[str]) -> Backend:
+    """As `get_backend`, or the `Ranks` of devices in a list or with commas between them."""
     names = [name.strip() for name in device.split(",")] if isinstance(device, str) and "," in device else device
     if not isinstance(names, list | tuple):
-        return None
+        names = [device]  # type: ignore[list-item]
     if len(names) == 1:
         return get_backend(names[0])
     if not 0 < len(names) <= _MOST_RANKS or "auto" in names:

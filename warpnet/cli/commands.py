@@ -13,6 +13,7 @@ import warpnet as wn
 from warpnet.cli.inputs import Record, warn_of_file_names
 from warpnet.cli.job import CPU_CHUNK, GPU_CHUNK, Job, source_of
 from warpnet.cli.outputs import NpyWriter, json_line, open_outputs, vector_line
+from warpnet.core.backend import is_cpu
 
 TEXT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 IMAGE_CLASSIFIER = "google/vit-base-patch16-224"
@@ -113,7 +114,7 @@ def load_for_job(name: str, options: argparse.Namespace) -> tuple[wn.Model, int]
     model = wn.load(name, options.device, options.dtype, options.quantize, options.revision, adapter=options.adapter)
     if not model.takes_images:
         warn_of_file_names(options.texts, "to read a file, use --input FILE")
-    return model, CPU_CHUNK if model.device.startswith("cpu") else GPU_CHUNK
+    return model, CPU_CHUNK if is_cpu(model.device) else GPU_CHUNK
 
 
 def method_settings(options: argparse.Namespace, *names: str) -> dict[str, Any]:

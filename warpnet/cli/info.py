@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from warpnet import __version__
-from warpnet.backends import get_backend, get_ranks
+from warpnet.backends import get_model_backend
 from warpnet.backends.cuda import probe
 from warpnet.backends.native import library
 from warpnet.errors import DeviceError
@@ -79,7 +79,7 @@ def _gpus() -> Iterator[tuple[str, str]]:
 
 def _choice(device: str) -> str:
     try:
-        backend = get_ranks(device) or get_backend(device)
+        backend = get_model_backend(device)
     except DeviceError as error:
         return f"nothing with --device {device}: {error}"
     return f"{backend.name} ({_kernel_set(backend)} kernels)"

@@ -17,6 +17,7 @@ from warpnet.cli.formats import unpacked
 from warpnet.cli.inputs import Record, warn_of_file_names
 from warpnet.cli.job import Job, input_file
 from warpnet.cli.outputs import json_line, open_outputs
+from warpnet.core.backend import is_cpu
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LOAD_OPTIONS = (
@@ -68,7 +69,7 @@ def _generate_many(options: argparse.Namespace) -> None:
             return model.generate_batch([_as_prompt(record.text, options) for record in chunk], **_settings(options))
 
         started, count, tokens, cut = time.perf_counter(), 0, 0, 0
-        for chunk, replies in job.run(CPU_PROMPTS if model.device.startswith("cpu") else GPU_PROMPTS, reply_to):
+        for chunk, replies in job.run(CPU_PROMPTS if is_cpu(model.device) else GPU_PROMPTS, reply_to):
             for record, reply in zip(chunk, replies, strict=True):
                 output.write(json_line(record.fields() | _reply_fields(reply)))
                 count += 1

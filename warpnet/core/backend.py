@@ -188,3 +188,8 @@ class Ranks(Backend, Protocol):
 
     def host(self) -> Backend:
         """Where weights wait to be split: the host's memory, in the formats that the ranks read."""
+
+
+def is_cpu(device: str) -> bool:
+    """Whether a backend of this name is the CPU, or `Ranks` on the CPU."""
+    return device.startswith("cpu")

@@ -34,8 +34,6 @@ class DecoderNetwork(TextNetwork):
     """With LongRoPE, the longest sequence that uses the short factors."""
 
     needs_special_tokens = False
-    hears = False
-    """Whether it is a `SpeechNetwork`, whose module other models need not import."""
 
     @property
     def states(self) -> list[KVState | RecurrentState]:

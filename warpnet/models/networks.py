@@ -53,6 +53,9 @@ class Network:
     causal: bool = False
     """Whether a token sees only those before it."""
 
+    hears = False
+    """Whether it is a `SpeechNetwork`, whose module other models need not import."""
+
     @property
     def hidden_size(self) -> int:
         """The width of a hidden state."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from warpnet.backends import get_backend, get_ranks
+from warpnet.backends import get_backend, get_model_backend
 from warpnet.backends.numpy.memory import trim_heap
 from warpnet.checkpoint import Checkpoint
 from warpnet.checkpoint.saved import read_companions, save_folder
@@ -21,7 +21,7 @@ from warpnet.core.ops import Softmax
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, InputTypeError, UnsupportedError
 from warpnet.formats import FORMATS
-from warpnet.models import DecoderNetwork, ImageNetwork, TextNetwork
+from warpnet.models import TextNetwork
 from warpnet.models.registry import check_supported
 from warpnet.tasks.arguments import count, flag
 from warpnet.tasks.encode import scores
@@ -91,7 +91,7 @@ def load(
         raise UnsupportedError(f"cache_dtype={cache_dtype!r:.60} is not supported; use 'fp8' or None")
     asked = None if dtype is None else dtypes.resolve(dtype, dtypes.FLOATS)
     options = *read_speculate(speculate, draft_tokens), read_max_memory(max_memory)
-    backend = get_ranks(device) or get_backend(device)  # type: ignore[arg-type]
+    backend = get_model_backend(device)
     device = device if isinstance(device, str) else backend.name
     name_or_folder = _with_owner(name_or_folder)
     lora = open_adapter(adapter, adapter_revision)
@@ -141,10 +141,12 @@ class Model(Generating, TokenLevel, Transcribing):
             logits = outputs["logits"]
             outputs["probabilities"] = lambda *hidden: Softmax(logits(*hidden)).run()
         self._encoder: ImageEncoder | TextEncoder
-        self._takes_images = isinstance(network, ImageNetwork)
-        if isinstance(network, ImageNetwork):
-            from warpnet.tasks.encode import images  # which a text model should not wait for
+        self._takes_images = not isinstance(network, TextNetwork)
+        if not isinstance(network, TextNetwork):
+            from warpnet.models.images import ImageNetwork  # which a text model should not wait for
+            from warpnet.tasks.encode import images
 
+            assert isinstance(network, ImageNetwork)
             self._encoder = images.ImageEncoder(layout, network, outputs, backend, self._dtype, spare_bytes)
             if tower := network.text:
                 from warpnet.tasks.encode.both import TextAndImageEncoder
@@ -154,12 +156,11 @@ class Model(Generating, TokenLevel, Transcribing):
                     layout, pending, tower, of_texts, backend, self._dtype, spare_bytes, self._encoder
                 )
         else:
-            assert isinstance(network, TextNetwork)
             self._encoder = TextEncoder(layout, pending, network, outputs, backend, self._dtype, spare_bytes)
             if not self._labels and (verdicts := self._encoder.verdict_tokens()):
                 outputs["logits"], self._labels = yes_or_no(network, backend, *verdicts), ("LABEL_0",)
                 self._always_reranks = True
-        if isinstance(network, DecoderNetwork) and network.hears:
+        if network.hears:
             from warpnet.models.speech import SpeechNetwork
             from warpnet.tasks.speech.transcriber import Transcriber
 
@@ -167,7 +168,8 @@ class Model(Generating, TokenLevel, Transcribing):
             words = self._text_encoder().require_tokenizer()
             self._transcriber = Transcriber(layout.transformer, network, words, backend, spare_bytes)
         elif network.lm_head:
-            from warpnet.tasks.generate.generator import Generator  # which an encoder should not wait for
+            from warpnet.models.decoder import DecoderNetwork  # which an encoder should not wait for
+            from warpnet.tasks.generate.generator import Generator
 
             assert isinstance(network, DecoderNetwork) and isinstance(self._encoder, TextEncoder)
             tokenizer = self._encoder.tokenizer

@@ -4,13 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from warpnet.backends.native.operands import ACTIVATION_CODES, Call, Describe, Locate, Params, is_readable
-from warpnet.core import dtypes, ops
+from warpnet.backends.native.operands import ACTIVATION_CODES, Call, Describe, Locate, is_readable
+from warpnet.core import ops
 from warpnet.core.operands import POOLING_MODES
-from warpnet.core.ops.convolve import Slide
-from warpnet.core.tensor import Shape, Tensor
+from warpnet.core.tensor import Tensor
 
-_COMBINE_CODES = {None: 0, "add": 1, "multiply": 2}
 _MOST_LOOKUPS = 3
 _NO_WINDOW = 1 << 30
 
@@ -20,9 +18,9 @@ def has_kernel(op: ops.Op, results: Sequence[ops.Spec | Tensor]) -> bool:
     if len(results) != 1 or 0 in results[0].shape:
         return False
     if type(op) not in _LOWERINGS:
-        from warpnet.backends.native import decoders  # which an encoder should not wait for
+        from warpnet.backends.native import other_ops  # which a text encoder should not wait for
 
-        return decoders.has_kernel(op)
+        return other_ops.has_kernel(op, results[0].dtype)
     if isinstance(op, ops.Linear):
         return is_readable(op.weight)
     if isinstance(op, ops.Embed):
@@ -31,10 +29,6 @@ def has_kernel(op: ops.Op, results: Sequence[ops.Spec | Tensor]) -> bool:
         return op.qkv[-1].size > 0 and (op.rotation is None or op.cache is not None)
     if isinstance(op, ops.Pool):
         return len(op.modes) <= len(POOLING_MODES)
-    if isinstance(op, ops.Map):
-        in_floats = op.x.dtype in dtypes.FLOATS and results[0].dtype in dtypes.FLOATS
-        broadcasts = isinstance(op.other, Tensor) and op.other.shape != op.x.shape
-        return in_floats and not broadcasts and op.combine in _COMBINE_CODES and op.activation in ACTIVATION_CODES
     return True
 
 
@@ -42,9 +36,9 @@ def lower(op: ops.Op, out: Tensor, locate: Locate) -> Call:
     """The call that writes the result of `op` to `out`."""
     if type(op) in _LOWERINGS:
         return _LOWERINGS[type(op)](op, out, Describe(locate))
-    from warpnet.backends.native import decoders
+    from warpnet.backends.native import other_ops
 
-    return decoders.LOWERINGS[type(op)](op, out, Describe(locate))
+    return other_ops.LOWERINGS[type(op)](op, out, Describe(locate))
 
 
 def _linear(op: ops.Linear, out: Tensor, describe: Describe) -> Call:
@@ -99,29 +93,6 @@ def _pool(op: ops.Pool, out: Tensor, describe: Describe) -> Call:
     return Call("pool", (*operands, *op.x.shape, len(op.modes), tuple(map(POOLING_MODES.index, op.modes))))
 
 
-def _map(op: ops.Map, out: Tensor, describe: Describe) -> Call:
-    other, number = (op.other, None) if isinstance(op.other, Tensor) else (None, op.other)
-    codes = _COMBINE_CODES[op.combine], ACTIVATION_CODES[op.activation]
-    return Call("map", (*map(describe.data, (op.x, other, out)), number, *codes, out.size))
-
-
-def _windows(x: Tensor, out: Tensor, window: Shape, slide: Slide) -> Params:
-    axes = zip(x.shape[1:3], out.shape[1:3], window, slide.stride, slide.before, slide.dilation, strict=True)
-    return x.shape[0], x.shape[3], *axes
-
-
-def _convolve(op: ops.Convolve, out: Tensor, describe: Describe) -> Call:
-    tensors = map(describe.data, (op.x, op.bias, op.residual, out))
-    weight = describe.matrix(op.weight.reshape(op.weight.shape[0], -1))
-    windows = _windows(op.x, out, op.weight.shape[1:3], op.slide)
-    return Call("convolve", (*tensors, weight, windows, ACTIVATION_CODES[op.activation], op.groups, op.x.size))
-
-
-def _pool_windows(op: ops.PoolWindows, out: Tensor, describe: Describe) -> Call:
-    tensors = map(describe.data, (op.x, out))
-    return Call("pool_windows", (*tensors, _windows(op.x, out, op.window, op.slide), op.mode != "max"))
-
-
 _LOWERINGS: dict[type[ops.Op], Callable[[Any, Tensor, Describe], Call]] = {
     ops.Linear: _linear,
     ops.Attention: _attention,
@@ -130,7 +101,4 @@ _LOWERINGS: dict[type[ops.Op], Callable[[Any, Tensor, Describe], Call]] = {
     ops.Embed: _embed,
     ops.Gather: _gather,
     ops.Pool: _pool,
-    ops.Map: _map,
-    ops.Convolve: _convolve,
-    ops.PoolWindows: _pool_windows,
 }

@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from warpnet.backends.native import library
 from warpnet.backends.native.lowering import has_kernel, lower
 from warpnet.backends.native.operands import CONSTANTS
-from warpnet.backends.numpy.definitions import Definition, definition
 from warpnet.backends.numpy.replay import Replay, view
 from warpnet.backends.planning.arena import plan_arena
 from warpnet.core import dtypes
@@ -18,6 +17,9 @@ from warpnet.core.dtypes import Array
 from warpnet.core.ops import Op, Spec
 from warpnet.core.program import Program
 from warpnet.core.tensor import Symbol, Tensor
+
+if TYPE_CHECKING:
+    from warpnet.backends.numpy.definitions import Definition
 
 _CACHE_LINE = 64
 _STRETCH_VALUES = 1 << 22  # a call ends once it has written this many, since Python sees Ctrl-C only between calls
@@ -51,7 +53,7 @@ class _Stretch(NamedTuple):
 class _Defined(NamedTuple):
     """An op that runs in NumPy."""
 
-    function: Definition
+    function: "Definition"
     op: Op
     results: Sequence[Tensor]
 
@@ -75,6 +77,8 @@ class NativeReplay:
         added = 0
         for native, nodes in groupby(program.nodes, lambda node: has_kernel(*node)):
             if not native:
+                from warpnet.backends.numpy.definitions import definition  # which most programs do without
+
                 self._steps += [_Defined(definition(op, results), op, results) for op, results in nodes]
                 continue
             start, values = added, 0

@@ -10,7 +10,6 @@ from warpnet.backends.native import library
 from warpnet.backends.native.lowering import has_kernel
 from warpnet.backends.native.replay import NativeReplay, execute, replay_of
 from warpnet.backends.numpy import dlpack, memory
-from warpnet.backends.numpy.definitions import compute
 from warpnet.backends.numpy.replay import Replay, view
 from warpnet.core import dtypes
 from warpnet.core.backend import DLPACK_CPU, Reservation, Runner, StepRunner, Traits
@@ -58,6 +57,8 @@ class CpuBackend:
     def execute(self, op: Op) -> list[Tensor]:
         if (variant := library.chosen_variant()) and has_kernel(op, specs := op.check()):
             return [self.upload(execute(op, specs[0], variant))]
+        from warpnet.backends.numpy.definitions import compute  # which the native kernels should not wait for
+
         return [self.upload(result) for result in compute(op, view)]
 
     def replayer(self, program: Program) -> Callable[[Sequence[Tensor]], list[Tensor]]:

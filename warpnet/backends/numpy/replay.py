@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from warpnet.backends.numpy.definitions import definition
 from warpnet.core import dtypes
 from warpnet.core.dtypes import Array
 from warpnet.core.program import Program
@@ -34,6 +33,8 @@ class Replay:
     """A function from the arrays of a program's inputs to fresh arrays of its outputs."""
 
     def __init__(self, program: Program) -> None:
+        from warpnet.backends.numpy.definitions import definition  # which the native kernels should not wait for
+
         self._program = program
         results = (result for _, own in program.nodes for result in own)
         self._owners = {tensor._memory: tensor for tensor in (*program.inputs, *results)}

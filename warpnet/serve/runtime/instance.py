@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from warpnet.core.backend import is_cpu
 from warpnet.engine import Counters
 from warpnet.errors import InputError
 from warpnet.serve.runtime.batcher import Batcher, Rows
@@ -86,7 +87,7 @@ class Instance:
         self.tasks = tuple(task for task, able in abilities.items() if able)
         """What it can do. The first is what it was made for."""
         cpu_tokens = _CPU_BATCH_TOKENS_PER_CORE * min(cores(), _MAX_CPU_CORES)
-        self.batcher = Batcher(self._compute, cpu_tokens if model.device.startswith("cpu") else _GPU_BATCH_TOKENS)
+        self.batcher = Batcher(self._compute, cpu_tokens if is_cpu(model.device) else _GPU_BATCH_TOKENS)
         self._threads = ThreadPoolExecutor(_HOST_THREADS, "warpnet-inputs")
         self._grammar_threads = ThreadPoolExecutor(_HOST_THREADS, "warpnet-grammars")
         self._large_body_thread = ThreadPoolExecutor(1, "warpnet-large-inputs")

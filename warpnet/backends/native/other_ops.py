@@ -1,21 +1,52 @@
-"""The lowerings of the ops that only decoders use."""
+"""The lowerings of the ops that a plain text encoder does without."""
 
 from collections.abc import Callable
 from typing import Any
 
 from warpnet.backends.native.operands import ACTIVATION_CODES, Call, Describe, Params, is_readable
-from warpnet.core.ops import Feed, Op, Sample
+from warpnet.core import dtypes
+from warpnet.core.ops import Feed, Map, Op, Sample
+from warpnet.core.ops.convolve import Convolve, PoolWindows, Slide
 from warpnet.core.ops.delta import L2_EPS, GatedDelta
 from warpnet.core.ops.experts import Clamp, Experts
 from warpnet.core.ops.gates import ApplyGates, DropGates
 from warpnet.core.ops.post_norm import PostNorm
 from warpnet.core.paging import TokenHistory
-from warpnet.core.tensor import Tensor
+from warpnet.core.tensor import Shape, Tensor
+
+_COMBINE_CODES = {None: 0, "add": 1, "multiply": 2}
 
 
-def has_kernel(op: Op) -> bool:
-    """Whether it is one of these ops, with weights that a kernel reads."""
+def has_kernel(op: Op, result_dtype: str) -> bool:
+    """Whether it is one of these ops, with operands that a kernel reads."""
+    if isinstance(op, Map):
+        in_floats = op.x.dtype in dtypes.FLOATS and result_dtype in dtypes.FLOATS
+        broadcasts = isinstance(op.other, Tensor) and op.other.shape != op.x.shape
+        return in_floats and not broadcasts and op.combine in _COMBINE_CODES and op.activation in ACTIVATION_CODES
     return is_readable(op.up) and is_readable(op.down) if isinstance(op, Experts) else type(op) in LOWERINGS
+
+
+def _map(op: Map, out: Tensor, describe: Describe) -> Call:
+    other, number = (op.other, None) if isinstance(op.other, Tensor) else (None, op.other)
+    codes = _COMBINE_CODES[op.combine], ACTIVATION_CODES[op.activation]
+    return Call("map", (*map(describe.data, (op.x, other, out)), number, *codes, out.size))
+
+
+def _windows(x: Tensor, out: Tensor, window: Shape, slide: Slide) -> Params:
+    axes = zip(x.shape[1:3], out.shape[1:3], window, slide.stride, slide.before, slide.dilation, strict=True)
+    return x.shape[0], x.shape[3], *axes
+
+
+def _convolve(op: Convolve, out: Tensor, describe: Describe) -> Call:
+    tensors = map(describe.data, (op.x, op.bias, op.residual, out))
+    weight = describe.matrix(op.weight.reshape(op.weight.shape[0], -1))
+    windows = _windows(op.x, out, op.weight.shape[1:3], op.slide)
+    return Call("convolve", (*tensors, weight, windows, ACTIVATION_CODES[op.activation], op.groups, op.x.size))
+
+
+def _pool_windows(op: PoolWindows, out: Tensor, describe: Describe) -> Call:
+    tensors = map(describe.data, (op.x, out))
+    return Call("pool_windows", (*tensors, _windows(op.x, out, op.window, op.slide), op.mode != "max"))
 
 
 def _experts(op: Experts, out: Tensor, describe: Describe) -> Call:
@@ -79,6 +110,9 @@ def _sample(op: Sample, out: Tensor, describe: Describe) -> Call:
 
 
 LOWERINGS: dict[type[Op], Callable[[Any, Tensor, Describe], Call]] = {
+    Map: _map,
+    Convolve: _convolve,
+    PoolWindows: _pool_windows,
     Experts: _experts,
     GatedDelta: _gated_delta,
     DropGates: _gates,
