@@ -6,7 +6,7 @@ import numpy as np
 
 from warpnet.core.dtypes import Array
 
-_BLOCK = 1 << 16  # elements that stay in the L2 cache, with two temporaries, over an activation's many passes
+_BLOCK = 1 << 16  # elements that stay in the L2 cache, with their temporaries, over an activation's many passes
 
 # Both GELUs are x * (1 + tanh(x * p(x²))) / 2; these are each p's coefficients, highest power first. NumPy has no
 # erf, so the first is a minimax fit that keeps (1 + erf(x / √2)) / 2 within 3e-8, half a float32 step, for every x.
@@ -18,50 +18,24 @@ _GELU_POLYNOMIALS = {
 
 def activate(x: Array, name: str | None) -> Array:
     """Overwrite `x` with `name(x)`."""
-    if name == "relu":
-        np.maximum(x, 0, out=x)
-    elif name == "tanh":
-        np.tanh(x, out=x)
-    elif name == "silu" and x.size <= _BLOCK // 8:  # too small to repay aligned scratch space
-        _silu(x, np.empty(x.shape, np.float32))
-    elif name is not None:
+    if name is not None:
         lines = x.reshape(-1) if x.flags.c_contiguous else x
         step = max(1, _BLOCK // math.prod(lines.shape[1:]))
-        scratch = _aligned(2, *lines[:step].shape)
         for start in range(0, len(lines), step):
-            block = lines[start : start + step]
-            first, second = scratch[:, : len(block)]
-            if name == "silu":
-                _silu(block, first)
-            else:
-                _gelu(block, first, second, _GELU_POLYNOMIALS[name])
+            lines[start : start + step] = _activated(lines[start : start + step], name)
     return x
 
 
-def _aligned(*shape: int) -> Array:
-    """Empty, and starting on a cache line: NumPy's own arrays need not, which slows each vector store."""
-    size = math.prod(shape)
-    flat = np.empty(size + 16, np.float32)
-    start = -flat.ctypes.data % 64 // 4
-    return flat[start : start + size].reshape(shape)
-
-
-def _silu(x: Array, divisor: Array) -> None:
-    np.negative(x, out=divisor)
-    np.exp(divisor, out=divisor)
-    divisor += 1
-    x /= divisor
-
-
-def _gelu(x: Array, square: Array, gate: Array, polynomial: tuple[float, ...]) -> None:
-    np.square(x, out=square)
-    np.multiply(square, polynomial[0], out=gate)
-    for coefficient in polynomial[1:-1]:
-        gate += coefficient
-        gate *= square
-    gate += polynomial[-1]
-    gate *= x
-    np.tanh(gate, out=gate)
-    gate += 1
-    x *= 0.5
-    x *= gate
+def _activated(x: Array, name: str) -> Array:
+    if name == "relu":
+        y = np.maximum(x, 0)
+    elif name == "tanh":
+        y = np.tanh(x)
+    elif name == "silu":
+        y = x / (1 + np.exp(-x))
+    else:
+        square, (p, *lower) = x * x, _GELU_POLYNOMIALS[name]
+        for coefficient in lower:
+            p = p * square + coefficient
+        y = x * 0.5 * (1 + np.tanh(p * x))
+    return np.asarray(y)

@@ -13,13 +13,6 @@ from warpnet.core.tensor import Tensor
 
 _SCORES = 1 << 18  # held at a time: they stay in the L2 cache, and memory is linear in length
 _FEWEST_QUERIES = 64  # in a block, or its matrix products would be too thin to be fast
-_LEAST_TOTAL = 2.0**-60  # beside this, a weight that underflowed is far less than a rounding error
-
-
-def row_sums(x: Array) -> Array:
-    """`x.sum(-1, keepdims=True)`; as a matrix-vector product it is several times faster on short rows."""
-    sums: Array = x.reshape(-1, x.shape[-1]) @ np.ones(x.shape[-1], np.float32)
-    return sums.reshape(*x.shape[:-1], 1)
 
 
 def softmax(x: Array) -> Array:
@@ -123,12 +116,7 @@ def attend_in_pieces(q: Array, pieces: list[Array], keys: int, scoring: Scoring)
 
 
 def _weights(scores: Array, sinks: Array | None) -> Array:
-    """`softmax(scores)`. Finding each row's maximum costs more than all the rest, so first try without it."""
-    if sinks is not None:
-        return softmax(np.concatenate([scores, np.broadcast_to(sinks, (*scores.shape[:-1], 1))], -1))[..., :-1]
-    weights: Array = np.exp(scores)
-    totals = row_sums(weights)
-    if not _LEAST_TOTAL < totals.min() <= totals.max() < np.inf:
+    """`softmax(scores)`, in which a sink takes its share."""
+    if sinks is None:
         return softmax(scores)
-    weights /= totals
-    return weights
+    return softmax(np.concatenate([scores, np.broadcast_to(sinks, (*scores.shape[:-1], 1))], -1))[..., :-1]

@@ -7,7 +7,6 @@ from itertools import pairwise
 import numpy as np
 
 from warpnet.backends.numpy.activations import activate
-from warpnet.backends.numpy.attention import row_sums
 from warpnet.backends.numpy.quantized import multiply
 from warpnet.core import dtypes
 from warpnet.core.dtypes import Array
@@ -43,9 +42,8 @@ def normalize(x: Array, norm: Norm, read: Read) -> Array:
     """A new array of `norm(x)`."""
     width = x.shape[1]
     if norm.kind == "layer":
-        x = x - row_sums(x) / width
-    # Arithmetic on a scalar is far quicker than on an array of one, and a decoder's step has one row.
-    squares = np.dot(x[0], x[0]) if len(x) == 1 else np.vecdot(x, x)[:, None]
+        x = x - x.mean(1, keepdims=True)
+    squares = np.vecdot(x, x)[:, None]
     y: Array = x / (np.maximum(squares**0.5, norm.eps) if norm.kind == "l2" else (squares / width + norm.eps) ** 0.5)
     if norm.weight is not None:
         y *= upcast(read(norm.weight))
