@@ -16,7 +16,8 @@ void read_normalized(Data x, long row, const Norm& norm, const Matrix& weight, f
 
 void linear(const LinearParams& p, Team& team) {
   const long outputs = p.gated ? p.weight.rows / 2 : p.weight.rows;
-  const Product product{p.weight, outputs, outputs, p.gated, false, p.activation, p.bias, p.residual, p.out};
+  Product product{p.weight, outputs, outputs, p.gated, false, p.activation, p.bias, p.residual, p.out};
+  if (p.x.type == Type::kFloat32 && p.pre_norm.kind == NormKind::kNone) product.rows = (const float*)p.x.bytes;
   const Span all{0, p.rows, 0, 0};
   multiply_spans(product, &all, 1, team, [&](const Span&, long row, float* values) {
     read_normalized(p.x, row, p.pre_norm, p.weight, values);

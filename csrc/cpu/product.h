@@ -34,6 +34,7 @@ struct Product {
   Activation activation;
   Data bias, residual, out;
   Clamp clamp;
+  const float* rows;  // the input, if it is float32 rows that are multiplied as they lie
 };
 
 // Writes a row of the input as floats. There is room for a vector more.
@@ -233,7 +234,12 @@ class Multiplication {
     const long live = least(kLanes, part.rows - token), size = part.row_floats;
     const bool in_panel = token < part.panel_rows();
     const bool as_floats = !in_panel && (part.method == Method::kFloatVectors || part.method == Method::kFloatPanels);
-    for (long i = 0; i < live; ++i) {
+    const bool in_place = p_.rows && part.method == Method::kByteRows && weight_.columns % layout_.block == 0 &&
+                          !weight_.grouping.places.bytes;
+    for (long i = 0; in_place && i < live; ++i) {
+      round_byte_row(weight_, layout_, p_.rows + (part.row + token + i) * weight_.columns, input + (token + i) * size);
+    }
+    for (long i = 0; !in_place && i < live; ++i) {
       float* row = scratch + i * room_;
       read_row_of(part, token + i, row);
       if (as_floats) std::memcpy(input + (token + i) * size, row, size * sizeof(float));

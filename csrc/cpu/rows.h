@@ -24,31 +24,37 @@ void read_row(const Matrix& matrix, long row, float* out) {
 
 void normalize_row(float* values, long width, const Norm& norm, float gain = 1) {
   if (norm.kind == NormKind::kNone) return;
-  const Data row = floats(values), weight = norm.weight, bias = norm.bias;
+  const Data row = floats(values);
   if (norm.kind == NormKind::kLayer) {
     Floats total{};
-    for (long i = 0; i < width; i += kLanes) total += load(row, i, width - i);
+    for_vectors(width, [&](long i, long left) __attribute__((always_inline)) { total += load(row, i, left); });
     const float mean = sum(total) / width;
-    for (long i = 0; i < width; i += kLanes) store(row, i, width - i, load(row, i, width - i) - mean);
+    for_vectors(width, [&](long i, long left)
+                           __attribute__((always_inline)) { store(row, i, left, load(row, i, left) - mean); });
   }
   Floats squares{};
-  for (long i = 0; i < width;) {
+  for (long first = 0; first < width; first += 64 * kLanes) {
     Floats run{};  // a single sum would lose digits along a very wide row
-    for (const long end = i + 64 * kLanes; i < end && i < width; i += kLanes) {
-      const Floats x = load(row, i, width - i);
+    for_vectors(least(width - first, 64 * kLanes), [&](long i, long left) __attribute__((always_inline)) {
+      const Floats x = load(row, first + i, left);
       run = multiply_add(x, x, run);
-    }
+    });
     squares += run;
   }
   float divisor = __builtin_sqrtf(norm.kind == NormKind::kL2 ? sum(squares) : sum(squares) / width + norm.eps);
   if (norm.kind == NormKind::kL2 && divisor < norm.eps) divisor = norm.eps;
   const float factor = gain / divisor;
-  for (long i = 0; i < width; i += kLanes) {
-    Floats y = load(row, i, width - i) * factor;
-    if (weight.bytes) y *= load(weight, i, width - i);
-    if (bias.bytes) y += load(bias, i, width - i);
-    store(row, i, width - i, y);
-  }
+  const auto finish = [&](Data weight, Data bias) __attribute__((always_inline)) {
+    for_vectors(width, [&](long i, long left) __attribute__((always_inline)) {
+      Floats y = load(row, i, left) * factor;
+      if (weight.bytes) y *= load(weight, i, left);
+      if (bias.bytes) y += load(bias, i, left);
+      store(row, i, left, y);
+    });
+  };
+  const auto is_float32 = [](Data data) { return !data.bytes || data.type == Type::kFloat32; };
+  if (!is_float32(norm.weight) || !is_float32(norm.bias)) return finish(norm.weight, norm.bias);
+  finish({norm.weight.bytes, Type::kFloat32}, {norm.bias.bytes, Type::kFloat32});
 }
 
 void add_row(float* values, Data other, long index, long width) {

@@ -88,7 +88,15 @@ WARPNET_INLINE long integer(Data data, long index) { return read<int32_t>(data.b
 WARPNET_INLINE Data floats(const float* values) { return {(char*)values, Type::kFloat32}; }
 WARPNET_INLINE Floats splat(float value) { return value - Floats{}; }
 WARPNET_INLINE Words splat_word(const void* from) { return read<uint32_t>(from) + Words{}; }
-WARPNET_INLINE Floats larger(Floats a, Floats b) { return b > a ? b : a; }  // `a` if either is NaN
+
+// These two give `a` if either is NaN. g++ would spend a comparison and a blend on each.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+WARPNET_INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(b, a); }
+WARPNET_INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(b, a); }
+#else
+WARPNET_INLINE Floats larger(Floats a, Floats b) { return b > a ? b : a; }
+WARPNET_INLINE Floats smaller(Floats a, Floats b) { return b < a ? b : a; }
+#endif
 WARPNET_INLINE Floats larger_or_nan(Floats a, Floats b) { return b == b ? larger(a, b) : b; }
 
 WARPNET_INLINE Ints lane_numbers() {
@@ -179,6 +187,14 @@ WARPNET_INLINE void store(Data data, long index, long left, Floats x) {
   left >= kLanes ? narrow(to, data.type, x) : narrow_some(to, data.type, x, left);
 }
 
+// Calls `body(index, left)` for each vector of `count` elements. Whole ones have a loop that never tests `left`.
+template <class Body>
+WARPNET_INLINE void for_vectors(long count, const Body& body) {
+  long index = 0;
+  for (; index + kLanes <= count; index += kLanes) body(index, kLanes);
+  if (index < count) body(index, count - index);
+}
+
 float element(Data data, long index) {
   return data.type == Type::kFloat32 ? read<float>(data.bytes + 4 * index) : load(data, index, 1)[0];
 }
@@ -226,12 +242,20 @@ WARPNET_INLINE Vector across_lanes(Vector x, const Combine& combine) {
 }
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
-// As the two functions below, for AVX2, whose shuffles are quick only within each half of a vector.
-WARPNET_INLINE Floats sum_each(Floats* rows) {
-  const auto pairs = [](Floats a, Floats b) { return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD); };
+// Lane i of the result combines the lanes of `rows[i]`.
+template <class Combine>
+WARPNET_INLINE Floats combine_each(const Floats* rows, const Combine& combine) {
+  const auto pairs = [&](Floats a, Floats b) {
+    return combine(_mm256_shuffle_ps(a, b, 0x88), _mm256_shuffle_ps(a, b, 0xDD));
+  };
   const Floats low = pairs(pairs(rows[0], rows[1]), pairs(rows[2], rows[3]));
   const Floats high = pairs(pairs(rows[4], rows[5]), pairs(rows[6], rows[7]));
-  return _mm256_blend_ps(low, high, 0xF0) + _mm256_permute2f128_ps(low, high, 0x21);
+  return combine(_mm256_blend_ps(low, high, 0xF0), _mm256_permute2f128_ps(low, high, 0x21));
+}
+
+// As the two functions below, for AVX2, whose shuffles are quick only within each half of a vector.
+WARPNET_INLINE Floats sum_each(Floats* rows) {
+  return combine_each(rows, [](Floats a, Floats b) { return a + b; });
 }
 
 void transpose_square(const float* from, long from_stride, float* to, long to_stride) {

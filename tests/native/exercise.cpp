@@ -31,6 +31,7 @@ class Exercise : Operands {
         if (type == Type::kFloat32) {
           for (long rows : {1, 3, 9, 30, 53}) linear(rows, rows == 1 ? 544 : 32, depth, coding, 8);
           linear(9, 21, depth, coding, 8);
+          linear(10, 16, 576, coding, 8);  // rows of several segments, which are rounded where they lie
           linear(2, 48, depth, coding, 16);
         }
         embed(depth, coding);

@@ -8,7 +8,10 @@ import pytest
 from tests.native import test_grouped
 from tests.ops import expert_cases, quantized_cases
 from tests.ops.inputs import Inputs
+from warpnet.backends.numpy import CPU
 from warpnet.core import ops
+from warpnet.core.operands import Quantized
+from warpnet.formats import FORMATS as OWN_FORMATS
 
 FORMATS = [4, 8, "mxfp4", *test_grouped.FORMATS]
 ROWS = (1, 3, 4, 8, 9, 17, 40, 53)
@@ -87,6 +90,30 @@ def test_inputs_of_one_sign_and_size_overflow_no_sum(variant, make, form):
     x = np.array([1.0, -1.0, 3e4, -1e-3, 0.7, -0.9, 5, 6, 7])[:, None].repeat(weight.shape[1], axis=1)
     error = abs(product(make, x, matrix) - x @ weight.T)
     assert (error <= abs(x) @ abs(weight).T * 1e-5 + abs(x @ weight.T) / 60).all()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_largest_codes_overflow_no_sum_whichever_columns_meet(variant, make, bits):
+    """There is a row for each subset of every eight columns, in each sign."""
+    form, shape = OWN_FORMATS[f"int{bits}"], (16, 1088)
+    codes = np.full(shape, 2 ** (bits - 1) - 1, np.int8)
+    data = CPU.upload(form.encode(codes, np.ones((16, 1), np.float32)))
+    subsets = np.tile(np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1), shape[1] // 8)
+    x = np.concatenate([subsets * 1.0, subsets * -1.0])
+    found = product(make, x, Quantized(data, shape, form, "float32", input_bits=8))
+    np.testing.assert_allclose(found, x @ codes.T, rtol=1 / 60)
+
+
+def test_a_long_row_keeps_its_small_blocks_beside_large_ones(variant, make):
+    """Only one block at a time has weights. Its step is its own, or at worst that of a 512th of the row's largest."""
+    form, shape = OWN_FORMATS["int8"], (35, 35 * 32)
+    codes = make.random.integers(-128, 128, shape).astype(np.int8) * np.eye(35, dtype=np.int8).repeat(32, axis=1)
+    data = CPU.upload(form.encode(codes, np.ones((35, 1), np.float32)))
+    x = make.normal(13, shape[1]) * (10 ** make.random.uniform(-4, 0, (13, 35))).repeat(32, axis=1)
+    found = product(make, x, Quantized(data, shape, form, "float32", input_bits=8))
+    floor = np.broadcast_to(abs(x).max(1, keepdims=True) / 512, x.shape)
+    weight = codes.astype(np.float64)
+    assert (abs(found - x @ weight.T) <= slack(x, weight, 127) + slack(floor, weight, 127)).all()
 
 
 @pytest.mark.parametrize("outputs", [32, 24, 112])
