@@ -31,6 +31,7 @@ from setuptools.errors import CompileError
 from build_backend import default_architectures, find_nvcc, why_no_nvcc
 
 SOURCES, GENERATED = Path("csrc"), Path("build/include")
+SLOW_FOLDERS = ("attention", "decode", "hopper", "quantized", "rows")  # which start to compile first
 STRICT = os.environ.get("WARPNET_STRICT_BUILD") == "1"
 # ptxas reports these as information, so -Werror lets them through.
 SLOW_CODE = re.compile(
@@ -69,7 +70,8 @@ def run(command: list[str]) -> str:
 
 
 def flags_for(source: Path) -> list[str]:
-    flags = ["-std=c++17", "-O3", f"-I{SOURCES}", f"-I{GENERATED}", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+    # -O1 is for the host's code alone, which does little. Kernels are always optimised in full.
+    flags = ["-std=c++17", "-O1", f"-I{SOURCES}", f"-I{GENERATED}", "-Xcompiler=-fPIC,-fvisibility=hidden"]
     if source.suffix == ".cpp":
         import pybind11
 
@@ -157,6 +159,10 @@ def slow_code(log: Path) -> Iterator[str]:
 
 
 class BuildKernels(build_ext):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = 2  # both modules at once, since the CPU's has too few files to keep many cores busy
+
     def build_extension(self, extension: Extension) -> None:
         if extension.name == CPU_MODULE:
             self.build_for_cpu(extension)
@@ -193,7 +199,7 @@ def cuda_extensions() -> list[Extension]:
         sources = [path for pattern in ("*.cu", "*.cpp") for path in SOURCES.rglob(pattern)]
         sources = [path for path in sources if path.parent != CPU_SOURCES]
         wanted = [path for path in sources if path.parent.name != "hopper" or "90a" in ARCHITECTURES]
-        slowest_first = sorted(wanted, key=lambda path: (path.parent.name != "hopper", path))
+        slowest_first = sorted(wanted, key=lambda path: (path.parent.name not in SLOW_FOLDERS, path))
         return [Extension("warpnet._kernels", [str(path) for path in slowest_first])]
     reason = why_no_nvcc() if ARCHITECTURES else "WARPNET_CUDA_ARCHS is none"
     if STRICT and ARCHITECTURES:

@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <map>
 #include <memory>
 #include <tuple>
 #include <vector>
@@ -16,6 +17,13 @@ namespace warpnet {
 
 int loaded_architecture();
 int cluster_room(int size);
+
+static std::map<std::string, Launcher>& launchers() {
+  static std::map<std::string, Launcher> all;
+  return all;
+}
+
+void register_launcher(const std::string& name, const Launcher& launcher) { launchers()[name] = launcher; }
 
 namespace {
 
@@ -33,7 +41,7 @@ void enqueue(const Launches& launches, Queue* queue) {
     }
     if (!queue) continue;
     if (serial) queue->serialize();
-    found->second.launch(params.data(), *queue);
+    found->second.call(found->second.function, params.data(), *queue);
   }
 }
 

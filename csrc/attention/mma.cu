@@ -21,19 +21,28 @@ template <int kSize_, int kQueries_, int kKeys_, int kBlocksPerSm_, bool kGenera
 struct Tile {
   static constexpr bool kGeneral = kGeneral_;  // it takes soft caps, sinks and an FP8 cache
   static constexpr int kSize = kSize_, kQueries = kQueries_, kKeys = kKeys_, kBlocksPerSm = kBlocksPerSm_;
-  static constexpr int kSlices = kQueries / 64;                                    // of 16 queries, for each warp
-  static constexpr int kUnrolled = kSlices * kSize == 256 && kSlices > 1 ? 4 : 8;  // steps of Q K^T; more would spill
+  static constexpr int kSlices = kQueries / 64;  // of 16 queries, for each warp
+  // A warp sits out the keys that it does not see, except where that branch would cost registers that it lacks.
+  static constexpr bool kSkips = kSlices == 1 || kSize < 128;
   static constexpr int kValues = kSize < kMostValues ? kSize : kMostValues;
   static constexpr int kRowBytes = row_bytes(kSize), kValueBytes = row_bytes(kValues);
   static constexpr int kSharedBytes = (kQueries + kKeys) * kRowBytes + kKeys * kValueBytes;
 };
+
+// What derives from this is worked out where it is used, and not kept in registers all through the walk over the keys.
+DEVICE unsigned fresh_thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %tid.x;" : "=r"(index));
+  return index;
+}
 
 // Starts copying the first `rows` of kRows rows of one head. An FP8 cache's codes are widened on the way, and so
 // have arrived when it returns.
 template <class T, int kWidth, int kRows, bool kAligned, class Stored>
 DEVICE void fetch(char* tile, const Stored* from, int64_t pitch, int rows, int head_size) {
   constexpr int kAcross = kWidth % 64 ? 4 : 8, kDown = kThreads / kAcross;
-  const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * 8;
+  const unsigned thread = fresh_thread_index();
+  const int row = thread / kAcross, column = thread % kAcross * 8;
   tile += row * row_bytes(kWidth) + 2 * column;
   from += row * pitch + column;
 #pragma unroll
@@ -63,15 +72,34 @@ DEVICE void scale_and_bias(float (&scores)[kCount], const AttentionParams& p, co
     scores[i] = score_of(p.scores, scores[i], tile.head, ahead + column_of(i) - 8 * half_of(i));
 }
 
+// What a block is at. It lies in shared memory, since the largest tiles have no registers to spare.
+struct Job {
+  int64_t index, count;  // of the tiles
+  QueryTile tile;
+  int kv_column, end;  // where its head lies in k and v, and one past the last key that it sees
+
+  template <int kQueries, bool kPaged>
+  DEVICE void start(const AttentionParams& p, int64_t at) {
+    const QueryTiles<kQueries, kPaged> tiles(p);
+    index = at, count = int64_t(tiles.head_count) * tiles.per_head;
+    if (at >= count) return;
+    // Later queries go first, since a causal mask gives them the most keys.
+    tile = tiles(at / tiles.per_head, tiles.per_head - 1 - at % tiles.per_head);
+    kv_column = tile.head * p.kv_heads / p.heads * p.head_size;
+    end = tile.end(p, min(tile.queries.length - tile.first, kQueries) - 1);
+  }
+};
+
 // kAligned: every head starts on 16 bytes. kBiased: there is a relative bias, or a scale that is not positive.
 template <class T, class C, bool kAligned, bool kBiased, bool kPaged>
-DEVICE void attend(const AttentionParams& p, const QueryTile& tile, int first_value, char* shared) {
+DEVICE void attend(const AttentionParams& p, const Job& job, int first_value, char* shared) {
+  const QueryTile& tile = job.tile;
   char *q_tile = shared, *k_tile = q_tile + C::kQueries * C::kRowBytes, *v_tile = k_tile + C::kKeys * C::kRowBytes;
-  const int lane = lane_index(), row = warp_index() * 16 * C::kSlices;
+  const auto warp_row = [] { return int(__shfl_sync(kAllLanes, fresh_thread_index() / 32, 0)) * 16 * C::kSlices; };
+  const int lane = lane_index();
   const int rows = min(tile.queries.length - tile.first, C::kQueries);
-  const int kv_column = tile.head / (p.heads / p.kv_heads) * p.head_size;
   const auto fetch_block = [&](auto width, char* to, const void* from, int key, int column) {
-    const int64_t corner = tile.key_row<kPaged>(p, key) * p.kv_pitch + kv_column + column;
+    const int64_t corner = tile.key_row<kPaged>(p, key) * p.kv_pitch + job.kv_column + column;
     const auto fetch_from = [&](auto* stored) {
       fetch<T, decltype(width)::value, C::kKeys, kAligned>(to, stored + corner, p.kv_pitch, tile.keys.length - key,
                                                            p.head_size - column);
@@ -83,25 +111,27 @@ DEVICE void attend(const AttentionParams& p, const QueryTile& tile, int first_va
   };
   const auto fetch_keys = [&](int key) { fetch_block(std::integral_constant<int, C::kSize>{}, k_tile, p.k, key, 0); };
   const T* q = static_cast<const T*>(p.q) + (tile.queries.start + tile.first) * p.q_pitch + tile.head * p.head_size;
-  const int begin = tile.first_key<kPaged>(p), end = tile.end(p, rows - 1);
+  const int begin = tile.first_key<kPaged>(p);
   fetch<T, C::kSize, C::kQueries, kAligned>(q_tile, q, p.q_pitch, rows, p.head_size);
   fetch_keys(begin);
 
-  const uint32_t q_lane = shared_address(q_tile) + (row + lane % 16) * C::kRowBytes + lane / 16 * 16;
+  const uint32_t q_lane = shared_address(q_tile) + (warp_row() + lane % 16) * C::kRowBytes + lane / 16 * 16;
   const uint32_t k_lane = shared_address(k_tile) + (lane % 8 + lane / 16 * 8) * C::kRowBytes + lane / 8 % 2 * 16;
   const uint32_t v_lane = shared_address(v_tile) + lane % 16 * C::kValueBytes + lane / 16 * 16;
   OnlineSoftmax softmax[C::kSlices];
   float out[C::kSlices][C::kValues / 2] = {};
 
-  for (int key = begin; key < end; key += C::kKeys) {
-    const bool busy = row < rows && key < tile.end(p, row + 16 * C::kSlices - 1);
+  for (int key = begin; key < job.end; key += C::kKeys) {
+    const int row = warp_row();
+    const bool busy =
+        !C::kSkips || (tile.first + row < tile.queries.length && key < tile.end(p, row + 16 * C::kSlices - 1));
     copy_async_wait<0>();
     __syncthreads();  // K has landed, and every warp is done with the last V
     fetch_block(std::integral_constant<int, C::kValues>{}, v_tile, p.v, key, first_value);
 
     float scores[C::kSlices][C::kKeys / 2] = {};
     if (busy) {
-#pragma unroll C::kUnrolled
+#pragma unroll 8
       for (int d = 0; d < C::kSize; d += 16) {
         uint32_t a[C::kSlices][4], b[4];
 #pragma unroll
@@ -119,7 +149,7 @@ DEVICE void attend(const AttentionParams& p, const QueryTile& tile, int first_va
     }
     copy_async_wait<0>();
     __syncthreads();  // V has landed, and every warp is done with K
-    if (key + C::kKeys < end) fetch_keys(key + C::kKeys);
+    if (key + C::kKeys < job.end) fetch_keys(key + C::kKeys);
     if (!busy) continue;
 
     uint32_t weights[C::kSlices][C::kKeys / 4];
@@ -149,22 +179,24 @@ DEVICE void attend(const AttentionParams& p, const QueryTile& tile, int first_va
   copy_async_wait<0>();  // a tile that sees no key has not waited for its fetches
 #pragma unroll
   for (int s = 0; s < C::kSlices; ++s)
-    softmax[s].template store<T, kAligned, C::kGeneral>(out[s], p, tile, row + 16 * s, first_value);
+    softmax[s].template store<T, kAligned, C::kGeneral>(out[s], p, tile, warp_row() + 16 * s, first_value);
 }
 
 template <class T, class C, bool kAligned, bool kBiased, bool kPaged>
 __global__ void __launch_bounds__(kThreads, C::kBlocksPerSm) attention_mma(const AttentionParams p) {
   extern __shared__ __align__(128) char shared[];
-  const QueryTiles<C::kQueries, kPaged> tiles(p);
+  __shared__ Job job;
   wait_for_previous_kernel();
-  for (int64_t index = blockIdx.x; index < int64_t(tiles.head_count) * tiles.per_head; index += gridDim.x) {
-    // Later queries go first, since a causal mask gives them the most keys.
-    const QueryTile tile = tiles(index / tiles.per_head, tiles.per_head - 1 - index % tiles.per_head);
+  if (!threadIdx.x) job.start<C::kQueries, kPaged>(p, blockIdx.x);
+  __syncthreads();
+  while (job.index < job.count) {
 #pragma unroll 1
     for (int first_value = 0; first_value < C::kSize; first_value += C::kValues) {
-      if (tile.exists()) attend<T, C, kAligned, kBiased, kPaged>(p, tile, first_value, shared);
+      if (job.tile.exists()) attend<T, C, kAligned, kBiased, kPaged>(p, job, first_value, shared);
       __syncthreads();  // the next tile reuses shared memory
     }
+    if (!threadIdx.x) job.start<C::kQueries, kPaged>(p, job.index + gridDim.x);
+    __syncthreads();
   }
 }
 

@@ -1,6 +1,8 @@
 // What the kernels on whole tensors share: elements of any dtype, and the places of a strided view's.
 #pragma once
 
+#include <algorithm>
+
 #include "common/ptx.cuh"
 #include "interface/tensors.h"
 
@@ -83,36 +85,61 @@ DEVICE void store_numbers(void* out, Dtype dtype, int64_t index, const Number (&
   }
 }
 
-// Division by a number that the host knows, as a multiplication whose result is at most one too small.
-struct LongDivisor {
-  uint64_t value, multiplier;
+// Division by a number that the host knows, as a multiplication. `split` leaves the quotient in `number`, which is not
+// negative, and returns the remainder.
+template <class Index>
+struct IndexDivisor {
+  using Unsigned = std::make_unsigned_t<Index>;
+  Index value;
+  Unsigned multiplier;
 
-  explicit LongDivisor(int64_t divisor = 1) : value(divisor), multiplier(~0ull / value) {}
+  explicit IndexDivisor(int64_t divisor = 1) : value(divisor), multiplier(~Unsigned{} / value) {}
 
-  // Leaves the quotient in `number`, and returns the remainder.
-  DEVICE int64_t split(int64_t& number) const {
-    uint64_t quotient = __umul64hi(number, multiplier), rest = number - quotient * value;
-    if (rest >= value) ++quotient, rest -= value;
+  DEVICE Index split(Index& number) const {
+    Index quotient = sizeof(Index) == 4 ? __umulhi(number, multiplier) : __umul64hi(number, multiplier);
+    Index rest = number - quotient * value;
+    if (rest >= value) ++quotient, rest -= value;  // the quotient is at most one too small
     number = quotient;
     return rest;
   }
 };
 
-struct Axes {
+// A strided view. Its axes are listed from the last, so that a kernel finds each at a fixed place.
+template <class Index>
+struct View {
   int rank;
-  LongDivisor sizes[kMostAxes];
+  IndexDivisor<Index> sizes[kMostAxes];
+  Index strides[kMostAxes] = {};
 
-  Axes(int rank, const int64_t* shape) : rank(rank) {
-    for (int axis = 0; axis < rank; ++axis) sizes[axis] = LongDivisor(shape[axis]);
+  View(int rank, const int64_t* shape, const int64_t* steps) : rank(rank) {
+    for (int axis = 0; axis < rank; ++axis)
+      sizes[axis] = IndexDivisor<Index>(shape[rank - 1 - axis]), strides[axis] = steps[rank - 1 - axis];
   }
 
-  // The offset of the element with this row-major index in the first `count` axes.
-  DEVICE int64_t offset(int64_t index, const int64_t* strides, int count) const {
-    int64_t total = 0;
-#pragma unroll 1
-    for (int axis = count - 1; axis > 0; --axis) total += sizes[axis].split(index) * strides[axis];
-    return count ? total + index * strides[0] : 0;
+  // The offset of the element with this row-major index in all but the last `skipped` axes.
+  DEVICE Index offset(Index index, int skipped = 0) const {
+    Index total = 0;
+#pragma unroll
+    for (int axis = skipped; axis < kMostAxes; ++axis) {
+      if (axis + 1 >= rank) return total + index * strides[axis];
+      total += sizes[axis].split(index) * strides[axis];
+    }
+    return total;
   }
 };
+
+// How many elements lie between a view's two ends.
+inline int64_t reach(int rank, const int64_t* shape, const int64_t* strides) {
+  int64_t total = 0;
+  for (int axis = 0; axis < rank; ++axis) total += shape[axis] * std::abs(strides[axis]);
+  return total;
+}
+
+// Calls `function` with a value of a type in which to count up to `most`, with room to overshoot. Arithmetic in 64
+// bits would take a kernel that only moves data as long as memory does.
+template <class Function>
+void with_index(int64_t most, Function function) {
+  most < 1 << 30 ? function(int{}) : function(int64_t{});
+}
 
 }  // namespace warpnet

@@ -14,36 +14,40 @@ constexpr int kThreads = 256;
 DEVICE int64_t thread_index() { return int64_t(blockIdx.x) * kThreads + threadIdx.x; }
 
 // The `count` elements of a view from the one with row-major index `first`.
-template <class T>
-DEVICE Vector<T> gather(const T* data, const Axes& axes, const int64_t* strides, int64_t first, int count) {
+template <class T, class Index>
+DEVICE Vector<T> gather(const T* data, const View<Index>& view, Index first, int count) {
+  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
   constexpr int kSize = Vector<T>::kSize;
-  const int last = axes.rank - 1;
-  const int64_t width = axes.sizes[last].value, step = strides[last];
-  int64_t row = first, column = axes.sizes[last].split(row);
-  const T* at = data + axes.offset(row, strides, last) + column * step;
+  const Index width = view.sizes[0].value, step = view.strides[0];
+  Index row = first, column = view.sizes[0].split(row), at = view.offset(row, 1) + column * step;
+  const Bits* from = reinterpret_cast<const Bits*>(data);
+  uint32_t found[kSize] = {};
   if (column + kSize <= width) {
-    if (step == 0) return Vector<T>::filled(*at);
-    if (step == 1 && is_aligned(at, 16)) return Vector<T>::load(at);
-  }
-  T found[kSize];
-  int room = min(width - column, int64_t(kSize));
+    if (step == 0) return Vector<T>::filled(data[at]);
+    if (step == 1 && is_aligned(data + at, 16)) return Vector<T>::load(data + at);
 #pragma unroll
-  for (int i = 0; i < kSize; ++i, --room, at += step) {
-    if (room == 0) at = data + axes.offset(++row, strides, last), room = min(width, int64_t(kSize));
-    found[i] = i < count ? *at : T(0.0f);
-  }
-  float values[kSize];
+    for (int i = 0; i < kSize; ++i) found[i] = from[at + i * step];
+  } else {
+#pragma unroll 1
+    for (int done = 0;; done += width - column, column = 0, at = view.offset(++row, 1)) {  // a row at a time
 #pragma unroll
-  for (int i = 0; i < kSize; ++i) values[i] = found[i];
-  return Vector<T>::from(values);
+      for (int i = 0; i < kSize; ++i) {
+        if (i >= done && i < count && i - done < width - column) found[i] = from[at + (i - done) * step];
+      }
+      if (width - column >= count - done) break;
+    }
+  }
+  Vector<T> vector{};
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) vector.words[i * 4 / kSize] |= found[i] << i * sizeof(T) % 4 * 8;
+  return vector;
 }
 
-template <class T>
-DEVICE Vector<T> operand(const void* data, bool flat, const Axes& axes, const int64_t* strides, int64_t first,
-                         int count) {
+template <class T, class Index>
+DEVICE Vector<T> operand(const void* data, bool flat, const View<Index>& view, Index first, int count) {
   if (!data) return {};
   const T* typed = static_cast<const T*>(data);
-  return flat ? Vector<T>::load(typed + first, 0, count) : gather(typed, axes, strides, first, count);
+  return flat ? Vector<T>::load(typed + first, 0, count) : gather(typed, view, first, count);
 }
 
 // For a 16-bit result, through the special-function unit.
@@ -78,17 +82,18 @@ DEVICE void compute(const MapParams& p, Number (&a)[kCount], const Number (&b)[k
   }
 }
 
-template <class T>
+template <class T, class Index>
 __global__ void __launch_bounds__(kThreads)
-    map(const __grid_constant__ MapParams p, const __grid_constant__ Axes axes) {
+    map(const __grid_constant__ MapParams p, const __grid_constant__ View<Index> a_view,
+        const __grid_constant__ View<Index> b_view) {
   using E = Elements<T>;
   using Number = typename E::Number;
   wait_for_previous_kernel();
-  const int64_t first = thread_index() * E::kSize;
-  if (first >= p.count) return;
-  const int count = min(p.count - first, int64_t(E::kSize));
-  const auto a = operand<typename E::Stored>(p.a, p.a_flat, axes, p.a_strides, first, count);
-  const auto b = operand<typename E::Stored>(p.b, p.b_flat, axes, p.b_strides, first, count);
+  const Index first = thread_index() * E::kSize;
+  const int count = max(min(Index(p.count) - first, Index(E::kSize)), Index(0));
+  if (!count) return;
+  const auto a = operand<typename E::Stored>(p.a, p.a_flat, a_view, first, count);
+  const auto b = operand<typename E::Stored>(p.b, p.b_flat, b_view, first, count);
   const Number scalar = p.scalar;
   Number values[E::kSize], others[E::kSize];
 #pragma unroll
@@ -100,7 +105,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // T stands for any type of its size.
 template <class T>
-__global__ void __launch_bounds__(kThreads) place(const PlaceParams p, const LongDivisor width) {
+__global__ void __launch_bounds__(kThreads) place(const PlaceParams p, const IndexDivisor<int64_t> width) {
   constexpr int kSize = 16 / sizeof(T);
   wait_for_previous_kernel();
   int64_t first = thread_index() * kSize, row = first, column = width.split(row);
@@ -144,12 +149,18 @@ __global__ void __launch_bounds__(kThreads) rope(const RopeParams p) {
 
 template <class T>
 void launch_map(const MapParams& p, Queue& queue) {
-  queue.launch(map<T>, {ceil_div(p.count, kThreads * Elements<T>::kSize), kThreads}, p, Axes(p.rank, p.shape));
+  const int64_t most = std::max({p.count, reach(p.rank, p.shape, p.a_strides), reach(p.rank, p.shape, p.b_strides)});
+  with_index(most, [&](auto index) {
+    using Index = decltype(index);
+    queue.launch(map<T, Index>, {ceil_div(p.count, kThreads * Elements<T>::kSize), kThreads}, p,
+                 View<Index>(p.rank, p.shape, p.a_strides), View<Index>(p.rank, p.shape, p.b_strides));
+  });
 }
 
 template <class T>
 void launch_place(const PlaceParams& p, Queue& queue) {
-  queue.launch(place<T>, {ceil_div(p.count, int(kThreads * 16 / sizeof(T))), kThreads}, p, LongDivisor(p.width));
+  queue.launch(place<T>, {ceil_div(p.count, int(kThreads * 16 / sizeof(T))), kThreads}, p,
+               IndexDivisor<int64_t>(p.width));
 }
 
 template <class T>

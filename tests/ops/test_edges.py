@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 
 import warpnet as wn
 from tests.ops import cases, formulas
@@ -119,6 +120,8 @@ def test_offsets_past_32_bits():
         assert_matches(function(logits).rows(rows - 1, rows), expected, "float16", name)
     ids = wn.tensor([rows - 1], device="cuda")
     assert_matches(wn.ops.embedding(ids, logits), Expected(values), "float16", "embedding")
+    assert_array_equal(logits[:, 1:][-1].numpy(), values[0, 1:])
+    assert_array_equal(logits.T[:, -1].numpy(), values[0])
 
 
 @pytest.mark.parametrize("width", [384, 1000, 8192])

@@ -204,6 +204,7 @@ MMA_TILES = (
     AttentionTile("mma", 96, 64, 64, 2),
     AttentionTile("mma", 128, 64, 64, 2),
     AttentionTile("mma", 128, 128, 32, 2),
+    AttentionTile("mma", 128, 128, 64, 2),
     AttentionTile("mma", 256, 64, 32, 1, general=True),
     AttentionTile("mma", 512, 64, 16, 1, general=True),
     AttentionTile("biased", 64, 64, 64, 3),
