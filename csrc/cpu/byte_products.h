@@ -8,6 +8,11 @@
 namespace warpnet::cpu {
 namespace {
 
+// What is yet to be prefetched of it. That is done two lines at a time, since the processor drops most of a burst.
+struct NextBand {
+  const char *next, *end;
+};
+
 #if defined(__AVX2__) && !defined(__AVX512F__)
 constexpr int kByteRowsAtOnce = 4;
 
@@ -112,15 +117,16 @@ WARPNET_INLINE void block_dots(const char* codes, long quads, const char* x, lon
   for (int i = 0; i < 2 * kRows; ++i) dots[i / 2][i % 2] = widen_chain(chains[i / 2][i % 2]);
 }
 
-WARPNET_INLINE void prefetch_step(Upcoming& upcoming) {
+WARPNET_INLINE void prefetch_step(NextBand& upcoming) {
+  if (upcoming.next >= upcoming.end) return;
   prefetch(upcoming.next);
-  prefetch(upcoming.next + upcoming.step / 2);
-  upcoming.next += upcoming.step;
+  prefetch(upcoming.next + 64);
+  upcoming.next += 128;
 }
 
 // The sums of an unpacked band with `kRows` rounded rows, which are `stride` bytes apart, as `[kRows][kBandRows]`.
 template <int kRows, bool kShortChains>
-void sums_by_block(const IntegerLayout& layout, const float* band, const char* x, long stride, Upcoming& upcoming,
+void sums_by_block(const IntegerLayout& layout, const float* band, const char* x, long stride, NextBand& upcoming,
                    float* out) {
   const unsigned long blocks = layout.blocks, block = layout.block;
   const float *scales = band + byte_codes_floats(layout), *offsets = scales + blocks * kBandRows;
@@ -139,7 +145,7 @@ void sums_by_block(const IntegerLayout& layout, const float* band, const char* x
   }
   WARPNET_UNROLL
   for (int i = 0; i < 2 * kRows; ++i) write(out + i * kLanes, shifts[i / 2][i % 2]);
-  Upcoming ahead = upcoming;
+  NextBand ahead = upcoming;
   for (unsigned long b = 0; b < blocks; ++b, codes += block * kBandRows, x += block, scales += kBandRows) {
     prefetch_step(ahead);
     asm("" : "+r"(out));  // the compiler would otherwise keep a second copy of the sums on the stack
@@ -157,13 +163,13 @@ void sums_by_block(const IntegerLayout& layout, const float* band, const char* x
 
 // The same, for weights that have one scale for each row.
 template <int kRows>
-void sums_by_segment(const IntegerLayout& layout, const float* band, const char* x, long stride, Upcoming& upcoming,
+void sums_by_segment(const IntegerLayout& layout, const float* band, const char* x, long stride, NextBand& upcoming,
                      float* out) {
   const long blocks = layout.blocks, segments = ceil_div(blocks, kSegmentBlocks);
   const float *scales = band + byte_codes_floats(layout), *offsets = scales + blocks * kBandRows;
   const char *codes = (const char*)band, *factors = x + blocks * kSliceColumns;
   const auto factors_of = [&](int r) { return (const SegmentFactors*)(factors + r * stride); };
-  Upcoming ahead = upcoming;
+  NextBand ahead = upcoming;
   for (long segment = 0; segment < segments; ++segment, factors += sizeof(SegmentFactors)) {
     Ints dots[kRows][2] = {};
     for (long b = 0, count = least(blocks - segment * kSegmentBlocks, kSegmentBlocks); b < count; ++b) {
@@ -190,7 +196,7 @@ void sums_by_segment(const IntegerLayout& layout, const float* band, const char*
 
 // The sums of an unpacked band with `rows` rounded rows, as `[rows][kBandRows]`.
 void byte_row_sums(const Matrix& weight, const IntegerLayout& layout, const float* band, const float* x, long rows,
-                   Upcoming& upcoming, float* out) {
+                   NextBand& upcoming, float* out) {
   constexpr decltype(&sums_by_segment<1>) kKernels[][kByteRowsAtOnce] = {
       {sums_by_block<1, false>, sums_by_block<2, false>, sums_by_block<3, false>, sums_by_block<4, false>},
       {sums_by_block<1, true>, sums_by_block<2, true>, sums_by_block<3, true>, sums_by_block<4, true>},
@@ -202,18 +208,11 @@ void byte_row_sums(const Matrix& weight, const IntegerLayout& layout, const floa
   }
 }
 
-// The steps in which products with `rows` rows prefetch a band, or as much of it as they have steps for.
-Upcoming upcoming_band(const Matrix& weight, const IntegerLayout& layout, long band, long rows) {
-  return {band_of(weight, band),
-          least(ceil_div(weight.band_bytes, layout.blocks * ceil_div(rows, kByteRowsAtOnce)), 128)};
-}
-
 #else
 void unpack_byte_band(const Matrix&, const IntegerLayout&, long, float*) { __builtin_trap(); }
-void byte_row_sums(const Matrix&, const IntegerLayout&, const float*, const float*, long, Upcoming&, float*) {
+void byte_row_sums(const Matrix&, const IntegerLayout&, const float*, const float*, long, NextBand&, float*) {
   __builtin_trap();
 }
-Upcoming upcoming_band(const Matrix&, const IntegerLayout&, long, long) { __builtin_trap(); }
 #endif
 
 }  // namespace

@@ -192,7 +192,7 @@ class Multiplication {
   // With many rows and small weights, each thread prepares parts for itself, which then never leave its cache.
   // The last parts are cut into pieces of outputs, so that the threads end together.
   void share_rows(const Part& all, Team& team) const {
-    constexpr long kPieces = 4;
+    constexpr long kPieces = 2;
     const long step = own_rows(), parts = ceil_div(all.rows, step), whole = parts - team.threads();
     const long room = 2 * kBlock * room_, piece = round_up(ceil_div(p_.outputs, kPieces), kBlock);
     team.reserve(0, room + step * all.row_floats);
@@ -343,11 +343,11 @@ class Multiplication {
 
   // As `multiply_panels`, for rows that are not transposed.
   void multiply_byte_rows(const Part& part, long first, const float* x, float* scratch) const {
-    Upcoming upcoming[2];
+    NextBand upcoming[2];
     for (long half = 0; half <= p_.gated; ++half) {
       const long band = (part.weight_row + half * p_.outputs + first) / kBandRows;
       unpack_byte_band(weight_, layout_, band, scratch + half * kBlock * room_);
-      upcoming[half] = upcoming_band(weight_, layout_, band + 1, part.rows);
+      upcoming[half] = {band_of(weight_, band + 1), band_of(weight_, band + 2)};
     }
     for (long token = 0; token < part.rows; token += kPanelTokens, x += kPanelTokens * part.row_floats) {
       alignas(64) float sums[2][kPanelTokens * kBlock];
