@@ -3,14 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from warpnet.models.networks import Network, TextNetwork
-
-# These are imported on first use, so that a text encoder does not wait for them.
+# These are imported on first use: a text encoder needs only some, and none before its tokenizer is being built.
 if TYPE_CHECKING:
     from warpnet.models.decoder import DecoderNetwork
     from warpnet.models.images import ImageNetwork
+    from warpnet.models.networks import Network, TextNetwork
 else:
-    _MODULES = {"DecoderNetwork": "decoder", "ImageNetwork": "images"}
+    _MODULES = {"DecoderNetwork": "decoder", "ImageNetwork": "images", "Network": "networks", "TextNetwork": "networks"}
 
     def __getattr__(name):
         if name not in _MODULES:

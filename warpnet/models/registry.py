@@ -1,14 +1,18 @@
 """Chooses a family by `model_type`, since a checkpoint's `architectures` may name a head that it lacks."""
 
+from __future__ import annotations
+
 from importlib import import_module
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from warpnet.checkpoint import Checkpoint, Config, Weights
 from warpnet.checkpoint.folder import is_foreign
 from warpnet.checkpoint.saved import is_saved
 from warpnet.errors import UnsupportedError
-from warpnet.models.builder import Builder
-from warpnet.models.networks import Network
+
+if TYPE_CHECKING:
+    from warpnet.models.builder import Builder
+    from warpnet.models.networks import Network
 
 
 class _Family(NamedTuple):

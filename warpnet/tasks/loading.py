@@ -1,7 +1,9 @@
 """From a checkpoint to a network on a device."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from warpnet.checkpoint import Checkpoint, Config
 from warpnet.checkpoint.manifest import ADAPTER_FILE
@@ -12,11 +14,10 @@ from warpnet.core.dtypes import Array
 from warpnet.core.tensor import Tensor
 from warpnet.errors import OutOfMemoryError, UnsupportedError
 from warpnet.formats import FORMATS
-from warpnet.models import Network
-from warpnet.models.builder import Builder
-from warpnet.models.huge_pages import HugePages
 from warpnet.models.registry import build_network, check_supported, is_decoder, open_weights, overflows_float16
-from warpnet.models.sources import WeightSource
+
+if TYPE_CHECKING:
+    from warpnet.models import Network
 
 
 class Loaded(NamedTuple):
@@ -45,6 +46,11 @@ def load_network(
     most_bytes: int | None = None,
 ) -> Loaded:
     """The checkpoint's network, with its weights on `backend` in `dtype`. Quantising calibrates on `passages`."""
+    # The layers are first needed here, and so are imported while another thread builds the tokenizer.
+    from warpnet.models.builder import Builder
+    from warpnet.models.huge_pages import HugePages
+    from warpnet.models.sources import WeightSource
+
     check_supported(checkpoint.config, quantize)
     saved = saved_format(checkpoint)
     if saved and quantize not in (None, saved):

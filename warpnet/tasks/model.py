@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from warpnet import models
 from warpnet.backends import get_backend, get_model_backend
 from warpnet.backends.numpy.memory import trim_heap
 from warpnet.checkpoint import Checkpoint
@@ -21,7 +22,6 @@ from warpnet.core.ops import Softmax
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, InputTypeError, UnsupportedError
 from warpnet.formats import FORMATS
-from warpnet.models import TextNetwork
 from warpnet.models.registry import check_supported
 from warpnet.tasks.arguments import count, flag
 from warpnet.tasks.encode import scores
@@ -141,12 +141,11 @@ class Model(Generating, TokenLevel, Transcribing):
             logits = outputs["logits"]
             outputs["probabilities"] = lambda *hidden: Softmax(logits(*hidden)).run()
         self._encoder: ImageEncoder | TextEncoder
-        self._takes_images = not isinstance(network, TextNetwork)
-        if not isinstance(network, TextNetwork):
-            from warpnet.models.images import ImageNetwork  # which a text model should not wait for
-            from warpnet.tasks.encode import images
+        self._takes_images = not isinstance(network, models.TextNetwork)
+        if not isinstance(network, models.TextNetwork):
+            from warpnet.tasks.encode import images  # which a text model should not wait for
 
-            assert isinstance(network, ImageNetwork)
+            assert isinstance(network, models.ImageNetwork)
             self._encoder = images.ImageEncoder(layout, network, outputs, backend, self._dtype, spare_bytes)
             if tower := network.text:
                 from warpnet.tasks.encode.both import TextAndImageEncoder
@@ -168,10 +167,9 @@ class Model(Generating, TokenLevel, Transcribing):
             words = self._text_encoder().require_tokenizer()
             self._transcriber = Transcriber(layout.transformer, network, words, backend, spare_bytes)
         elif network.lm_head:
-            from warpnet.models.decoder import DecoderNetwork  # which an encoder should not wait for
-            from warpnet.tasks.generate.generator import Generator
+            from warpnet.tasks.generate.generator import Generator  # which an encoder should not wait for
 
-            assert isinstance(network, DecoderNetwork) and isinstance(self._encoder, TextEncoder)
+            assert isinstance(network, models.DecoderNetwork) and isinstance(self._encoder, TextEncoder)
             tokenizer = self._encoder.tokenizer
             self._generator = Generator(layout.transformer, network, tokenizer, backend, recipe, spare_bytes)
             if backend.traits.shares_host_memory:

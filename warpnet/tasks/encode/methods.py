@@ -12,8 +12,6 @@ from warpnet.core.backend import Backend
 from warpnet.core.operands import Sequences
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, InputTypeError, UnsupportedError
-from warpnet.models import Network
-from warpnet.models.token_heads import TokenHeads
 from warpnet.tasks.arguments import flag
 from warpnet.tasks.encode.pooling import Pooler, TokenModules
 from warpnet.tasks.encode.request import Request, Result, collection
@@ -22,6 +20,8 @@ from warpnet.tasks.layout import Layout
 from warpnet.tasks.text.methods import Tokenizing
 
 if TYPE_CHECKING:
+    from warpnet.models import Network
+    from warpnet.models.token_heads import TokenHeads
     from warpnet.tasks.encode.token_tasks import TokenTasks
 
 # For each task: its head, and the end of the name of transformers' class for it.

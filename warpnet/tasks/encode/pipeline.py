@@ -1,12 +1,14 @@
 """Keeps a device fed: the next batch starts before the last one is read."""
 
+from __future__ import annotations
+
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,9 +16,11 @@ from warpnet.core.backend import Backend, Pending
 from warpnet.core.dtypes import Array
 from warpnet.core.tap import TAP
 from warpnet.core.tensor import Tensor
-from warpnet.models import Network
 from warpnet.tasks.encode import threads
 from warpnet.tasks.faults import require_finite
+
+if TYPE_CHECKING:
+    from warpnet.models import Network
 
 _CPU_WORKERS = 8  # each holds a batch's activations, and they all share the GIL
 _LOGITS_BYTES = 1 << 28  # for a batch's logits over the vocabulary

@@ -1,9 +1,12 @@
 """Hidden states to one vector an input, by sentence-transformers' modules. Everything here is float32."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,12 +17,13 @@ from warpnet.core.dtypes import Array
 from warpnet.core.operands import Norm, Sequences
 from warpnet.core.tensor import Tensor
 from warpnet.errors import UnsupportedError
-from warpnet.models import Network
-from warpnet.models.builder import Builder
-from warpnet.models.layers import Projection
-from warpnet.models.networks import Embedder
-from warpnet.models.sources import WeightSource
 from warpnet.tasks.layout import Layout, optional_config
+
+if TYPE_CHECKING:
+    from warpnet.models import Network
+    from warpnet.models.builder import Builder
+    from warpnet.models.layers import Projection
+    from warpnet.models.networks import Embedder
 
 Step = Callable[[Tensor], Tensor]
 
@@ -185,11 +189,18 @@ def _dense(folder: Checkpoint, backend: Backend, width: int) -> tuple[Step, int]
     _require_width(config, "in_features", width)
     rows, residual = config.integer("out_features"), config.flag("use_residual", False)
     activation = _ACTIVATIONS[torch_class(config, "activation_function", list(_ACTIVATIONS), "Tanh")]
-    build = Builder(config, WeightSource(folder.weights(), backend), "float32")
+    build = _builder(folder, backend)
     linear = build.dense("linear", rows, width, activation, bias=config.flag("bias", True))
     shortcut = build.dense("residual", rows, width, None, bias=False) if residual and rows != width else None
     build.weights.finish()
     return partial(_with_residual, linear, shortcut) if residual else linear, rows
+
+
+def _builder(folder: Checkpoint, backend: Backend) -> Builder:
+    from warpnet.models.builder import Builder
+    from warpnet.models.sources import WeightSource
+
+    return Builder(folder.config, WeightSource(folder.weights(), backend), "float32")
 
 
 def _with_residual(linear: Projection, shortcut: Projection | None, x: Tensor) -> Tensor:
@@ -198,6 +209,8 @@ def _with_residual(linear: Projection, shortcut: Projection | None, x: Tensor) -
 
 def _logit_score(config: Config, network: Network, backend: Backend) -> Step:
     """The true token's logit less the false one's, which takes two rows of the head rather than all of them."""
+    from warpnet.models.layers import Projection
+
     assert network.lm_head
     lm_head = network.lm_head.weight
 
@@ -216,7 +229,7 @@ def _logit_score(config: Config, network: Network, backend: Backend) -> Step:
 
 
 def _layer_norm(folder: Checkpoint, backend: Backend, width: int) -> Step:
-    build = Builder(folder.config, WeightSource(folder.weights(), backend), "float32")
+    build = _builder(folder, backend)
     norm = build.layer_norm("norm", width, 1e-5)
     build.weights.finish()
     return lambda x: ops.Normalize(x, norm).run()

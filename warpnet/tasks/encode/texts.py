@@ -1,5 +1,7 @@
 """Runs a text network on texts, pairs of texts or token ids."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -15,7 +17,6 @@ from warpnet.core.batch import Capacity, pack, unpack
 from warpnet.core.dtypes import Array
 from warpnet.core.tensor import Tensor
 from warpnet.errors import InputError, InputTypeError
-from warpnet.models import TextNetwork
 from warpnet.tasks.encode import batching, threads
 from warpnet.tasks.encode.pipeline import Job, Pipeline
 from warpnet.tasks.encode.request import Outputs, Request, Result, collection
@@ -28,6 +29,7 @@ from warpnet.tasks.text.tokenizer import Encoded, Encoding, Text, Tokenizer, joi
 from warpnet.tasks.text.vocabulary import no_tokenizer
 
 if TYPE_CHECKING:
+    from warpnet.models import TextNetwork
     from warpnet.tasks.encode.messages import MessageEncoder
 
 _CHUNK_CHARACTERS = 400_000  # tokenised and sorted together: about five of a GPU's batches
@@ -249,7 +251,7 @@ class TextEncoder:
         return (capacity, output), packed
 
 
-def _message_encoder(layout: Layout, settings: Config, tokenizer: Tokenizer) -> "MessageEncoder | None":
+def _message_encoder(layout: Layout, settings: Config, tokenizer: Tokenizer) -> MessageEncoder | None:
     """sentence-transformers uses a chat template if it saved the folder with one, or else if the folder has any."""
     if layout.lists_modules:
         wanted = "message" in layout.settings.section("modality_config").values
@@ -316,7 +318,7 @@ def _chunk_spans(texts: list[Text], prompt_size: int) -> list[tuple[int, int]]:
 
 def _encode_span(
     tokenizer: Tokenizer,
-    messages: "MessageEncoder | None",
+    messages: MessageEncoder | None,
     texts: list[Text],
     prompt: str,
     limit: int,
