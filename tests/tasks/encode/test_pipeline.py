@@ -50,7 +50,7 @@ class Deferred:
 @pytest.fixture
 def padding(monkeypatch):
     backend = PaddingBackend()
-    monkeypatch.setattr("warpnet.tasks.model.get_backend", lambda device: backend)
+    monkeypatch.setattr("warpnet.tasks.model.get_model_backend", lambda device: backend)
     return backend
 
 
