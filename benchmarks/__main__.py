@@ -21,7 +21,7 @@ from benchmarks.report import tables
 Job = tuple[Worker, list[Case]]
 
 _SHARED_MEMORY = Path("/dev/shm")
-_CHECKPOINT_BYTES = 20e9
+_CHECKPOINT_BYTES = 80e9  # of all the parts
 _PARTIAL_RESULTS = results.ROOT / "build" / "benchmarks"
 
 
@@ -92,7 +92,7 @@ def _setup(options: argparse.Namespace, prepare_deadline: float, cleanup: contex
     def temporary(parent: Path | None) -> Path:
         return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="warpnet-benchmarks-", dir=parent)))
 
-    fits_in_memory = _SHARED_MEMORY.is_dir() and shutil.disk_usage(_SHARED_MEMORY).free > 2 * _CHECKPOINT_BYTES
+    fits_in_memory = _SHARED_MEMORY.is_dir() and shutil.disk_usage(_SHARED_MEMORY).free > 1.25 * _CHECKPOINT_BYTES
     checkpoints = options.checkpoints or temporary(_SHARED_MEMORY if fits_in_memory else None)
     checkpoints.mkdir(parents=True, exist_ok=True)
     return Setup(

@@ -51,8 +51,8 @@ class Chain:
     def _upload(self, values: np.ndarray, dtype: str) -> Tensor:
         return self.source.backend.upload(values.astype(np.float32)).to(dtype=dtype)
 
-    def time(self, rows: int, plan: MixingPlan | None = None, without: str = "") -> float:
-        """Microseconds for each layer, with a plan in place of the usual one, or without some kernels."""
+    def time(self, rows: int, plan: MixingPlan | None = None) -> float:
+        """Microseconds for each layer, with a plan in place of the usual one."""
         backend, choose = self.source.backend, expert_plans.choose_mixing
         layers = self.routers[: 8 if rows < 8 else 4 if rows < 1024 else 2]
 
@@ -70,7 +70,7 @@ class Chain:
         program = record(forward, backend, [((1,), "float32")])
         with mock.patch.object(expert_plans, "choose_mixing", chosen):
             groups = lower(program.nodes, program.inputs, backend.target, in_graph=True)
-        launches = [launch for group in groups for launch in group if not without or without not in launch.kernel]
+        launches = [launch for group in groups for launch in group]
         replay = Variants(self.source, program).graph(launches)
 
         def seconds(count: int) -> float:

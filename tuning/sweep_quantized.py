@@ -13,15 +13,19 @@ from tuning.sweep_decode import PROJECTIONS, PROMPT, SHORT, Step
 from tuning.synthetic_network import SHAPES, RandomDecoder, RandomSource, Shape, entries, pages_of
 from warpnet.backends import get_backend
 from warpnet.backends.cuda.ops.linear.banded import quantized_plans
+from warpnet.backends.cuda.ops.linear.tiled_gemm import TiledPlan, tiled_plans
 from warpnet.formats import FORMATS
 
-_BATCHES = (1, 16)
-_OTHER_BATCHES = (2, 4, 8, 32)
+_BATCHES = (1, 16, 64, 256)
+_OTHER_BATCHES = (2, 4, 8, 32, 128)
 
 
 def sweep(shape: Shape, tune: bool, log: list[Any]) -> None:
-    source, pages = RandomSource(get_backend("cuda")), max(pages_of(max(_OTHER_BATCHES), SHORT), pages_of(1, PROMPT))
-    baseline, to_tune = [], []
+    source, pages = (
+        RandomSource(get_backend("cuda")),
+        max(pages_of(max(*_BATCHES, *_OTHER_BATCHES), SHORT), pages_of(1, PROMPT)),
+    )
+    baseline, to_tune, target = [], [], source.backend.target
     for form in ("bf16", "int8", "int4"):
         start = time.perf_counter()
         model = RandomDecoder(source, shape, pages, FORMATS.get(form))
@@ -38,7 +42,8 @@ def sweep(shape: Shape, tune: bool, log: list[Any]) -> None:
     for step in reversed(to_tune):
         print(f"\n{step.label}")
         for role in PROJECTIONS:
-            step.tune(role, quantized_plans(step.usual[role][0], source.backend.target))
+            problem, usual = step.usual[role]
+            step.tune(role, (tiled_plans if isinstance(usual, TiledPlan) else quantized_plans)(problem, target))
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -52,8 +52,8 @@ class Case:
     """One row of a table. Its functions must pickle, because they run in a worker process.
 
     Every case's `prepare` runs first, side by side with other processes, so it must time nothing; it fills caches
-    that `measure` reads. `measure` runs alone on the machine, for at most `limit_s` seconds. A part's cases share a
-    process unless they name different ones.
+    that `measure` reads, but leaves large models to it, since they would not all fit. `measure` runs alone on the
+    machine, for at most `limit_s` seconds. A part's cases share a process unless they name different ones.
     """
 
     group: str

@@ -4,7 +4,9 @@ Thirty-two random blocks amplify FP8's rounding until no token can be predicted.
 those of a single block of the same widths, under the same workloads and so on the same kernels.
 """
 
+from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 
@@ -29,6 +31,8 @@ ROWS: dict[str, tuple[Batch | DecodeStep, str | None]] = {
 }
 BERT_LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
 _ENCODER_BATCH = shapes.Rows(32, 512)
+# Both sides reach the power limit, so in short turns each starts at the clocks that the other has left.
+_ENCODER_LOADS = {"in short turns": host_timing.host_times, "sustained": host_timing.sustained_times}
 # In standard deviations of a row of logits. FP8 moves one block's by about 0.2, and a random token is 3.6 short.
 _SHORTFALL = 1.5
 _ENCODER_ERROR = 0.2  # of a vector, after 24 random blocks
@@ -37,17 +41,23 @@ _ENCODER_ERROR = 0.2  # of a vector, after 24 random blocks
 def cases(setup: Setup) -> list[Case]:
     """The decoder's rows share a process for each kind of cache."""
     found = [
-        Case(f"FP8, {SHAPE.name}", row, partial(_decoder, setup, row), partial(_engines, setup, kind), str(kind), 40)
+        Case(f"FP8, {SHAPE.name}", row, partial(_decoder, setup, row), partial(_checkpoints, setup), str(kind), 40)
         for row, (_, kind) in ROWS.items()
     ]
-    row = f"BERT-large, {_ENCODER_BATCH}"
-    return [*found, Case("FP8 encoder", row, partial(_encoder, setup), partial(_encoders, setup), row)]
+    for load, timer in _ENCODER_LOADS.items():
+        row, measure = f"BERT-large, {_ENCODER_BATCH}, {load}", partial(_encoder, setup, timer)
+        found.append(Case("FP8 encoder", row, measure, partial(_encoders, setup), "encoder"))
+    return found
+
+
+def _checkpoints(setup: Setup) -> list[Path]:
+    return [decoders.checkpoint(setup.checkpoints, shape) for shape in (SHAPE, one_block(SHAPE))]
 
 
 @cache
 def _engines(setup: Setup, cache_dtype: str | None) -> tuple[WarpNetEngine, WarpNetEngine, wn.Model]:
     """The whole model and its single block in FP8, and that block in bfloat16."""
-    whole, block = (decoders.checkpoint(setup.checkpoints, shape) for shape in (SHAPE, one_block(SHAPE)))
+    whole, block = _checkpoints(setup)
     engine = partial(WarpNetEngine, device=setup.device, quantize="fp8", cache_dtype=cache_dtype)
     return engine(whole), engine(block), wn.load(block, setup.device)
 
@@ -79,9 +89,9 @@ def _encoders(setup: Setup) -> dict[str, wn.Model]:
     return {name: wn.load(folder, setup.device, "float16", form) for name, form in forms.items()}
 
 
-def _encoder(setup: Setup) -> Figures:
+def _encoder(setup: Setup, timer: Callable[[host_timing.Functions], dict[str, float]]) -> Figures:
     ids = np.random.default_rng(0).integers(30000, size=_ENCODER_BATCH, dtype=np.int32)
     calls = {name: partial(model.embed, ids) for name, model in _encoders(setup).items()}
     accuracy.check(WARPNET, calls[WARPNET](), calls["float16"](), _ENCODER_ERROR)
-    times = host_timing.host_times(calls)
+    times = timer(calls)
     return compare("ms", times, f"{1000 * ids.size / times[WARPNET]:,.0f} tokens/s")

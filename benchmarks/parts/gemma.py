@@ -39,20 +39,18 @@ def cases(setup: Setup) -> list[Case]:
         for plan in [partial(attention.plan, shape)]
     ]
     rows = [(f"{GEMMA.name}, cache", f"{LONG_TOKENS:,} tokens", cache_size), (f"{GEMMA.name}, a step", f"{STEP}", step)]
-    return wide + [
-        Case(group, name, partial(measure, setup), partial(_prepare, setup), "decoder", 40)
-        for group, name, measure in rows
-    ]
+    prepare = partial(decoders.checkpoint, setup.checkpoints, GEMMA)
+    return wide + [Case(group, name, partial(measure, setup), prepare, "decoder", 60) for group, name, measure in rows]
 
 
 @cache
-def _prepare(setup: Setup) -> tuple[wn.Model, Prompts]:
+def _load(setup: Setup) -> tuple[wn.Model, Prompts]:
     return wn.load(decoders.checkpoint(setup.checkpoints, GEMMA), setup.device, "bfloat16"), Prompts(GEMMA.vocabulary)
 
 
 def cache_size(setup: Setup) -> Figures:
     """The memory that the cache has taken once one sequence has `LONG_TOKENS` tokens."""
-    (model, prompts), config = _prepare(setup), GEMMA.config
+    (model, prompts), config = _load(setup), GEMMA.config
     run = generate(model, [prompts.one(LONG_TOKENS - 8)], 8)
     whole, each = config["num_hidden_layers"] // _PERIOD, 4 * config["num_key_value_heads"] * config["head_dim"]
     needed = each * (whole * LONG_TOKENS + (config["num_hidden_layers"] - whole) * config["sliding_window"])
@@ -63,7 +61,7 @@ def cache_size(setup: Setup) -> Figures:
 
 def step(setup: Setup) -> Figures:
     """A step of one sequence, against the time that reading the weights once takes."""
-    model, prompts = _prepare(setup)
+    model, prompts = _load(setup)
     runs = [generate(model, [prompts.one(STEP.prompt)], STEP.reply) for _ in range(STEP.warm_ups + STEP.calls)]
     check_against_forward(model, runs[-1].replies[0])
     seconds = median(run.step_seconds for run in runs[STEP.warm_ups :])

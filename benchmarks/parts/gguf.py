@@ -1,7 +1,7 @@
 """The largest decoder as a GGUF file, against llama.cpp's figures from an earlier run on an H100 80GB HBM3.
 
 Those are `llama-bench`'s, from llama-cpp-python 0.3.36 with flash attention, on random weights of the same shape. As in
-the part `quantized`, one block's logits are held to the CPU's, and the timed replies to the model's own `forward`.
+the part `quantized`, one block's logits are held to NumPy's, and the timed replies to the model's own `forward`.
 """
 
 from functools import cache, partial
@@ -43,7 +43,9 @@ def _prepare(setup: Setup, mixture: str) -> None:
         gguf_files.checkpoint(setup.checkpoints, block, mixture),
         Prompts(block.vocabulary).one(_BLOCK_TOKENS),
     )
-    found, expected = (wn.load(path, device).forward(prompt).numpy() for device in (setup.device, "cpu"))
+    found = wn.load(path, setup.device).forward(prompt).numpy()
+    with wn.use_kernels("numpy"):  # the CPU's own kernels would round the activations to 8 bits
+        expected = wn.load(path, "cpu").forward(prompt).numpy()
     if not (error := float(np.linalg.norm(found - expected) / np.linalg.norm(expected))) <= _ONE_BLOCK_ERROR:
         raise accuracy.WrongAnswerError(
             f"one block in {mixture} is off by {error:.3g}, and {_ONE_BLOCK_ERROR} is allowed"

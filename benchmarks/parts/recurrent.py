@@ -27,14 +27,19 @@ def cases(setup: Setup) -> list[Case]:
     """Both models stay loaded in one process."""
     rows = [(f"{QWEN.name}, a step", _step, STEPS), (f"{QWEN.name}, first token", _first_token, FIRST_TOKENS)]
     return [
-        Case(group, f"{work}", partial(measure, setup, work), partial(_prepare, setup), limit_s=40)
+        Case(group, f"{work}", partial(measure, setup, work), partial(_prepare, setup), limit_s=60)
         for group, measure, workloads in rows
         for work in workloads
     ]
 
 
+def _prepare(setup: Setup) -> None:
+    for each in QWEN, PEER:
+        decoders.checkpoint(setup.checkpoints, each)
+
+
 @cache
-def _prepare(setup: Setup) -> dict[Decoder, tuple[wn.Model, Prompts]]:
+def _load(setup: Setup) -> dict[Decoder, tuple[wn.Model, Prompts]]:
     load = partial(wn.load, device=setup.device, dtype="bfloat16")
     return {
         each: (load(decoders.checkpoint(setup.checkpoints, each)), Prompts(each.vocabulary)) for each in (QWEN, PEER)
@@ -43,7 +48,7 @@ def _prepare(setup: Setup) -> dict[Decoder, tuple[wn.Model, Prompts]]:
 
 def _runs(setup: Setup, work: Workload) -> tuple[list[Run], list[Run]]:
     """Qwen's and the peer's, which take turns so that both meet the same clocks."""
-    models = _prepare(setup).values()
+    models = _load(setup).values()
     turns = [
         [generate(model, prompts.batch(work.sequences, work.prompt), work.reply) for model, prompts in models]
         for _ in range(work.warm_ups + work.calls)
@@ -53,7 +58,7 @@ def _runs(setup: Setup, work: Workload) -> tuple[list[Run], list[Run]]:
 
 def _step(setup: Setup, work: Workload) -> Figures:
     ours, theirs = _runs(setup, work)
-    check_against_forward(_prepare(setup)[QWEN][0], ours[-1].replies[-1])
+    check_against_forward(_load(setup)[QWEN][0], ours[-1].replies[-1])
     seconds, peer = (median(run.step_seconds for run in runs) for runs in (ours, theirs))
     note = f"{work.sequences / seconds:,.0f} tokens/s"
     if work.sequences == 1:
@@ -64,7 +69,7 @@ def _step(setup: Setup, work: Workload) -> Figures:
 
 
 def _first_token(setup: Setup, work: Workload) -> Figures:
-    model, prompts = _prepare(setup)[QWEN]
+    model, prompts = _load(setup)[QWEN]
     check_against_forward(model, generate(model, [prompts.one(min(work.prompt, _MOST_CHECKED))], 8).replies[0])
     ours, theirs = (median(run.first_token_seconds for run in runs) for runs in _runs(setup, work))
     return compare("ms", {WARPNET: 1000 * ours, PEER.name: 1000 * theirs})

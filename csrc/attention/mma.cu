@@ -22,15 +22,17 @@ struct Tile {
   static constexpr bool kGeneral = kGeneral_;  // it takes soft caps, sinks and an FP8 cache
   static constexpr int kSize = kSize_, kQueries = kQueries_, kKeys = kKeys_, kBlocksPerSm = kBlocksPerSm_;
   static constexpr int kSlices = kQueries / 64;  // of 16 queries, for each warp
-  // A warp sits out the keys that it does not see, except where that branch would cost registers that it lacks.
-  static constexpr bool kSkips = kSlices == 1 || kSize < 128;
+  // Its sums leave it few registers, so it keeps nothing else in them that it can read or work out again.
+  static constexpr bool kTight = kSlices * kSize >= 256 && kSlices > 1;
   static constexpr int kValues = kSize < kMostValues ? kSize : kMostValues;
   static constexpr int kRowBytes = row_bytes(kSize), kValueBytes = row_bytes(kValues);
   static constexpr int kSharedBytes = (kQueries + kKeys) * kRowBytes + kKeys * kValueBytes;
 };
 
-// What derives from this is worked out where it is used, and not kept in registers all through the walk over the keys.
-DEVICE unsigned fresh_thread_index() {
+// With kFresh, what derives from it is worked out where it is used, and not once before the walk over the keys.
+template <bool kFresh>
+DEVICE unsigned thread_index() {
+  if (!kFresh) return threadIdx.x;
   unsigned index;
   asm volatile("mov.u32 %0, %tid.x;" : "=r"(index));
   return index;
@@ -39,9 +41,8 @@ DEVICE unsigned fresh_thread_index() {
 // Starts copying the first `rows` of kRows rows of one head. An FP8 cache's codes are widened on the way, and so
 // have arrived when it returns.
 template <class T, int kWidth, int kRows, bool kAligned, class Stored>
-DEVICE void fetch(char* tile, const Stored* from, int64_t pitch, int rows, int head_size) {
+DEVICE void fetch(char* tile, const Stored* from, int64_t pitch, int rows, int head_size, unsigned thread) {
   constexpr int kAcross = kWidth % 64 ? 4 : 8, kDown = kThreads / kAcross;
-  const unsigned thread = fresh_thread_index();
   const int row = thread / kAcross, column = thread % kAcross * 8;
   tile += row * row_bytes(kWidth) + 2 * column;
   from += row * pitch + column;
@@ -72,7 +73,7 @@ DEVICE void scale_and_bias(float (&scores)[kCount], const AttentionParams& p, co
     scores[i] = score_of(p.scores, scores[i], tile.head, ahead + column_of(i) - 8 * half_of(i));
 }
 
-// What a block is at. It lies in shared memory, since the largest tiles have no registers to spare.
+// What a block is at. It lies in shared memory.
 struct Job {
   int64_t index, count;  // of the tiles
   QueryTile tile;
@@ -92,17 +93,18 @@ struct Job {
 
 // kAligned: every head starts on 16 bytes. kBiased: there is a relative bias, or a scale that is not positive.
 template <class T, class C, bool kAligned, bool kBiased, bool kPaged>
-DEVICE void attend(const AttentionParams& p, const Job& job, int first_value, char* shared) {
+DEVICE void attend(const AttentionParams& p, const Job& shared_job, int first_value, char* shared) {
+  const std::conditional_t<C::kTight, const Job&, Job> job = shared_job;
   const QueryTile& tile = job.tile;
   char *q_tile = shared, *k_tile = q_tile + C::kQueries * C::kRowBytes, *v_tile = k_tile + C::kKeys * C::kRowBytes;
-  const auto warp_row = [] { return int(__shfl_sync(kAllLanes, fresh_thread_index() / 32, 0)) * 16 * C::kSlices; };
-  const int lane = lane_index();
+  const auto warp_row = [] { return int(__shfl_sync(kAllLanes, thread_index<C::kTight>() / 32, 0)) * 16 * C::kSlices; };
+  const int lane = lane_index(), first_row = warp_row();
   const int rows = min(tile.queries.length - tile.first, C::kQueries);
   const auto fetch_block = [&](auto width, char* to, const void* from, int key, int column) {
     const int64_t corner = tile.key_row<kPaged>(p, key) * p.kv_pitch + job.kv_column + column;
     const auto fetch_from = [&](auto* stored) {
       fetch<T, decltype(width)::value, C::kKeys, kAligned>(to, stored + corner, p.kv_pitch, tile.keys.length - key,
-                                                           p.head_size - column);
+                                                           p.head_size - column, thread_index<C::kTight>());
     };
     if constexpr (C::kGeneral && kPaged && kAligned) {
       if (p.paging.fp8) return fetch_from(static_cast<const uint8_t*>(from));
@@ -112,19 +114,19 @@ DEVICE void attend(const AttentionParams& p, const Job& job, int first_value, ch
   const auto fetch_keys = [&](int key) { fetch_block(std::integral_constant<int, C::kSize>{}, k_tile, p.k, key, 0); };
   const T* q = static_cast<const T*>(p.q) + (tile.queries.start + tile.first) * p.q_pitch + tile.head * p.head_size;
   const int begin = tile.first_key<kPaged>(p);
-  fetch<T, C::kSize, C::kQueries, kAligned>(q_tile, q, p.q_pitch, rows, p.head_size);
+  fetch<T, C::kSize, C::kQueries, kAligned>(q_tile, q, p.q_pitch, rows, p.head_size, threadIdx.x);
   fetch_keys(begin);
 
-  const uint32_t q_lane = shared_address(q_tile) + (warp_row() + lane % 16) * C::kRowBytes + lane / 16 * 16;
+  const uint32_t q_lane = shared_address(q_tile) + (first_row + lane % 16) * C::kRowBytes + lane / 16 * 16;
   const uint32_t k_lane = shared_address(k_tile) + (lane % 8 + lane / 16 * 8) * C::kRowBytes + lane / 8 % 2 * 16;
   const uint32_t v_lane = shared_address(v_tile) + lane % 16 * C::kValueBytes + lane / 16 * 16;
   OnlineSoftmax softmax[C::kSlices];
   float out[C::kSlices][C::kValues / 2] = {};
 
   for (int key = begin; key < job.end; key += C::kKeys) {
-    const int row = warp_row();
+    const int row = C::kTight ? warp_row() : first_row;
     const bool busy =
-        !C::kSkips || (tile.first + row < tile.queries.length && key < tile.end(p, row + 16 * C::kSlices - 1));
+        C::kTight || (tile.first + row < tile.queries.length && key < tile.end(p, row + 16 * C::kSlices - 1));
     copy_async_wait<0>();
     __syncthreads();  // K has landed, and every warp is done with the last V
     fetch_block(std::integral_constant<int, C::kValues>{}, v_tile, p.v, key, first_value);

@@ -62,19 +62,6 @@ DEVICE uint32_t transposed(uint32_t pair) {
   return pair;
 }
 
-// A stage has only 128 bytes of each row, and memory is faster with longer pieces. So a warp asks L2 for `chunk` slices
-// of the two halves' rows at once.
-DEVICE void prefetch_rows(const ExpertParams& p, int row, int apart, int k, uint64_t policy) {
-  const int bytes = 2 * min(p.chunk * kSlice, p.k - k), last = (p.choice.experts * p.n << p.gated) - 1;
-#pragma unroll 1
-  for (int i = lane_index(); i < kHopperGroupedWeightRows; i += 32) {
-    const int64_t own = min(row + i % kHalfRows + i / kHalfRows * apart, last);
-    const char* from = static_cast<const char*>(p.weight) + 2 * (own * p.k + k);
-    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy));
-  }
-  __syncwarp();
-}
-
 DEVICE void fetch_weights(const ExpertParams& p, const CUtensorMap& map, const Ring& ring) {
   const uint64_t policy = l2_policy(p.evict_first);
   Cursor at;
@@ -85,7 +72,6 @@ DEVICE void fetch_weights(const ExpertParams& p, const CUtensorMap& map, const R
 #pragma unroll 1
     for (int k = 0; k < p.k; k += kSlice, at.advance(p.stages)) {
       ring.empty(at.stage).wait(at.parity ^ 1);
-      if (p.chunk > 1 && k / kSlice % p.chunk == 0) prefetch_rows(p, row, apart, k, policy);
       if (elect_one()) {
         ring.full(at.stage).expect(2 * kHalfBytes);
         tma_load(ring.weights(at.stage), map, ring.full(at.stage), k, row, policy);

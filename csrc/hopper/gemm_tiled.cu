@@ -177,8 +177,9 @@ class Consumer {
   DEVICE Rings rings() const { return {{base_}}; }
 
   DEVICE void multiply(Sums& sums) {
-    // With two warpgroups, each unpacks while its last products run. More keep the tensor cores busy by taking turns.
-    constexpr bool kAhead = S::kRows == 256;
+    // With up to three warpgroups, each unpacks while its last products run. Four keep the tensor cores busy by taking
+    // turns.
+    constexpr bool kAhead = S::kRows >= 192;
     // Adding `zero` keeps these in registers. They would be worked out anew for every slice.
     const int lane = lane_index() + work_.zero, pair = row_pair() + work_.zero, t = lane % 4;
     const uint32_t own = base_ + work_.weight_ring + (4 * group_ + lane / 8) * p_.band_pitch;

@@ -1,4 +1,5 @@
-// A decoder's projection of 1 to 16 rows by a quantised weight, with its norm, bias, activation, gate and residual.
+// A decoder's projection of up to 16 rows by a weight of integer codes, with its bias, activation, gate and residual.
+// It takes the rows that are too many or too wide for resident_project.cu.
 //
 // As in decode/project.cu, blocks share the output's columns, and a block's last warp streams their weights through a
 // ring, starting before the previous kernel has ended. Here the weights are the left operand of each product,
@@ -6,9 +7,8 @@
 // Each of eight warps takes every eighth tile of them all, so it reads its part of x once, and the sums are added in a
 // fixed order.
 //
-// With a norm, x lies whole in shared memory. Without, it may be far too large for that, and each lane fetches the
-// pieces that it alone will use a few tiles ahead. With one row of x the bound is reading the weight; with sixteen,
-// reading x from L2.
+// Each lane fetches the pieces of x that it alone will use, a few tiles ahead. With a few rows of x the bound is
+// reading the weight; with sixteen, reading x from L2.
 #include "common/activation.cuh"
 #include "decode/projection.cuh"
 #include "quantized/tiles.cuh"
@@ -19,14 +19,14 @@ namespace {
 // The layout of shared memory, and other values that the host works out for the kernel. A stage has
 // a piece of each band, which is laid out as a narrower band would be.
 struct Layout {
-  int x, x_pitch, ring;
+  int x, ring;
   int tiles, chunk_tiles;  // across the weight, and across a stage
   int weight_pitch, stage_bytes;
   int pass_units;  // a unit is 16 columns of out: one band, or a gate's and then the up projection's
   Division division;
 
   explicit Layout(const ProjectParams& p) : division(ceil_div(p.n, kBandRows), p.blocks) {
-    x = p.layout.x, x_pitch = p.layout.x_pitch, ring = p.layout.ring;
+    x = p.layout.x, ring = p.layout.ring;
     weight_pitch = p.layout.weight_pitch, stage_bytes = p.layout.stage_bytes;
     tiles = p.k / kTileColumns, chunk_tiles = p.chunk / kTileColumns, pass_units = p.tile_columns / kBandRows;
   }
@@ -81,7 +81,7 @@ class FetchedX {
     for (int slot = 0; slot < kSlots; ++slot) refill();
   }
 
-  DEVICE void read(int, Operand<kHalves>& x) const {
+  DEVICE void read(Operand<kHalves>& x) const {
     copy_async_wait<kSlots - 1>();
 #pragma unroll
     for (int i = 0; i < 2 * kHalves; ++i) load_shared_if(wanted(i / 2), x[i / 2][i % 2], place(i / 2, i % 2));
@@ -108,19 +108,6 @@ class FetchedX {
   const char* const from_;
   const uint32_t own_;
   int next_, slot_ = 0;
-};
-
-// An x of up to eight rows that the norm has left in shared memory.
-struct NormalisedX {
-  uint32_t own;
-  bool wanted;
-
-  DEVICE void read(int tile, Operand<1>& x) const {
-#pragma unroll
-    for (int j = 0; j < 2; ++j) load_shared_if(wanted, x[0][j], own + 128 * tile + 64 * j);
-  }
-
-  DEVICE void refill() const {}
 };
 
 template <class T, class Codec, int kHalves>
@@ -193,8 +180,9 @@ class Finisher {
   float residual_[kMaxBands];
 };
 
-template <class T, int kBits, int kHalves, class X>
-DEVICE void run_passes(const ProjectParams& p, const Layout& layout, const Share& share, char* shared, int warp, X x) {
+template <class T, int kBits, int kHalves>
+DEVICE void run_passes(const ProjectParams& p, const Layout& layout, const Share& share, char* shared, int warp) {
+  FetchedX<kHalves> x(p, layout, shared_address(shared), warp);
   constexpr int kMaxBands = kBits ? 4 : 2;  // the other formats are many, so each has less code
   Cursor cursor;
 #pragma unroll 1
@@ -212,7 +200,7 @@ DEVICE void run_passes(const ProjectParams& p, const Layout& layout, const Share
         for (int index = warp; index < count; index += kWarps) {
           const char *header = stage + header_at(p.format, index), *tile = stage + tile_at(p.format, index);
           Operand<kHalves> operand;
-          x.read(first + index, operand);
+          x.read(operand);
           const auto band = [&](int b) {
             const int offset = b * layout.weight_pitch;
             multiply<T, decltype(codec)>(p.format, header + offset, tile + offset, operand, sums[b]);
@@ -242,15 +230,14 @@ DEVICE void run_passes(const ProjectParams& p, const Layout& layout, const Share
 }
 
 // kBits is that of int4 or int8, or 0 for every other format.
-// If kVectors > 0, x is the float32 residual stream, of which each thread holds that many vectors.
-template <class T, int kBits, int kVectors, int kHalves>
+template <class T, int kBits, int kHalves>
 __global__ void __launch_bounds__(kThreads, 2)
     banded_project(const __grid_constant__ ProjectParams p, const __grid_constant__ Layout layout) {
   extern __shared__ __align__(128) char shared[];
   begin_overlap(p.overlap);
   const uint32_t base = shared_address(shared);
   const Share share(layout.division, base);
-  const int warp = warp_index(), lane = lane_index();
+  const int warp = warp_index();
   share.open_ring(p);
   if (warp == kWarps) {
     if (!p.bulk) return feed<false>(p, layout, share, base + layout.ring);
@@ -258,25 +245,14 @@ __global__ void __launch_bounds__(kThreads, 2)
     return;
   }
 
-  if constexpr (kVectors > 0) {
-    const PreNorm<T, kVectors> norm(p);
-    const int row = norm.row();
-    wait_for_previous_kernel();
-    norm(static_cast<const float*>(p.x) + row * p.k, reinterpret_cast<T*>(shared + layout.x + row * layout.x_pitch),
-         row < p.m, reinterpret_cast<float2*>(shared + kMomentsOffset));
-    sync_norm_warps();
-    const NormalisedX x{base + layout.x + lane / 4 * layout.x_pitch + lane % 4 * 16, lane / 4 < p.m};
-    run_passes<T, kBits, 1>(p, layout, share, shared, warp, x);
-  } else {
-    wait_for_previous_kernel();
-    run_passes<T, kBits, kHalves>(p, layout, share, shared, warp, FetchedX<kHalves>(p, layout, base, warp));
-    copy_async_wait<0>();  // a thread must outlive its copies
-  }
+  wait_for_previous_kernel();
+  run_passes<T, kBits, kHalves>(p, layout, share, shared, warp);
+  copy_async_wait<0>();  // a thread must outlive its copies
 }
 
-template <class T, int kBits, int kVectors, int kHalves>
+template <class T, int kBits, int kHalves>
 void launch(const ProjectParams& p, Queue& queue) {
-  queue.launch(banded_project<T, kBits, kVectors, kHalves>, {p.blocks, kThreads, p.layout.bytes}, p, Layout(p));
+  queue.launch(banded_project<T, kBits, kHalves>, {p.blocks, kThreads, p.layout.bytes}, p, Layout(p));
 }
 
 const bool registered = for_each_type<half, bfloat16>([](auto value) {

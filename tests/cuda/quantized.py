@@ -25,9 +25,6 @@ from warpnet.core.sampling import Sampling
 _PROJECTIONS = {
     "8": ((1, 3648), (8, 64), (5, 576)),
     "16": ((9, 2112), (16, 192), (13, 576)),
-    "norm_2": ((1, 1984), (7, 256), (2, 576)),
-    "norm_4": ((1, 4096), (5, 320), (4, 768)),
-    "norm_8": ((1, 4160), (8, 1024), (3, 1088)),
 }
 
 
@@ -37,7 +34,7 @@ def forced(variant, blocks, bands):
     used = []
 
     def choose(problem, target):
-        plans = quantized_plans(problem, target)
+        plans = [plan for plan in quantized_plans(problem, target) if plan.kernel != banded.RESIDENT]
         if not plans:
             return None
         plan = plans[variant % len(plans)]
@@ -60,7 +57,7 @@ def check_quantized_project(kernel, dtype, small=False):
     for index, (*schedule, n) in enumerate(schedules[:4] if small else 2 * schedules):
         (m, k), (ending, activation) = _PROJECTIONS[size][(index + index // 6) % 3], ENDINGS[index % 4]
         n = n if k < 1500 else min(n, 400)
-        kind = ("layer", "rms")[index // 2 % 2] if "norm" in size else None
+        kind = (None, None, "rms")[index // 2 % 3]
         case = (m, n + -n % 16 if ending == "gated" else n, k, kind, ending, activation, index % 3 < 2)
         with wn.use_kernels("portable" if index % 5 == 1 else "auto"), forced(*schedule) as used:
             check_project("cuda", dtype, *case, ("offset", "spiked", "unit")[index % 3], seed=index, bits=int(form[3:]))
@@ -74,17 +71,15 @@ def _fitting(source, k):
 
 def check_foreign_project(kernel, dtype, small=False):
     """Each kind of matrix once, and each schedule with several."""
-    size, schedules = kernel.split("_", 2)[2], [(0, 2, 2, 80), (1, 1, 2, 37), (2, None, 0, 150), (-1, 1, 1, 33)]
-    shapes = {"8": ((1, 1280), (8, 64), (5, 576)), "norm_4": ((1, 2304), (4, 768)), "norm_8": ((1, 4352), (8, 1024))}[
-        size
-    ]
+    schedules = [(0, 2, 2, 80), (1, 1, 2, 37), (2, None, 0, 150), (-1, 1, 1, 33)]
+    shapes = (1, 1280), (8, 64), (5, 576)
     for index, source in enumerate(SOURCES[:: 5 if small else 1]):
         (*schedule, n), (m, k), (ending, activation) = (
             schedules[index % 4],
             shapes[index % len(shapes)],
             ENDINGS[index // 2 % 4],
         )
-        kind = ("layer", "rms")[index % 2] if "norm" in size else None
+        kind = (None, "rms")[index % 2]
         case = (
             m,
             n + -n % 16 if ending == "gated" else n,
@@ -96,12 +91,12 @@ def check_foreign_project(kernel, dtype, small=False):
         )
         with wn.use_kernels("portable" if index % 5 == 1 else "auto"), forced(*schedule) as used:
             check_project("cuda", dtype, *case, seed=index, bits=source)
-        assert used == [kernel] or (kind and source == "act-order")
+        assert used == [kernel]
 
 
 def check_resident_project(kernel, dtype, small=False):
     """Every kind of matrix, with and without a norm. A few blocks make several passes round a short ring."""
-    shapes = (1, 2368, 301), (2, 576, 600), (8, 64, 101), (1, 4160, 48), (5, 1024, 150), (3, 320, 33), (1, 1216, 40)
+    shapes = (1, 2368, 301), (2, 576, 600), (8, 64, 101), (1, 4160, 48), (5, 1024, 150), (3, 320, 33), (2, 4096, 40)
     sources, used = [4, 8] * 7 + SOURCES, []
 
     def choose(problem, target):

@@ -33,14 +33,13 @@ def banded(p):
     assert p.name.split("_")[1] == own and 0 < bands <= (2 if own == "integers" else 4)
     assert 0 < p.blocks <= -(-p.n // 16) and 0 < p.stages <= 16
     assert p.k % 64 == p.chunk % 512 == p.tile_columns % 16 == p.x % 16 == p.gated * p.n % 16 == 0 < p.chunk
-    x_row = 2 * p.k + 64 if p.norm else 1024 * (6 if size == 8 else 3)
+    x_row = 1024 * (6 if size == 8 else 3)
     assert p.layout_weight_pitch >= tiled_kernels.band_bytes(p, p.chunk // 64)
     check_layout(p, p.m * x_row, bands * p.layout_weight_pitch)
-    assert ("norm" in p.name) == bool(p.norm) and (p.norm or p.m <= size)
+    assert not p.norm and p.m <= size
     assert not (p.activation or p.gated) if p.fp32_out else not p.residual
     tiled_kernels.look_ahead(p)
-    x = normalised(p, size, p.m) if p.norm else p.read(p.x, p.m, p.k)
-    y = x @ tiled_kernels.values(p, p.weight, rows, p.k, p.constant_reads).T
+    y = p.read(p.x, p.m, p.k) @ tiled_kernels.values(p, p.weight, rows, p.k, p.constant_reads).T
     finish_projection(p, y + p.read(p.bias, rows, absent=0))
 
 

@@ -49,7 +49,8 @@ def test_every_projection_has_a_plan_that_fits(m, bands, tiles, bits, gated, hop
     plan = choose_quantized(problem, forcing.H100._replace(hopper=hopper))
     assert layout(problem, plan).bytes <= (2 * HALF_SHARED_BYTES if hopper else 99 * 1024)
     assert plan.blocks <= 132 or layout(problem, plan).bytes <= HALF_SHARED_BYTES
-    assert 0 < plan.blocks <= min(bands, 2 * 132) and 0 < plan.tile_columns << gated <= 64 and plan.chunk % 512 == 0
+    assert 0 < plan.blocks <= min(bands, 2 * 132) and plan.chunk % 512 == 0
+    assert 0 < plan.tile_columns << gated <= (256 // m if plan.kernel.endswith("resident") else 64)
 
 
 @settings(max_examples=60)
@@ -108,7 +109,8 @@ def test_loading_keeps_only_the_result_and_a_save_opens_anywhere(backend, name, 
 def test_the_sweep_times_every_format(backend, monkeypatch, tmp_path):
     monkeypatch.setitem(SHAPES, "tiny", Shape(1, 64, 64, Heads(2, 1, 32), 100))
     monkeypatch.setattr(sweep_decode, "SECONDS", 0)
-    monkeypatch.setattr(sweep_quantized, "_OTHER_BATCHES", (17,))
+    monkeypatch.setattr(sweep_quantized, "_BATCHES", (1, 16, 17))
+    monkeypatch.setattr(sweep_quantized, "_OTHER_BATCHES", (2,))
     monkeypatch.setattr(sweep_quantized, "SHORT", 9)
     monkeypatch.setattr(sweep_quantized, "PROMPT", 70)
     sweep_quantized.main(["tiny", "--output", str(tmp_path / "times.json")])

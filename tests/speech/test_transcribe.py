@@ -58,6 +58,14 @@ def test_silence_gives_no_text(model, samples):
     assert model.transcribe(samples, language="Spanish").language == "es"
 
 
+def test_replies_share_their_steps_although_some_windows_are_first_checked_for_speech(tmp_path):
+    model = altered(tmp_path, generation={"suppress_tokens": [*range(97), *range(98, 500)]})
+    hiss = np.random.default_rng(0).normal(0, 0.05, 32000).astype(np.float32)
+    replies = model.transcribe([sound(1), hiss], language="en", max_new_tokens=12)
+    assert [reply.text for reply in replies] == ["a" * 12] * 2
+    assert parts_of(model).transcriber.counters().steps < 2 * 12
+
+
 def test_a_temperature_samples_and_repeats(model):
     hot = model.transcribe(sound(1), temperature=1)
     assert hot == model.transcribe(sound(1), temperature=1) != model.transcribe(sound(1))

@@ -39,9 +39,9 @@ class PackedMxfp4(NamedTuple):
         return map(self.read, row_slices(*self.shape))
 
 
-def row_slices(rows: int, columns: int) -> Iterator[slice]:
+def row_slices(rows: int, columns: int, piece: int = _PIECE) -> Iterator[slice]:
     """The rows of a matrix, in pieces that are small enough to unpack."""
-    step = max(_PIECE // (columns * _PIECE_ROWS), 1) * _PIECE_ROWS
+    step = max(piece // (columns * _PIECE_ROWS), 1) * _PIECE_ROWS
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 

@@ -29,6 +29,9 @@ from warpnet.quantize.mxfp4 import mxfp4_data
 from warpnet.quantize.repacking import RepackingSource
 
 _MOST_THREADS = 8
+# The weights that a thread repacks at a time for a GPU. With fewer, the threads mostly wait for the GIL. The CPU keeps
+# to smaller pieces, since their memory would count beside its weights.
+_GPU_PIECE = 1 << 21
 _MANY_WEIGHTS = 1 << 27  # of one matrix, from which on unpacking them is worth a warning
 
 
@@ -84,13 +87,17 @@ class ForeignSource(RepackingSource):
         if isinstance(format, Tiled) and grouped.places:
             places = np.frombuffer(grouped.places, np.int32)
             order = self.upload(np.stack([np.argsort(places).astype(np.int32), places]))
-        return self.deferred(wanted, format, partial(_repacked, parts, grouped, format, wanted.shape), order)
+        on_cpu = self.backend.traits.shares_host_memory
+        slices = list(row_slices(*wanted.shape) if on_cpu else row_slices(*wanted.shape, _GPU_PIECE))
+        return self.deferred(wanted, format, partial(_repacked, parts, grouped, format, wanted.shape, slices), order)
 
     def needed_bytes(self, dtype: str) -> int:
         return self.weights.unread_bytes(NUMPY[dtype].itemsize)
 
 
-def _repacked(parts: list[Packed], grouped: Grouped, format: Banded | Grouped | Tiled, shape: Shape) -> Array:
+def _repacked(
+    parts: list[Packed], grouped: Grouped, format: Banded | Grouped | Tiled, shape: Shape, slices: list[slice]
+) -> Array:
     """The data of the stacked parts, which several threads make a few bands at a time."""
     data, ends = np.empty(format.data_shape(shape), np.uint8), list(accumulate(part.shape[0] for part in parts))
 
@@ -107,7 +114,7 @@ def _repacked(parts: list[Packed], grouped: Grouped, format: Banded | Grouped | 
             band += len(piece)
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
-        list(threads.map(repack, row_slices(*shape)))
+        list(threads.map(repack, slices))
     return data
 
 

@@ -43,6 +43,8 @@ class Turn(NamedTuple):
 
     request: Request
     window: Window | None
+    brief: bool = False
+    """Whether it takes a single step, after which a reply may follow."""
 
 
 class _Reply(NamedTuple):
@@ -89,7 +91,7 @@ class Decoder:
             yield None
         if steady or recording.language is None:
             recording.detecting |= not steady
-            yield Turn(probe := self._probe(), window)
+            yield Turn(probe := self._probe(), window, brief=True)
             if steady and no_speech in probe.top_logprobs[0]:  # Whisper would give it a language and confident words
                 return None
         if recording.language is None:
@@ -100,7 +102,7 @@ class Decoder:
         reply = yield from self._reply(language, timed, fixed or 0, None if probe else window)
         if reply.logprob < (_LEAST_LOGPROB if len(reply.tokens) > _FEW_TOKENS else _LEAST_LOGPROB_OF_FEW):
             if not probe:
-                yield Turn(probe := self._probe(), None)
+                yield Turn(probe := self._probe(), None, brief=True)
             if probe.top_logprobs[0].get(no_speech, _NO_SPEECH_LOGPROB) > _NO_SPEECH_LOGPROB:
                 return None
         # Speech may be repetitive or unclear, so only a reply that never ends is taken to have gone wrong.

@@ -1,6 +1,7 @@
 """Runs a speech model on recordings, in rounds: each stretch that has a slot brings one request to each round.
 
-A round's requests are submitted together, so a lone caller's batches, and its results, are the same every time.
+A round's requests are submitted together, so a lone caller's batches, and its results, are the same every time. Brief
+ones have a round to themselves, so that the replies which follow them can share their steps with the others.
 """
 
 import threading
@@ -22,7 +23,7 @@ from warpnet.models.speech import SpeechNetwork
 from warpnet.tasks.encode import threads
 from warpnet.tasks.generate.replies import require_finished
 from warpnet.tasks.media.audio import Audio
-from warpnet.tasks.speech.decoding import Decoder, Recording, Turns
+from warpnet.tasks.speech.decoding import Decoder, Recording, Turn, Turns
 from warpnet.tasks.speech.settings import Options, Settings
 from warpnet.tasks.speech.stretches import Tape, stretches
 from warpnet.tasks.text.tokenizer import Tokenizer
@@ -97,12 +98,12 @@ class Transcriber:
     def _run_rounds(self, waiting: Iterator[_Stretch | None], done: SimpleQueue[Request]) -> None:
         hearing, stretch = self.hearing, next(waiting, None)
         running: dict[int, _Stretch] = {}  # by slot
-        requests: list[Request] = []
+        due: dict[int, Turn] = {}  # by slot, until its request has run
 
         def slots() -> Iterator[int]:
-            """Those of the running stretches, and then of as many new ones as can start."""
+            """Those of the running stretches that have no request due, and then of as many new ones as can start."""
             nonlocal stretch
-            yield from list(running)
+            yield from [slot for slot in running if slot not in due]
             while stretch and len(running) < self._round_size and (slot := hearing.take(wait=not running)) is not None:
                 running[slot] = stretch
                 yield slot
@@ -119,15 +120,15 @@ class Transcriber:
                     continue
                 if turn:
                     turn.request.encoded = slot
-                    requests.append(turn.request)
+                    due[slot] = turn
                     if turn.window:
                         yield slot, turn.window
 
         try:
             while running or stretch:
-                requests.clear()
                 hearing.encode(windows())
-                self._run_requests([*requests], running, done)
+                chosen = [slot for slot, turn in due.items() if turn.brief] or list(due)
+                self._run_requests([due.pop(slot).request for slot in chosen], running, done)
         finally:
             for slot in running:
                 hearing.give_back(slot)

@@ -95,7 +95,7 @@ class ProjectKernel(NamedTuple):
     @property
     def template(self) -> tuple[int, ...]:
         """Its arguments in C++."""
-        return (self.bits, self.vectors, self.halves) if self.format else (self.vectors, self.halves)
+        return (self.bits, self.halves) if self.format else (self.vectors, self.halves)
 
 
 class PreNormKernel(NamedTuple):
@@ -116,8 +116,7 @@ class PreNormKernel(NamedTuple):
 
 PRE_NORMS = tuple(PreNormKernel(vectors) for vectors in (1, 2, 4, 8))
 PROJECTIONS = tuple(ProjectKernel(*shape) for shape in ((0, 1), (0, 2), (1, 1), (2, 1), (4, 1), (8, 1)))
-BANDED_PROJECTIONS = tuple(
-    ProjectKernel(vectors, halves, f"int{bits}", bits)
-    for bits in (4, 8)
-    for vectors, halves in ((0, 1), (0, 2), (2, 1), (4, 1), (8, 1))
-) + tuple(ProjectKernel(vectors, 1, "integers", 0) for vectors in (0, 4, 8))
+BANDED_PROJECTIONS = (
+    *(ProjectKernel(0, halves, f"int{bits}", bits) for bits in (4, 8) for halves in (1, 2)),
+    ProjectKernel(0, 1, "integers", 0),
+)

@@ -65,19 +65,17 @@ def gathered(problem: Mixing, target: Target, tile_rows: int, up: Schedule, down
     )
 
 
-def wgmma(tile_rows: int, chunk: int = 4) -> MixingPlan:
+def wgmma(tile_rows: int) -> MixingPlan:
     """Hopper's kernel, with the deepest ring that fits."""
     stage_bytes = (experts.HOPPER_GROUPED_WEIGHT_ROWS + tile_rows) * ROW_BYTES
-    schedule = Schedule(
-        stages=min((HOPPER_SHARED_BYTES - 1024) // stage_bytes, experts.HOPPER_GROUPED_MAX_STAGES), chunk=chunk
-    )
+    schedule = Schedule(stages=min((HOPPER_SHARED_BYTES - 1024) // stage_bytes, experts.HOPPER_GROUPED_MAX_STAGES))
     return MixingPlan("wgmma", tile_rows, schedule, schedule)
 
 
 def _lone(problem: Mixing, target: Target) -> MixingPlan:
     if problem.readers[0] == "plain":
-        return gathered(problem, target, 1, Schedule(2, 4, 2, 2), Schedule(problem.active, 8, 6, 1))
-    return gathered(problem, target, 1, Schedule(2, 4, 2, 4), Schedule(problem.active, 4, 3, 4))
+        return gathered(problem, target, 1, Schedule(2, 4, 2, 2), Schedule(problem.active, 2, 2, 2))
+    return gathered(problem, target, 1, Schedule(2, 4, 3, 4), Schedule(problem.active, 2, 3, 4))
 
 
 def _few(problem: Mixing, target: Target) -> MixingPlan:

@@ -11,7 +11,7 @@ from warpnet.backends.cuda.interface import project
 from warpnet.backends.cuda.interface.common import HALF_SHARED_BYTES
 from warpnet.backends.cuda.interface.project import NORM_THREADS, NORM_WARPS, ProjectLayout, ProjectParams
 from warpnet.backends.cuda.interface.tiles import BAND_ROWS, TILE_COLUMNS, Lookahead, TiledGemmParams
-from warpnet.backends.cuda.launch import is_aligned, is_constant, shifted
+from warpnet.backends.cuda.launch import is_aligned, is_constant
 from warpnet.backends.cuda.lowering import Lowering
 from warpnet.backends.cuda.ops.linear import tiled_gemm, tiles
 from warpnet.backends.cuda.ops.linear.project import (
@@ -30,40 +30,38 @@ from warpnet.core.tensor import Tensor
 from warpnet.formats.banded import Banded
 from warpnet.formats.tiled import Tiled
 
-# Beyond so many rows, on Hopper and elsewhere, unpacking the weight once for the usual GEMM is faster.
+# Beyond so many rows, on Hopper and elsewhere, unpacking the weight once for the usual GEMM is faster. Hopper's is
+# halved for wide codes, which cost more to multiply.
 _MOST_PACKED_ROWS, _MOST_PORTABLE_ROWS = 3072, 256
 # A larger LM head is read packed for any number of rows: unpacked, it would take much of the memory that was saved.
 _MOST_DEQUANTIZED_HEAD_WEIGHTS = 1 << 28
 _AHEAD_BYTES = 8 << 20  # of a weight, that the product before it fetches into L2
-_AHEAD_LAST = False
 _MOST_AHEAD_ROWS = 128
 RESIDENT = "project_integers_resident"
-_RESIDENT_ROWS = 0
 _ROUND = NORM_WARPS * TILE_COLUMNS  # the columns that give each warp a tile
 _STAGE_BYTES = 20 << 10
 
 
 def layout(problem: Projection, plan: ProjectPlan) -> ProjectLayout:
-    """The shared memory of a block. With a norm x lies there whole; without, each warp has slots for a few tiles."""
+    """The shared memory of a block. It has either all of x, or slots for a few of its tiles for each warp."""
     assert problem.format
     if plan.kernel == RESIDENT:
         x = project.SUMS_OFFSET + NORM_WARPS * problem.m * plan.tile_columns * problem.rows_each * 4
         # A warp reads four tiles at once, and drops those past the last. Such reads of x must not reach the ring.
         read = round_up(problem.k, 4 * TILE_COLUMNS)
-        ring = round_up(x + problem.m * (2 * problem.k + 64) + 2 * (read - problem.k), 128)
+        x_pitch = 2 * problem.k + 64  # a quarter of a warp reads 64 bytes from each of two rows, in different banks
+        ring = round_up(x + problem.m * x_pitch + 2 * (read - problem.k), 128)
         stage_bytes = round_up(problem.format.data_shape((BAND_ROWS, min(plan.chunk, read)))[1], 128)
         return ProjectLayout(
-            x=x, x_pitch=2 * problem.k + 64, ring=ring, stage_bytes=stage_bytes, bytes=ring + plan.stages * stage_bytes
+            x=x, x_pitch=x_pitch, ring=ring, stage_bytes=stage_bytes, bytes=ring + plan.stages * stage_bytes
         )
     x = project.SUMS_OFFSET + NORM_WARPS * problem.m * BAND_ROWS * 4
-    x_pitch = 2 * problem.k + 64  # a quarter of a warp reads 64 bytes from each of two rows, in different banks
     slots = project.X_SLOTS_FEW_ROWS if problem.m <= 8 else project.X_SLOTS_MANY_ROWS
-    ring = round_up(x + problem.m * (x_pitch if problem.normed else slots * 2 * _ROUND), 128)
+    ring = round_up(x + problem.m * slots * 2 * _ROUND, 128)
     band_pitch = round_up(problem.format.data_shape((BAND_ROWS, plan.chunk))[1], 128)
     stage_bytes = band_pitch * (plan.tile_columns // BAND_ROWS) * problem.rows_each
     return ProjectLayout(
         x=x,
-        x_pitch=x_pitch,
         ring=ring,
         weight_pitch=band_pitch,
         stage_bytes=stage_bytes,
@@ -75,7 +73,7 @@ def schedule(
     problem: Projection, target: Target, bands: int, stage_bytes: int, blocks: int, most_bytes: int | None = None
 ) -> ProjectPlan | None:
     """The plan with even shares and passes of at most these sizes, and the deepest ring that is of use and fits."""
-    if not problem.format or problem.k % TILE_COLUMNS or (problem.gated and problem.n % BAND_ROWS):
+    if not problem.format or problem.normed or problem.k % TILE_COLUMNS or (problem.gated and problem.n % BAND_ROWS):
         return None
     own = isinstance(problem.format, Banded)
     kernels = tuple(
@@ -115,19 +113,21 @@ def quantized_plans(problem: Projection, target: Target) -> list[ProjectPlan]:
     """A spread of plans that give the right answer."""
     sms, budgets = target.multiprocessors, (None, 2 * HALF_SHARED_BYTES) if target.hopper else (None,)
     options = product((4, 2), (10 << 10, _STAGE_BYTES, 40 << 10), (sms, 2 * sms), budgets)
-    return list(dict.fromkeys(filter(None, (schedule(problem, target, *option) for option in options))))
+    plans = [schedule(problem, target, *option) for option in options]
+    plans += [resident_plan(problem, target, blocks, target.shared_budget) for blocks in (sms, 2 * sms)]
+    return list(dict.fromkeys(filter(None, plans)))
 
 
 @lru_cache(maxsize=4096)
 def choose_quantized(problem: Projection, target: Target) -> ProjectPlan | None:
     """The plan that should be fastest, or None if no kernel takes the problem.
 
-    Dequantising needs more warps than one block has, so two blocks share an SM. A long, narrow weight has too few
-    columns for that, and takes one block with a ring as deep as the SM allows.
+    Dequantising needs more warps than one block has, so two blocks share an SM. If x does not fit there, a long, narrow
+    weight has too few columns for that, and takes one block with a ring as deep as the SM allows.
     """
     assert problem.format
     sms = target.multiprocessors
-    if problem.m <= _RESIDENT_ROWS and (plan := resident_plan(problem, target, sms, target.shared_budget)):
+    if plan := resident_plan(problem, target, 2 * sms, target.shared_budget):
         return plan
     if target.hopper and problem.k > 2 * problem.n:
         return schedule(problem, target, 4, 2 * _STAGE_BYTES, sms, 2 * HALF_SHARED_BYTES)
@@ -140,7 +140,7 @@ def multiply(lowering: Lowering, op: Linear, weight: Quantized, out: Tensor) -> 
     problem = Projection(m, n, k, op.gated, format=weight.format)
     large_head = op.pre_norm and out.dtype == "float32" and n * k > _MOST_DEQUANTIZED_HEAD_WEIGHTS
     few = m <= (
-        _MOST_PACKED_ROWS // (1 if weight.format.bits_per_weight < 6 else 3) if target.hopper else _MOST_PORTABLE_ROWS
+        _MOST_PACKED_ROWS // (1 if weight.format.bits_per_weight < 6 else 2) if target.hopper else _MOST_PORTABLE_ROWS
     )
     ragged = (
         k % 8 or (op.gated and n % BAND_ROWS) or not is_aligned(weight.data) or not (op.pre_norm or is_aligned(op.x))
@@ -176,6 +176,5 @@ def _look_ahead(lowering: Lowering, data: Tensor) -> None:
     for launch in reversed(lowering.launches[-4:]):
         if isinstance(params := launch.params, ProjectParams | TiledGemmParams) and params.format.tile_bytes:
             if size:
-                first = shifted(data, (pitch - size) * _AHEAD_LAST)
-                params.ahead = Lookahead(first=first, pieces=bands, pitch=pitch, bytes=size)
+                params.ahead = Lookahead(first=data, pieces=bands, pitch=pitch, bytes=size)
             return

@@ -91,20 +91,20 @@ def tiled_plans(problem: Projection, target: Target) -> list[TiledPlan]:
 
 
 def predicted(problem: Projection, target: Target, plan: TiledPlan) -> float:
-    """Microseconds on an H100."""
+    """A time that ranks the plans. On Hopper it is in nanoseconds, fitted to `tuning.sweep_quantized`'s timings."""
     assert problem.format
     slices = ceil_div(ceil_div(problem.k, TILE_COLUMNS), plan.split)
     count = ceil_div(problem.m, plan.tile_rows) * ceil_div(problem.n * problem.rows_each, 64 * (plan.groups or 2))
     if not target.hopper:
         return ceil_div(count * plan.split, 2 * target.multiprocessors) * (slices + 4) + plan.split
-    turns = ceil_div(count, plan.workers)
-    sharing = ceil_div(plan.workers * plan.split, target.multiprocessors)
-    groups = plan.groups * sharing
-    fetched = sharing * (plan.tile_rows * _ROW_BYTES + plan.groups * 512 * problem.format.bits_per_weight)
-    clocks = max(2.1 * plan.tile_rows * groups, 130 * groups, 300 + 2 * plan.tile_rows, fetched / 40)
-    ending = 1000 + plan.tile_rows * groups * 5 + (1500 if plan.split > 1 else 0)
-    memory = problem.n * problem.rows_each * problem.k * problem.format.bits_per_weight / 8 / 3e6
-    return max(turns * slices * clocks / 1700, memory) + turns * (ending + slices * clocks / 10) / 1700
+    rows, turns = plan.tile_rows, ceil_div(count, plan.workers)
+    groups = plan.groups * ceil_div(plan.workers * plan.split, target.cluster_room[plan.split])  # on the busiest SM
+    unpacking = groups * (89 + 8 * (problem.format.bits_per_weight > 6) + 37 / plan.chunk)
+    # The two smaller kernels unpack between their products, and too few warpgroups cannot cover for each other.
+    waiting = max(100 - 0.8 * rows * (groups - 1), 0) if rows <= 128 else 0
+    each_slice = max(unpacking + 1.46 * rows + waiting, 1.15 * rows * groups)
+    exchange = (plan.split > 1) * (300 + 480 * plan.split)
+    return turns * (round_up(slices, plan.chunk) * each_slice + 6.6 * rows * groups) + exchange
 
 
 @lru_cache(maxsize=4096)
