@@ -124,12 +124,7 @@ class Codec {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int j = i / 2, r = i % 2;
-        uint32_t pair = codes.any_pair(j, r, t);
-        if constexpr (kBits == 8) {  // reading only its own two bytes leaves wgmma more of shared memory's bandwidth
-          const auto* pairs = reinterpret_cast<const uint16_t*>(codes_at(f, tile) + 512 * j + 16 * (4 * g + run));
-          pair = __byte_perm(pairs[4 * r + t], 0, 0x1100);
-        }
-        a[2 * j + run / 2][run % 2 * 2 + r] = groups[j][r](pair);
+        a[2 * j + run / 2][run % 2 * 2 + r] = groups[j][r](codes.any_pair(j, r, t));
       }
     }
   }
