@@ -10,10 +10,9 @@ _PLAIN, _UNMEASURED = "bfloat16", "not measured"
 _FORMS = (_PLAIN, "fp8", "int8", "int4")
 # How the parts `quantized` and `fp8` name each workload.
 _ONE = "128-token prompt", "step, batch 1"
-_SOME = "16 sequences", "step, batch 16"
 _MANY = "64 sequences", "step, batch 64"
 _PROMPT = "2,048-token prompt", "first token of 2,048"
-_SPEEDS = {"1 sequence": (1, _ONE), "16 sequences": (16, _SOME), "64 sequences": (64, _MANY)}
+_SPEEDS = {"1 sequence": (1, _ONE), "64 sequences": (64, _MANY)}
 
 
 def block(measured: Sequence[Result]) -> str:

@@ -22,7 +22,7 @@ _LINES = (
         "Llama 8B: decoding, prompts and throughput", "random", r"^Load, (decode step|throughput|prefill), .*8B", "vLLM"
     ),
     _Line("Llama 8B in FP8", "random", r"^FP8, Llama", "vLLM"),
-    _Line("Qwen3-30B-A3B, a mixture of experts", "random", r"^Experts, Qwen3", "vLLM"),
+    _Line("Qwen3-30B-A3B, a mixture of experts", "random", r"^Experts, Qwen3.* in bfloat16", "vLLM"),
     _Line("Llama 8B from GGUF, one sequence", "random", r"^GGUF", "llama.cpp"),
     _Line("Whisper turbo, an hour of audio", "random", r"^Whisper.*an hour", "transformers"),
     _Line("MiniLM, 20,000 texts, tokenizers 0.2x", "real", r"^20,000 texts, all", "sentence-transformers"),
@@ -30,7 +30,7 @@ _LINES = (
     _Line("MiniLM, process start to first vector", "real", r"^Process start", "sentence-transformers"),
     _Line("On a CPU: small decoders, decoding", "real", r"^CPU, a step of decoding", "llama.cpp"),
     _Line("On a CPU: small decoders, prompts", "real", r"^CPU, a prompt", "llama.cpp"),
-    _Line("On a CPU: MiniLM in float32", "real", r"^CPU, (512 sentences|one short text.*float32)", "ONNX Runtime"),
+    _Line("On a CPU: MiniLM in float32", "real", r"^CPU, (512 sentences|.*MiniLM.*float32)", "ONNX Runtime"),
 )
 
 

@@ -24,6 +24,7 @@ WARPNET, LLAMA_CPP, ONNX = "WarpNet", "llama.cpp", "ONNX Runtime"
 PROMPT_TOKENS, SHORT_PROMPT_TOKENS, REPLY_TOKENS, TEXTS = 512, 16, 64, 512
 _ONNX_BATCH_SIZES = (1, 4, 8, 32)
 _SINGLE_TEXTS = 40
+_SINGLE_ROUNDS = 5  # for each round of many texts, since so short a turn is at the mercy of a shared host
 _SINGLE_WORDS = 13  # about 16 tokens
 _PAUSE_S = 0.15  # in which the last library's threads stop spinning
 _MEAN_SHORTFALL = 0.2  # of llama.cpp's tokens under WarpNet's logits, whose weights may be rounded differently
@@ -145,7 +146,9 @@ def encoders(rounds: str, onnx_folder: str) -> dict[str, dict[str, float]]:
             accuracy.check(WARPNET, embed(texts[:64]), expected, tolerance)
     return {
         "many": _medians(int(rounds), {name: partial(seconds, embed, texts) for name, embed in entrants.items()}),
-        "one": _medians(int(rounds), {name: partial(single_seconds, embed) for name, embed in entrants.items()}),
+        "one": _medians(
+            _SINGLE_ROUNDS * int(rounds), {name: partial(single_seconds, embed) for name, embed in entrants.items()}
+        ),
     }
 
 
