@@ -161,7 +161,7 @@ def slow_code(log: Path) -> Iterator[str]:
 class BuildKernels(build_ext):
     def finalize_options(self) -> None:
         super().finalize_options()
-        self.parallel = 2  # both modules at once, since the CPU's has too few files to keep many cores busy
+        self.parallel = self.parallel or 2  # both modules at once, since the CPU's few files leave cores idle
 
     def build_extension(self, extension: Extension) -> None:
         if extension.name == CPU_MODULE:

@@ -21,10 +21,8 @@ _OTHER_BATCHES = (2, 4, 8, 32, 128)
 
 
 def sweep(shape: Shape, tune: bool, log: list[Any]) -> None:
-    source, pages = (
-        RandomSource(get_backend("cuda")),
-        max(pages_of(max(*_BATCHES, *_OTHER_BATCHES), SHORT), pages_of(1, PROMPT)),
-    )
+    source = RandomSource(get_backend("cuda"))
+    pages = max(pages_of(max(*_BATCHES, *_OTHER_BATCHES), SHORT), pages_of(1, PROMPT))
     baseline, to_tune, target = [], [], source.backend.target
     for form in ("bf16", "int8", "int4"):
         start = time.perf_counter()

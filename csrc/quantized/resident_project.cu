@@ -3,8 +3,8 @@
 //
 // As in decode/project.cu, blocks share the output's columns, and a block's last warp streams their weights through a
 // ring, starting before the previous kernel has ended. A stage is a stretch of one band. Each of eight warps unpacks a
-// few neighbouring tiles of it together, as the left operand of mma.sync, so that one block keeps an SM busy and leaves
-// room for the next kernel's. The warps' sums are added in a fixed order. Reading the weight is the bound.
+// few neighbouring tiles of it together, as the left operand of mma.sync, which hides their latencies. The
+// warps' sums are added in a fixed order. Reading the weight is the bound.
 #include "common/activation.cuh"
 #include "decode/projection.cuh"
 #include "quantized/tiles.cuh"
@@ -124,7 +124,7 @@ DEVICE void multiply(const ProjectParams& p, const Share& share, Cursor& cursor,
 }
 
 #if __CUDA_ARCH__ >= 900
-constexpr int kBlocksPerSm = 2;  // it shares an SM with the kernel before it
+constexpr int kBlocksPerSm = 2;  // of its own, or one beside the kernel before it
 #else
 constexpr int kBlocksPerSm = 1;
 #endif

@@ -14,8 +14,10 @@ import warpnet as wn
 from tests.speech import tiny
 from tests.speech.tiny import sound
 from warpnet.tasks.model import parts_of
+from warpnet.tasks.speech.decoding import Decoder
 
 SILENCE = np.zeros(16000, np.float32)
+UNSTEADY = np.concatenate([sound(1), SILENCE[:8000]])  # so it gets its reply without a check for speech
 
 
 def assert_holds_nothing(model):
@@ -61,9 +63,28 @@ def test_silence_gives_no_text(model, samples):
 def test_replies_share_their_steps_although_some_windows_are_first_checked_for_speech(tmp_path):
     model = altered(tmp_path, generation={"suppress_tokens": [*range(97), *range(98, 500)]})
     hiss = np.random.default_rng(0).normal(0, 0.05, 32000).astype(np.float32)
-    replies = model.transcribe([sound(1), hiss], language="en", max_new_tokens=12)
+    replies = model.transcribe([UNSTEADY, hiss], language="en", max_new_tokens=12)
     assert [reply.text for reply in replies] == ["a" * 12] * 2
     assert parts_of(model).transcriber.counters().steps < 2 * 12
+
+
+def test_a_long_hiss_does_not_hold_up_the_other_replies(tmp_path, monkeypatch):
+    model, rounds = altered(tmp_path), []
+    transcriber = parts_of(model).transcriber
+    run = transcriber._run_requests
+    monkeypatch.setattr(transcriber, "_run_requests", lambda due, *rest: (rounds.append(len(due)), run(due, *rest)))
+    no_speech = transcriber.settings.marks.no_timestamps - 1
+    probe = Decoder._probe
+
+    def hears_nothing(self):
+        request = probe(self)
+        request.on_end = lambda ended: (ended.top_logprobs[0].update({no_speech: 0.0}), self.on_end(ended))
+        return request
+
+    monkeypatch.setattr(Decoder, "_probe", hears_nothing)
+    hiss = np.random.default_rng(0).normal(0, 0.05, 20 * 16000).astype(np.float32)
+    assert model.transcribe([UNSTEADY, hiss], language="en", sequential=True)[1].text == ""
+    assert rounds[:3] == [1, 1, 2]
 
 
 def test_a_temperature_samples_and_repeats(model):

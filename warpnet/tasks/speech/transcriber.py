@@ -1,7 +1,7 @@
-"""Runs a speech model on recordings, in rounds: each stretch that has a slot brings one request to each round.
+"""Runs a speech model on recordings, in rounds: each stretch that has a slot has one request due at a time.
 
 A round's requests are submitted together, so a lone caller's batches, and its results, are the same every time. Brief
-ones have a round to themselves, so that the replies which follow them can share their steps with the others.
+ones get a round or two to themselves, so that the replies which follow them can share their steps with the others.
 """
 
 import threading
@@ -30,6 +30,7 @@ from warpnet.tasks.text.tokenizer import Tokenizer
 from warpnet.tasks.transcription import Transcription
 
 _MOST_STRETCHES = 128  # of one call at a time, which bounds the audio that it holds
+_MOST_BRIEF_ROUNDS = 2  # in a row, or a long hum would hold up every reply
 
 
 class _Stretch(NamedTuple):
@@ -96,7 +97,7 @@ class Transcriber:
         return [_result(recording) for recording in recordings]
 
     def _run_rounds(self, waiting: Iterator[_Stretch | None], done: SimpleQueue[Request]) -> None:
-        hearing, stretch = self.hearing, next(waiting, None)
+        hearing, stretch, brief_rounds = self.hearing, next(waiting, None), 0
         running: dict[int, _Stretch] = {}  # by slot
         due: dict[int, Turn] = {}  # by slot, until its request has run
 
@@ -127,8 +128,9 @@ class Transcriber:
         try:
             while running or stretch:
                 hearing.encode(windows())
-                chosen = [slot for slot, turn in due.items() if turn.brief] or list(due)
-                self._run_requests([due.pop(slot).request for slot in chosen], running, done)
+                brief = [slot for slot, turn in due.items() if turn.brief and brief_rounds < _MOST_BRIEF_ROUNDS]
+                brief_rounds = brief_rounds + 1 if brief else 0
+                self._run_requests([due.pop(slot).request for slot in brief or list(due)], running, done)
         finally:
             for slot in running:
                 hearing.give_back(slot)

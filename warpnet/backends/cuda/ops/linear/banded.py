@@ -30,8 +30,8 @@ from warpnet.core.tensor import Tensor
 from warpnet.formats.banded import Banded
 from warpnet.formats.tiled import Tiled
 
-# Beyond so many rows, on Hopper and elsewhere, unpacking the weight once for the usual GEMM is faster. Hopper's is
-# halved for wide codes, which cost more to multiply.
+# Beyond so many rows, on Hopper and elsewhere, unpacking the weight once for the usual GEMM is faster. Hopper's limit
+# is halved for codes of 6 bits or more, which cost more to multiply.
 _MOST_PACKED_ROWS, _MOST_PORTABLE_ROWS = 3072, 256
 # A larger LM head is read packed for any number of rows: unpacked, it would take much of the memory that was saved.
 _MOST_DEQUANTIZED_HEAD_WEIGHTS = 1 << 28
@@ -175,6 +175,6 @@ def _look_ahead(lowering: Lowering, data: Tensor) -> None:
     size = min(_AHEAD_BYTES // bands, pitch) // 128 * 128
     for launch in reversed(lowering.launches[-4:]):
         if isinstance(params := launch.params, ProjectParams | TiledGemmParams) and params.format.tile_bytes:
-            if size:
+            if size and not launch.kernel.startswith(RESIDENT):  # which does not look ahead
                 params.ahead = Lookahead(first=data, pieces=bands, pitch=pitch, bytes=size)
             return
