@@ -87,8 +87,8 @@ class ForeignSource(RepackingSource):
         if isinstance(format, Tiled) and grouped.places:
             places = np.frombuffer(grouped.places, np.int32)
             order = self.upload(np.stack([np.argsort(places).astype(np.int32), places]))
-        on_cpu = self.backend.traits.shares_host_memory
-        slices = list(row_slices(*wanted.shape) if on_cpu else row_slices(*wanted.shape, _GPU_PIECE))
+        on_cpu, (rows, columns) = self.backend.traits.shares_host_memory, wanted.shape
+        slices = list(row_slices(rows, columns) if on_cpu else row_slices(rows, columns, _GPU_PIECE))
         return self.deferred(wanted, format, partial(_repacked, parts, grouped, format, wanted.shape, slices), order)
 
     def needed_bytes(self, dtype: str) -> int:
