@@ -1,7 +1,7 @@
 """vLLM's figures from an earlier run, for a machine that lacks it.
 
 They are vLLM 0.26.0's on an H100 80GB HBM3, in bfloat16, with its defaults, FlashAttention-3 and CUDA graphs.
-Llama's are the better of two runs: the part `load`'s own, and that of another script with the same kinds of load.
+They come from the part `load` and from another script with the same kinds of load; where both have one, the better.
 """
 
 from benchmarks.load.workloads import FIRST_TOKEN_P50, FIRST_TOKEN_P99, TOKEN_P50, TOKEN_P99
