@@ -15,7 +15,6 @@ from warpnet.formats.fp8 import Fp8
 
 _ROUND = NORM_WARPS * FP8_SLICE  # the columns that give each warp of a projection a tile
 _PART_BYTES = FP8_PART_ROWS * FP8_SLICE
-_MOST_SPLIT_BLOCKS = 2  # for each SM
 
 
 class Product(NamedTuple):
@@ -78,9 +77,9 @@ def _schedule(problem: Product, target: Target, tile: Fp8Gemm, pair: int, split:
     if problem.m <= 64 * (tile.groups * pair // 2) or ceil_div(slices, split) * (split - 1) >= slices:
         return None
     clusters = _clusters(problem, tile, pair)
-    if split > 1 and clusters * cluster > _MOST_SPLIT_BLOCKS * target.multiprocessors:
-        return None
     room = resident * target.cluster_room[cluster] // cluster
+    if split > 1 and clusters > room:
+        return None
     none, one = (gemm_layout(problem.m, tile, stages) for stages in (0, 1))
     most_bytes = HALF_SHARED_BYTES if resident > 1 else HOPPER_SHARED_BYTES
     stages = min((most_bytes - none.bytes) // (one.bytes - none.bytes), fp8.FP8_MAX_STAGES)
@@ -107,11 +106,12 @@ def _clocks(plan: GemmPlan, problem: Product, target: Target) -> float:
     sharing = ceil_div(running, target.multiprocessors)
     slices = ceil_div(problem.k, FP8_SLICE * plan.split)
     fetched = layout.x_rows * FP8_SLICE + tile.parts * _PART_BYTES / plan.pair
-    products = tile.parts * (570 if tile.groups * sharing > 1 else 430)
-    each = max(products, fetched * running / 3800, sharing * layout.stage_bytes / 60, 2000 / plan.stages)
+    products = tile.parts * (700 if tile.groups * sharing > 1 else 430)
+    each = max(products, fetched * running / 4300, sharing * layout.stage_bytes / 44, 2000 / plan.stages)
     memory = problem.n * problem.k * (2 if problem.result is Result.gated else 1) / 1700
-    ending = 1200 * tile.parts + (plan.split > 1) * (800 + 150 * plan.split * tile.parts)
-    in_flight = running * plan.stages * tile.parts * _PART_BYTES / plan.pair
+    ending = 1200 * tile.parts + (plan.split > 1) * 150 * plan.split * tile.parts
+    readers = plan.pair * ceil_div(problem.m, 64 * tile.groups * plan.pair)  # of each part of the weight
+    in_flight = running * plan.stages * tile.parts * _PART_BYTES / readers
     return max(waves * (slices * each + ending), memory * (1 + 2e6 / in_flight) + ending) + 1500 * (resident == 1)
 
 
