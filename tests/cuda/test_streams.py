@@ -1,5 +1,7 @@
 """Memory that goes back to CuPy's pool is not handed out while another stream still has to read it."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -30,3 +32,16 @@ def test_a_dropped_tensor_outlives_the_work_queued_on_another_stream(use):
         with second:
             assert (y.numpy() == 2).all()
         del others
+
+
+def test_a_tensor_and_its_last_stream_may_be_collected_together():
+    cupy = pytest.importorskip("cupy")
+    for _ in range(20):
+        stream = cupy.cuda.Stream(non_blocking=True)
+        cycle = [wn.tensor(np.ones(4096, np.float32), device="cuda")]
+        with stream:
+            doubled = cycle[0] * 2
+            assert (doubled.numpy() == 2).all()
+        cycle.append(cycle)
+        del stream, cycle, doubled
+        gc.collect()
