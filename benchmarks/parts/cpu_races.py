@@ -12,7 +12,8 @@ from benchmarks.parts.cpu_decoder import MODEL
 from benchmarks.trials.cpu_races import LLAMA_CPP, ONNX, PROMPT_TOKENS, TEXTS, raced_kernels
 
 _TRIAL = "benchmarks.trials.cpu_races"
-_ROUNDS, _LIMIT_S = 5, 300
+_ROUNDS, _LIMIT_S = 5, 600
+_ENCODER_ROUNDS = 15  # since their margins are within a shared host's noise
 
 
 class _Race(NamedTuple):
@@ -64,7 +65,8 @@ def cases(setup: Setup) -> list[Case]:
 
 @cache
 def _encoders(setup: Setup) -> Any:
-    return run_module(_TRIAL, "encoders", _ROUNDS, encoder_files(setup)[ONNX], variables=OFFLINE, limit_s=_LIMIT_S)
+    folder = encoder_files(setup)[ONNX]
+    return run_module(_TRIAL, "encoders", _ENCODER_ROUNDS, folder, variables=OFFLINE, limit_s=_LIMIT_S)
 
 
 def _encoder_figures(setup: Setup, key: str, entrant: str) -> Figures:
