@@ -1,4 +1,4 @@
-"""Memory that goes back to CuPy's pool is not handed out while another stream still has to read it."""
+"""Dropped memory is neither handed out nor freed while other work still depends on that."""
 
 import gc
 
@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import warpnet as wn
+from warpnet.backends import get_backend
+from warpnet.backends.cuda.runtime import whole_waits
 
 pytestmark = pytest.mark.gpu
 
@@ -45,3 +47,13 @@ def test_a_tensor_and_its_last_stream_may_be_collected_together():
         cycle.append(cycle)
         del stream, cycle, doubled
         gc.collect()
+
+
+def test_no_memory_is_freed_while_linked_gpus_are_started():
+    gpu = get_backend("cuda").gpu
+    with gpu.active():
+        memories = [gpu.allocate(1 << 20, lasting=True), gpu.allocate_pinned(1 << 20)[8:]]
+    with whole_waits.alone():
+        memories.clear()
+        assert {"Memory", "PinnedMemory"} <= {type(each).__name__ for each in whole_waits._dropped}
+    assert not whole_waits._dropped

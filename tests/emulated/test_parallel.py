@@ -133,6 +133,17 @@ def test_a_reservation_that_is_dropped_during_a_launch_goes_after_it(gpus):
     assert gpus[0].used == 0
 
 
+def test_a_finaliser_waits_for_the_launch_even_in_a_garbage_cycle():
+    freed = []
+    cycle = [whole_waits.Held(type("Memory", (), {"__del__": lambda _: freed.append(True)})())]
+    cycle.append(cycle)
+    with whole_waits.alone():
+        del cycle
+        gc.collect()
+        assert not freed
+    assert freed
+
+
 def test_a_gpu_without_room_stops_no_other(folder, gpus):
     model = wn.load(folder, TWO, "float32")
     model.forward(IDS[:5])

@@ -29,22 +29,20 @@ class SharedBuffer(Buffer):
     stream, the device holds the memory until that use has ended.
     """
 
-    # Those other streams, by their buffer's id. If only the buffer held its stream, the garbage collector could find
-    # both in one cycle and destroy the stream first.
-    _other_streams: ClassVar[dict[int, Any]] = {}
+    # Each buffer's last stream, by the buffer's id. If only the buffer held its stream, the garbage collector could
+    # find both in one cycle and destroy the stream first.
+    _kept_streams: ClassVar[dict[int, Any]] = {}
 
     def __init__(self, address: int, owner: object, device: "Device", pool_stream: Any = None) -> None:
         super().__init__(address, owner)
         self._device, self._pool_stream = device, pool_stream
 
     def use_on(self, stream: Any) -> None:
+        self._kept_streams[id(self)] = stream
         super().use_on(stream)
-        if self._pool_stream is None or stream.ptr != self._pool_stream.ptr:
-            self._other_streams[id(self)] = stream
-        else:
-            self._other_streams.pop(id(self), None)
 
     def __del__(self) -> None:
-        if (stream := self._other_streams.pop(id(self), None)) is not None:
+        last, own = self._kept_streams.pop(id(self), None), self._pool_stream
+        if last is not None and (own is None or last.ptr != own.ptr):
             with suppress(Exception), self._device.active():  # CUDA may be gone, at exit or after a fork
-                self._device.hold(self.owner, stream)
+                self._device.hold(self.owner, last)

@@ -1,5 +1,6 @@
 """One GPU's memory, streams and launches. This is the only module that imports CuPy, which does no arithmetic."""
 
+import ctypes
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ from cupy.cuda import nvtx, runtime
 from warpnet.backends.cuda.launch import Bound
 from warpnet.backends.cuda.probe import require_same_process
 from warpnet.backends.cuda.runtime.buffer import Buffer, SharedBuffer
+from warpnet.backends.cuda.runtime.whole_waits import Held
 from warpnet.core import dtypes
 from warpnet.core.dtypes import Array
 from warpnet.core.tensor import Shape
@@ -65,12 +67,14 @@ class Device:
         except runtime.CUDARuntimeError:
             cupy.get_default_memory_pool().free_all_blocks()
             memory = cupy.cuda.Memory(nbytes)
-        return Buffer(memory.ptr, memory)
+        return Buffer(memory.ptr, Held(memory))
 
     def allocate_pinned(self, nbytes: int) -> Array:
         """Bytes on the host that kernels can reach at the same address."""
-        memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes, runtime.hostAllocPortable), 0)
-        return np.frombuffer(memory, np.uint8, nbytes)
+        memory = cupy.cuda.PinnedMemory(nbytes, runtime.hostAllocPortable)
+        block: Any = (ctypes.c_uint8 * nbytes).from_address(memory.ptr)
+        block.owner = Held(memory)
+        return np.frombuffer(block, np.uint8)
 
     def reserve(self, nbytes: int) -> Any:
         """A range of addresses without memory, which starts at its `address` and lives as long as the object."""

@@ -3,10 +3,11 @@
 Such a wait breaks a capture that is under way. Between the launches of two linked GPUs it could last for ever.
 """
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 _lock = threading.Lock()
 _dropped: list[Any] = []
@@ -25,12 +26,22 @@ def alone() -> Iterator[None]:
 class Held:
     """Holds a `value` whose destructor waits for a whole GPU, and puts that off while anything runs `alone`."""
 
+    # By their holder's id. Kept here, a value is never in a garbage cycle, whose finalisers would all run at once.
+    _values: ClassVar[dict[int, Any]] = {}
+    _is_exiting = staticmethod(sys.is_finalizing)  # by when this module's names may be gone
+
     def __init__(self, value: Any) -> None:
-        self.value = value
+        self._values[id(self)] = value
+
+    @property
+    def value(self) -> Any:
+        """What is held."""
+        return self._values[id(self)]
 
     def __del__(self) -> None:
-        _dropped.append(self.__dict__.pop("value"))
-        _destroy_dropped()
+        if not self._is_exiting():
+            _dropped.append(self._values.pop(id(self)))
+            _destroy_dropped()
 
 
 def _destroy_dropped() -> None:
