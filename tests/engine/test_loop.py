@@ -152,6 +152,15 @@ def test_steps_use_the_callers_choice_of_kernels(start):
     assert {kernels for _, kernels in gpu.graphs} == {KernelChoice(False, False)}
 
 
+def test_a_finaliser_on_the_compilers_thread_does_not_wait_for_itself(start, monkeypatch):
+    engine = start(Gpu())
+    monkeypatch.setattr("warpnet.engine.loop._CLOSING_SECONDS", 60)
+    compiler = engine._graphs._thread = threading.Thread(target=engine.close, daemon=True)
+    compiler.start()
+    engine._thread.join(30)
+    assert not engine._thread.is_alive()
+
+
 def test_closing_cancels_and_waits_for_the_step_in_flight(start):
     engine, begun, done = start(gpu := Gpu()), threading.Event(), []
     engine.submit([toy.request([1], 16000, done.append, on_token=lambda token: begun.set())])

@@ -71,13 +71,16 @@ class StepGraphs:
             self._thread = threading.Thread(target=self._work, name="warpnet-compiler", daemon=True)
             self._thread.start()
 
+    def is_compiler_thread(self) -> bool:
+        """Whether the caller is the thread that compiles ahead, as a finaliser may be."""
+        return threading.current_thread() is self._thread
+
     def close(self) -> None:
         """Wait for the shape that is being compiled, and drop the other orders."""
         with self._lock:
             self._closed = True
             self._lock.notify()
-        if self._thread not in (None, threading.current_thread()):
-            assert self._thread
+        if self._thread and not self.is_compiler_thread():
             self._thread.join()
 
     def _key(self, shape: StepShape, kernels: KernelChoice) -> _Key:

@@ -137,7 +137,7 @@ class Engine:
         """Cancel every request and end the thread."""
         self._closed = True
         self._inbox.put(None)
-        if threading.current_thread() is not self._thread:
+        if threading.current_thread() is not self._thread and not self._graphs.is_compiler_thread():
             self._thread.join(_CLOSING_SECONDS)
 
     def require_same_process(self) -> None:
