@@ -8,7 +8,9 @@ The advisor and both runners are in memory together.
 """
 
 import argparse
+import io
 import itertools
+import json
 import statistics
 import time
 from collections.abc import Sequence
@@ -229,9 +231,10 @@ def positive(text: str) -> int:
 
 def read_prompts(path: Path) -> list[str]:
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        data = path.read_bytes()
+        lines = io.StringIO(data.decode(json.detect_encoding(data)), newline=None).read().split("\n")
     except (OSError, UnicodeDecodeError) as error:
-        raise SystemExit(f"error: cannot read {path} as UTF-8 text: {error}") from None
+        raise SystemExit(f"error: cannot read {path} as UTF-8 or UTF-16 text: {error}") from None
     texts = [line for line in lines if line.strip()]
     if not texts:
         raise SystemExit(f"error: {path} has no prompts; write one on each line")

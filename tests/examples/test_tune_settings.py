@@ -131,3 +131,9 @@ def test_a_bad_file_of_prompts_is_named(tmp_path, content, message):
     (tmp_path / "bad.txt").write_bytes(content)
     with pytest.raises(SystemExit, match=f"bad.txt {message}"):
         tune_settings.main(["--prompts", str(tmp_path / "bad.txt")])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_prompts_as_windows_saves_them(tmp_path, encoding):
+    (path := tmp_path / "prompts.txt").write_bytes("Un café?\r\n\r\nTwo\r\n".encode(encoding))
+    assert tune_settings.read_prompts(path) == ["Un café?", "Two"]

@@ -8,7 +8,7 @@ from warpnet.cli import main
 
 def test_a_file_replaces_the_checkpoints_template_even_after_a_move(tmp_path, paths):
     (for_all := tmp_path / "lr=3.jinja").write_text("{{ bos_token }}{{ messages[0].content }}g", "utf-8-sig")
-    (for_one := tmp_path / "one.jinja").write_text("{{ messages[0].content }}s\n")
+    (for_one := tmp_path / "one.jinja").write_text("{{ messages[0].content }}s\r\n", "utf-16")
     models = {name: paths[name] for name in ("parrot", "llama", "bert")} | {"one": paths["parrot"]}
     options = f"--chat-template={for_all}", f"--chat-template=one={for_one}"
     with Server(tmp_path, models, *options, rig="twin") as server:

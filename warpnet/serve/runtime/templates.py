@@ -1,5 +1,6 @@
 """--chat-template: an operator's file, in place of a checkpoint's own chat templates."""
 
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -19,10 +20,13 @@ class TemplateFile(NamedTuple):
     def read(cls, path: str) -> "TemplateFile":
         """The file at `path`, or an error that names it."""
         try:
-            text = Path(path).expanduser().read_text("utf-8-sig")
+            data = Path(path).expanduser().read_bytes()
+            text = data.decode(json.detect_encoding(data))
         except (OSError, ValueError) as error:
             why = getattr(error, "strerror", error)
-            raise InputError(f"--chat-template takes a Jinja file in UTF-8, and cannot read {path!r}: {why}") from None
+            raise InputError(
+                f"--chat-template takes Jinja in UTF-8 or UTF-16, and cannot read {path!r}: {why}"
+            ) from None
         if "messages" not in text:
             raise InputError(f"{path} is not a chat template, since it never uses `messages`")
         return cls(text, path)
