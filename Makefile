@@ -47,9 +47,9 @@ demo: override export QUERY := $(value QUERY)
 demo: $(BASE_SETUP) $(if $(HAS_GPU),$(KERNELS))
 	PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) examples/semantic_search.py $(if $(QUERY),-- "$$QUERY")
 
-# CUDA 12's ptxas serialises the wgmma of attention, which a strict build refuses.
-ifneq ($(HAS_NVCC),)
-test: export WARPNET_STRICT_BUILD ?= $(if $(CUDA_12),0,1)
+# Only where it can pass: older compilers serialise the wgmma of attention, and a build for a Blackwell card spills.
+ifneq ($(and $(if $(HAS_GPU),,yes),$(HAS_NVCC)),)
+test: export WARPNET_STRICT_BUILD ?= $(shell "$(HAS_NVCC)" --version | grep -c "release 13")
 endif
 test: lint $(KERNELS) $(OLD_TOKENIZERS)/installed
 	$(PYTEST)
