@@ -6,6 +6,8 @@ PARTS ?= tests ptx memcheck racecheck benchmarks
 ALL_PARTS := tests ptx memcheck racecheck benchmarks
 OUTCOMES := build/gpu-check
 TOKENIZER_TESTS := tests/tasks tests/cli tests/checkpoint/test_damaged.py tests/foreign/test_gguf_tokenizer.py
+# Among those, the slow ones whose subject is not the tokenizer.
+SLOW_TESTS := ten_times_the_lines or is_faithful or test_real_experts or test_logits or stays_near_float32
 PTX_SOURCES := csrc warpnet tests setup.py build_backend.py pyproject.toml README.md LICENSE
 PTX_PYTHON = $(if $(findstring /,$(PYTHON)),$(abspath $(PYTHON)),$(PYTHON))
 PYTEST = $(PYTHON) -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
@@ -51,9 +53,10 @@ demo: $(BASE_SETUP) $(if $(HAS_GPU),$(KERNELS))
 ifneq ($(and $(if $(HAS_GPU),,yes),$(HAS_NVCC)),)
 test: export WARPNET_STRICT_BUILD ?= $(shell "$(HAS_NVCC)" --version | grep -c "release 13")
 endif
+# The first pass gives each process one thread, since idle threads spin on cores that the other processes need.
 test: lint $(KERNELS) $(OLD_TOKENIZERS)/installed
-	$(PYTEST)
-	PYTHONPATH="$(CURDIR)/$(OLD_TOKENIZERS)" $(PYTEST) $(TOKENIZER_TESTS) -k "not ten_times_the_lines and not is_faithful"
+	OPENBLAS_NUM_THREADS=1 $(PYTEST)
+	PYTHONPATH="$(CURDIR)/$(OLD_TOKENIZERS)" $(PYTEST) $(TOKENIZER_TESTS) -k "not ($(SLOW_TESTS))"
 
 lint: $(DEV_SETUP)
 	$(PYTHON) -m ruff check .
