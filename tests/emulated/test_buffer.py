@@ -41,7 +41,6 @@ def test_memory_waits_for_its_last_stream_before_that_is_destroyed(pooled, in_a_
     held.append(held if in_a_cycle else None)
     del held, other
     gc.collect()
-    gc.collect()
     assert log == ["memory waits for other", "destroyed other"]
 
 
