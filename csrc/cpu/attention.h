@@ -147,7 +147,7 @@ void fill_cache(const AttentionParams& p, const Queries& queries, float* rotated
   for (long i = 0; i < queries.count; ++i) {
     const long row = queries.row + i;
     copy(p.q.data, row * p.q.stride, floats(values), 0, p.q.stride);
-    if (p.rotation.table.bytes) rotate_row(values, row, p.heads, p.rotation);
+    if (p.rotation.width) rotate_row(values, row, p.heads, p.rotation);
     round_all(values, p.q.stride, p.q.data.type);
     std::memcpy(rotated + row * width, values, width * sizeof(float));
     for (long half = kKeys; half <= kValues; ++half) {
@@ -192,7 +192,7 @@ void attention(const AttentionParams& p, Team& team) {
   team.reserve(0, most(panel_floats(p), p.q.stride));
   Columns q = p.q;
   if (cached) {  // first, since a chunk may read a page that an earlier chunk of the step writes
-    if (p.rotation.table.bytes) check_indices("position", p.rotation.positions, p.rows, p.rotation.table_rows);
+    if (p.rotation.width) check_indices("position", p.rotation.positions, p.rows, p.rotation.table_rows);
     float* rotated = held + list_floats;
     for_each(team, entries, kRowCost * p.q.stride * p.rows / entries, [&](long i, float* scratch) {
       fill_cache(p, i < list.panel_count ? list.panels[i] : list.lone[i - list.panel_count], rotated, scratch);

@@ -54,9 +54,15 @@ struct Heads {
   long count, kv_count, size;
 };
 
+constexpr long kMostHeadSize = 512;
+
+// Without a `table`, its rows are computed from the next three fields, which are those of Python's `Angles`.
 struct Rotation {
-  Data positions, table;
+  Data positions;
   long table_rows, width;
+  Data table, speeds;
+  long short_rows;
+  float gain;
   Norm query_norm, key_norm, value_norm;
 };
 

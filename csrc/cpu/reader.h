@@ -72,7 +72,8 @@ class Reader {
   void fields(py::handle from, Heads& to) { all(from, to.count, to.kv_count, to.size); }
   void fields(py::handle from, Columns& to) { all(from, to.data, to.first, to.stride); }
   void fields(py::handle from, Rotation& to) {
-    all(from, to.positions, to.table, to.table_rows, to.width, to.query_norm, to.key_norm, to.value_norm);
+    all(from, to.positions, to.table_rows, to.width, to.table, to.speeds, to.short_rows, to.gain, to.query_norm,
+        to.key_norm, to.value_norm);
   }
   void fields(py::handle from, Sequences& to) { all(from, to.count, to.table); }
   void fields(py::handle from, BlockTable& to) {

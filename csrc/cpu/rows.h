@@ -64,16 +64,30 @@ void add_row(float* values, Data other, long index, long width) {
   }
 }
 
+// Row `row` of the rotary table: its cosines, then its sines.
+void read_angles(const Rotation& rotation, long row, float* out) {
+  if (rotation.table.bytes) return copy(rotation.table, row * rotation.width, floats(out), 0, rotation.width);
+  const long half = rotation.width / 2, is_long = row >= rotation.short_rows;
+  const float position = row - is_long * rotation.short_rows;
+  copy(rotation.speeds, is_long * half, floats(out), 0, half);
+  for (long i = 0; i < half; ++i) {
+    const float angle = position * out[i];
+    out[i] = __builtin_cosf(angle) * rotation.gain;
+    out[half + i] = __builtin_sinf(angle) * rotation.gain;
+  }
+}
+
 // Normalises and rotates the queries and keys of row `row`, whose values these are.
 void rotate_row(float* values, long row, const Heads& heads, const Rotation& rotation) {
   const long half = rotation.width / 2;
-  const long angles = index_at(rotation.positions, row, rotation.table_rows) * rotation.width;
+  float angles[kMostHeadSize];
+  read_angles(rotation, index_at(rotation.positions, row, rotation.table_rows), angles);
   for (long head = 0; head < heads.count + heads.kv_count; ++head, values += heads.size) {
     normalize_row(values, heads.size, head < heads.count ? rotation.query_norm : rotation.key_norm);
     const Data x = floats(values);
     for (long i = 0; i < half; i += kLanes) {
       const long left = half - i;
-      const Floats cos = load(rotation.table, angles + i, left), sin = load(rotation.table, angles + half + i, left);
+      const Floats cos = load(floats(angles), i, left), sin = load(floats(angles), half + i, left);
       const Floats low = load(x, i, left), high = load(x, half + i, left);
       store(x, i, left, low * cos - high * sin);
       store(x, half + i, left, high * cos + low * sin);

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <cstdint>
 #include <cstdlib>
 #include <mutex>
 #include <new>
@@ -183,16 +184,19 @@ Team::Team(int threads) : threads_(std::max(threads, 1)) { ++pool->callers; }
 
 Team::~Team() {
   --pool->callers;
-  std::free(reserved_.values);
-  std::free(held_.values);
+  std::free(reserved_.block);
+  std::free(held_.block);
 }
 
+// Not aligned_alloc: glibc cannot reuse such a block for the next of the same size, so its heap would grow by calls.
 float* Team::Memory::make_room(long floats) {
   if (floats > capacity) {
-    std::free(values);
-    values = static_cast<float*>(std::aligned_alloc(kLineFloats * sizeof(float), floats * sizeof(float)));
-    capacity = values ? floats : 0;
-    if (!values) throw std::bad_alloc();
+    constexpr uintptr_t kLineBytes = kLineFloats * sizeof(float);
+    std::free(block);
+    block = std::malloc(floats * sizeof(float) + kLineBytes - 1);
+    values = reinterpret_cast<float*>((reinterpret_cast<uintptr_t>(block) + kLineBytes - 1) & -kLineBytes);
+    capacity = block ? floats : 0;
+    if (!block) throw std::bad_alloc();
   }
   return values;
 }

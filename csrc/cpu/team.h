@@ -27,7 +27,8 @@ class Team {
 
  private:
   struct Memory {
-    float* values = nullptr;
+    void* block = nullptr;
+    float* values = nullptr;  // the block's first whole cache line
     long capacity = 0;
     float* make_room(long floats);
   };

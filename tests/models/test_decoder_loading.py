@@ -21,6 +21,7 @@ from warpnet.backends.cuda.backend import CudaBackend
 from warpnet.backends.numpy import CpuBackend
 from warpnet.checkpoint import Checkpoint
 from warpnet.core.dtypes import NUMPY
+from warpnet.core.operands import rotary_rows
 from warpnet.tasks.loading import default_dtype, load_network
 
 WORDS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -193,8 +194,9 @@ def test_checkpoint_that_disagrees_is_refused_promptly(name, changes, message, t
 
 def test_angles_keep_the_precision_of_float32(tmp_path):
     network = tiny.load(altered("llama", tmp_path, config={"max_position_embeddings": 70_000}), dtype="bfloat16")
-    positions = [257, 2049, 69_999]
-    assert_allclose(network.blocks[0].attention.rope.numpy()[positions, 0], np.cos(positions), atol=1e-6)
+    positions, angles = np.array([257, 2049, 69_999]), network.blocks[0].attention.rope
+    rows = rotary_rows(positions, angles.speeds.numpy(), angles.short_rows, angles.gain)
+    assert_allclose(rows[:, 0], np.cos(positions), atol=1e-6)
 
 
 class Card(CpuBackend):

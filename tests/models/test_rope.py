@@ -49,4 +49,4 @@ def test_table_matches_transformers(settings):
         offset = found.short_tokens if length > (found.short_tokens or CONTEXT) else 0
         # A power may differ in its last bit, and an angle is that frequency times the position.
         allowed = 1e-6 + 2**-21 * positions[:, None] * np.tile(module.inv_freq.numpy(), 2)
-        assert (abs(found.table[positions + offset] - np.concatenate([cos, sin], 1)) <= allowed).all()
+        assert (abs(found.table()[positions + offset] - np.concatenate([cos, sin], 1)) <= allowed).all()

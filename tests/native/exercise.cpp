@@ -124,7 +124,7 @@ class Exercise : Operands {
     AttentionParams p = attention(size, 24);
     p.causal = true;
     p.sequences.table = integers({2, 21, 0, 0, 1, 22, 0});
-    p.rotation = rotation(p.rows, size);
+    p.rotation = rotation(p.rows, size, false);
     const long count = 4 * 2 * 2 * kPageTokens * size;
     const Data pool = fp8 ? allocate(count, Type::kUint8) : values(count, type_);
     for (long i = 0; fp8 && i < count; ++i) pool.bytes[i] = random_() & 0xB7;
@@ -134,7 +134,7 @@ class Exercise : Operands {
 
   void row_kernels() {
     constexpr long kRows = 60, kSize = 22, kWidth = 4 * kSize;
-    RotaryParams rotary{values(kRows * kWidth, type_), {}, {2, 1, kSize}, rotation(kRows, kSize), kRows};
+    RotaryParams rotary{values(kRows * kWidth, type_), {}, {2, 1, kSize}, rotation(kRows, kSize, true), kRows};
     call(kernels_.rotary, rotary, kRows * kWidth);
     for (NormKind kind : {NormKind::kLayer, NormKind::kRms, NormKind::kL2}) {
       NormalizeParams p{values(kRows * 75, type_), values(kRows * 75, type_), {}, norm(kind, 75), kRows, 75};

@@ -83,11 +83,12 @@ class Operands {
     return {kind, 1e-5f, values(width, type_), kind == NormKind::kLayer ? values(width, type_) : Data{}};
   }
 
-  Rotation rotation(long rows, long size) {
+  Rotation rotation(long rows, long size, bool computed) {
     std::vector<int32_t> positions(rows);
     for (int32_t& position : positions) position = random_() % 9;
     const long width = size - 4;
-    return {integers(positions), values(9 * width, Type::kFloat32), 9, width, norm(NormKind::kRms, size), Norm{}};
+    const Data table = computed ? Data{} : values(9 * width, Type::kFloat32), speeds = values(width, Type::kFloat32);
+    return {integers(positions), 9, width, table, speeds, 4, 1.1f, norm(NormKind::kRms, size), Norm{}};
   }
 
   static float element(Data data, long i) {

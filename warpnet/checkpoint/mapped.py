@@ -69,6 +69,15 @@ def release(array: Array) -> None:
             owner.madvise(mmap.MADV_DONTNEED, first, stop + -stop % _MAPPED_AT_ONCE - first)
 
 
+def unmapped_if_small(array: Array) -> Array:
+    """A copy of a small view of a mapped file, since reading the view would map in its larger neighbours too."""
+    if array.flags.writeable or array.nbytes > _MAPPED_AT_ONCE:
+        return array
+    copy = array.copy()
+    release(array)
+    return copy
+
+
 def _damaged(path: Path, cause: str) -> CheckpointError:
     return CheckpointError(f"{path} {cause}; download or save it again")
 

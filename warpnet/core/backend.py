@@ -45,6 +45,8 @@ class Traits:
     """Whether a reservation takes memory only as it is committed, rather than all of it at once."""
     widens_weights: bool = False
     """Whether a float32 model runs as fast on matrices that stay in their checkpoint's 16 bits."""
+    computes_angles: bool = False
+    """Whether a rotation runs as fast on `Angles` as on a stored table."""
 
 
 class Pending(Protocol):

@@ -4,6 +4,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+
 from warpnet.core.dtypes import Array
 from warpnet.core.tensor import Shape, Tensor
 
@@ -65,6 +67,35 @@ class Norm(Operand):
 
 
 @dataclass(frozen=True)
+class Angles(Operand):
+    """A rotary table whose rows are computed as they are read, so that a long context takes no memory.
+
+    Only a device whose traits say `computes_angles` reads one.
+    """
+
+    speeds: Tensor  # float32 [2, R / 2]: the radians from one position to the next, in the short rows and the others
+    rows: int
+    short_rows: int  # LongRoPE's first rows, after which positions start again from 0
+    gain: float
+
+    @property
+    def shape(self) -> Shape:
+        """That of the table."""
+        return self.rows, 2 * self.speeds.shape[1]
+
+
+def rotary_rows(rows: Array, speeds: Array, short_rows: int, gain: float) -> Array:
+    """Some rows of the table that `Angles` stands for. An angle is rounded to float32, as it was in training."""
+    is_long = (rows >= short_rows).astype(np.int32)
+    angles = (rows - short_rows * is_long).astype(np.float32)[:, None] * speeds[is_long]
+    table: Array = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * gain
+    return table
+
+
+RotaryTable = Tensor | Angles
+
+
+@dataclass(frozen=True)
 class Rotation(Operand):
     """What happens to queries and keys between their projection and attention: a norm of each head, then RoPE.
 
@@ -73,7 +104,7 @@ class Rotation(Operand):
     """
 
     positions: Tensor  # int32 [T]: rows of `table`, which LongRoPE offsets from the tokens' indices
-    table: Tensor  # float32 [rows, R]
+    table: RotaryTable  # float32 [rows, R]
     query_norm: Norm | None = None  # rms, with a weight as wide as a head and no bias
     key_norm: Norm | None = None
     value_eps: float | None = None  # gives each head of values an RMS norm too, which has no weight

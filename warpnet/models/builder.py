@@ -11,9 +11,10 @@ import numpy as np
 from warpnet.checkpoint import Config, Weights
 from warpnet.core.backend import Ranks
 from warpnet.core.dtypes import Array
-from warpnet.core.operands import Matrix, Norm, Quantized
+from warpnet.core.operands import Angles, Matrix, Norm, Quantized, RotaryTable
 from warpnet.core.tensor import Shape, Tensor
 from warpnet.models.layers import Head, Projection
+from warpnet.models.layers.rope import Rope
 from warpnet.models.sources import Wanted, WeightSource, is_wide
 
 
@@ -61,6 +62,12 @@ class Builder:
             return matrix
         # A few channels of a last hidden state can be hundreds of times the others, as GPT-2's are.
         return replace(matrix, input_bits=16 if wanted.table else 8)
+
+    def rotary_table(self, rope: Rope) -> RotaryTable:
+        """The table in float32, or its `Angles` on a device that computes the rows."""
+        if not (self.ranks or self.source.backend).traits.computes_angles:
+            return self.source.upload(rope.table())
+        return Angles(self.source.upload(rope.speeds), rope.rows, rope.short_tokens, rope.gain)
 
     def layer_norm(self, name: str, width: int, eps: float, *, bias: bool = True) -> Norm:
         """A layer norm."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from warpnet.checkpoint import Config
-from warpnet.core.operands import Heads, Norm
+from warpnet.core.operands import Heads, Norm, RotaryTable
 from warpnet.core.ops.post_norm import PostNorm
 from warpnet.core.tensor import Tensor
 from warpnet.models import layers
@@ -65,12 +65,12 @@ class GemmaParts:
             for index in range(count)
         ]
 
-    def rotary_table(self, settings: Config, head_size: int, theta: float) -> Tensor:
+    def rotary_table(self, settings: Config, head_size: int, theta: float) -> RotaryTable:
         """The table of a config's rotary settings, in which `theta` is the default."""
         found = rope.read(settings, head_size, self.settings.context, theta, phi=False)
         if found.short_tokens:
             raise settings.unsupported(settings.alias("rope_scaling", "rope_parameters"), "Gemma takes no longrope")
-        return self.build.float32.upload("the rotary table", found.table)
+        return self.build.rotary_table(found)
 
     def norm(self, name: str, width: int | None = None, dtype: str | None = None) -> Norm:
         """An RMS norm, by default as wide as the residual stream and in the model's dtype."""
@@ -78,7 +78,7 @@ class GemmaParts:
         return build.rms_norm(name, width or self.settings.width, self.settings.eps, self._norm_offset)
 
     def attention(
-        self, index: int, heads: Heads, table: Tensor, window: int | None, scale: float, projected: str = "qkv"
+        self, index: int, heads: Heads, table: RotaryTable, window: int | None, scale: float, projected: str = "qkv"
     ) -> SelfAttention:
         """`projected` names those of the three projections that the layer has."""
         width, bias = self.settings.width, self.config.flag("attention_bias", False)

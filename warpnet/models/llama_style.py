@@ -34,7 +34,7 @@ class LlamaParts:
             settings.width,
             tied=settings.defaults.tie_word_embeddings,
         )
-        self.table = build.float32.upload("the rotary table", self._rope.table)
+        self.table = build.rotary_table(self._rope)
 
     def norm(self, index: int, name: str, width: int | None = None) -> Norm:
         """An RMS norm of block `index`, by default as wide as the residual stream."""
@@ -73,7 +73,7 @@ class LlamaParts:
     def network(self, blocks: Sequence[Block], *, logit_scale: float = 1.0) -> DecoderNetwork:
         """The blocks, between the token embedding and the final norm."""
         norm = self._build.float32.rms_norm("norm", self._settings.width, self._settings.eps, self._norm_offset)
-        _, max_tokens, short_tokens = self._rope
+        max_tokens, short_tokens = self._rope.max_tokens, self._rope.short_tokens or None
         return assemble(
             self._build, self._vocabulary, blocks, norm, max_tokens, short_tokens=short_tokens, logit_scale=logit_scale
         )

@@ -37,15 +37,15 @@ def read_heads(config: Config, width_key: str = "hidden_size", count_key: str = 
 
 
 def read_encoder_rope(config: Config, heads: Heads, default_context: int, default_theta: float) -> rope.Rope:
-    """The one rotary table of an encoder."""
+    """The one set of rotary settings of an encoder."""
     if heads.size % 2:
         raise config.invalid("num_attention_heads", "such that heads have an even width, which rotation needs")
     require_values(config, {"head_dim": heads.size})
     context = config.integer("max_position_embeddings", default_context, maximum=rope.MAX_POSITIONS)
-    table = rope.read(config, heads.size, context, default_theta, phi=False)
-    if table.short_tokens:
+    found = rope.read(config, heads.size, context, default_theta, phi=False)
+    if found.short_tokens:
         raise config.unsupported(config.alias("rope_scaling", "rope_parameters"), "only decoders take longrope")
-    return table
+    return found
 
 
 def require_values(config: Config, values: Mapping[str, object]) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warpnet.checkpoint import Weights
-from warpnet.checkpoint.mapped import release
+from warpnet.checkpoint.mapped import release, unmapped_if_small
 from warpnet.core.backend import Backend
 from warpnet.core.dtypes import NUMPY, Array, nbytes
 from warpnet.core.operands import Matrix, Quantized, WeightFormat
@@ -82,7 +82,9 @@ class WeightSource:
             parts = [self.weights.claim(name, shape) for name, shape in wanted.parts.items()]
             if all(part.dtype == NUMPY[wanted.dtype] and part.flags.c_contiguous for part in parts):  # no joined copy
                 return self.backend.upload_parts(wanted.shape, wanted.dtype, _released_after_use(parts))
-        return self.upload(self.weights.join(wanted.parts, wanted.dtype, transposed=wanted.transposed))
+        values = self.weights.join(wanted.parts, wanted.dtype, transposed=wanted.transposed)
+        moves_neighbours = self.huge_pages and not is_wide(wanted.shape)
+        return self.upload(unmapped_if_small(values) if moves_neighbours else values)
 
     def matrix(self, wanted: Wanted) -> Matrix:
         """A weight that another source may quantise."""

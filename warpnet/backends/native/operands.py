@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warpnet.core import dtypes
-from warpnet.core.operands import ACTIVATIONS, Heads, Matrix, Norm, Quantized, Rotation, Sequences
+from warpnet.core.operands import ACTIVATIONS, Angles, Heads, Matrix, Norm, Quantized, Rotation, Sequences
 from warpnet.core.paging import BlockTable, PagedKV
 from warpnet.core.tensor import Tensor
 from warpnet.formats.fp8 import Fp8
@@ -107,7 +107,12 @@ class Describe(NamedTuple):
             return None
         value_norm = None if rotation.value_eps is None else Norm("rms", rotation.value_eps)
         norms = map(self.norm, (rotation.query_norm, rotation.key_norm, value_norm))
-        return self.data(rotation.positions), self.data(rotation.table), *rotation.table.shape, *norms
+        table = rotation.table
+        if isinstance(table, Angles):
+            angles: Params = None, self.data(table.speeds), table.short_rows, table.gain
+        else:
+            angles = self.data(table), None, None, None
+        return self.data(rotation.positions), *table.shape, *angles, *norms
 
     def sequences(self, sequences: Sequences) -> Params:
         return sequences.count, self.data(sequences.table)

@@ -38,6 +38,7 @@ class CpuBackend:
         cache_growth_bytes=0,
         headroom_bytes=0,
         widens_weights=bool(library.variants()),
+        computes_angles=True,
     )
 
     @property

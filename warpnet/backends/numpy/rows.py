@@ -10,7 +10,7 @@ from warpnet.backends.numpy.activations import activate
 from warpnet.backends.numpy.quantized import multiply
 from warpnet.core import dtypes
 from warpnet.core.dtypes import Array
-from warpnet.core.operands import LIVE_COUNT, STARTS, Heads, Norm, Quantized, Rotation, Sequences
+from warpnet.core.operands import LIVE_COUNT, STARTS, Angles, Heads, Norm, Quantized, Rotation, Sequences, rotary_rows
 from warpnet.core.ops import Linear
 from warpnet.core.tensor import Tensor
 
@@ -77,6 +77,10 @@ def rotate(qkv: Array, heads: Heads, rotation: Rotation, read: Read) -> None:
     for norm, part in zip(norms, (qkv[:, : heads.count], qkv[:, heads.count : rotated], qkv[:, rotated:]), strict=True):
         if norm is not None:
             part[:] = normalize(part.reshape(-1, heads.size), norm, read).reshape(part.shape)
-    rows = read(rotation.table).take(read(rotation.positions), axis=0)[:, None]
+    table, positions = rotation.table, read(rotation.positions)
+    if isinstance(table, Angles):
+        rows = rotary_rows(positions, read(table.speeds), table.short_rows, table.gain)[:, None]
+    else:
+        rows = read(table).take(positions, axis=0)[:, None]
     cos, sin, low, high = rows[..., :half], rows[..., half:], qkv[:, :rotated, :half], qkv[:, :rotated, half : 2 * half]
     low[:], high[:] = low * cos - high * sin, high * cos + low * sin

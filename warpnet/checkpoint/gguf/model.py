@@ -17,25 +17,30 @@ from warpnet.checkpoint.weights import Weights
 class GgufCheckpoint(Checkpoint):
     """`folder` is the file. Its settings stand in for JSON files, and `metadata` also describes the tokenizer."""
 
-    metadata: Config
-
     def __init__(self, path: Path, commit: str | None = None) -> None:
         super().__init__(path, commit)
-        self.metadata, self._tensors = map_model(path)
-        config = settings.model_config(self.metadata, self._tensors)
-        own = settings.section(self.metadata, self.metadata.text("general.architecture") + ".")
+        metadata, self._tensors = map_model(path)
+        config = settings.model_config(metadata, self._tensors)
+        own = settings.section(metadata, metadata.text("general.architecture") + ".")
         if config.get("use_bidirectional_attention") and "dense_2.weight" not in self._tensors:
             warn(f"{path} lacks EmbeddingGemma's Dense modules, so its vectors are not the original model's")
         self._files = {
             "config.json": config,
-            "generation_config.json": settings.generation_config(self.metadata, config["vocab_size"]),
-            "tokenizer_config.json": settings.tokenizer_config(self.metadata),
+            "generation_config.json": settings.generation_config(metadata, config["vocab_size"]),
+            "tokenizer_config.json": settings.tokenizer_config(metadata),
         }
         if own.values.get("pooling_type") == reranker.POOLING_TYPE:
-            self._files |= reranker.files(self.metadata, own, config)
+            self._files |= reranker.files(metadata, own, config)
             self._tensors = reranker.with_one_label(str(path), self._tensors)
         else:
             self._files |= embedders.module_files(own, config["hidden_size"], self._tensors)
+        # As Python's strings, a vocabulary and its merges take several times the memory, and only a load reads them.
+        self._metadata = json.dumps(metadata.values), metadata.source
+
+    @property
+    def metadata(self) -> Config:
+        values, source = self._metadata
+        return Config(json.loads(values), source)
 
     def path(self, name: str) -> Path:
         return self.folder

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from warpnet.core import checks, dtypes
-from warpnet.core.operands import MAX_HEAD_SIZE, Heads, Rotation, Scores, Sequences
+from warpnet.core.operands import MAX_HEAD_SIZE, Angles, Heads, Rotation, Scores, Sequences
 from warpnet.core.ops.base import Op, Spec
 from warpnet.core.ops.cost import Cost, Meter, fused_name, row_bytes, shape_text, whole_bytes
 from warpnet.core.paging import PAGE_TOKENS, PagedKV
@@ -138,8 +138,11 @@ def _check_heads_and_scores(heads: Heads, scores: Scores) -> None:
 
 def _check_rotation(op: str, rotation: Rotation, qkv: Tensor, head_size: int) -> None:
     checks.optional(op, "positions", rotation.positions, "int32", qkv.shape[:1])
-    shape = checks.tensor(op, "table", rotation.table, ("float32",), min_ndim=2).shape
-    if len(shape) != 2 or shape[1] % 2 or not 0 < shape[1] <= head_size:
+    if isinstance(table := rotation.table, Angles):
+        checks.optional(op, "speeds", table.speeds, "float32", (2, table.shape[1] // 2))
+    else:
+        checks.tensor(op, "table", table, ("float32",), min_ndim=2)
+    if len(shape := table.shape) != 2 or shape[1] % 2 or not 0 < shape[1] <= min(head_size, MAX_HEAD_SIZE):
         raise InputError(f"{op}: table must have an even width from 2 to the head size {head_size}, got shape {shape}")
     for norm in rotation.norms:
         if norm.kind != "rms" or norm.weight is None or norm.bias is not None:
@@ -157,6 +160,7 @@ def _seen(queries: int, keys: int, scores: Scores) -> tuple[int, int]:
 
 
 def _rotation_bytes(rotation: Rotation, meter: Meter) -> int:
-    """The positions, the table's row for each distinct one, and the norms' weights."""
-    angles = meter.distinct(rotation.positions) * row_bytes(rotation.table)
+    """The positions, a stored table's row for each distinct one, and the norms' weights."""
+    table = rotation.table
+    angles = 0 if isinstance(table, Angles) else meter.distinct(rotation.positions) * row_bytes(table)
     return meter.live_bytes(rotation.positions) + angles + whole_bytes(norm.weight for norm in rotation.norms)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 
 from warpnet.checkpoint import Config
-from warpnet.core.operands import MAX_HEAD_SIZE, Heads, Norm
+from warpnet.core.operands import MAX_HEAD_SIZE, Heads, Norm, RotaryTable
 from warpnet.core.ops.arrange import Concat
 from warpnet.core.ops.post_norm import PostNorm
 from warpnet.core.paging import KVState
@@ -154,7 +154,7 @@ def gemma4_text(build: Builder) -> DecoderNetwork:
         config.integer("hidden_size_per_layer_input", 256, minimum=0),
         config.integer("sliding_window", 512),
     )
-    tables: dict[tuple[str, int], Tensor] = {}
+    tables: dict[tuple[str, int], RotaryTable] = {}
     sources: dict[str, tuple[int, SelfAttention]] = {}  # the last layer of each kind that has keys of its own
 
     def block(index: int, kind: str) -> Block:
@@ -229,7 +229,7 @@ def _heads(config: Config, index: int, kind: str, usual: Heads) -> Heads:
     return Heads(usual.count, kv_count, size)
 
 
-def _rotary_table(parts: GemmaParts, kind: str, size: int) -> Tensor:
+def _rotary_table(parts: GemmaParts, kind: str, size: int) -> RotaryTable:
     """Proportional RoPE pairs a head's elements as usual, but its slower pairs stand still."""
     config = parts.config
     own = rotary_settings(config, kind) if "rope_parameters" in config else Config(_ROTARY[kind], config.source)
@@ -240,7 +240,7 @@ def _rotary_table(parts: GemmaParts, kind: str, size: int) -> Tensor:
         raise own.invalid("partial_rotary_factor", "at most 1")
     speeds = rope.frequencies(theta, size) / np.float32(own.positive("factor", 1))
     speeds[int(fraction * size // 2) :] = 0
-    return parts.build.float32.upload("the rotary table", rope.table([(parts.settings.context, speeds)]))
+    return parts.build.rotary_table(rope.Rope(speeds, parts.settings.context))
 
 
 def _experts(parts: GemmaParts, layer: str) -> Experts:

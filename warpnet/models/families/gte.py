@@ -40,7 +40,7 @@ def gte(build: Builder) -> TextNetwork:
     width, inner = settings.width, settings.intermediate_size
     require_values(config, _AUTHORS_SETTINGS)
     rope = read_encoder_rope(config, settings.heads, 8192, 160_000.0)
-    table = build.float32.upload("the rotary table", rope.table)
+    table = build.rotary_table(rope)
 
     def gated(name: str) -> Projection:
         up, gate = np.split(build.weights.take(name, (2 * inner, width)), 2)

@@ -12,7 +12,7 @@ from warpnet.models.networks import TextNetwork
 from warpnet.models.settings import FULL, SLIDING, layer_type, read_activation, read_heads
 from warpnet.models.token_heads import MaskedLayers, TokenHead, TokenHeads, has_class, vocabulary_projection
 
-MAX_POSITIONS = 1 << 18  # no stored tensor bounds this setting, and the rotary tables grow with it
+MAX_POSITIONS = 1 << 18  # no stored tensor bounds this setting, and a GPU's rotary tables grow with it
 
 _THETAS = {FULL: ("global_rope_theta", 160_000.0), SLIDING: ("local_rope_theta", 10_000.0)}
 _POOLING = {"cls": "first", "mean": "mean"}
@@ -45,7 +45,7 @@ def modernbert(build: Builder) -> TextNetwork:
         raise config.invalid("num_attention_heads", "such that heads have an even width, which rotation needs")
     max_tokens = config.integer("max_position_embeddings", 8192, maximum=MAX_POSITIONS)
     tables = {
-        kind: build.float32.upload(kind, rope.table([(max_tokens, rope.frequencies(_theta(config, kind), heads.size))]))
+        kind: build.rotary_table(rope.Rope(rope.frequencies(_theta(config, kind), heads.size), max_tokens))
         for kind in _THETAS
     }
     reach = min(config.integer("sliding_window", config.integer("local_attention", 128) // 2, minimum=0), max_tokens)

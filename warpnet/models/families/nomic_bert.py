@@ -24,7 +24,7 @@ def nomic_bert(build: Builder) -> TextNetwork:
     width, inner, layers = settings.width, settings.intermediate_size, config.integer("num_hidden_layers", 12)
     rope = read_encoder_rope(config, settings.heads, 2048, _THETA)
     _check_authors_settings(config, settings, layers, rope.max_tokens)
-    table = build.float32.upload("the rotary table", rope.table)
+    table = build.rotary_table(rope)
 
     def block(name: str) -> Block:
         qkv = build.linear({f"{name}.attn.Wqkv": 3 * width}, width, bias=False)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from warpnet.core import ops
-from warpnet.core.operands import Heads, Norm, Rotation, Scores
+from warpnet.core.operands import Heads, Norm, RotaryTable, Rotation, Scores
 from warpnet.core.paging import KVState
 from warpnet.core.tensor import Tensor
 from warpnet.errors import UnsupportedError
@@ -20,7 +20,7 @@ class SelfAttention:
     qkv: Projection
     out: Projection
     scores: Scores = Scores()  # noqa: RUF009
-    rope: Tensor | None = None
+    rope: RotaryTable | None = None
     """RoPE's table of cosines and sines. The next three norms apply to each head before it, and only along with it."""
     query_norm: Norm | None = None
     key_norm: Norm | None = None

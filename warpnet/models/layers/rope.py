@@ -1,18 +1,18 @@
-"""Rotary positions: a config's settings as a table of cosines and sines.
+"""Rotary positions: a config's settings as the frequencies of a table of cosines and sines.
 
-Frequencies and angles are rounded to float32 at each step, as they were when the model was trained.
+Frequencies are rounded to float32 at each step, as they were when the model was trained.
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from warpnet.checkpoint import Config
 from warpnet.core.dtypes import Array
+from warpnet.core.operands import rotary_rows
 
-MAX_POSITIONS = 1 << 20  # no stored tensor bounds the context, and the table grows with it
+MAX_POSITIONS = 1 << 20  # no stored tensor bounds the context, and a GPU's table grows with it
 
 _ORIGINAL = "original_max_position_embeddings"
 _BLOCK_ROWS = 4096
@@ -22,29 +22,38 @@ _PHI_TYPES = {"default": "default", **dict.fromkeys(("longrope", "su", "yarn"), 
 
 
 class Rope(NamedTuple):
-    """A decoder's table, and the longest sequence that it serves."""
+    """What a rotary table is computed from, and the longest sequence that it serves."""
 
-    table: Array
+    long_speeds: Array
     max_tokens: int
-    short_tokens: int | None = None
+    gain: float = 1.0
+    short_tokens: int = 0
     """LongRoPE: sequences up to this length use as many first rows, and longer ones the rows after those."""
+    short_speeds: Array | None = None
+
+    @property
+    def speeds(self) -> Array:
+        """As `Angles` has them."""
+        return np.stack([self.long_speeds if self.short_speeds is None else self.short_speeds, self.long_speeds])
+
+    @property
+    def rows(self) -> int:
+        """Those of the table."""
+        return self.short_tokens + self.max_tokens
+
+    def table(self) -> Array:
+        """Rows of cosines, then sines, times `gain`."""
+        speeds = self.speeds
+        out = np.empty((self.rows, speeds.size), np.float32)
+        for start in range(0, self.rows, _BLOCK_ROWS):
+            rows = np.arange(start, min(start + _BLOCK_ROWS, self.rows))
+            out[start : start + len(rows)] = rotary_rows(rows, speeds, self.short_tokens, self.gain)
+        return out
 
 
 def frequencies(theta: float, width: int) -> Array:
     """The radians that each pair of `width` elements turns by from one position to the next, before any scaling."""
     return 1 / _periods(theta, width)
-
-
-def table(parts: Sequence[tuple[int, Array]], gain: float = 1.0) -> Array:
-    """Rows of cosines, then sines, times `gain`. Each part is a number of positions from 0, and their frequencies."""
-    half = len(parts[0][1])
-    rest = out = np.empty((sum(count for count, _ in parts), 2 * half), np.float32)
-    for count, speeds in parts:
-        for start in range(0, count, _BLOCK_ROWS):
-            angles = np.arange(start, min(start + _BLOCK_ROWS, count), dtype=np.float32)[:, None] * speeds
-            block, rest = rest[: len(angles)], rest[len(angles) :]
-            block[:, :half], block[:, half:] = np.cos(angles) * gain, np.sin(angles) * gain
-    return out
 
 
 def read(
@@ -56,7 +65,7 @@ def read(
     phi: bool,
     rotated: float | None = None,
 ) -> Rope:
-    """The table for either layout of the settings.
+    """Reads either layout of the settings.
 
     Only `phi` may rotate part of a head, and a family whose default part is `rotated`: transformers ignores that
     setting in the others. The latter may also share pairs among an image's axes, which changes nothing for text.
@@ -91,7 +100,7 @@ def read(
         max_tokens = min(max(max_tokens, int(original * factor)), MAX_POSITIONS)
     elif kind == "longrope":
         return _longrope(scaling, _periods(theta, width), original, max_tokens)
-    return Rope(table([(max_tokens, speeds)], gain), max_tokens)
+    return Rope(speeds, max_tokens, gain)
 
 
 def _periods(theta: float, width: int) -> Array:
@@ -144,5 +153,5 @@ def _longrope(scaling: Config, periods: Array, original: int, max_tokens: int) -
         for key in ("short_factor", "long_factor")
     )
     if max_tokens <= original:
-        return Rope(table([(max_tokens, short)], gain), max_tokens)
-    return Rope(table([(original, short), (max_tokens, long)], gain), max_tokens, original)
+        return Rope(short, max_tokens, gain)
+    return Rope(long, max_tokens, gain, original, short)

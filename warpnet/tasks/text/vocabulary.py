@@ -56,10 +56,10 @@ _CONVERT = "write one with transformers: AutoTokenizer.from_pretrained(folder).s
 
 def load_tokenizer(checkpoint: Checkpoint, settings: Config, *, lowercase: bool) -> Tokenizer | None:
     """The tokenizer, if the files describe one that can be built. `settings` is tokenizer_config.json."""
-    if checkpoint.metadata is not None:
+    if (metadata := checkpoint.metadata) is not None:
         from warpnet.tasks.text.gguf_tokenizer import gguf_tokenizer
 
-        return gguf_tokenizer(checkpoint.metadata)
+        return gguf_tokenizer(metadata)
     text = checkpoint.read_text("tokenizer.json")
     kind = CLASSES.get(class_name(checkpoint.config, settings, has_tokenizer_json=text is not None))
     file = "tokenizer.json" if text is not None else _vocabulary_file(checkpoint, kind or GENERIC)

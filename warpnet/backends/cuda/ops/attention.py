@@ -205,7 +205,7 @@ def _rotary_params(qkv: Tensor, heads: Heads, rotation: Rotation | None, out: Te
     if rotation:
         norms = rotation.query_norm, rotation.key_norm
         params.positions = rotation.positions
-        params.angles = rotation.table
+        params.angles = decode_attention.stored_table(rotation)
         params.rotated = rotation.table.shape[1]
         params.gains = tuple(norm.weight if norm else None for norm in norms)
         params.eps = (*(float(norm.eps) if norm else 0.0 for norm in norms), float(rotation.value_eps or 0))

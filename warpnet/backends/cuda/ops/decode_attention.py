@@ -17,10 +17,11 @@ from warpnet.backends.cuda.interface.elementwise import CopyParams
 from warpnet.backends.cuda.launch import Launch, is_aligned, present, scratch
 from warpnet.backends.cuda.lowering import Lowering
 from warpnet.backends.cuda.target import Target, ceil_div
-from warpnet.core.operands import Heads
+from warpnet.core.operands import Heads, Rotation
 from warpnet.core.ops import Attention
 from warpnet.core.paging import PAGE_TOKENS, SHORT_PAGES
 from warpnet.core.tensor import Tensor
+from warpnet.errors import UnsupportedError
 
 _UNSPLIT_KEYS = 512  # up to here one block is quicker than splitting the keys and merging the results
 _LONG_KEYS = 1024
@@ -106,13 +107,20 @@ def choose_decode(problem: Decode, target: Target) -> DecodePlan:
     return plan._replace(splits=2 if problem.fp8 else 4, least_slices=slices, unsplit_slices=slices * 3 // 2)
 
 
+def stored_table(rotation: Rotation) -> Tensor:
+    """The kernels read their cosines and sines, and compute none."""
+    if not isinstance(rotation.table, Tensor):
+        raise UnsupportedError("a rotation on a GPU needs a stored table")
+    return rotation.table
+
+
 def suits(op: Attention) -> bool:
     """Whether the decode kernel can run `op`: it takes 16-bit heads in whole, aligned vectors."""
     rotation = op.rotation
     vectors = [
         op.qkv[0],
         *op.writes(),
-        *(present(rotation.table, *(norm.weight for norm in rotation.norms)) if rotation else ()),
+        *(present(stored_table(rotation), *(norm.weight for norm in rotation.norms)) if rotation else ()),
     ]
     whole = op.heads.size % (16 if op.cache and op.cache.fp8 else 8) == 0 and (
         rotation is None or rotation.table.shape[1] % 16 == 0
