@@ -3,16 +3,36 @@
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
+#include <cstdint>
 #include <cstring>
 #include <memory>
 #include <mutex>
 #include <thread>
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 namespace warpnet {
 namespace {
 
 constexpr size_t kPieceBytes = 128 * 1024, kLeastSharedBytes = 1024 * 1024;
 constexpr unsigned kMostThreads = 12;
+
+// Writes past the caches. A GPU reads lines that are still in a core's cache at a fifth of the bus's speed.
+void copy_to_memory(char* to, const char* from, size_t bytes) {
+  size_t done = 0;
+#ifdef __SSE2__
+  done = std::min(-reinterpret_cast<uintptr_t>(to) % sizeof(__m128i), bytes);
+  std::memcpy(to, from, done);
+  for (; done + sizeof(__m128i) <= bytes; done += sizeof(__m128i)) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
+  }
+  _mm_sfence();
+#endif
+  std::memcpy(to + done, from + done, bytes - done);
+}
 
 // Threads take pieces until none is left, so one that wakes late delays nothing.
 struct Job {
@@ -24,7 +44,7 @@ struct Job {
   void work() {
     for (size_t start; (start = taken.fetch_add(kPieceBytes)) < bytes;) {
       const size_t count = std::min(kPieceBytes, bytes - start);
-      std::memcpy(to + start, from + start, count);
+      copy_to_memory(to + start, from + start, count);
       copied += count;
     }
   }

@@ -172,6 +172,7 @@ LAYER_NORM = SOFTMAX[:3]
 
 # About 130 MB each, so that a kernel's start and end are a small part of its time.
 BANDWIDTH = tuple(Rows(2**26 // width, width) for width in (384, 896, 1024, 3584, 8192))
+ODD_WIDTHS = tuple(Rows(2**26 // width, width) for width in (387, 1023, 3001, 8191))
 
 ENCODER_BATCHES = (Rows(1, 16), Rows(1, 128), Rows(64, 128), Rows(32, 512))
 VIT_BATCHES = (1, 64)

@@ -60,7 +60,17 @@ def cases(setup: Setup) -> list[Case]:
         for name in _OPS
         for shape in shapes.BANDWIDTH
     ]
-    return against_pytorch + against_copy
+    odd_widths = [
+        Case(
+            "LayerNorm at odd widths",
+            str(shape),
+            partial(_measure, "LayerNorm", shape, {}),
+            operands.start,
+            process="LayerNorm",
+        )
+        for shape in shapes.ODD_WIDTHS
+    ]
+    return against_pytorch + against_copy + odd_widths
 
 
 @cache

@@ -1,7 +1,7 @@
 // True float32 GEMM on the CUDA cores; tensor cores would round the operands to 10 bits.
 //
 // gemm_simt: a block computes a 64 x 64 tile from 16-deep slices in shared memory, 4 x 4 values a thread, and is
-// bound by its shared-memory reads. gemv_simt: a warp computes one output, for the few rows of a classifier's head.
+// bound by its shared-memory reads. gemv_simt: a warp computes one output, for few rows or a small result.
 #include "gemm/epilogue.cuh"
 
 namespace warpnet {
@@ -15,17 +15,31 @@ __global__ void __launch_bounds__(kThreads) gemm_simt(const GemmParams p) {
   const int low = threadIdx.x % 16, high = threadIdx.x / 16;
   const float* x = static_cast<const float*>(p.x) + int64_t(tile.product) * p.m * p.k;
   const float* weight = static_cast<const float*>(p.weight) + int64_t(tile.product) * p.n * p.k;
+  const float *x_rows[4], *weight_rows[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    x_rows[i] = x + int64_t(min(tile.row + high + 16 * i, p.m - 1)) * p.k;
+    weight_rows[i] = weight + int64_t(weight_row<kSide>(p, tile.column, high + 16 * i)) * p.k;
+  }
+  float next_xs[4], next_ws[4];  // on their way while the slice before them is multiplied
+  const auto fetch = [&](int k) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      next_xs[i] = k < p.k ? x_rows[i][k] : 0;
+      next_ws[i] = k < p.k ? weight_rows[i][k] : 0;
+    }
+  };
   wait_for_previous_kernel();
+  fetch(low);
 
   float sums[4][4] = {};  // rows 4 * high + i and columns low + 16 * j, which puts a gate and its up in one thread
   for (int start = 0; start < p.k; start += kDepth) {
-    const int k = start + low;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int r = high + 16 * i;
-      xs[low][r] = k < p.k ? x[int64_t(min(tile.row + r, p.m - 1)) * p.k + k] : 0;
-      ws[low][4 * high + i] = k < p.k ? weight[int64_t(weight_row<kSide>(p, tile.column, r)) * p.k + k] : 0;
+      xs[low][high + 16 * i] = next_xs[i];
+      ws[low][4 * high + i] = next_ws[i];
     }
+    fetch(start + kDepth + low);
     __syncthreads();
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {

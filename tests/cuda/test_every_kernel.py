@@ -39,7 +39,7 @@ FUSED = {"bias": True, "activation": "gelu", "residual": True}
 @example(case={"m": 33, "n": 200, "k": 2600, **FUSED}, schedule={"variant": -1})
 def test_linear(kernel, dtype, case, schedule):
     case = {**case, "m": case["m"] if case["m"] and isinstance(case["m"], int) else 8, "n": case["n"] or 1}
-    if kernel.startswith("gemv"):
+    if kernel.startswith("gemv") and kernel != "gemv_simt":
         case["m"] = (case["m"] - 1) % 8 + 1
     if needs_hopper(kernel):
         case["gated"] = "gated" in kernel

@@ -131,7 +131,7 @@ def _gemm(p):
     assert min(p.m, p.n, p.k, p.batch) > 0
     assert p.dtype == "float32" or p.x % 16 == p.weight % 16 == p.k % 8 == 0
     assert p.batch == 1 or not (hopper or "gemv" in p.name)
-    assert p.m <= (16 if "wide" in p.name else 8) or "gemv" not in p.name
+    assert p.m <= (16 if "wide" in p.name else 8) or "gemv" not in p.name or p.name == "gemv_simt"
     if hopper:
         assert hopper[2] == ("_gated" if p.gated else "_fp32" if p.fp32_out else None)
         assert p.blocks > 0 and p.blocks % p.cluster == 0

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from warpnet.backends.cuda.interface.common import Activation, NormKind
 from warpnet.backends.cuda.interface.elementwise import RepackParams
-from warpnet.backends.cuda.interface.gemm import GemmParams
+from warpnet.backends.cuda.interface.gemm import GEMV_MAX_ROWS, GemmParams
 from warpnet.backends.cuda.launch import Launch, is_aligned, scratch
 from warpnet.backends.cuda.lowering import Lowering
 from warpnet.backends.cuda.ops.linear.fold import FoldedLinear
@@ -15,6 +15,9 @@ from warpnet.backends.cuda.target import Target, ceil_div, round_up
 from warpnet.core.ops import Linear
 from warpnet.core.tensor import Tensor
 
+_WARP_START = 350  # what starting and ending a warp of gemv_simt costs, in elements of k
+_TILED_OUTPUTS = 1200  # for each SM, at which with a long k the two float32 kernels take equally long
+
 
 def _portable_cost(plan: GemmPlan, problem: Gemm, sms: int) -> float:
     """Matrix-vector kernels first, and then by the busiest SM's work in multiply-adds.
@@ -22,6 +25,9 @@ def _portable_cost(plan: GemmPlan, problem: Gemm, sms: int) -> float:
     Loading an element counts as 32, starting and ending a tile as 128 more of k, and adding up split sums as a
     launch and 4 for each. On an H100, in the shapes that they were fitted to, the choice is 1% slower than the best.
     """
+    if plan.kernel == "gemv_simt" and problem.m > GEMV_MAX_ROWS:
+        # It reads both operands again for each output, which still beats a few tiles that each walk all of k.
+        return problem.m * problem.n * (problem.k + _WARP_START) / (_TILED_OUTPUTS * sms * max(problem.k, 1))
     if plan.kernel == "gemv_wide":
         return 0.5
     if plan.algorithm == "gemv":

@@ -76,11 +76,11 @@ class GemmPlan(NamedTuple):
 def gemm_plans(problem: Gemm, target: Target) -> list[GemmPlan]:
     """Every plan that gives the right answer."""
     folded = problem.takes_norm or problem.feeds_norm
-    few_rows = problem.m <= gemm.GEMV_MAX_ROWS and problem.batch == 1 and not folded
+    lone = problem.batch == 1 and not folded
     if problem.dtype == "float32":
-        return [GemmPlan("gemm_simt", "simt"), *([GemmPlan("gemv_simt", "gemv")] if few_rows else [])]
-    plans = [GemmPlan(each.kernel, "gemv") for each in gemm.GEMVS if few_rows]
-    if problem.m <= 2 * gemm.GEMV_MAX_ROWS and problem.batch == 1 and not folded:
+        return [GemmPlan("gemm_simt", "simt"), *([GemmPlan("gemv_simt", "gemv")] if lone else [])]
+    plans = [GemmPlan(each.kernel, "gemv") for each in gemm.GEMVS if lone and problem.m <= gemm.GEMV_MAX_ROWS]
+    if lone and problem.m <= 2 * gemm.GEMV_MAX_ROWS:
         plans.append(GemmPlan("gemv_wide", "gemv"))
     if not folded:
         plans += [GemmPlan(kernel, "wmma", side, side) for kernel, (side, *_) in gemm.WMMA_GEMMS]
