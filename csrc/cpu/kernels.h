@@ -54,7 +54,7 @@ struct Heads {
   long count, kv_count, size;
 };
 
-constexpr long kMostHeadSize = 512;
+constexpr long kMostHeadSize = 512;  // Python's MAX_HEAD_SIZE, which every op checks before it gets here
 
 // Without a `table`, its rows are computed from the next three fields, which are those of Python's `Angles`.
 struct Rotation {

@@ -8,6 +8,7 @@ import pytest
 import warpnet as wn
 from tests.foreign.gguf_files import altered
 from warpnet.checkpoint import Checkpoint, Config
+from warpnet.tasks.model import load_again
 from warpnet.tasks.text.gguf_tokenizer import gguf_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("error::warpnet.WarpNetWarning")
@@ -126,6 +127,11 @@ def test_a_model_chats_by_its_own_template_and_stops_at_each_end_token(tmp_path)
         assert (reply.prompt_ids, reply.finish_reason) == ([15, 9, 10, 17, 18], reason)
     assert model.decode([15, 18, 9, 19]) == "<think>ab"
     assert model.generate("ab", choices=["ab ab"]).text == "ab ab"
+
+
+def test_a_model_that_is_loaded_again_reads_its_vocabulary_again(tmp_path):
+    model = wn.load(altered("llama-3", tmp_path, keys(BYTE_LEVEL)), "cpu")
+    assert load_again(model, "cpu").decode([9, 10]) == model.decode([9, 10]) == "ab ab"
 
 
 def test_sampling_defaults_apply(tmp_path):

@@ -13,7 +13,9 @@ import pytest
 
 from tests.ops.inputs import Inputs
 from tests.ops.quantized_cases import random_matrix
+from warpnet.backends import cgroups
 from warpnet.backends.native import library
+from warpnet.backends.numpy import memory
 from warpnet.core import ops
 from warpnet.core.operands import Heads, Norm, Scores, Sequences
 
@@ -90,12 +92,28 @@ def test_a_forked_child_starts_threads_of_its_own_which_sleep_when_idle(variant,
         ({"OMP_NUM_THREADS": "64", "OPENBLAS_NUM_THREADS": "0"}, None, 6),
     ],
 )
-def test_threads_follow_affinity_the_quota_and_the_environment(monkeypatch, tmp_path, settings, quota, expected):
+@pytest.mark.parametrize("group", ["", "system.slice", "system.slice/app.service"])
+def test_threads_follow_affinity_the_quota_and_the_environment(monkeypatch, tmp_path, group, settings, quota, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)))
     monkeypatch.setattr(os, "environ", settings)
-    monkeypatch.setattr(library, "_CGROUP", tmp_path)
+    join_cgroup(monkeypatch, tmp_path)
     if quota:
-        (tmp_path / "cpu.max").write_text(quota)
+        (tmp_path / group / "cpu.max").write_text(quota)
     found = library.threads.__wrapped__()
     monkeypatch.undo()
     assert found == expected
+
+
+def test_free_memory_is_within_the_limit_of_a_nested_cgroup(monkeypatch, tmp_path):
+    join_cgroup(monkeypatch, tmp_path)
+    (tmp_path / "system.slice/app.service/memory.max").write_text("max\n")
+    (tmp_path / "system.slice/memory.max").write_text("5000\n")
+    (tmp_path / "system.slice/memory.stat").write_text("anon 2000\nfile 700\n")
+    assert memory.free_memory() == 3000
+
+
+def join_cgroup(monkeypatch, root):
+    (root / "system.slice/app.service").mkdir(parents=True)
+    (root / "membership").write_text("1:cpu:/other\n0::/system.slice/app.service\n")
+    monkeypatch.setattr(cgroups, "ROOT", root)
+    monkeypatch.setattr(cgroups, "MEMBERSHIP", root / "membership")

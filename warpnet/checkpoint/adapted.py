@@ -43,7 +43,7 @@ def with_adapter(model: Checkpoint, adapter: Checkpoint | None, vet: Callable[[C
     lora = Lora(adapter)
     if model.has(ADAPTER_FILE) and not any(map(model.has, (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin"))):
         model = _named_base(lora.config, vet)
-    if model.metadata is not None:
+    if model.is_gguf:
         raise UnsupportedError(f"{model.folder} is a GGUF file, which takes no adapter; load the original checkpoint")
     if _QUANTIZED in model.config:
         raise model.config.unsupported(

@@ -19,15 +19,13 @@ FP8_FORMATS = ("float-quantized", "naive-quantized")  # of compressed-tensors
 class Checkpoint:
     """The files of one model. Names of files are relative to `folder`, and may not leave it."""
 
+    is_gguf = False
+    """Whether a GGUF file takes the folder's place."""
+
     def __init__(self, folder: Path, commit: str | None = None) -> None:
         self.folder = folder
         self.commit = commit
         """Set if the files came from the hub."""
-
-    @property
-    def metadata(self) -> Config | None:
-        """That of a GGUF file, which then takes the folder's place."""
-        return None
 
     @classmethod
     def open(

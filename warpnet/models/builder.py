@@ -65,7 +65,7 @@ class Builder:
 
     def rotary_table(self, rope: Rope) -> RotaryTable:
         """The table in float32, or its `Angles` on a device that computes the rows."""
-        if not (self.ranks or self.source.backend).traits.computes_angles:
+        if not self.source.backend.traits.computes_angles:
             return self.source.upload(rope.table())
         return Angles(self.source.upload(rope.speeds), rope.rows, rope.short_tokens, rope.gain)
 

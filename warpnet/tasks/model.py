@@ -127,7 +127,7 @@ class Model(Generating, TokenLevel, Transcribing):
             )
         spare_bytes = None if most_bytes is None else most_bytes - network.weight_bytes
         # Read now, since the folder may have changed or gone by the time of a save.
-        can_save = self._stored and checkpoint.metadata is None
+        can_save = self._stored and not checkpoint.is_gguf
         self._companions = read_companions(checkpoint, layout.transformer) if can_save else None
         self._pooler = pooler = load_pooler(layout, backend, network)
         self._dimension = min(layout.saved.integer("truncate_dim", pooler.width), pooler.width)

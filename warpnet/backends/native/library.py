@@ -5,15 +5,14 @@ import os
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
+from warpnet.backends import cgroups
 from warpnet.core.kernels import KERNEL_CHOICE
 from warpnet.errors import DeviceError
 
 _MODULE = "warpnet._cpu"
 _THREAD_SETTINGS = ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS")  # as NumPy's BLAS reads them, so one limit holds both
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 @cache
@@ -45,13 +44,14 @@ def chosen_variant() -> str | None:
 
 @cache
 def threads() -> int:
-    """The cores that this process may use, within its container's quota and the limit that the environment sets."""
+    """The cores that this process may use, within its cgroups' quotas and the limit that the environment sets."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     settings = (os.environ.get(name, "").partition(",")[0].strip() for name in _THREAD_SETTINGS)
     limits += [int(setting) for setting in settings if setting.isdecimal() and int(setting)][:1]
-    with suppress(OSError, ValueError):  # the quota reads "max" where there is none
-        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
-        limits.append(math.ceil(quota / period))
+    for group in cgroups.folders():
+        with suppress(OSError, ValueError):  # the quota reads "max" where there is none
+            quota, period = map(int, (group / "cpu.max").read_text().split())
+            limits.append(math.ceil(quota / period))
     return min(limits)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from warpnet.backends import cgroups
 from warpnet.core import dtypes
 from warpnet.core.backend import Backend
 from warpnet.core.tensor import Shape, Tensor
@@ -26,15 +27,16 @@ def free_bytes() -> int:
 
 
 def free_memory() -> int:
-    """What Linux could give without swapping, within a container's limit. Elsewhere, all the memory there is."""
+    """What Linux could give without swapping, within its cgroups' limits. Elsewhere, all the memory there is."""
     estimates = [sys.maxsize]
     with suppress(AttributeError, OSError, ValueError):
         estimates.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     with suppress(OSError, KeyError, ValueError):
         estimates.append(_figures("/proc/meminfo")["MemAvailable:"] << 10)
-    with suppress(OSError, KeyError, ValueError):  # the limit reads "max" where there is none
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        estimates.append(limit - _figures("/sys/fs/cgroup/memory.stat")["anon"])
+    for group in cgroups.folders():
+        with suppress(OSError, KeyError, ValueError):  # the limit reads "max" where there is none
+            limit = int((group / "memory.max").read_text())
+            estimates.append(limit - _figures(group / "memory.stat")["anon"])
     return max(min(estimates), 0)
 
 
@@ -57,7 +59,7 @@ def _free_addresses() -> int:
     return max(min(estimates), 0)
 
 
-def _figures(path: str) -> dict[str, int]:
+def _figures(path: str | Path) -> dict[str, int]:
     return {name: int(figure) for name, figure, *_ in map(str.split, Path(path).read_text().splitlines())}
 
 

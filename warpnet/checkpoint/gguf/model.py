@@ -15,7 +15,9 @@ from warpnet.checkpoint.weights import Weights
 
 
 class GgufCheckpoint(Checkpoint):
-    """`folder` is the file. Its settings stand in for JSON files, and `metadata` also describes the tokenizer."""
+    """`folder` is the file. Its settings stand in for JSON files, and its metadata also describes the tokenizer."""
+
+    is_gguf = True
 
     def __init__(self, path: Path, commit: str | None = None) -> None:
         super().__init__(path, commit)
@@ -34,13 +36,14 @@ class GgufCheckpoint(Checkpoint):
             self._tensors = reranker.with_one_label(str(path), self._tensors)
         else:
             self._files |= embedders.module_files(own, config["hidden_size"], self._tensors)
-        # As Python's strings, a vocabulary and its merges take several times the memory, and only a load reads them.
-        self._metadata = json.dumps(metadata.values), metadata.source
+        self._untaken = [metadata]  # a list, which the copies that `subfolder` makes share
 
-    @property
-    def metadata(self) -> Config:
-        values, source = self._metadata
-        return Config(json.loads(values), source)
+    def take_metadata(self) -> Config:
+        """It is kept only until first taken, since a vocabulary takes tens of megabytes as Python's strings."""
+        try:
+            return self._untaken.pop()
+        except IndexError:
+            return map_model(self.folder)[0]
 
     def path(self, name: str) -> Path:
         return self.folder

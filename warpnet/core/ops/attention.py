@@ -142,7 +142,9 @@ def _check_rotation(op: str, rotation: Rotation, qkv: Tensor, head_size: int) ->
         checks.optional(op, "speeds", table.speeds, "float32", (2, table.shape[1] // 2))
     else:
         checks.tensor(op, "table", table, ("float32",), min_ndim=2)
-    if len(shape := table.shape) != 2 or shape[1] % 2 or not 0 < shape[1] <= min(head_size, MAX_HEAD_SIZE):
+    if head_size > MAX_HEAD_SIZE:
+        raise UnsupportedError(f"{op}: head size {head_size} is outside the supported 1 to {MAX_HEAD_SIZE}")
+    if len(shape := table.shape) != 2 or shape[1] % 2 or not 0 < shape[1] <= head_size:
         raise InputError(f"{op}: table must have an even width from 2 to the head size {head_size}, got shape {shape}")
     for norm in rotation.norms:
         if norm.kind != "rms" or norm.weight is None or norm.bias is not None:

@@ -76,9 +76,23 @@ _PRE_TOKENIZERS = {
 
 def gguf_tokenizer(metadata: Config) -> Tokenizer | None:
     """The tokenizer, unless the file has none."""
-    own = section(metadata, "tokenizer.ggml.")
-    if own.text("model", "none") in ("none", "no_vocab"):
+    if metadata.text("tokenizer.ggml.model", "none") in ("none", "no_vocab"):
         return None
+    source, (text, options) = metadata.source, _described(metadata)
+    del metadata  # whose strings need not add to the peak of building
+    import tokenizers
+
+    try:
+        return Tokenizer(tokenizers.Tokenizer.from_str(text), source, options)
+    except BaseException as error:
+        if not is_library_failure(error):
+            raise
+        raise CheckpointError(f"{source} has a damaged tokenizer ({error!s:.200}); convert it again") from error
+
+
+def _described(metadata: Config) -> tuple[str, TokenizerOptions]:
+    """The text of a tokenizer.json, and the options that go with it."""
+    own = section(metadata, "tokenizer.ggml.")
     model = own.choice("model", ("bert", "gemma4", "gpt2", "llama"))
     _check_keys(own, model)
     tokens, types = vocabulary(metadata)
@@ -119,16 +133,7 @@ def gguf_tokenizer(metadata: Config) -> Tokenizer | None:
     options = TokenizerOptions(
         {role: tokens[index] for role, index in named.items()}, added_tokens=tuple(entry["content"] for entry in added)
     )
-    import tokenizers
-
-    try:
-        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(description)), metadata.source, options)
-    except BaseException as error:
-        if not is_library_failure(error):
-            raise
-        raise CheckpointError(
-            f"{metadata.source} has a damaged tokenizer ({error!s:.200}); convert it again"
-        ) from error
+    return json.dumps(description), options
 
 
 def _check_keys(own: Config, model: str) -> None:

@@ -56,10 +56,12 @@ _CONVERT = "write one with transformers: AutoTokenizer.from_pretrained(folder).s
 
 def load_tokenizer(checkpoint: Checkpoint, settings: Config, *, lowercase: bool) -> Tokenizer | None:
     """The tokenizer, if the files describe one that can be built. `settings` is tokenizer_config.json."""
-    if (metadata := checkpoint.metadata) is not None:
+    if checkpoint.is_gguf:
+        from warpnet.checkpoint.gguf.model import GgufCheckpoint
         from warpnet.tasks.text.gguf_tokenizer import gguf_tokenizer
 
-        return gguf_tokenizer(metadata)
+        assert isinstance(checkpoint, GgufCheckpoint)
+        return gguf_tokenizer(checkpoint.take_metadata())
     text = checkpoint.read_text("tokenizer.json")
     kind = CLASSES.get(class_name(checkpoint.config, settings, has_tokenizer_json=text is not None))
     file = "tokenizer.json" if text is not None else _vocabulary_file(checkpoint, kind or GENERIC)
@@ -90,7 +92,7 @@ def load_tokenizer(checkpoint: Checkpoint, settings: Config, *, lowercase: bool)
 
 def no_tokenizer(checkpoint: Checkpoint) -> WarpNetError:
     """The error for text given to a model whose tokenizer could not be built."""
-    if checkpoint.metadata is not None:
+    if checkpoint.is_gguf:
         return MissingFileError(f"{checkpoint.folder} has no tokenizer, so the model takes only token ids")
     for name in ("tokenizer.model", "sentencepiece.bpe.model", "spiece.model", "vocab.txt", "vocab.json"):
         if checkpoint.has(name):

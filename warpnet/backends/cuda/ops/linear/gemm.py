@@ -20,14 +20,15 @@ _TILED_OUTPUTS = 1200  # for each SM, at which with a long k the two float32 ker
 
 
 def _portable_cost(plan: GemmPlan, problem: Gemm, sms: int) -> float:
-    """Matrix-vector kernels first, and then by the busiest SM's work in multiply-adds.
+    """For few rows, matrix-vector kernels first, and then by the busiest SM's work in multiply-adds.
 
     Loading an element counts as 32, starting and ending a tile as 128 more of k, and adding up split sums as a
     launch and 4 for each. On an H100, in the shapes that they were fitted to, the choice is 1% slower than the best.
     """
     if plan.kernel == "gemv_simt" and problem.m > GEMV_MAX_ROWS:
         # It reads both operands again for each output, which still beats a few tiles that each walk all of k.
-        return problem.m * problem.n * (problem.k + _WARP_START) / (_TILED_OUTPUTS * sms * max(problem.k, 1))
+        outputs = problem.m * problem.weight_rows
+        return outputs * (problem.k + _WARP_START) / (_TILED_OUTPUTS * sms * max(problem.k, 1))
     if plan.kernel == "gemv_wide":
         return 0.5
     if plan.algorithm == "gemv":
