@@ -98,7 +98,7 @@ def test_a_decoder():
     assert (prefill.kind, prefill.tokens, decode.kind, decode.tokens) == ("prefill step", 73, "decode step", 2)
     assert work(prefill)[3][1] == 4 * 128 * (3 * 4 // 2 + 70 * 71 // 2)
     assert work(prefill)[-2] == work(decode)[-2]
-    queries_and_results, cache, rotation = 2 * 2 * 128, (4 + 71 + 2) * 2 * 64, 2 + 2 * 64
+    queries_and_results, cache, rotation = 2 * 2 * 128, (4 + 71 + 2) * 2 * 64, 2 + 32  # positions, frequencies
     assert work(decode)[:6] == [
         ("feed", 0, 4 * 2 * 2),
         ("embed", 0, 4 * (2 + 2 * 128 + 2 * 128)),

@@ -162,7 +162,9 @@ def _seen(queries: int, keys: int, scores: Scores) -> tuple[int, int]:
 
 
 def _rotation_bytes(rotation: Rotation, meter: Meter) -> int:
-    """The positions, a stored table's row for each distinct one, and the norms' weights."""
-    table = rotation.table
-    angles = 0 if isinstance(table, Angles) else meter.distinct(rotation.positions) * row_bytes(table)
+    """The positions, the frequencies or else a stored row for each distinct position, and the norms' weights."""
+    if isinstance(table := rotation.table, Angles):
+        angles = row_bytes(table.speeds)
+    else:
+        angles = meter.distinct(rotation.positions) * row_bytes(table)
     return meter.live_bytes(rotation.positions) + angles + whole_bytes(norm.weight for norm in rotation.norms)
