@@ -43,8 +43,9 @@ CXX = shlex.split(os.environ.get("CXX") or "g++")
 # kernels.cpp is compiled once for each instruction set, and variants.cpp chooses among them at run time.
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+VNNI = [*AVX512, "-mavx512vnni"]
 CPU_VARIANTS = {
-    "x86_64": {"avx512_vnni": [*AVX512, "-mavx512vnni"], "avx512": AVX512, "avx2": AVX2},
+    "x86_64": {"amx": [*VNNI, "-DWARPNET_AMX"], "avx512_vnni": VNNI, "avx512": AVX512, "avx2": AVX2},
     "aarch64": {"neon_dotprod": ["-march=armv8.2-a+dotprod"], "neon": []},
 }
 

@@ -3,65 +3,14 @@
 // Each lane is one of the band's rows, and a quad of input is broadcast.
 #pragma once
 
+#include "cpu/byte_bands.h"
 #include "cpu/byte_rows.h"
 
 namespace warpnet::cpu {
 namespace {
 
-// What is yet to be prefetched of it. That is done two lines at a time, since the processor drops most of a burst.
-struct NextBand {
-  const char *next, *end;
-};
-
 #if defined(__AVX2__) && !defined(__AVX512F__)
 constexpr int kByteRowsAtOnce = 4;
-
-// Rewrites a tile of a banded matrix so that line q has quad q of every row.
-template <int kBits, class Decode>
-WARPNET_INLINE void transpose_tile(const char* codes, char* to, const Decode& decode) {
-  constexpr int kFirstQuad = kBits == 8 ? 0x88 : 0x44, kSecondQuad = kBits == 8 ? 0xDD : 0xEE;  // of two rows
-  WARPNET_UNROLL
-  for (int piece = 0; piece < 8; ++piece) {
-    const int half = piece % 2, lane = piece / 2 % 2 * kLanes, g = piece / 4 * 4;
-    Floats lines[4];
-    WARPNET_UNROLL
-    for (int i = 0; i < 4; ++i) lines[i] = (Floats)decode(tile_quads<kBits>(codes, half, g + i, lane));
-    const auto write_quad = [&](int at, Floats first, Floats second) {
-      write(to + 64 * quad_at(kBits, half, at) + 8 * g, _mm256_permute2f128_ps(first, second, 0x20));
-      write(to + 64 * quad_at(kBits, half, at + 4) + 8 * g, _mm256_permute2f128_ps(first, second, 0x31));
-    };
-    write_quad(lane, _mm256_shuffle_ps(lines[0], lines[1], kFirstQuad),
-               _mm256_shuffle_ps(lines[2], lines[3], kFirstQuad));
-    write_quad(lane + 8 / kBits, _mm256_shuffle_ps(lines[0], lines[1], kSecondQuad),
-               _mm256_shuffle_ps(lines[2], lines[3], kSecondQuad));
-  }
-}
-
-long byte_codes_floats(const IntegerLayout& layout) {
-  return round_up(layout.blocks * layout.block, kTileColumns) / 4 * kBandRows;
-}
-
-// Writes a line for each quad of columns, and after those the scales and offsets of `unpack_factors`.
-void unpack_byte_band(const Matrix& weight, const IntegerLayout& layout, long band, float* out) {
-  const char* bytes = band_of(weight, band);
-  char* to = (char*)out;
-  unpack_factors(weight, layout, bytes, out + byte_codes_floats(layout));
-  if (weight.format == Format::kGrouped) {
-    return with_bits(weight, [&](auto bits) {
-      constexpr int kBits = decltype(bits)::kValue;
-      const char* from = bytes + weight.grouping.codes;
-      for (long slices = weight.columns / kSliceColumns; slices > 0; --slices, from += 64 * kBits) {
-        WARPNET_UNROLL
-        for (int i = 0; i < 2 * kSliceQuads; ++i, to += sizeof(Words)) {
-          write(to, slice_quads<kBits, Words>(from + i % 2 * sizeof(Words), i / 2));
-        }
-      }
-    });
-  }
-  for_each_tile(weight, bytes, [&](auto bits, long tile, const char* codes, const auto& decode) {
-    transpose_tile<decltype(bits)::kValue>(codes, to + tile * kTileColumns * kBandRows, decode);
-  });
-}
 
 // Adds a short chain of each row of `x` to its `dots`, times its multiplier. This needs every register, and g++ would
 // spill some.
@@ -115,13 +64,6 @@ WARPNET_INLINE void block_dots(const char* codes, long quads, const char* x, lon
   for (add_four(true); quads > 4; quads -= 4) add_four(false);
   WARPNET_UNROLL
   for (int i = 0; i < 2 * kRows; ++i) dots[i / 2][i % 2] = widen_chain(chains[i / 2][i % 2]);
-}
-
-WARPNET_INLINE void prefetch_step(NextBand& upcoming) {
-  if (upcoming.next >= upcoming.end) return;
-  prefetch(upcoming.next);
-  prefetch(upcoming.next + 64);
-  upcoming.next += 128;
 }
 
 // The sums of an unpacked band with `kRows` rounded rows, which are `stride` bytes apart, as `[kRows][kBandRows]`.
@@ -208,8 +150,7 @@ void byte_row_sums(const Matrix& weight, const IntegerLayout& layout, const floa
   }
 }
 
-#else
-void unpack_byte_band(const Matrix&, const IntegerLayout&, long, float*) { __builtin_trap(); }
+#elif !defined(WARPNET_AMX)
 void byte_row_sums(const Matrix&, const IntegerLayout&, const float*, const float*, long, NextBand&, float*) {
   __builtin_trap();
 }

@@ -114,17 +114,21 @@ void round_byte_blocks(const IntegerLayout& layout, long largest_code, const flo
   }
 }
 
-void round_byte_row(const Matrix& weight, const IntegerLayout& layout, const float* x, float* out) {
+// Rounds `count` rows, which are `stride` apart.
+void round_byte_rows(const Matrix& weight, const IntegerLayout& layout, const float* x, long stride, long count,
+                     float* out) {
   constexpr int kShort = kShortChain / 2;
   constexpr decltype(&round_byte_blocks<2, 2>) kKernels[][3] = {
       {round_byte_blocks<2, 2>, round_byte_blocks<4, 4>, round_byte_blocks<8, 8>},
       {round_byte_blocks<2, kShort>, round_byte_blocks<4, kShort>}};
   const long largest_code = weight.format == Format::kMxfp4 ? 2 * kMxfp4Centre : (1 << weight.bits) - 1;
-  kKernels[weight.bits == 8][layout.block / 32](layout, largest_code, x, (char*)out);
+  for (; count > 0; --count, x += stride, out += byte_row_floats(layout)) {
+    kKernels[weight.bits == 8][layout.block / 32](layout, largest_code, x, (char*)out);
+  }
 }
-#else
+#elif !defined(WARPNET_AMX)
 long byte_row_floats(const IntegerLayout&) { __builtin_trap(); }
-void round_byte_row(const Matrix&, const IntegerLayout&, const float*, float*) { __builtin_trap(); }
+void round_byte_rows(const Matrix&, const IntegerLayout&, const float*, long, long, float*) { __builtin_trap(); }
 #endif
 
 }  // namespace

@@ -6,6 +6,14 @@
 
 #include "cpu/team.h"
 
+// Older compilers come with assemblers that do not know AMX. Their `amx` variant has none of it, and is never offered.
+#if defined(__x86_64__) && defined(__linux__) && __GNUC__ >= 11
+#define WARPNET_BUILDS_AMX 1
+#else
+#define WARPNET_BUILDS_AMX 0
+#undef WARPNET_AMX
+#endif
+
 namespace warpnet::cpu {
 
 // warpnet/backends/native lists the names of these in the same order.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cpu/activation.h"
+#include "cpu/amx_products.h"
 #include "cpu/byte_products.h"
 #include "cpu/float_products.h"
 
@@ -121,7 +122,8 @@ class Multiplication {
     const bool whole_bands = span.weight_row % kBandRows == 0 && !(p_.gated && p_.outputs % kBandRows);
     if (weight_.bits && weight_.format != Format::kFp8 && weight_.input_bits && whole_bands) {
       if (span.rows <= kMostIntegerVectors) return Method::kIntegerVectors;
-      if (kChains && weight_.input_bits <= 8) return Method::kByteRows;
+      const bool amx = kAmx && layout_.block >= kSliceColumns;  // VNNI is faster on smaller blocks
+      if ((kChains || amx) && weight_.input_bits <= 8) return Method::kByteRows;
       if (kIntegerPanels && weight_.input_bits <= kPanelBits) return Method::kIntegerPanels;
     }
     const bool is_bfloat16 = weight_.type == Type::kBfloat16 && !weight_.bits && weight_.columns % 2 == 0;
@@ -142,7 +144,8 @@ class Multiplication {
   void add(Part part) {
     part.input = floats_;
     part.first_vector = vectors_;
-    floats_ += round_up((part.has_panels() ? round_up(part.rows, kLanes) : part.rows) * part.row_floats, kLineWords);
+    const bool whole_vectors = part.has_panels() || (kAmx && part.method == Method::kByteRows);
+    floats_ += round_up((whole_vectors ? round_up(part.rows, kLanes) : part.rows) * part.row_floats, kLineWords);
     vectors_ += ceil_div(part.rows, kLanes);
     rows_ += part.rows;
     parts_[count_++] = part;
@@ -186,7 +189,7 @@ class Multiplication {
   bool shares_rows(const Part& all, long threads) const {
     const long band_bytes = weight_.bits ? weight_.band_bytes : kBlock * room_ * bytes_of(weight_.data.type);
     const bool in_cache = ceil_div(weight_.rows, kBlock) * band_bytes <= kCachedWeightBytes;
-    return kLanes == 8 && in_cache && all.rows >= 3 * threads * own_rows();
+    return (kLanes == 8 || all.method == Method::kByteRows) && in_cache && all.rows >= 3 * threads * own_rows();
   }
 
   // With many rows and small weights, each thread prepares parts for itself, which then never leave its cache.
@@ -236,17 +239,18 @@ class Multiplication {
     const bool as_floats = !in_panel && (part.method == Method::kFloatVectors || part.method == Method::kFloatPanels);
     const bool in_place = p_.rows && part.method == Method::kByteRows && weight_.columns % layout_.block == 0 &&
                           !weight_.grouping.places.bytes;
-    for (long i = 0; in_place && i < live; ++i) {
-      round_byte_row(weight_, layout_, p_.rows + (part.row + token + i) * weight_.columns, input + (token + i) * size);
+    if (in_place) {
+      const float* rows = p_.rows + (part.row + token) * weight_.columns;
+      return round_byte_rows(weight_, layout_, rows, weight_.columns, live, input + token * size);
     }
-    for (long i = 0; !in_place && i < live; ++i) {
+    for (long i = 0; i < live; ++i) {
       float* row = scratch + i * room_;
       read_row_of(part, token + i, row);
       if (as_floats) std::memcpy(input + (token + i) * size, row, size * sizeof(float));
       if (part.method == Method::kIntegerVectors) round_vector(weight_, row, input + (token + i) * size);
-      if (part.method == Method::kByteRows) round_byte_row(weight_, layout_, row, input + (token + i) * size);
       if (part.method == Method::kBfloatPanels) copy(floats(row), 0, {(char*)row, Type::kBfloat16}, 0, room_);
     }
+    if (part.method == Method::kByteRows) round_byte_rows(weight_, layout_, scratch, room_, live, input + token * size);
     if (!in_panel) return;
     std::memset(scratch + live * room_, 0, (kLanes - live) * room_ * sizeof(float));
     const long lane = token % kPanelTokens, width = part.width_at(token - lane);
@@ -343,6 +347,7 @@ class Multiplication {
 
   // As `multiply_panels`, for rows that are not transposed.
   void multiply_byte_rows(const Part& part, long first, const float* x, float* scratch) const {
+    [[maybe_unused]] const AmxShapes shapes(layout_);
     NextBand upcoming[2];
     for (long half = 0; half <= p_.gated; ++half) {
       const long band = (part.weight_row + half * p_.outputs + first) / kBandRows;

@@ -242,7 +242,7 @@ WARPNET_INLINE Vector across_lanes(Vector x, const Combine& combine) {
 }
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
-// Lane i of the result combines the lanes of `rows[i]`.
+// As the functions below, for AVX2, whose shuffles are quick only within each half of a vector.
 template <class Combine>
 WARPNET_INLINE Floats combine_each(const Floats* rows, const Combine& combine) {
   const auto pairs = [&](Floats a, Floats b) {
@@ -251,11 +251,6 @@ WARPNET_INLINE Floats combine_each(const Floats* rows, const Combine& combine) {
   const Floats low = pairs(pairs(rows[0], rows[1]), pairs(rows[2], rows[3]));
   const Floats high = pairs(pairs(rows[4], rows[5]), pairs(rows[6], rows[7]));
   return combine(_mm256_blend_ps(low, high, 0xF0), _mm256_permute2f128_ps(low, high, 0x21));
-}
-
-// As the two functions below, for AVX2, whose shuffles are quick only within each half of a vector.
-WARPNET_INLINE Floats sum_each(Floats* rows) {
-  return combine_each(rows, [](Floats a, Floats b) { return a + b; });
 }
 
 void transpose_square(const float* from, long from_stride, float* to, long to_stride) {
@@ -274,15 +269,16 @@ void transpose_square(const float* from, long from_stride, float* to, long to_st
   }
 }
 #else
-// Lane i of the result is the sum of the lanes of `rows[i]`, which it overwrites.
-WARPNET_INLINE Floats sum_each(Floats* rows) {
+// Lane i of the result combines the lanes of `rows[i]`, which it overwrites.
+template <class Combine>
+WARPNET_INLINE Floats combine_each(Floats* rows, const Combine& combine) {
   const Ints even = 2 * lane_numbers();
   WARPNET_UNROLL
   for (int round = 1; round <= __builtin_ctz(kLanes); ++round) {
     WARPNET_UNROLL
     for (int i = 0; i < kLanes >> round; ++i) {
       const Floats a = rows[2 * i], b = rows[2 * i + 1];
-      rows[i] = __builtin_shuffle(a, b, even) + __builtin_shuffle(a, b, even + 1);
+      rows[i] = combine(__builtin_shuffle(a, b, even), __builtin_shuffle(a, b, even + 1));
     }
   }
   return rows[0];
@@ -314,6 +310,10 @@ void transpose_square(const float* from, long from_stride, float* to, long to_st
   for (int i = 0; i < kLanes; ++i) write(to + i * to_stride, rows[i]);
 }
 #endif
+
+WARPNET_INLINE Floats sum_each(Floats* rows) {
+  return combine_each(rows, [](Floats a, Floats b) { return a + b; });
+}
 
 }  // namespace
 }  // namespace warpnet::cpu

@@ -1,6 +1,8 @@
 // Finds which builds of kernels.cpp this processor runs. This file is compiled for any processor.
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #else
 #include <sys/auxv.h>
 #endif
@@ -13,7 +15,17 @@
 
 namespace warpnet::cpu {
 
-extern const Kernels avx512_vnni, avx512, avx2, neon_dotprod, neon;
+extern const Kernels amx, avx512_vnni, avx512, avx2, neon_dotprod, neon;
+
+// Linux lets a process use AMX's registers only once it has asked. That holds for all its threads and forks.
+[[maybe_unused]] static bool may_use_amx() {
+#if WARPNET_BUILDS_AMX
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return __builtin_cpu_supports("amx-int8") && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
 
 static std::vector<Variant> supported() {
   std::vector<Variant> found;
@@ -24,7 +36,10 @@ static std::vector<Variant> supported() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl")) {
-      if (__builtin_cpu_supports("avx512vnni")) found.push_back({"avx512_vnni", &avx512_vnni});
+      if (__builtin_cpu_supports("avx512vnni")) {
+        if (may_use_amx()) found.push_back({"amx", &amx});
+        found.push_back({"avx512_vnni", &avx512_vnni});
+      }
       found.push_back({"avx512", &avx512});
     }
     found.push_back({"avx2", &avx2});

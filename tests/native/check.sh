@@ -11,6 +11,7 @@ mkdir -p $out
 flags=(-std=c++17 -O1 -Icsrc -fno-math-errno -pthread)
 avx2=(-mavx2 -mfma -mf16c)
 avx512=("${avx2[@]}" -mavx512{f,bw,dq,vl})
+vnni=("${avx512[@]}" -mavx512vnni)
 rest=(csrc/cpu/team.cpp csrc/cpu/variants.cpp tests/native/exercise.cpp)
 
 sanitized() {
@@ -18,8 +19,10 @@ sanitized() {
     "${compile[@]}" "${avx2[@]}" -DWARPNET_VARIANT=avx2 -c csrc/cpu/kernels.cpp -o $out/avx2.o &
     "${compile[@]}" "${avx512[@]}" -DWARPNET_VARIANT=avx512 -c csrc/cpu/kernels.cpp -o $out/avx512.o
     wait $!
-    "${compile[@]}" "${avx512[@]}" -mavx512vnni -DWARPNET_VARIANT=avx512_vnni -c csrc/cpu/kernels.cpp -o $out/vnni.o
-    "${compile[@]}" "${rest[@]}" $out/avx2.o $out/avx512.o $out/vnni.o -o "$out/$1"
+    "${compile[@]}" "${vnni[@]}" -DWARPNET_VARIANT=avx512_vnni -c csrc/cpu/kernels.cpp -o $out/vnni.o &
+    "${compile[@]}" "${vnni[@]}" -DWARPNET_AMX -DWARPNET_VARIANT=amx -c csrc/cpu/kernels.cpp -o $out/amx.o
+    wait $!
+    "${compile[@]}" "${rest[@]}" $out/{avx2,avx512,vnni,amx}.o -o "$out/$1"
 }
 
 echo "AddressSanitizer"

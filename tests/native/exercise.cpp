@@ -48,7 +48,7 @@ class Exercise : Operands {
     }
     type_ = Type::kFloat32;
     for (long rows : {18, 771}) linear(rows, 37, 70, kCodings[0], 0);
-    linear(1443, 32, 70, kCodings[1], 8);
+    for (long rows : {1443, 2903}) linear(rows, 32, 70, kCodings[1], 8);
     tokens();
     return results_;
   }
@@ -259,6 +259,21 @@ static bool agree(const std::vector<Result>& found, const std::vector<Result>& e
   return own == found.end();
 }
 
+// Another library that uses AMX sets its registers' shapes once, and would crash if it found them changed.
+static bool keeps_amx_shapes([[maybe_unused]] const Variant& variant) {
+#if WARPNET_BUILDS_AMX
+  if (variant.name != std::string("amx")) return true;
+  alignas(64) uint8_t theirs[64] = {1}, found[64];
+  theirs[16] = 12, theirs[48] = 5;  // the bytes and the rows of register 0
+  asm volatile("ldtilecfg %0" : : "m"(theirs));
+  Exercise(*variant.kernels, 1).run();
+  asm volatile("sttilecfg %0\n tilerelease" : "=m"(found));
+  return std::equal(theirs, theirs + 64, found);
+#else
+  return true;
+#endif
+}
+
 static int fail(const char* variant, const char* what) {
   std::printf("%s: %s\n", variant, what);
   return 1;
@@ -277,6 +292,7 @@ int main(int count, char** arguments) {
   for (const Variant* variant = variants(); variant->name; ++variant) {
     const std::vector<Result> alone = Exercise(*variant->kernels, 1).run();
     if (!agree(alone, expected, false)) return fail(variant->name, "differs from the stored results");
+    if (!keeps_amx_shapes(*variant)) return fail(variant->name, "changes the shapes of AMX's registers");
     std::vector<Result> shared[3];
     std::vector<std::thread> callers;
     for (auto& results : shared) callers.emplace_back([&] { results = Exercise(*variant->kernels, 5).run(); });

@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import warpnet as wn
 from tests.native import test_grouped
 from tests.ops import expert_cases, quantized_cases
 from tests.ops.inputs import Inputs
+from warpnet.backends.native import library
 from warpnet.backends.numpy import CPU
 from warpnet.core import ops
 from warpnet.core.operands import Quantized
@@ -114,6 +116,20 @@ def test_a_long_row_keeps_its_small_blocks_beside_large_ones(variant, make):
     floor = np.broadcast_to(abs(x).max(1, keepdims=True) / 512, x.shape)
     weight = codes.astype(np.float64)
     assert (abs(found - x @ weight.T) <= slack(x, weight, 127) + slack(floor, weight, 127)).all()
+
+
+@pytest.mark.skipif("amx" not in library.variants(), reason="this processor has no AMX")
+@pytest.mark.parametrize("form", FORMATS, ids=name_of)
+def test_amx_rounds_as_vnni_does(make, form):
+    """So they differ by the order of their float sums alone. With the most rows, each thread rounds its own."""
+    for columns in (None, 256, 1280):
+        weight, matrix = rounding_matrix(make, form, 37, columns)
+        for rows in (9, 16, 17, 49, 400, 2501):
+            x, found = make.normal(rows, weight.shape[1]), []
+            for kernels in ("amx", "avx512_vnni"):
+                with wn.use_kernels(kernels):
+                    found.append(product(make, x, matrix))
+            assert (abs(found[0] - found[1]) <= 1e-5 * abs(x) @ abs(weight).T).all()
 
 
 @pytest.mark.parametrize("outputs", [32, 24, 112])

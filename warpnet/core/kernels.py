@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from warpnet.errors import InputError
 
-_CPU_KERNELS = ("numpy", "avx2", "avx512", "avx512_vnni", "neon", "neon_dotprod")
+_CPU_KERNELS = ("numpy", "avx2", "avx512", "avx512_vnni", "amx", "neon", "neon_dotprod")
 
 
 @dataclass(frozen=True)
