@@ -60,7 +60,7 @@ def _parse() -> argparse.Namespace:
     add("--prepare-limit", type=float, default=180, metavar="SECONDS", help="the time allowed for compiling the peers")
     add("--skip-tuned-decoders", action="store_true", help="time WarpNet alone in the decoders part")
     add("--vllm-path", type=Path, metavar="DIR", help="a `pip install --target` of vLLM, for load")
-    add("--llama-cpp-path", type=Path, metavar="DIR", help="llama.cpp's libraries and GGUF files, for cpu_races")
+    add("--llama-cpp-path", type=Path, metavar="DIR", help="llama.cpp's libraries and GGUF files, for the CPU")
     add("--skip-vllm", action="store_true", help="use vLLM's stored figures even where it is installed")
     add("--requests", type=int, metavar="N", help="how many requests arrive in load; a p99 needs several hundred")
     add("--speculation-model", default=chats.MODEL, metavar="MODEL", help="the chat model's name or folder")

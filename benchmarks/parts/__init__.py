@@ -26,6 +26,6 @@ GPU_PARTS = (
     "speculation",
     "load",  # last, since vLLM wants the whole card and a part holds some of it until it has run
 )
-PARTS = (*GPU_PARTS, "cpu", "cpu_decoder", "cpu_races", "quality")
+PARTS = (*GPU_PARTS, "cpu", "cpu_decoder", "cpu_races", "cpu_avx2", "quality")
 # These also run under `--device cpu`, at a small size, so that a change to them can be tried without a GPU.
 SMALL_PARTS = ("server", "options", "speculation", "load")

@@ -9,11 +9,11 @@ from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
 from benchmarks.harness.processes import OFFLINE, run_module
 from benchmarks.parts.cpu import encoder_files
 from benchmarks.parts.cpu_decoder import MODEL
-from benchmarks.trials.cpu_races import LLAMA_CPP, ONNX, PROMPT_TOKENS, TEXTS, raced_kernels
+from benchmarks.trials.cpu_races import LLAMA_CPP, ONNX, PROMPT_TOKENS, TEXTS
+from warpnet.backends.native.library import variants
 
 _TRIAL = "benchmarks.trials.cpu_races"
-_ROUNDS, _LIMIT_S = 5, 600
-_ENCODER_ROUNDS = 15  # since their margins are within a shared host's noise
+_ROUNDS, _LIMIT_S = 15, 900  # so many, since a shared host's speed can halve between two turns
 
 
 class _Race(NamedTuple):
@@ -36,13 +36,22 @@ _SAME_FILES = (
 
 
 def cases(setup: Setup) -> list[Case]:
-    """The encoder's rows and, with `--llama-cpp-path`, the decoders'."""
-    devices = {kernels: "CPU" if kernels == "auto" else "CPU with AVX2 alone" for kernels in raced_kernels()}
-    found = [
+    """The fastest kernels' races, and their memory. Where those use AMX, the encoder also races without it."""
+    devices = {"auto": "CPU"} | ({"avx512_vnni": "CPU without AMX"} if "amx" in variants() else {})
+    found = encoder_cases(setup, devices) + decoder_cases(setup, "auto", "CPU")
+    for race in _SAME_FILES if setup.llama_cpp_path else ():
+        measure, prepare = partial(_memory_figures, setup, race), partial(_model, setup, race)
+        found.append(Case("CPU, a decoder's peak memory", race.name, measure, prepare, limit_s=_LIMIT_S))
+    return found
+
+
+def encoder_cases(setup: Setup, devices: dict[str, str]) -> list[Case]:
+    """`devices` has the name in the tables of each choice of kernels. They all take turns in one race."""
+    return [
         Case(
             f"{device}, {texts}",
             f"all-MiniLM-L6-v2, {form}",
-            partial(_encoder_figures, setup, key, f"{form} {kernels}"),
+            partial(_encoder_figures, setup, tuple(devices), key, f"{form} {kernels}"),
             partial(encoder_files, setup),
             limit_s=_LIMIT_S,
         )
@@ -50,27 +59,32 @@ def cases(setup: Setup) -> list[Case]:
         for key, texts in (("many", f"{TEXTS} texts in turns"), ("one", "one short text"))
         for form in ("float32", "int8")
     ]
-    if setup.llama_cpp_path is None:
-        return found
-    for kernels, device in devices.items():
-        for key, work in ("step", "a step of decoding"), ("prompt", f"a prompt of {PROMPT_TOKENS} tokens"):
-            for race in _OWN_FORMS + _SAME_FILES if kernels == "auto" else _OWN_FORMS:
-                measure, prepare = partial(_decoder_figures, setup, race, kernels, key), partial(_model, setup, race)
-                found.append(Case(f"{device}, {work}", race.name, measure, prepare, limit_s=_LIMIT_S))
-    for race in _SAME_FILES:
-        measure, prepare = partial(_memory_figures, setup, race), partial(_model, setup, race)
-        found.append(Case("CPU, a decoder's peak memory", race.name, measure, prepare, limit_s=_LIMIT_S))
-    return found
+
+
+def decoder_cases(setup: Setup, kernels: str, device: str) -> list[Case]:
+    """There are none without `--llama-cpp-path`."""
+    return [
+        Case(
+            f"{device}, {work}",
+            race.name,
+            partial(_decoder_figures, setup, race, kernels, key),
+            partial(_model, setup, race),
+            limit_s=_LIMIT_S,
+        )
+        for key, work in (("step", "a step of decoding"), ("prompt", f"a prompt of {PROMPT_TOKENS} tokens"))
+        for race in _OWN_FORMS + _SAME_FILES
+        if setup.llama_cpp_path
+    ]
 
 
 @cache
-def _encoders(setup: Setup) -> Any:
+def _encoders(setup: Setup, kernels: tuple[str, ...]) -> Any:
     folder = encoder_files(setup)[ONNX]
-    return run_module(_TRIAL, "encoders", _ENCODER_ROUNDS, folder, variables=OFFLINE, limit_s=_LIMIT_S)
+    return run_module(_TRIAL, "encoders", _ROUNDS, folder, *kernels, variables=OFFLINE, limit_s=_LIMIT_S)
 
 
-def _encoder_figures(setup: Setup, key: str, entrant: str) -> Figures:
-    seconds = _encoders(setup)[key]
+def _encoder_figures(setup: Setup, kernels: tuple[str, ...], key: str, entrant: str) -> Figures:
+    seconds = _encoders(setup, kernels)[key]
     return compare("ms", {WARPNET: 1000 * seconds[entrant], ONNX: 1000 * seconds[ONNX]})
 
 

@@ -28,9 +28,9 @@ _LINES = (
     _Line("MiniLM, 20,000 texts, tokenizers 0.2x", "real", r"^20,000 texts, all", "sentence-transformers"),
     _Line("The same, with tokenizers 1.x for WarpNet alone", "real", r"^20,000 texts, tok", "sentence-transformers"),
     _Line("MiniLM, process start to first vector", "real", r"^Process start", "sentence-transformers"),
-    _Line("On a CPU: small decoders, decoding", "real", r"^CPU, a step of decoding", "llama.cpp"),
-    _Line("On a CPU: small decoders, prompts", "real", r"^CPU, a prompt", "llama.cpp"),
-    _Line("On a CPU: MiniLM in float32", "real", r"^CPU, (512 sentences|.*MiniLM.*float32)", "ONNX Runtime"),
+    _Line("On a CPU: small decoders, decoding", "real", r"^CPU.*, a step of decoding", "llama.cpp"),
+    _Line("On a CPU: small decoders, prompts", "real", r"^CPU.*, a prompt", "llama.cpp"),
+    _Line("On a CPU: MiniLM in float32", "real", r"^CPU(, 512 sentences|.*MiniLM.*float32)", "ONNX Runtime"),
 )
 
 

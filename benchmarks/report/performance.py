@@ -14,7 +14,7 @@ SECTIONS = {
     "quantised": ("quantized", "fp8", "gguf"),
     "options": ("server", "options", "speculation"),
     "encoders": ("encoders", "texts", "start", "vit", "vision", "speech"),
-    "cpu": ("cpu", "cpu_decoder", "cpu_races"),
+    "cpu": ("cpu", "cpu_decoder", "cpu_races", "cpu_avx2"),
     "kernels": ("gemm", "gemm_gelu", "attention", "rows", "fp8_gemm"),
 }
 # These groups take one line, as a kernel's do, and link to a plot of their cases.

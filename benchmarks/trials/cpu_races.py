@@ -1,7 +1,7 @@
 """WarpNet and a peer take turns on the CPU, in a fresh process. The figures are printed as JSON.
 
 python -m benchmarks.trials.cpu_races decoders KERNELS ROUNDS MODEL DTYPE FILE.gguf
-python -m benchmarks.trials.cpu_races encoders ROUNDS ONNX_FOLDER
+python -m benchmarks.trials.cpu_races encoders ROUNDS ONNX_FOLDER KERNELS...
 python -m benchmarks.trials.cpu_races memory LIBRARY FILE.gguf
 """
 
@@ -33,13 +33,6 @@ _LEAST_COSINE = 0.995
 
 # The reply to a prompt, the seconds until its first token, and those for each token after.
 Generate = Callable[[list[int], int], tuple[list[int], float, float]]
-
-
-def raced_kernels() -> tuple[str, ...]:
-    """The fastest kernels, and AVX2's too where those are not the fastest."""
-    from warpnet.backends.native.library import variants
-
-    return ("auto", "avx2") if "avx2" in variants()[1:] else ("auto",)
 
 
 def _warpnet(model: Any) -> Generate:
@@ -118,7 +111,7 @@ def decoders(kernels: str, rounds: str, name: str, dtype: str, path: str) -> dic
     return figures
 
 
-def encoders(rounds: str, onnx_folder: str) -> dict[str, dict[str, float]]:
+def encoders(rounds: str, onnx_folder: str, *raced_kernels: str) -> dict[str, dict[str, float]]:
     """The seconds of many texts and of one, for ONNX Runtime in float32 and for each of WarpNet's ways."""
     import warpnet as wn
 
@@ -142,7 +135,7 @@ def encoders(rounds: str, onnx_folder: str) -> dict[str, dict[str, float]]:
     expected = entrants[ONNX](texts[:64])
     for form in (None, "int8"):
         model = wn.load(corpus.MODEL, "cpu", quantize=form)
-        for kernels in raced_kernels():
+        for kernels in raced_kernels:
             embed = entrants[f"{form or 'float32'} {kernels}"] = partial(forced, model, kernels)
             tolerance = (2 - 2 * _LEAST_COSINE) ** 0.5 if form else accuracy.FLOAT32_MODEL
             accuracy.check(WARPNET, embed(texts[:64]), expected, tolerance)
