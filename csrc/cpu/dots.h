@@ -12,7 +12,7 @@ namespace {
 #if defined(__AVX512VNNI__)
 constexpr bool kByteDots = true, kSignedCodes = false;
 WARPNET_INLINE Ints add_dots(Ints totals, Words codes, Words x) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(totals) : "v"(codes), "vm"(x));  // g++ 12 copies the intrinsic's totals each time
+  asm("vpdpbusd %2, %1, %0" : "+v"(totals) : "v"(codes), "v"(x));  // g++ 12 copies the intrinsic's totals each time
   return totals;
 }
 #elif defined(__ARM_FEATURE_DOTPROD)
