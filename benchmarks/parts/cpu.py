@@ -14,10 +14,10 @@ from benchmarks.harness.processes import OFFLINE, run_module
 from benchmarks.trials.cpu_encoder import LIBRARIES
 
 _COUNT = 512
-_TRIALS = 5
+_TRIALS = 15
 _ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
 _REFERENCE, _ONNX = "sentence-transformers", "ONNX Runtime"
-_BATCH_SIZES = {WARPNET: (0,), _REFERENCE: (8, 32), _ONNX: (1, 4, 8, 32)}
+_BATCH_SIZES = {WARPNET: (0,), _REFERENCE: (8, 32), _ONNX: (1, 4, 8, 16, 32)}
 
 
 def cases(setup: Setup) -> list[Case]:

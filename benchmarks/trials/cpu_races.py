@@ -22,8 +22,8 @@ from benchmarks.trials.cpu_encoder import LIBRARIES as ENCODERS
 
 WARPNET, LLAMA_CPP, ONNX = "WarpNet", "llama.cpp", "ONNX Runtime"
 PROMPT_TOKENS, SHORT_PROMPT_TOKENS, REPLY_TOKENS, TEXTS = 512, 16, 64, 512
-_ONNX_BATCH_SIZES = (1, 4, 8, 32)
-_CHOOSING_ROUNDS = 5  # that find the best of those
+_ONNX_BATCH_SIZES = (1, 4, 8, 16, 32)
+_CHOOSING_ROUNDS = 5  # that find the best of those, on all the texts: fewer would favour small batches
 _SINGLE_TEXTS = 40
 _SINGLE_ROUNDS = 3  # for each round of many texts, since so short a turn is at the mercy of a shared host
 _SINGLE_WORDS = 13  # about 16 tokens
@@ -130,7 +130,7 @@ def encoders(rounds: str, onnx_folder: str, *raced_kernels: str) -> dict[str, di
     texts = corpus.texts(TEXTS)
     singles = [" ".join(text.split()[:_SINGLE_WORDS]) for text in texts[:_SINGLE_TEXTS]]
     peers = {str(size): ENCODERS[ONNX](onnx_folder, size) for size in _ONNX_BATCH_SIZES}
-    by_size = _medians(_CHOOSING_ROUNDS, {size: partial(seconds, peer, texts[:128]) for size, peer in peers.items()})
+    by_size = _medians(_CHOOSING_ROUNDS, {size: partial(seconds, peer, texts) for size, peer in peers.items()})
     entrants = {ONNX: peers[min(by_size, key=by_size.__getitem__)]}
     expected = entrants[ONNX](texts[:64])
     for form in (None, "int8"):
