@@ -1,12 +1,12 @@
-// The matrix product under linear layers, experts and convolutions, with its bias, activation, gate and residual.
+// The matrix product under linear layers, experts and convolutions.
 //
 // First the input's rows are *prepared* for the method that suits their number. Then threads share the blocks of
 // outputs.
 #pragma once
 
-#include "cpu/activation.h"
 #include "cpu/amx_products.h"
 #include "cpu/byte_products.h"
+#include "cpu/endings.h"
 #include "cpu/float_products.h"
 
 namespace warpnet::cpu {
@@ -21,57 +21,11 @@ constexpr long kCachedWeightBytes = 12 << 20;  // which stay in the L3 cache
 constexpr long kMostPartRows = 8 * 48;
 constexpr long kSlabFloats = 1 << 20, kSlabParts = 64;  // prepared at a time, which bounds the scratch
 
-// Rows of the input and the output that meet the same weights: those of one expert, say.
-struct Span {
-  long row, rows;
-  long weight_row;  // where the weights start, and their biases. Those of an up projection follow the gate's
-  long column;      // of the output
-};
-
-struct Product {
-  Matrix weight;
-  long outputs, out_stride;
-  bool gated, residual_first;  // the residual is otherwise added after the activation
-  Activation activation;
-  Data bias, residual, out;
-  Clamp clamp;
-  const float* rows;  // the input, if it is float32 rows that are multiplied as they lie
-};
-
 // Writes a row of the input as floats. There is room for a vector more.
 struct Input {
   const void* context;
   void (*read)(const void* context, const Span& span, long row, float* values);
 };
-
-WARPNET_INLINE Floats gate(Floats gate, Floats up, Clamp clamp) {
-  if (!clamp.limit) return gate * up;
-  const Floats limit = splat(clamp.limit);
-  gate = gate > limit ? limit : gate;
-  return times_sigmoid(gate, gate * clamp.alpha) * (larger(up > limit ? limit : up, -limit) + 1.0f);
-}
-
-// Calls `body(data, index, left, sums)` for each vector of a block's sums, and the `count` columns that go with them.
-// Whole blocks of float32 have a loop of their own, from which the compiler drops every branch.
-template <class Body>
-WARPNET_INLINE void for_each_vector(Columns columns, long rows, long count, float* sums, const Body& body) {
-  const auto loop = [&](Data data, long width) __attribute__((always_inline)) {
-    for (long index = columns.first; rows > 0; --rows, index += columns.stride, sums += kBlock) {
-      WARPNET_UNROLL
-      for (long i = 0; i < kBlock; i += kLanes) {
-        if (i < width) body(data, index + i, width - i, sums + i);
-      }
-    }
-  };
-  const Data data = columns.data;
-  count == kBlock&& data.type == Type::kFloat32 ? loop({data.bytes, Type::kFloat32}, kBlock) : loop(data, count);
-}
-
-void add_rows(const Columns& from, long rows, long count, float* sums) {
-  for_each_vector(from, rows, count, sums, [](Data data, long i, long left, float* own) {
-    write(own, read<Floats>(own) + load(data, i, left));
-  });
-}
 
 enum class Method { kFloatVectors, kIntegerVectors, kByteRows, kFloatPanels, kBfloatPanels, kIntegerPanels };
 
@@ -189,7 +143,7 @@ class Multiplication {
   bool shares_rows(const Part& all, long threads) const {
     const long band_bytes = weight_.bits ? weight_.band_bytes : kBlock * room_ * bytes_of(weight_.data.type);
     const bool in_cache = ceil_div(weight_.rows, kBlock) * band_bytes <= kCachedWeightBytes;
-    return (kLanes == 8 || all.method == Method::kByteRows) && in_cache && all.rows >= 3 * threads * own_rows();
+    return kLanes > 4 && in_cache && all.rows >= 3 * threads * own_rows();
   }
 
   // With many rows and small weights, each thread prepares parts for itself, which then never leave its cache.
@@ -232,33 +186,37 @@ class Multiplication {
     std::memset(out + depth, 0, (room_ - depth) * sizeof(float));
   }
 
+  // Whether a vector's worth of rows needs no copy. A panel's reads take whole vectors of rows, and whole tiles.
+  bool reads_in_place(const Part& part, long token) const {
+    if (!p_.rows || weight_.grouping.places.bytes) return false;
+    if (part.method == Method::kByteRows) return weight_.columns % layout_.block == 0;
+    return part.method != Method::kBfloatPanels && token + kLanes <= part.panel_rows() && weight_.columns == room_;
+  }
+
   // Prepares a vector's worth of a part's rows, from `token` on.
   void prepare(const Part& part, long token, float* scratch, float* input) const {
     const long live = least(kLanes, part.rows - token), size = part.row_floats;
     const bool in_panel = token < part.panel_rows();
     const bool as_floats = !in_panel && (part.method == Method::kFloatVectors || part.method == Method::kFloatPanels);
-    const bool in_place = p_.rows && part.method == Method::kByteRows && weight_.columns % layout_.block == 0 &&
-                          !weight_.grouping.places.bytes;
-    if (in_place) {
-      const float* rows = p_.rows + (part.row + token) * weight_.columns;
-      return round_byte_rows(weight_, layout_, rows, weight_.columns, live, input + token * size);
-    }
-    for (long i = 0; i < live; ++i) {
+    const bool in_place = reads_in_place(part, token);
+    for (long i = 0; !in_place && i < live; ++i) {
       float* row = scratch + i * room_;
       read_row_of(part, token + i, row);
       if (as_floats) std::memcpy(input + (token + i) * size, row, size * sizeof(float));
       if (part.method == Method::kIntegerVectors) round_vector(weight_, row, input + (token + i) * size);
       if (part.method == Method::kBfloatPanels) copy(floats(row), 0, {(char*)row, Type::kBfloat16}, 0, room_);
     }
-    if (part.method == Method::kByteRows) round_byte_rows(weight_, layout_, scratch, room_, live, input + token * size);
+    const long stride = in_place ? weight_.columns : room_;
+    const float* rows = in_place ? p_.rows + (part.row + token) * stride : scratch;
+    if (part.method == Method::kByteRows) round_byte_rows(weight_, layout_, rows, stride, live, input + token * size);
     if (!in_panel) return;
     std::memset(scratch + live * room_, 0, (kLanes - live) * room_ * sizeof(float));
     const long lane = token % kPanelTokens, width = part.width_at(token - lane);
     float* panel = input + (token - lane) * size + lane;
     if (kIntegerPanels && part.method == Method::kIntegerPanels) {
-      return round_tokens(layout_, scratch, room_, panel, width);
+      return round_tokens(layout_, rows, stride, panel, width);
     }
-    for (long k = 0; k < size; k += kLanes) transpose_square(scratch + k, room_, panel + k * width, width);
+    for (long k = 0; k < size; k += kLanes) transpose_square(rows + k, stride, panel + k * width, width);
   }
 
   // A few rows, as in a decoder's step: the time goes to reading the weights. It takes the outputs from `start` to
@@ -280,7 +238,7 @@ class Multiplication {
         if (kStreams > 1 && !integers) float_stream_sums(weight_, streams, {x, part.rows, part.row_floats});
       }
       for (long s = 0, block = i; block < blocks; s += halves, block += length) {
-        finish(part, 0, part.rows, start + block * kBlock, sums[s], sums[s + p_.gated]);
+        finish(p_, part, 0, part.rows, start + block * kBlock, sums[s], sums[s + p_.gated]);
       }
     }
     return start + blocks * kBlock;
@@ -293,7 +251,7 @@ class Multiplication {
       const long row = part.weight_row + half * p_.outputs + first, count = least(kBlock, p_.outputs - first);
       float_vector_sums(weight_, row, count, {x, part.rows, part.row_floats}, scratch, sums[half]);
     }
-    finish(part, 0, part.rows, first, sums[0], sums[1]);
+    finish(p_, part, 0, part.rows, first, sums[0], sums[1]);
   }
 
   // Many rows: the time goes to arithmetic. A block of weights is decoded once for all of a part's panels.
@@ -313,36 +271,32 @@ class Multiplication {
         weights[half] = float_rows(weight_, rows[half], count, scratch);
       }
     }
-    alignas(64) float tile[kBlock * kPanelTokens], sums[2][kPanelTokens * kBlock];
+    alignas(64) float tiles[2][kBlock * kPanelTokens];
     const long panel_rows = part.panel_rows();
     for (long token = 0; token < panel_rows; token += kPanelTokens) {
       const float* panel = panels + token * part.row_floats;
       const long width = part.width_at(token), live = least(kPanelTokens, panel_rows - token);
-      prefetch_results(part, token, live, first);
+      prefetch_results(p_, part, token, live, first);
       for (long half = 0; half <= p_.gated; ++half) {
         const long next = token == 0 ? rows[half] + kBlock : 0;  // the row from which to prefetch
         if (integers) {
-          integer_panel_sums(weight_, layout_, weights[half].values, panel, width, next / kBandRows, tile);
+          integer_panel_sums(weight_, layout_, weights[half].values, panel, width, next / kBandRows, tiles[half]);
         } else {
           const char* upcoming = weight_.data.bytes + next * depth * bytes_of(weight_.data.type);
           const auto sums_of = pairs ? float_panel_sums<kBfloatDots> : float_panel_sums<false>;
-          sums_of(weights[half], panel, width, next && !weight_.bits ? (const float*)upcoming : nullptr, tile);
-        }
-        for (long lane = 0; lane < width; lane += kLanes) {
-          for (long i = 0; i < kBlock; i += kLanes) {
-            transpose_square(tile + i * width + lane, width, sums[half] + lane * kBlock + i, kBlock);
-          }
+          sums_of(weights[half], panel, width, next && !weight_.bits ? (const float*)upcoming : nullptr, tiles[half]);
         }
       }
-      finish(part, token, live, first, sums[0], sums[1]);
+      finish_panel(p_, part, token, live, first, tiles[0], tiles[1], width);
     }
     const Vectors loose{panels + panel_rows * part.row_floats, part.loose_rows(), part.row_floats};
     if (loose.count == 0) return;
+    alignas(64) float sums[2][kLanes * kBlock];
     for (long half = 0; half <= p_.gated; ++half) {
       plain_sums<Type::kFloat32>((const char*)weights[half].values, weights[half].row_stride, count, depth, loose,
                                  sums[half]);
     }
-    finish(part, panel_rows, loose.count, first, sums[0], sums[1]);
+    finish(p_, part, panel_rows, loose.count, first, sums[0], sums[1]);
   }
 
   // As `multiply_panels`, for rows that are not transposed.
@@ -357,41 +311,12 @@ class Multiplication {
     for (long token = 0; token < part.rows; token += kPanelTokens, x += kPanelTokens * part.row_floats) {
       alignas(64) float sums[2][kPanelTokens * kBlock];
       const long live = least(kPanelTokens, part.rows - token);
-      prefetch_results(part, token, live, first);
+      prefetch_results(p_, part, token, live, first);
       for (long half = 0; half <= p_.gated; ++half) {
         byte_row_sums(weight_, layout_, scratch + half * kBlock * room_, x, live, upcoming[half], sums[half]);
       }
-      finish(part, token, live, first, sums[0], sums[1]);
+      finish(p_, part, token, live, first, sums[0], sums[1]);
     }
-  }
-
-  // Their rows lie too far apart for the processor to foresee.
-  void prefetch_results(const Part& part, long token, long rows, long first) const {
-    const long size = bytes_of(p_.out.type), stride = p_.out_stride * size;
-    long byte = (part.row + token) * stride + (part.column + first) * size;
-    for (; rows > 0; --rows, byte += stride) {
-      prefetch(p_.out.bytes + byte);
-      if (p_.residual.bytes) prefetch(p_.residual.bytes + byte);
-    }
-  }
-
-  // Turns the sums of a block, `[rows][kBlock]`, into results. With a gate, `ups` are the up projection's sums.
-  void finish(const Part& part, long token, long rows, long first, float* sums, float* ups) const {
-    const long count = least(kBlock, p_.outputs - first), stride = p_.out_stride;
-    const long index = (part.row + token) * stride + part.column + first, weight_row = part.weight_row + first;
-    if (p_.bias.bytes) add_rows({p_.bias, weight_row, 0}, rows, count, sums);
-    if (p_.residual.bytes && p_.residual_first) add_rows({p_.residual, index, stride}, rows, count, sums);
-    activate_all(sums, rows * kBlock, p_.activation);
-    if (p_.gated) {
-      if (p_.bias.bytes) add_rows({p_.bias, weight_row + p_.outputs, 0}, rows, count, ups);
-      const Clamp clamp = p_.clamp;
-      for (long i = 0; i < rows * kBlock; i += kLanes) {
-        write(sums + i, gate(read<Floats>(sums + i), read<Floats>(ups + i), clamp));
-      }
-    }
-    if (p_.residual.bytes && !p_.residual_first) add_rows({p_.residual, index, stride}, rows, count, sums);
-    for_each_vector({p_.out, index, stride}, rows, count, sums,
-                    [](Data out, long i, long left, float* own) { store(out, i, left, read<Floats>(own)); });
   }
 
   const Product& p_;
