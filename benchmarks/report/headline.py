@@ -53,4 +53,5 @@ def block(measured: Sequence[Result]) -> str:
 
 def hardware(measured: Sequence[Result]) -> str:
     """Each card, and each host that ran a part without one."""
-    return " and on ".join(dict.fromkeys(result.context.get("card", result.context["host"]) for result in measured))
+    names = dict.fromkeys(result.context.get("card", result.context["host"]) for result in measured)
+    return " and on ".join(names).replace(" and on ", ", on ", max(len(names) - 2, 0))
