@@ -15,7 +15,8 @@ vnni=("${avx512[@]}" -mavx512vnni)
 rest=(csrc/cpu/team.cpp csrc/cpu/variants.cpp tests/native/exercise.cpp)
 
 sanitized() {
-    local compile=(g++ "${flags[@]}" -g1 "-fsanitize=$1")
+    # With the stack protector, which is Ubuntu's default, g++ misaligns 64-byte vectors in AddressSanitizer's frames.
+    local compile=(g++ "${flags[@]}" -g1 -fno-stack-protector "-fsanitize=$1")
     "${compile[@]}" "${avx2[@]}" -DWARPNET_VARIANT=avx2 -c csrc/cpu/kernels.cpp -o $out/avx2.o &
     "${compile[@]}" "${avx512[@]}" -DWARPNET_VARIANT=avx512 -c csrc/cpu/kernels.cpp -o $out/avx512.o
     wait $!
@@ -27,7 +28,8 @@ sanitized() {
 
 echo "AddressSanitizer"
 sanitized address
-ASAN_OPTIONS=detect_leaks=0 $out/address write $out/results # the leak check needs ptrace, which containers may deny
+# The leak check needs ptrace, which containers may deny.
+ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=1 $out/address write $out/results
 
 echo "ThreadSanitizer"
 sanitized thread
