@@ -11,13 +11,13 @@ import numpy as np
 from benchmarks.harness import accuracy, corpus
 from benchmarks.harness.cases import WARPNET, Case, Figures, Setup, compare
 from benchmarks.harness.processes import OFFLINE, run_module
-from benchmarks.trials.cpu_encoder import LIBRARIES
+from benchmarks.trials.cpu_encoder import LIBRARIES, ONNX_BATCH_SIZES
 
 _COUNT = 512
 _TRIALS = 15
 _ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
 _REFERENCE, _ONNX = "sentence-transformers", "ONNX Runtime"
-_BATCH_SIZES = {WARPNET: (0,), _REFERENCE: (8, 32), _ONNX: (1, 4, 8, 16, 32)}
+_BATCH_SIZES = {WARPNET: (0,), _REFERENCE: (8, 32), _ONNX: ONNX_BATCH_SIZES}
 
 
 def cases(setup: Setup) -> list[Case]:

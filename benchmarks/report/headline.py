@@ -53,5 +53,7 @@ def block(measured: Sequence[Result]) -> str:
 
 def hardware(measured: Sequence[Result]) -> str:
     """Each card, and each host that ran a part without one."""
-    names = dict.fromkeys(result.context.get("card", result.context["host"]) for result in measured)
-    return " and on ".join(names).replace(" and on ", ", on ", max(len(names) - 2, 0))
+    names = list(dict.fromkeys(result.context.get("card", result.context["host"]) for result in measured))
+    if len(names) < 2:
+        return "".join(names)
+    return f"{', on '.join(names[:-1])} and on {names[-1]}"

@@ -14,6 +14,7 @@ from typing import Any
 
 Embed = Callable[[list[str]], Any]
 
+ONNX_BATCH_SIZES = (1, 4, 8, 16, 32)  # ONNX Runtime races at the fastest of these
 _WARM_UP_TEXTS = 32
 _MAX_TOKENS = 256
 

@@ -19,11 +19,11 @@ import numpy as np
 from benchmarks.harness import accuracy, corpus
 from benchmarks.harness.memory import peak_host_mb
 from benchmarks.trials.cpu_encoder import LIBRARIES as ENCODERS
+from benchmarks.trials.cpu_encoder import ONNX_BATCH_SIZES
 
 WARPNET, LLAMA_CPP, ONNX = "WarpNet", "llama.cpp", "ONNX Runtime"
 PROMPT_TOKENS, SHORT_PROMPT_TOKENS, REPLY_TOKENS, TEXTS = 512, 16, 64, 512
-_ONNX_BATCH_SIZES = (1, 4, 8, 16, 32)
-_CHOOSING_ROUNDS = 5  # that find the best of those, on all the texts: fewer would favour small batches
+_CHOOSING_ROUNDS = 5  # that find ONNX Runtime's batch size, on all the texts: fewer would favour small batches
 _SINGLE_TEXTS = 40
 _SINGLE_ROUNDS = 3  # for each round of many texts, since so short a turn is at the mercy of a shared host
 _SINGLE_WORDS = 13  # about 16 tokens
@@ -129,7 +129,7 @@ def encoders(rounds: str, onnx_folder: str, *raced_kernels: str) -> dict[str, di
 
     texts = corpus.texts(TEXTS)
     singles = [" ".join(text.split()[:_SINGLE_WORDS]) for text in texts[:_SINGLE_TEXTS]]
-    peers = {str(size): ENCODERS[ONNX](onnx_folder, size) for size in _ONNX_BATCH_SIZES}
+    peers = {str(size): ENCODERS[ONNX](onnx_folder, size) for size in ONNX_BATCH_SIZES}
     by_size = _medians(_CHOOSING_ROUNDS, {size: partial(seconds, peer, texts) for size, peer in peers.items()})
     entrants = {ONNX: peers[min(by_size, key=by_size.__getitem__)]}
     expected = entrants[ONNX](texts[:64])
