@@ -1,5 +1,6 @@
-"""The `device` fixture, the rule for tests that need a GPU, and Hypothesis's settings."""
+"""The `device` fixture, the rule for tests that need a GPU, Ctrl-C, and Hypothesis's settings."""
 
+import signal
 from functools import cache
 
 import pytest
@@ -37,6 +38,12 @@ def pytest_runtest_setup(item):
         if item.config.getoption("--require-gpu"):
             pytest.fail(f"--require-gpu: {reason}", pytrace=False)
         pytest.skip(reason)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _hear_ctrl_c():
+    """A shell starts background jobs with Ctrl-C ignored, which the tests and their children would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -271,9 +271,7 @@ def test_a_closed_pipe_ends_quietly(bert, tmp_path):
 def test_an_interrupted_run_ends_quietly_and_keeps_the_previous_output(bert, tmp_path, number):
     output = tmp_path / "out.npy"
     output.write_text("previous")
-    # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
-    listen = {"stdin": subprocess.PIPE, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
-    with start("embed", "-m", bert, "-i", "-", "-o", output, **listen) as process:
+    with start("embed", "-m", bert, "-i", "-", "-o", output, stdin=subprocess.PIPE) as process:
         process.stdin.write(b"a\n" * 5000)
         process.stdin.flush()
         while not any(path.stat().st_size > 1000 for path in tmp_path.iterdir()):

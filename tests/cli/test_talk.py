@@ -180,7 +180,6 @@ def test_on_a_terminal_ctrl_c_and_refusals_end_only_the_turn(tmp_path):
         stdin=terminal,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
             os.write(keyboard, b"\xff\nl\n")

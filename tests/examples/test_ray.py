@@ -35,10 +35,9 @@ with ray_cluster.connected(None):
 @contextmanager
 def started(*arguments):
     """A program in the examples' folder, and the last word of its line that starts with "Serving"."""
-    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     variables = os.environ | ON_LOOPBACK | {"PYTHONPATH": str(ROOT)}
-    with subprocess.Popen([sys.executable, *arguments], cwd=ROOT / "examples", env=variables, **options) as process:
+    with subprocess.Popen([sys.executable, *arguments], cwd=ROOT / "examples", env=variables, **pipes) as process:
         try:
             yield process, next(line for line in process.stdout if line.startswith("Serving")).split()[-1]
             process.communicate(timeout=120)

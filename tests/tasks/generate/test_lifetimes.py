@@ -55,13 +55,9 @@ def test_ctrl_c(model, streamed):
         wait_until(lambda: model._generator.counters().generated_tokens > 3)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=interrupt).start()
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            list(model.stream("l", **ENDLESS)) if streamed else model.generate_batch(["l", "m"], **ENDLESS)
-    finally:
-        signal.signal(signal.SIGINT, usual)
+    with pytest.raises(KeyboardInterrupt):
+        list(model.stream("l", **ENDLESS)) if streamed else model.generate_batch(["l", "m"], **ENDLESS)
     assert_freed_early(model)
 
 
